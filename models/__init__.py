@@ -1,0 +1,6 @@
+"""Plain PyMC models: from a formula, or written by hand; and the data to fit them to."""
+
+from .builder import Formula, glmm
+from .examples import cbpp, epil, load, toenail
+
+__all__ = ["Formula", "cbpp", "epil", "glmm", "load", "toenail"]

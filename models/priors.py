@@ -1,0 +1,197 @@
+"""Default priors, which follow the data's scale and location, and the user's own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import Continuous, SymbolicRandomVariable
+from pymc.distributions.shape_utils import change_dist_size, rv_size_is_none
+from pymc.distributions.transforms import _default_transform, ordered
+from pymc.pytensorf import normalize_rng_param
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.utils import normalize_size_param
+from scipy.linalg import solve_triangular
+
+from .design import Block, Design
+from .families import FORWARD
+
+WIDTH = 2.5  # of the normal priors, in units
+LATENT_SD = {"logit": np.pi / np.sqrt(3), "cloglog": np.pi / np.sqrt(6)}
+CHUNK = 8192  # rows centred at a time, which stay in the cache
+LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The typical value of the linear predictor without its offset, and a typical change in it."""
+
+    location: float
+    unit: float
+
+
+def predictor_scale(design: Design, link: str) -> Scale:
+    """The link of the mean response; and the sd of the response, or of its latent variable."""
+    y, trials, weights = design.response.y, design.response.trials, design.weights
+    if link == "identity":
+        rest = y if design.offset is None else y - design.offset
+        mean, root = moments(rest[:, None], weights)
+        return Scale(mean[0], abs(root[0, 0]) or 1.0)
+    offset = 0.0 if design.offset is None else np.average(design.offset, weights=weights)
+    total = len(y) if weights is None else weights.sum()
+    mean = np.average(y, weights=weights)
+    if link == "log":
+        mean = mean or 0.5 / total
+    else:
+        size = 1.0 if trials is None else np.average(trials, weights=weights) or 1.0
+        edge = 0.5 / (total * size + 1)
+        mean = np.clip(mean / size, edge, 1 - edge)
+    return Scale(FORWARD[link](mean) - offset, LATENT_SD.get(link, 1.0))
+
+
+def moments(matrix: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The columns' means, and a matrix S such that S'S is their covariance."""
+    size = matrix.shape[1]
+    origin, first, second = matrix[0], np.zeros(size), np.zeros((size, size))
+    for start in range(0, len(matrix), CHUNK):
+        # Sums about one of the rows keep their digits when a column is far from zero.
+        part = matrix[start : start + CHUNK] - origin
+        w = np.ones(len(part)) if weights is None else weights[start : start + CHUNK]
+        first += w @ part
+        second += part.T @ (part if weights is None else part * w[:, None])
+    total = len(matrix) if weights is None else weights.sum()
+    covariance = second / total - np.outer(first, first) / total**2
+    sd = np.sqrt(np.diag(covariance).clip(0))
+    values, vectors = np.linalg.eigh(covariance / np.outer(sd + (sd == 0), sd + (sd == 0)))
+    values[values < 1e-14] = 0
+    return origin + first / total, np.sqrt(values)[:, None] * vectors.T * sd
+
+
+def orthogonalise(mean: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """R of X = QR with Q'Q = rows * I, and the coefficients that best give a constant 1.
+
+    An aliased column gets its own size on the diagonal, so that R stays invertible.
+    """
+    rest = np.vstack([mean, spread])  # has the cross-products of X / sqrt(rows)
+    sd = np.linalg.norm(spread, axis=0)
+    root, constant = np.zeros_like(spread), np.zeros_like(mean)
+    for j in range(len(mean)):
+        norm = np.linalg.norm(rest[:, j])
+        if norm <= 1e-9 * sd[j] + 1e-13 * abs(mean[j]):
+            root[j, j] = sd[j] or abs(mean[j]) or 1.0
+            continue
+        direction = rest[:, j] / norm
+        root[j, j:], constant[j] = direction @ rest[:, j:], direction[0]
+        rest[:, j:] -= np.outer(direction, root[j, j:])
+    return root, solve_triangular(root, constant)
+
+
+def effect_scales(block: Block, weights: np.ndarray | None) -> np.ndarray:
+    """The size of each effect that moves the linear predictor by about 1."""
+    if block.matrix is None:
+        return np.ones(1)
+    mean, spread = moments(block.matrix, weights)
+    if block.correlated:
+        return np.linalg.norm(np.linalg.inv(orthogonalise(mean, spread)[0]), axis=1)
+    size = np.hypot(mean, np.linalg.norm(spread, axis=0))
+    return 1 / (size + (size == 0))
+
+
+class _NormalImageRV(SymbolicRandomVariable):
+    """A vector that is a function, `image`, of standard normal draws and two parameters."""
+
+    @staticmethod
+    def image(z: Any, start: Any, other: Any) -> TensorVariable:
+        raise NotImplementedError
+
+    @classmethod
+    def rv_op(cls, start: Any, other: Any, *, size: Any = None, rng: Any = None) -> Any:
+        start, other = pt.as_tensor(start), pt.as_tensor(other)
+        rng, size = normalize_rng_param(rng), normalize_size_param(size)
+        shape = start.shape if rv_size_is_none(size) else (*size, start.shape[-1])
+        next_rng, z = pt.random.normal(size=shape, rng=rng, return_next_rng=True)
+        inputs = [rng, size, start, other]
+        return cls(inputs=inputs, outputs=[next_rng, cls.image(z, start, other)])(*inputs)
+
+
+class _NormalImage(Continuous):
+    @classmethod
+    def dist(cls, start: Any, other: Any, **kwargs: Any) -> TensorVariable:
+        return super().dist([start, other], **kwargs)
+
+
+def _start(rv: Any, size: Any, start: Any, other: Any) -> TensorVariable:
+    return start if rv_size_is_none(size) else pt.broadcast_to(start, (*size, start.shape[-1]))
+
+
+class WhitenedNormalRV(_NormalImageRV):
+    name = "whitened_normal"
+    extended_signature = "[rng],[size],(p),(p,p)->[rng],(p)"
+    _print_name = ("WhitenedNormal", "\\operatorname{WhitenedNormal}")
+
+    @staticmethod
+    def image(z: Any, start: Any, other: Any) -> TensorVariable:
+        return start + pt.linalg.solve_triangular(other, z, lower=False, b_ndim=1)
+
+
+class WhitenedNormal(_NormalImage):
+    """``root @ (value - mean)`` is standard normal, for an upper triangular root.
+
+    ``pm.MvNormal`` would factorise the covariance, which is singular in floating point when a
+    covariate is far from zero.
+    """
+
+    rv_type = WhitenedNormalRV
+    rv_op = WhitenedNormalRV.rv_op
+    support_point = staticmethod(_start)
+
+    @staticmethod
+    def logp(value: Any, mean: Any, root: Any) -> TensorVariable:
+        z = (root * (value - mean)[..., None, :]).sum(-1)
+        return (pt.log(pt.diagonal(root, axis1=-2, axis2=-1)) - z**2 / 2 - LOG_ROOT_2PI).sum(-1)
+
+
+class SortedNormalRV(_NormalImageRV):
+    name = "sorted_normal"
+    extended_signature = "[rng],[size],(k),()->[rng],(k)"
+    _print_name = ("SortedNormal", "\\operatorname{SortedNormal}")
+
+    @staticmethod
+    def image(z: Any, start: Any, other: Any) -> TensorVariable:
+        return start.mean(-1, keepdims=True) + other * pt.sort(z, axis=-1)
+
+
+class SortedNormal(_NormalImage):
+    """Independent normal draws with the mean of `start` and a given sd, in rising order."""
+
+    rv_type = SortedNormalRV
+    rv_op = SortedNormalRV.rv_op
+    support_point = staticmethod(_start)
+
+    @staticmethod
+    def logp(value: Any, start: Any, sd: Any) -> TensorVariable:
+        z = (value - start.mean(-1, keepdims=True)) / sd
+        density = (-(z**2) / 2 - pt.log(sd) - LOG_ROOT_2PI).sum(-1)
+        rising = (value[..., 1:] >= value[..., :-1]).all(-1)
+        return pt.switch(rising, density + pt.gammaln(value.shape[-1] + 1.0), -np.inf)
+
+
+_default_transform.register(SortedNormalRV, lambda op, rv: ordered)
+
+
+def adopt(name: str, prior: Any, shape: tuple[int, ...], outside: tuple[float, ...] = ()) -> Any:
+    """A copy of the user's prior in the parameter's shape. It must have no density `outside`."""
+    op = prior.owner.op if isinstance(prior, TensorVariable) and prior.owner else None
+    if not isinstance(op, RandomVariable | SymbolicRandomVariable) or prior.dtype != "float64":
+        raise ValueError(
+            f"The prior of {name!r} must be a continuous PyMC .dist(), like pm.HalfNormal.dist(1)."
+        )
+    given = tuple(prior.shape.eval(mode="FAST_COMPILE").tolist()) if prior.ndim else ()
+    if given not in ((), shape):
+        raise ValueError(f"The prior of {name!r} has the shape {given}, but needs {shape}.")
+    for value in outside:
+        if np.isfinite(pm.logp(prior, np.full(given, value)).eval(mode="FAST_COMPILE")).any():
+            raise ValueError(f"The prior of {name!r} allows {value:g}, which {name} cannot be.")
+    return change_dist_size(prior, shape[: len(shape) - op.ndim_supp])
