@@ -2,5 +2,6 @@
 
 from .builder import Formula, glmm
 from .examples import cbpp, epil, load, toenail
+from .files import read
 
-__all__ = ["Formula", "cbpp", "epil", "glmm", "load", "toenail"]
+__all__ = ["Formula", "cbpp", "epil", "glmm", "load", "read", "toenail"]

@@ -236,8 +236,8 @@ class _Declaration:
                 "beta",
                 self.hold("beta_mean", self.scale.location * constant + 0.0),
                 self.hold("beta_root", root / (defaults.WIDTH * self.scale.unit)),
+                dims="term",
             )
-            self.model.named_vars_to_dims["beta"] = ("term",)
         if ordinal:
             self.shift = (self.hold("X_mean", mean) * beta).sum()
         return beta
@@ -305,9 +305,13 @@ class _Declaration:
         cutpoints = self.own("cutpoints", dim, transform=pm.distributions.transforms.ordered)
         if cutpoints is None:
             centre = self.hold("cutpoints_start", start) + self.shift
-            return defaults.SortedNormal(
-                "cutpoints", centre, defaults.WIDTH * self.scale.unit, dims=dim
-            )
+            width = defaults.WIDTH * self.scale.unit
+            return defaults.SortedNormal("cutpoints", centre, width, dims=dim)
+        if all(all(p.broadcastable) for p in cutpoints.owner.op.dist_params(cutpoints.owner)):
+            # Equal priors start at equal values, and put only 1 / k! of their mass on one order.
+            self.model.set_initval(cutpoints, start)
+            orders = pt.as_tensor(special.gammaln(len(start) + 1.0))
+            pm.Potential(_unique("cutpoints_orders", self.taken), orders)
         return cutpoints
 
     def likelihood(self, eta: TensorVariable) -> tuple[TensorVariable, TensorVariable]:

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms import poly, scale
 
-from .syntax import Variable
+from .syntax import Syntax, Variable
 
 type Values = np.ndarray | pd.Categorical
 
@@ -23,14 +23,12 @@ RANGE = r"\d+ ?\+|[<>≤≥]=? ?\d+|\d+ ?- ?\d+"
 FEW_LEVELS = 10
 
 
-def factor(values: Any, levels: Any = None) -> pd.Categorical:
+def factor(values: Any) -> pd.Categorical:
     """Labels as a factor: a Categorical keeps its order, and anything else is sorted."""
     if isinstance(values.dtype, pd.CategoricalDtype):
-        found = pd.Categorical(values)
-    else:
-        codes, labels = pd.factorize(values, sort=True)
-        found = pd.Categorical.from_codes(codes, labels, validate=False)
-    return found if levels is None else found.set_categories(levels)
+        return pd.Categorical(values)
+    codes, labels = pd.factorize(values, sort=True)
+    return pd.Categorical.from_codes(codes, labels, validate=False)
 
 
 def drop_unused(values: pd.Categorical) -> pd.Categorical:
@@ -39,9 +37,12 @@ def drop_unused(values: pd.Categorical) -> pd.Categorical:
     return values if used.all() else values.set_categories(values.categories[used])
 
 
-def _relevel(values: Any, ref: Any) -> pd.Categorical:
-    levels = list(factor(values).categories)
-    return factor(values, sorted(levels, key=lambda level: str(level) != str(ref)))
+def _relevel(values: Any, ref: Any, _state: dict) -> pd.Categorical:
+    values = factor(values)
+    if ref not in values.categories and not _state:
+        raise ValueError(f"{ref!r} is not one of the levels {values.categories.tolist()}")
+    _state["fitted"] = True  # new rows need not have the base level
+    return values.reorder_categories(sorted(values.categories, key=lambda level: level != ref))
 
 
 def _cbind(successes: np.ndarray, failures: np.ndarray) -> np.ndarray:
@@ -71,12 +72,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         name: getattr(np, name)
         for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos")
     },
-    **dict.fromkeys(("factor", "as.factor", "C"), lambda x: factor(x)),
+    **dict.fromkeys(("factor", "as.factor", "C"), factor),
     **dict.fromkeys(("I", "offset"), lambda x: x),
-    "relevel": _relevel,
     "cbind": _cbind,
 }
-STATEFUL: dict[str, Callable[..., Any]] = {"scale": scale, "poly": poly}
+STATEFUL: dict[str, Callable[..., Any]] = {"scale": scale, "poly": poly, "relevel": _relevel}
 
 
 def evaluate(variable: Variable, columns: Mapping[str, Values], state: dict[str, dict]) -> Values:
@@ -101,7 +101,8 @@ def evaluate(variable: Variable, columns: Mapping[str, Values], state: dict[str,
                 options = {str(keyword.arg): value(keyword.value) for keyword in keywords}
                 if name in STATEFUL:
                     learnt = state.setdefault(ast.dump(node), {})
-                    return np.asarray(STATEFUL[name](*values, **options, _state=learnt))
+                    found = STATEFUL[name](*values, **options, _state=learnt)
+                    return found if name in FACTORS else np.asarray(found)
                 if name not in FUNCTIONS:
                     raise ValueError(f"the functions are {', '.join([*FUNCTIONS, *STATEFUL])}")
                 # NumPy would take a second argument as the place to write its result.
@@ -131,6 +132,12 @@ def require(names: Iterable[str], columns: pd.Index) -> None:
             raise ValueError(f"The data have no column {name!r}. {hint}")
         if known.count(name) > 1:
             raise ValueError(f"The data have more than one column {name!r}. Rename one of them.")
+
+
+def plain_columns(syntax: Syntax) -> set[str]:
+    """The columns that may be numbers: all but those that are only groups or declared factors."""
+    variables = [syntax.response, *(syntax.variables[key] for key in syntax.covariates)]
+    return {name for v in variables if v.function not in FACTORS for name in v.columns}
 
 
 def convert(column: pd.Series, labels: bool) -> Values:

@@ -1,17 +1,15 @@
 """From a data frame to arrays, in the same way for the fitted rows and for new ones."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic import SimpleFormula
-from formulaic.materializers import PandasMaterializer
 
-from .columns import FACTORS, Values, check, convert, drop_unused, evaluate, factor, require
+from .columns import Values, check, convert, drop_unused, evaluate, factor, plain_columns, require
 from .families import Response, read_response
-from .syntax import Syntax, keys
+from .matrix import Column, fill, layout
+from .syntax import Syntax
 
 
 @dataclass(frozen=True)
@@ -55,11 +53,9 @@ class Encoder:
     def learn(self, data: pd.DataFrame, weights: Any) -> tuple[Design, pd.Index, str | None]:
         """The design of the complete rows, their index, and a note on the others."""
         syntax = self.syntax
-        variables = [syntax.response, *(syntax.variables[key] for key in syntax.covariates)]
-        plain = [name for v in variables if v.function not in FACTORS for name in v.columns]
-        names = [*syntax.response.columns, *syntax.columns([*syntax.covariates, *syntax.groups])]
-        require(names, data.columns)
-        columns = {name: convert(data[name], name not in plain) for name in dict.fromkeys(names)}
+        require(syntax.names, data.columns)
+        plain = plain_columns(syntax)
+        columns = {name: convert(data[name], name not in plain) for name in syntax.names}
         self.is_factor = {name: isinstance(v, pd.Categorical) for name, v in columns.items()}
         self.weights_column = weights if isinstance(weights, str) else None
         self.weighted = weights is not None
@@ -125,14 +121,11 @@ class Encoder:
     ) -> Design:
         syntax = self.syntax
         values = {key: self._covariate(key, columns, index) for key in syntax.covariates}
-        ordinal = self.family == "ordinal"
-        # The cutpoints stand for the intercept, so factors are coded as if there were one.
-        fixed = (
-            SimpleFormula([*_INTERCEPT, *filter(keys, syntax.fixed)]) if ordinal else syntax.fixed
-        )
+        fixed = layout(syntax.fixed, values)
+        if self.family == "ordinal":
+            # The cutpoints stand for the intercept, so factors are coded as if there were one.
+            fixed = layout(((), *filter(None, syntax.fixed)), values)[1:]
         terms, matrix = self._matrix(fixed, values, len(index))
-        if ordinal:
-            terms, matrix = terms[1:], matrix[:, 1:].copy()
         offset = sum(values[key] for key in syntax.offsets) if syntax.offsets else None
         blocks = self._blocks(columns, values, len(index))
         return Design(terms, matrix, offset, blocks, response, weights)
@@ -156,27 +149,16 @@ class Encoder:
         return pd.Categorical.from_codes(codes, range(len(levels)), validate=False)
 
     def _matrix(
-        self, terms: SimpleFormula, values: dict[str, Values], rows: int
+        self, columns: list[Column], values: dict[str, Values], rows: int
     ) -> tuple[list[str], np.ndarray]:
-        used = {key: values[key] for term in terms for key in keys(term)}
-        if not used:
-            return ["Intercept"] * len(terms), np.ones((rows, len(terms)))
-        flat = {key: value for key, value in used.items() if value.ndim == 1}
-        wide = {key: dict(enumerate(value.T)) for key, value in used.items() if value.ndim == 2}
-        frame = pd.DataFrame(flat, index=pd.RangeIndex(rows), copy=False)
-        found = PandasMaterializer(frame, context=wide).get_model_matrix(
-            terms, output="numpy", na_action="ignore"
-        )
+        return list(map(self._label, columns)), fill(columns, values, rows)
 
-        def label(part: re.Match[str]) -> str:
-            name, level = self.syntax.variables[part[1]].label, part[2]
-            if part[1] in self.levels:
-                level = spell(self.levels[part[1]][int(level)])
-            return name if level is None else f"{name}[{level}]"
-
-        names = found.model_spec.column_names
-        labels = [re.sub(r"(v\d+)(?:\[(?:T\.)?(\d+)\])?", label, name) for name in names]
-        return labels, np.asarray(found.__wrapped__, float)
+    def _label(self, column: Column) -> str:
+        parts = []
+        for key, level in column:
+            shown = spell(self.levels[key][level]) if key in self.levels else level
+            parts.append(self.syntax.variables[key].label + ("" if level is None else f"[{shown}]"))
+        return ":".join(parts) or "Intercept"
 
     def _blocks(
         self, columns: dict[str, Values], values: dict[str, Values], rows: int
@@ -187,10 +169,9 @@ class Encoder:
         for position, bar in enumerate(self.syntax.bars):
             if (group := frozenset(bar.group)) not in names:
                 names[group] = self._clusters(bar.group, columns)
-            slopes = any(map(keys, bar.terms))
-            effects, matrix = (
-                self._matrix(bar.terms, values, rows) if slopes else (["Intercept"], None)
-            )
+            effects, matrix = ["Intercept"], None
+            if any(bar.terms):
+                effects, matrix = self._matrix(layout(bar.terms, values), values, rows)
             earlier = [e for (g, _), (known, _) in parts.items() if g == group for e in known]
             if twice := set(effects) & set(earlier):
                 raise ValueError(
@@ -238,9 +219,6 @@ class Encoder:
                 "Remove the term, or use data with several clusters."
             )
         return name, index.astype(np.int32)
-
-
-_INTERCEPT = SimpleFormula.from_spec("1")
 
 
 def spell(level: Any) -> str:

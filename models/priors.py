@@ -17,10 +17,10 @@ from scipy.linalg import solve_triangular
 
 from .design import Block, Design
 from .families import FORWARD
+from .matrix import CHUNK
 
 WIDTH = 2.5  # of the normal priors, in units
 LATENT_SD = {"logit": np.pi / np.sqrt(3), "cloglog": np.pi / np.sqrt(6)}
-CHUNK = 8192  # rows centred at a time, which stay in the cache
 LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
 
 
@@ -57,10 +57,10 @@ def moments(matrix: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray,
     origin, first, second = matrix[0], np.zeros(size), np.zeros((size, size))
     for start in range(0, len(matrix), CHUNK):
         # Sums about one of the rows keep their digits when a column is far from zero.
-        part = matrix[start : start + CHUNK] - origin
-        w = np.ones(len(part)) if weights is None else weights[start : start + CHUNK]
-        first += w @ part
-        second += part.T @ (part if weights is None else part * w[:, None])
+        part = np.subtract(matrix[start : start + CHUNK].T, origin[:, None], order="C")
+        weighted = part if weights is None else part * weights[start : start + CHUNK]
+        first += weighted.sum(axis=1)
+        second += weighted @ part.T
     total = len(matrix) if weights is None else weights.sum()
     covariance = second / total - np.outer(first, first) / total**2
     sd = np.sqrt(np.diag(covariance).clip(0))

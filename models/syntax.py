@@ -10,8 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from formulaic import Formula, SimpleFormula
+from formulaic import Formula
 from formulaic.errors import FormulaicError
+
+type Terms = tuple[tuple[str, ...], ...]  # each a product of keys; the intercept is empty
 
 WORD = re.compile(
     r"""`(?P<quoted>[^`]+)` | (?P<text>"[^"]*"|'[^']*')
@@ -46,7 +48,7 @@ class Variable:
 class Bar:
     """``(terms | group)``, where the group is the interaction of its variables."""
 
-    terms: SimpleFormula
+    terms: Terms
     group: tuple[str, ...]
     correlated: bool
 
@@ -56,7 +58,7 @@ class Syntax:
     """The parts of a formula. Terms, groups and offsets are written in keys of `variables`."""
 
     response: Variable
-    fixed: SimpleFormula
+    fixed: Terms
     bars: tuple[Bar, ...]
     offsets: tuple[str, ...]
     variables: dict[str, Variable]
@@ -65,21 +67,22 @@ class Syntax:
     def covariates(self) -> list[str]:
         """The keys of the variables in fixed terms, random slopes and offsets."""
         terms = [*self.fixed, *(term for bar in self.bars for term in bar.terms)]
-        return list(dict.fromkeys([*(k for term in terms for k in keys(term)), *self.offsets]))
+        return list(dict.fromkeys([*(k for term in terms for k in term), *self.offsets]))
 
     @property
     def groups(self) -> list[str]:
         """The keys of the grouping variables."""
         return list(dict.fromkeys(key for bar in self.bars for key in bar.group))
 
+    @property
+    def names(self) -> list[str]:
+        """Every column that the formula reads."""
+        right = self.columns([*self.covariates, *self.groups])
+        return list(dict.fromkeys([*self.response.columns, *right]))
+
     def columns(self, of: Iterable[str]) -> list[str]:
         """The columns that the variables with these keys read."""
         return list(dict.fromkeys(name for key in of for name in self.variables[key].columns))
-
-
-def keys(term: object) -> tuple[str, ...]:
-    """The placeholders in a formulaic term; the intercept has none."""
-    return tuple(re.findall(r"[vb]\d+", str(term)))
 
 
 @lru_cache(maxsize=128)
@@ -134,20 +137,20 @@ def _parse(formula: str) -> Syntax:
         raise SyntaxError("it needs one '~', with the response on its left and terms on its right")
     fixed, random, offsets = [], [], []
     for term in _expand(simplify(sides[1])):
-        special = [k for k in keys(term) if k in bars or variables[k].function == "offset"]
+        special = [k for k in term if k in bars or variables[k].function == "offset"]
         if not special:
             fixed.append(term)
-        elif len(keys(term)) > 1:
+        elif len(term) > 1:
             raise SyntaxError("an offset or a random term cannot be part of an interaction")
         elif special[0] in bars:
             random += bars[special[0]]
         else:
             offsets += special
-    for key in (key for bar in random for term in bar.terms for key in keys(term)):
+    for key in (key for bar in random for term in bar.terms for key in term):
         if variables[key].function == "offset":
             raise SyntaxError("an offset cannot be inside a random term")
     response = _variable(sides[0].strip(), words)
-    return Syntax(response, SimpleFormula(fixed), tuple(random), tuple(offsets), variables)
+    return Syntax(response, tuple(fixed), tuple(random), tuple(offsets), variables)
 
 
 def _closing(text: str, start: int) -> int:
@@ -160,22 +163,22 @@ def _closing(text: str, start: int) -> int:
     raise SyntaxError("a bracket is not closed")
 
 
-def _expand(text: str) -> SimpleFormula:
+def _expand(text: str) -> Terms:
     if "|" in text:
         raise SyntaxError("each random term needs brackets of its own")
     if stray := re.search(r"[^\svb\d+\-*/:^()]", text):
         raise SyntaxError(f"{stray[0]!r} is out of place")
     if re.search(r"(?<![\w^])(?!0\b|1\b)\d", text.replace(" ", "").replace("**", "^")):
         raise SyntaxError("arithmetic belongs inside I(), as in I(2 * x)")
-    return Formula(text)
+    return tuple(tuple(re.findall(r"[vb]\d+", str(term))) for term in Formula(text))
 
 
 def _bars(text: str) -> list[Bar]:
     terms, bar, groups = text.partition("||" if "||" in text else "|")
     if "b" in text:
         raise SyntaxError("one random term is inside another")
-    found = [keys(group) for group in _expand(groups) if keys(group)]
-    if not found or not terms.strip() or not len(_expand(terms)):
+    found = [group for group in _expand(groups) if group]
+    if not found or not terms.strip() or not _expand(terms):
         raise SyntaxError("a random term needs an effect before its bar and a group after it")
     return [Bar(_expand(terms), group, correlated=bar == "|") for group in found]
 
