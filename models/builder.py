@@ -145,9 +145,9 @@ def _arrays(design: Design) -> dict[str, np.ndarray]:
         "weights": design.weights,
     }
     for block, suffix in zip(design.blocks, _suffixes(design.blocks), strict=True):
-        one_slope = block.matrix is not None and len(block.effects) == 1
         arrays[f"index_{block.group}"] = block.index
-        arrays[f"Z_{suffix}"] = np.ravel(block.matrix) if one_slope else block.matrix
+        if (slopes := block.matrix) is not None:
+            arrays[f"Z_{suffix}"] = slopes[:, 0] if len(block.effects) == 1 else slopes
     return {role: values for role, values in arrays.items() if values is not None}
 
 
@@ -234,7 +234,7 @@ class _Declaration:
             root, constant = defaults.orthogonalise(0 * mean if ordinal else mean, spread)
             beta = defaults.WhitenedNormal(
                 "beta",
-                self.hold("beta_mean", self.scale.location * constant + 0.0),
+                self.hold("beta_mean", self.scale.location * constant),
                 self.hold("beta_root", root / (defaults.WIDTH * self.scale.unit)),
                 dims="term",
             )

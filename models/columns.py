@@ -151,7 +151,10 @@ def convert(column: pd.Series, labels: bool) -> Values:
             f"since the start, or write factor({column.name})."
         )
     values = factor(column)
-    if kind not in ("labels", "categorical") and (row := stray_cell(values)) is not None:
+    row = None if kind in ("labels", "categorical") else stray_cell(values)
+    if row is None and kind.startswith("mixed"):
+        row = next((i for i, cell in enumerate(column) if isinstance(cell, str)), None)
+    if row is not None:
         raise ValueError(
             f"Column {column.name!r} looks like numbers, but row {column.index[row]} has the text "
             f"{values[row]!r}. Convert it with pandas.to_numeric, or write factor({column.name})."

@@ -126,7 +126,8 @@ class Encoder:
             # The cutpoints stand for the intercept, so factors are coded as if there were one.
             fixed = layout(((), *filter(None, syntax.fixed)), values)[1:]
         terms, matrix = self._matrix(fixed, values, len(index))
-        offset = sum(values[key] for key in syntax.offsets) if syntax.offsets else None
+        offsets = [values[key] for key in syntax.offsets]
+        offset = np.sum(offsets, axis=0, dtype=float) if offsets else None
         blocks = self._blocks(columns, values, len(index))
         return Design(terms, matrix, offset, blocks, response, weights)
 
@@ -135,6 +136,8 @@ class Encoder:
         values = evaluate(variable, columns, self.state)
         if not isinstance(values, pd.Categorical):
             check(np.isfinite(values), values, index, f"{variable.label!r} must be finite")
+            if values.ndim > 1 and key in self.syntax.offsets:
+                raise ValueError(f"{variable.label!r} must be one column.")
             return values
         if key in self.syntax.offsets:
             raise ValueError(f"{variable.label!r} must be a number, but has {values[0]!r}.")

@@ -14,6 +14,8 @@ from .columns import factor, plain_columns, require, stray_cell
 from .families import ANSWERS
 from .syntax import parse
 
+# A few accents are too little evidence to tell one code page from the others.
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 SAMPLE = 20_000  # characters from which the separator is found
 HEADER_WITHIN = 50  # rows
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL"]
@@ -50,9 +52,10 @@ def read(path: str | PathLike[str], formula: str | None = None) -> pd.DataFrame:
     readings = {name: _readings(column) for name, column in cells.items()}
     marks = {mark for found in readings.values() if len(found) == 1 for mark in found}
     for name, column in cells.items():
-        if name in plain:
+        coded = column.str.match(r"0\d").any()  # such as "01", which may differ from "1"
+        if name in plain and (syntax or not coded):
             table[name] = _convert(column, readings[name], marks, separator)
-        elif readings[name] and not column.str.match(r"0\d").any():
+        elif readings[name] and not coded:
             # Its role is open, so it becomes a number only if that is certain and merges no labels.
             first, *others = readings[name].values()
             if all(map(first.equals, others)) and first.nunique() == column.nunique():
@@ -66,17 +69,17 @@ def _rows(path: Path) -> tuple[dict[int, list[str]], str]:
     from clevercsv import Detector
 
     raw = path.read_bytes()
-    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"]
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)["encoding"]
     if encoding is None:
         raise ValueError(f"{path.name} is not a text file. Save the table as CSV.")
     try:
         text = io.StringIO(unicodedata.normalize("NFC", raw.decode(encoding)), newline=None)
-        sample = "".join(text.readlines(SAMPLE))
+        sample = "".join(text.readlines(SAMPLE)).replace("\0", "")
         dialect = Detector().detect(sample, delimiters=list(",;\t|")) if sample.strip() else None
         separator = dialect.delimiter if dialect and dialect.delimiter else ","
         text.seek(0)
         reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
-        rows = {reader.line_num: row for row in reader if "".join(row).strip()}
+        rows = {reader.line_num: row for row in reader if "".join(row).strip()}  # noqa: B035
     except UnicodeError:
         raise ValueError(f"Cannot decode {path.name}. Save it as CSV in UTF-8.") from None
     except csv.Error as error:
@@ -170,13 +173,13 @@ def _convert(
     words = cells.str.lower()
     if words.isin(list(ANSWERS)).all():
         return words if words.nunique() < cells.nunique() else cells
-    number = max((_is_number(cells, mark) for mark in THOUSANDS), key=pd.Series.sum)
     # Numbers that are dressed as "12%" or "$5" are no more a factor than bare ones.
     bare = cells.str.replace(r"^[$€£] ?| ?[%$€£]$", "", regex=True)
-    if stray_cell(factor(bare)) is not None or _readings(bare):
-        line = number.idxmin()
+    numbers = _is_number(bare, ".") | _is_number(bare, ",")
+    if numbers.all() or stray_cell(factor(bare)) is not None:
+        line = max((_is_number(cells, mark) for mark in THOUSANDS), key=pd.Series.sum).idxmin()
         raise ValueError(
-            f"Line {line}, column {cells.name!r}: {cells[line]!r} is not a plain number. "
-            f"Correct it, write NA, or use factor({cells.name}) if the column holds categories."
+            f"Line {line}, column {cells.name!r}: {cells[line]!r} is not a plain number, "
+            "or has another decimal mark than the rest. Correct it, write NA, or use factor()."
         )
     return cells

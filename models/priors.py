@@ -14,6 +14,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.utils import normalize_size_param
 from scipy.linalg import solve_triangular
+from scipy.linalg.lapack import dtpqrt
 
 from .design import Block, Design
 from .families import FORWARD
@@ -37,8 +38,8 @@ def predictor_scale(design: Design, link: str) -> Scale:
     y, trials, weights = design.response.y, design.response.trials, design.weights
     if link == "identity":
         rest = y if design.offset is None else y - design.offset
-        mean, root = moments(rest[:, None], weights)
-        return Scale(mean[0], abs(root[0, 0]) or 1.0)
+        centre, root = moments(rest[:, None], weights)
+        return Scale(centre[0], abs(root[0, 0]) or 1.0)
     offset = 0.0 if design.offset is None else np.average(design.offset, weights=weights)
     total = len(y) if weights is None else weights.sum()
     mean = np.average(y, weights=weights)
@@ -53,20 +54,19 @@ def predictor_scale(design: Design, link: str) -> Scale:
 
 def moments(matrix: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The columns' means, and a matrix S such that S'S is their covariance."""
-    size = matrix.shape[1]
-    origin, first, second = matrix[0], np.zeros(size), np.zeros((size, size))
+    # A QR of [1, X], a chunk at a time, keeps the digits that the cross-products of x and x:arm
+    # lose when x is far from zero.
+    size = matrix.shape[1] + 1
+    root = np.zeros((size, size))
     for start in range(0, len(matrix), CHUNK):
-        # Sums about one of the rows keep their digits when a column is far from zero.
-        part = np.subtract(matrix[start : start + CHUNK].T, origin[:, None], order="C")
-        weighted = part if weights is None else part * weights[start : start + CHUNK]
-        first += weighted.sum(axis=1)
-        second += weighted @ part.T
-    total = len(matrix) if weights is None else weights.sum()
-    covariance = second / total - np.outer(first, first) / total**2
-    sd = np.sqrt(np.diag(covariance).clip(0))
-    values, vectors = np.linalg.eigh(covariance / np.outer(sd + (sd == 0), sd + (sd == 0)))
-    values[values < 1e-14] = 0
-    return origin + first / total, np.sqrt(values)[:, None] * vectors.T * sd
+        rows = matrix[start : start + CHUNK]
+        part = np.ones((size, len(rows)))
+        np.subtract(rows.T, matrix[0, :, None], out=part[1:])
+        if weights is not None:
+            part *= np.sqrt(weights[start : start + CHUNK])
+        root = dtpqrt(0, min(size, 8), root, part.T, overwrite_b=True)[0]
+    root /= root[0, 0]
+    return matrix[0] + root[0, 1:], root[1:, 1:]
 
 
 def orthogonalise(mean: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +79,7 @@ def orthogonalise(mean: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.
     root, constant = np.zeros_like(spread), np.zeros_like(mean)
     for j in range(len(mean)):
         norm = np.linalg.norm(rest[:, j])
-        if norm <= 1e-9 * sd[j] + 1e-13 * abs(mean[j]):
+        if norm <= 1e-10 * sd[j] + 1e-13 * abs(mean[j]):
             root[j, j] = sd[j] or abs(mean[j]) or 1.0
             continue
         direction = rest[:, j] / norm
