@@ -60,7 +60,8 @@ def bridge(draws: np.ndarray, log_density: LogDensity, *, random_seed: Any = Non
             "Bridge sampling needs finite draws of shape (problem, chain, draw, dim), at least 16 "
             f"a chain. These have the shape {draws.shape}."
         )
-    rng = np.random.default_rng(random_seed)
+    # A stream of its own, in case the same seed made the draws.
+    rng = np.random.default_rng(random_seed).spawn(1)[0]
     problems, chains, length, dim = draws.shape
     proposal = _Proposal.fit(draws[:, :, : length // 2])
     batch = max(1, CHUNK // (problems * dim))

@@ -106,7 +106,7 @@ def joint_density(model: pm.Model, fixed: Mapping[str, ArrayLike] | None = None)
         cache[tuple(held)] = state, _compile(model, shapes, {k: v.shape for k, v in held.items()})
     compiled = cache[tuple(held)][1]
     density = Density(compiled, _flat(held.values()), _flat(start[k] for k in compiled.shapes))
-    _check_start(density)
+    _check_start(density, list(held))
     return density
 
 
@@ -146,7 +146,7 @@ def _compile(model: pm.Model, shapes: Shapes, held: Shapes) -> Compiled:
 
     inputs = [pt.dvector("sampled"), pt.dvector("fixed")]
     graphs = [_tensor(t).sum() for t in terms.values()] + [_tensor(g) for g in recorded.values()]
-    swaps = {v: pt.constant(v.get_value()) for v in _data(graphs)}
+    swaps: dict[Variable, Variable] = {v: pt.constant(v.get_value()) for v in _data(graphs)}
     for vector, layout in zip(inputs, (shapes, held), strict=True):
         for name, part in _slices(layout).items():
             value = values[model[name]]
@@ -154,7 +154,7 @@ def _compile(model: pm.Model, shapes: Shapes, held: Shapes) -> Compiled:
     graphs = clone_replace(graphs, swaps, rebuild_strict=True)
     sums, outputs = graphs[: len(terms)], graphs[len(terms) :]
     # Stabilising comes before differentiating, or the gradient keeps the unstable form.
-    logp = rewrite_graph(pt.add(*sums), include=("lower_xtensor", "canonicalize", "stabilize"))
+    logp: Any = rewrite_graph(pt.add(*sums), include=("lower_xtensor", "canonicalize", "stabilize"))
 
     def function(graph: Any, mode: str) -> Any:
         with model:  # which says whether parameters are checked
@@ -172,7 +172,7 @@ def _compile(model: pm.Model, shapes: Shapes, held: Shapes) -> Compiled:
     return Compiled(shapes, logp_and_gradient, list(recorded), record, interpreted)
 
 
-def _check_start(density: Density) -> None:
+def _check_start(density: Density, held: list[str]) -> None:
     """Refuse a density that is broken at the initial point, and trigger Numba's compilation."""
     faulty = []
     for name, term in density.compiled.terms.items():
@@ -185,7 +185,8 @@ def _check_start(density: Density) -> None:
     if not np.isfinite(density(density.initial)[0]):
         raise ValueError(
             f"The log density of {faulty} is not finite at the model's initial point. Look for "
-            "NaN in a covariate, and for a response or fixed value outside its support."
+            "NaN in a covariate, and for a response outside its support."
+            + (f" Check the values of {held} too." if held else "")
         )
     density.natural(density.initial[None, None])
 
