@@ -230,6 +230,19 @@ def test_bridge_error_is_calibrated(dim, rho):
     assert scores.std() == pytest.approx(1, abs=0.15)
 
 
+def test_bridge_sees_no_false_correlations_in_antithetic_chains():
+    draws = autoregression(np.random.default_rng(1), (1, 4, 500, 1100), -0.6)
+    found = bridge.bridge(draws, lambda x: -(x**2).sum(axis=2) / 2, random_seed=1)
+    assert abs(found.log_integral[0] - 550 * np.log(2 * np.pi)) < 3 * found.mcse[0] < 0.3
+
+
+def test_a_slow_run_is_repeated_longer_and_thinned(logistic, monkeypatch):
+    monkeypatch.setattr(nuts, "mixing", lambda draws: (1.0, 20.0, []))
+    found = nuts.sample(logistic, fixed=FIXED, draws=100, tune=100, **QUIET)
+    assert found.tree["posterior"].attrs["thin"] == 4
+    np.testing.assert_allclose(found.tree["sample_stats/logp"], found.density.logp(found.flat))
+
+
 def test_bridge_admits_to_no_overlap():
     draws = np.random.default_rng(1).laplace(size=(3, 2, 40, 3000))
     found = bridge.bridge(draws, lambda x: -abs(x).sum(axis=2), random_seed=1)

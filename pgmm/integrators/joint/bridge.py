@@ -168,10 +168,10 @@ class _Proposal:
         mean, sd = _standardise(y)
         axes, variances = _principal_axes(y)
         # Eigenvalues in the Marchenko-Pastur range are what independent coordinates would give.
-        noise = np.sqrt(2 * dim / (chains * length))
-        is_real = variances > (1 + noise) ** 2
-        if noise < 1:
-            is_real |= variances < (1 - noise) ** 2
+        # Draws are worth fewer for variances than for means, above all when they are antithetic.
+        squares = y[..., :: 1 + dim // 32].mT.reshape(problems, -1, chains, length) ** 2
+        noise = np.sqrt(2 * dim / np.median(effective_size(squares), axis=1, keepdims=True))
+        is_real = abs(np.sqrt(variances.clip(0)) - 1) > noise
         rest = (dim - (variances * is_real).sum(axis=1)) / np.maximum(dim - is_real.sum(axis=1), 1)
         rest = np.where(is_real.sum(axis=1) < dim, rest, 1)[:, None].clip(1e-12)
         stretch = np.sqrt(np.where(is_real, variances.clip(1e-14) / rest, 1))

@@ -90,7 +90,7 @@ def joint_density(model: pm.Model, fixed: Mapping[str, ArrayLike] | None = None)
     if unknown := sorted(set(fixed or ()) - set(free)):
         raise ValueError(f"Cannot fix {unknown}: the model's free variables are {list(free)}.")
     held = {name: np.asarray(fixed[name], float) for name in free if fixed and name in fixed}
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+    with pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):  # Nothing is worth compiling.
         point = model.initial_point(random_seed=0)
     start = {name: point[model.rvs_to_values[rv].name] for name, rv in free.items()}
     for name, value in held.items():

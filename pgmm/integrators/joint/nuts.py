@@ -77,14 +77,19 @@ def sample(
         divergences = int(stats["diverging"].sum())
         r_hat, ess, messages = mixing(density.split(x))
         too_bold = divergences > 0 and target_accept is None
-        if is_last or not (ess < wanted or too_bold):
+        too_short = wanted / MAX_THIN / 2 < ess < wanted  # Below that no repeat would do.
+        cut_short = stats["maxdepth_reached"].mean() > 0.25  # Smaller steps would do worse.
+        if is_last or cut_short or not (too_short or too_bold):
             break
         thin = int(min(np.ceil(2 * wanted / ess), MAX_THIN)) if ess < 2 * wanted else 1
         accept = 0.99 if too_bold else accept
+    advice = "Write the effects in the other of the centred and non-centred forms."
+    if cut_short and messages:
+        messages.append(f"Many trajectories reached the limit on their length. {advice}")
     if divergences:
         messages.append(
             f"{divergences} of {chains * draws * thin} transitions diverged, so the draws may be "
-            "biased. Write the effects in the other of the centred and non-centred forms."
+            f"biased. {advice}"
         )
     kept = {name: values[:, thin - 1 :: thin] for name, values in stats.items()}
     kept["diverging"] = stats["diverging"].reshape(chains, draws, thin).any(axis=2)
@@ -116,6 +121,7 @@ def _run(
     """Draws of shape (chain, draw, size), and the statistics of every transition."""
     size = frame.mean.size
 
+    @np.errstate(all="ignore")  # An overflow is a divergence, which nutpie counts.
     def logp(z: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = density(frame.mean + frame.step(z))
         return value, frame.pull(gradient)
