@@ -20,6 +20,7 @@ from pgmm.integrators.joint.meanfield import Frame, first_frame
 from pgmm.integrators.joint.tree import build_tree, check_counts
 
 MAX_THIN = 8
+LONG_TRAJECTORY = 200  # steps; beyond it the geometry is at fault, and a repeat only wastes time
 # Below this many seconds a gradient, threads lose more to the interpreter's lock than they gain.
 WORTH_THREADS = 5e-5
 
@@ -78,14 +79,14 @@ def sample(
         r_hat, ess, messages = mixing(density.split(x))
         too_bold = divergences > 0 and target_accept is None
         too_short = wanted / MAX_THIN / 2 < ess < wanted  # Below that no repeat would do.
-        cut_short = stats["maxdepth_reached"].mean() > 0.25  # Smaller steps would do worse.
-        if is_last or cut_short or not (too_short or too_bold):
+        too_long = stats["n_steps"].mean() > LONG_TRAJECTORY
+        if is_last or too_long or not (too_short or too_bold):
             break
         thin = int(min(np.ceil(2 * wanted / ess), MAX_THIN)) if ess < 2 * wanted else 1
         accept = 0.99 if too_bold else accept
     advice = "Write the effects in the other of the centred and non-centred forms."
-    if cut_short and messages:
-        messages.append(f"Many trajectories reached the limit on their length. {advice}")
+    if too_long and messages:
+        messages.append(f"The sampler needed hundreds of steps a draw. {advice}")
     if divergences:
         messages.append(
             f"{divergences} of {chains * draws * thin} transitions diverged, so the draws may be "
