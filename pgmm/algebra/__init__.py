@@ -1,0 +1,1 @@
+"""Scalar expressions: one element of a PyTensor graph, simplified and differentiated."""

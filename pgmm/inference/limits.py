@@ -1,0 +1,186 @@
+"""Find where a likelihood has no ordinary maximum, and name the cause.
+
+A flat Hessian only raises a suspicion. Each one is settled by walking along the likelihood.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from pgmm.inference.newton import Summit, spectrum
+from pgmm.inference.search import free_directions, running_away, search, with_hessian
+from pgmm.integrators.base import Integral
+
+_VAGUE = 8.0  # the standard error of a transformed coordinate, such as a log sd
+_FLAT = 1e-4  # the information on a unit change in the predictor
+_SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
+_LEVEL = 2e-5  # a fall in the log likelihood that does not count
+_RIDGE = 1e-3  # the same, once the other parameters have moved and the rules' errors with them
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A direction in ``theta`` along which the likelihood does not fall.
+
+    - ``aliased``: a column that is a combination of earlier ones;
+    - ``separated``: coefficients that grow without end, within the subspace ``loose``;
+    - ``edge``: a transformed coordinate whose best value is at the end of its range;
+    - ``runaway``: the same, with the coefficients in ``loose`` growing along with it;
+    - ``ridge``: other parameters make up for this one, along ``loose``;
+    - ``idle``: it has no influence where the others stand.
+    """
+
+    kind: Literal["aliased", "separated", "edge", "runaway", "ridge", "idle"]
+    direction: np.ndarray
+    loose: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # (direction, coordinate)
+
+    @property
+    def held(self) -> list[np.ndarray]:
+        return list(self.loose) if self.kind == "separated" else [self.direction]
+
+    @property
+    def coordinate(self) -> int:
+        return int(np.abs(self.direction).argmax())
+
+
+def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[Summit, list[Limit]]:
+    """The highest point, along the directions that its limits leave free."""
+    structure = integral.structure
+    theta, unit = (structure.start if start is None else start).copy(), np.eye(len(structure.start))
+    theta[list(structure.aliased)] = 0
+    aliased = [Limit("aliased", unit[j]) for j in structure.aliased]
+    limits, restarts = list(aliased), 3
+
+    def climb(theta: np.ndarray, limits: list[Limit]) -> Summit:
+        held = [row for limit in limits for row in limit.held]
+        return with_hessian(integral, search(integral, theta, free_directions(len(unit), held)))
+
+    summit = climb(theta, limits)
+    while np.isfinite(summit.value):
+        walk = _Walk(integral, summit, limits)
+        found = walk.separation() or walk.runaway() or walk.transformed() or walk.singular()
+        if isinstance(found, Limit):
+            limits.append(found)
+            summit = climb(summit.theta, limits)
+            continue
+        higher = found.theta if found else walk.mirrored()
+        if higher is None or not restarts:
+            break
+        restarts -= 1
+        if (other := climb(higher, aliased)).value < summit.value + 1e-7:
+            break
+        summit, limits = other, list(aliased)
+    return summit, limits
+
+
+class _Walk:
+    """Each test returns a limit, a summit that is higher than this one, or nothing."""
+
+    def __init__(self, integral: Integral, summit: Summit, limits: list[Limit]) -> None:
+        self.integral, self.summit, self.limits = integral, summit, limits
+        self.structure, self.theta = integral.structure, summit.theta
+        self.unit = np.eye(len(self.theta))
+        self.held = [row for limit in limits for row in limit.held]
+        self.sd = np.sqrt(summit.covariance().diagonal())
+
+    def fall(self, theta: np.ndarray) -> float:
+        return self.summit.value - self.integral.values(theta[None]).sum()
+
+    def profile(self, j: int, value: float) -> Summit:
+        theta = self.theta.copy()
+        theta[j] = value
+        directions = free_directions(len(theta), [*self.held, self.unit[j]])
+        return search(self.integral, theta, directions, 1e-6)
+
+    def separation(self) -> Limit | None:
+        span = free_directions(len(self.theta), [*self.held, *self.unit[~self.structure.plain]])
+        inner = self.summit.directions.T @ span
+        values, vectors = np.linalg.eigh(-inner.T @ self.summit.hessian @ inner)
+        loose = (span @ vectors[:, values < _FLAT]).T
+        run = loose.T @ loose @ (self.theta - self.structure.start)
+        if run.any() and self.fall(self.theta + run) < _LEVEL < _RIDGE < self.fall(
+            self.theta - run
+        ):
+            return Limit("separated", run, loose)
+        return None
+
+    def runaway(self) -> Limit | None:
+        if self.summit.converged or not self.integral.strained:
+            return None
+        for j in running_away(self.integral, self.summit):
+            return Limit(
+                "runaway",
+                self.unit[j] * np.sign(self.theta[j] - self.structure.start[j]),
+                self._along(j),
+            )
+        return None
+
+    def _along(self, j: int) -> np.ndarray:
+        """How all coordinates move with one, on its profile."""
+        column = self.summit.covariance()[j]
+        return column[None] / column[j]
+
+    def transformed(self) -> Limit | Summit | None:
+        suspects = np.flatnonzero(~self.structure.plain & (self.sd > _VAGUE))
+        idle = None
+        for j in suspects[np.argsort(-np.abs(self.theta - self.structure.start)[suspects])]:
+            sides = {sign: self._side(j, sign) for sign in (-1, 1)}
+            reached = [side for side in sides.values() if isinstance(side, Summit)]
+            if higher := [s for s in reached if s.value > self.summit.value + _RIDGE]:
+                return higher[0]
+            open_ = [sign for sign, side in sides.items() if side is not False]
+            if len(open_) == 2 and reached:
+                return Limit("ridge", self.unit[j], (reached[0].theta - self.theta)[None])
+            if len(open_) == 2:
+                idle = idle or Limit("idle", self.unit[j])
+            elif reached:
+                return Limit("runaway", open_[0] * self.unit[j], self._along(j))
+            elif open_:
+                return Limit("edge", open_[0] * self.unit[j])
+        return idle
+
+    def _side(self, j: int, sign: int) -> Summit | bool:
+        """Walk one coordinate one way: True if nothing falls, and False if the profile does.
+
+        Otherwise, the profile's summit, where the other parameters have made up for the step.
+        """
+        theta, worst = self.theta.copy(), 0.0
+        place = np.arcsinh(theta[j])  # steps grow with the distance from zero
+        outward = sign * (theta[j] - self.structure.start[j]) > 4
+        for _ in range(1 if outward else int(4 * max(1, 4 - sign * place))):
+            place += sign / 4
+            theta[j] = np.sinh(place)
+            fall = self.fall(theta)
+            if fall > 0.5 or fall < -_RIDGE:
+                reached = self.profile(j, theta[j])
+                return reached.value > self.summit.value - _RIDGE and reached
+            worst = max(worst, fall)
+        return worst < _LEVEL
+
+    def singular(self) -> Limit | None:
+        values, vectors = spectrum(-self.summit.hessian)
+        diagonal = np.abs(self.summit.hessian.diagonal())
+        for vector in vectors[:, np.abs(values) < _SINGULAR].T:
+            loading = np.abs(self.summit.directions @ (vector * np.sqrt(diagonal + 1e-150)))
+            j = int(np.flatnonzero(loading > loading.max() / 2)[-1])
+            step = max(1, abs(self.theta[j]) / 2)
+            reached = self.profile(j, self.theta[j] + step) if self.sd[j] > 30 * step else None
+            if reached and reached.value > self.summit.value - _LEVEL:
+                if self.fall(self.theta + step * self.unit[j]) < _LEVEL:
+                    return Limit("idle", self.unit[j])
+                return Limit("ridge", self.unit[j], (reached.theta - self.theta)[None])
+        return None
+
+    def mirrored(self) -> np.ndarray | None:
+        """A new start, if an sd of zero has left a correlation idle, perhaps with the wrong sign."""
+        edges = [limit.coordinate for limit in self.limits if limit.kind == "edge"]
+        if not edges or self.structure.clusters.dimension == 1:
+            return None
+        theta = self.theta.copy()
+        theta[edges] = self.structure.start[edges]
+        for j in (limit.coordinate for limit in self.limits if limit.kind == "idle"):
+            theta[j] = -np.sign(theta[j])
+        return theta

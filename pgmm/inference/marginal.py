@@ -1,0 +1,131 @@
+"""The effects integrated out at fixed parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pgmm.inference.methods import exact_integral, resolve
+from pgmm.integrators.base import Integral, Method, Truth, check_count
+from pgmm.results.estimate import Estimate
+from pgmm.structure.arrays import Traced
+from pgmm.structure.checks import explain_infinite
+from pgmm.structure.point import encode
+from pgmm.structure.reading import read
+from pgmm.structure.structure import Structure
+
+type Effects = str | Sequence[str] | None
+type Seed = int | np.random.Generator | None
+
+
+def log_marginal(
+    model: pm.Model,
+    method: Method | None = None,
+    *,
+    at: Mapping[str, Any],
+    effects: Effects = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> Estimate:
+    """log p(y | parameters), with every constant kept, and no prior or Jacobian.
+
+    Parameters
+    ----------
+    at
+        The parameters' values, on their natural scale.
+    effects
+        The free variables to integrate out. By default, the arrays whose spread is set by another.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sigma": 0.65}
+    >>> round(pgmm.log_marginal(pgmm.models.cbpp(), at=at).value, 2)
+    -91.99
+    """
+    structure = read(model, effects)
+    method, theta = resolve(method, structure, "log_marginal"), encode(structure, at)
+    integral = method.bind(structure)
+    integral.refine(theta)
+    return estimate(method, integral, theta)
+
+
+def estimate(
+    method: Method, integral: Integral, theta: np.ndarray, exact: Integral | None = None
+) -> Estimate:
+    """The integral's value, with its error measured against error-controlled quadrature."""
+    structure = integral.structure
+    values = integral.values(theta[None])[0]
+    if not np.isfinite(values).all():
+        explain_infinite(structure, theta)
+        dim, labels = structure.cluster_labels
+        text = f"No finite mode was found for {dim} {labels[np.isfinite(values).argmin()]}."
+        return Estimate(-np.inf, np.nan, kind=method.kind, method=repr(method), messages=(text,))
+    truth = find_truth(exact or integral, theta)
+    return Estimate(
+        value=float(values.sum()),
+        error=float(abs((truth.values - values).sum()) + truth.doubt),
+        kind=method.kind,
+        by_cluster=structure.by_cluster(values),
+        error_by_cluster=structure.by_cluster(truth.values - values),
+        method=repr(method),
+        messages=truth.messages,
+    )
+
+
+def find_truth(integral: Integral, theta: np.ndarray) -> Truth:
+    """The exact values, from the integral itself or from the best method that applies."""
+    truth = integral.truth(theta) or exact_integral(integral).truth(theta)
+    assert truth is not None
+    return truth
+
+
+def conditional(
+    model: pm.Model,
+    method: Method | None = None,
+    *,
+    at: Mapping[str, Any],
+    effects: Effects = None,
+    draws: int = 1000,
+    chains: int = 4,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """p(effects | y, parameters), as the method sees it.
+
+    Returns
+    -------
+    DataTree
+        The groups ``mean``, ``sd`` and ``posterior`` (draws), keyed by the effects' names. A
+        non-centred effect comes with the Deterministic that gives it its spread.
+    """
+    check_count("draws", draws)
+    check_count("chains", chains)
+    structure = read(model, effects)
+    method, theta = resolve(method, structure, "conditional"), encode(structure, at)
+    integral = method.bind(structure)
+    integral.refine(theta)
+    belief, variables = integral.belief(theta), effect_variables(structure)
+    moments = {name: belief.moments(structure, x, theta) for name, x in variables.items()}
+    thetas = np.broadcast_to(theta, (chains * draws, len(theta)))
+    _, drawn = integral.sample(thetas, np.random.default_rng(random_seed))
+    posterior = structure.values(theta, drawn.reshape(chains, draws, -1), variables)
+    dataset = structure.labels.dataset
+    groups = {
+        "mean": dataset({name: mean for name, (mean, _) in moments.items()}),
+        "sd": dataset({name: np.sqrt(variance) for name, (_, variance) in moments.items()}),
+        "posterior": dataset(posterior, ("chain", "draw")),
+    }
+    tree = xr.DataTree.from_dict(groups)
+    tree.attrs["method"] = repr(method)
+    return tree
+
+
+def effect_variables(structure: Structure) -> dict[str, Traced]:
+    """The effects, and those variables of the model that hold them on the user's scale."""
+    names = [*structure.effects.shapes, *structure.user_effects]
+    return {name: structure.named[name] for name in names if name in structure.named}

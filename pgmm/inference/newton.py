@@ -1,0 +1,162 @@
+"""Newton's method for the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmm.integrators.base import Expansion
+
+MAX_ITERATIONS = 300
+CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
+_STEP = 2.0  # the longest step in a transformed coordinate near zero, such as a log sd
+
+type Objective = Callable[[np.ndarray, bool], Expansion]
+
+
+@dataclass(frozen=True)
+class Summit:
+    """Where a search ended. ``gradient`` and ``hessian`` are along the columns of ``directions``."""
+
+    theta: np.ndarray
+    value: float
+    directions: np.ndarray
+    gradient: np.ndarray
+    hessian: np.ndarray
+    exact: bool
+    converged: bool
+
+    def covariance(self) -> np.ndarray:
+        """The inverse information, in ``theta``."""
+        return self.directions @ positive_inverse(-self.hessian) @ self.directions.T
+
+
+def spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Eigenvalues of the matrix scaled to a unit diagonal, and its vectors in the original units."""
+    scale = 1 / np.sqrt(np.abs(matrix.diagonal()) + 1e-150)
+    values, vectors = np.linalg.eigh(matrix * scale * scale[:, None])
+    return values, vectors * scale[:, None]
+
+
+def positive_inverse(matrix: np.ndarray) -> np.ndarray:
+    """The inverse with its eigenvalues made positive, so that a step leaves a saddle uphill."""
+    values, vectors = spectrum(matrix)
+    return (vectors / np.maximum(np.abs(values), 1e-14)) @ vectors.T
+
+
+def maximise(
+    objective: Objective,
+    start: np.ndarray,
+    bounded: np.ndarray,
+    directions: np.ndarray | None = None,
+    tolerance: float = CONVERGED,
+    iterations: int = MAX_ITERATIONS,
+) -> Summit:
+    """Climb from ``start`` within the span of ``directions``, which are orthonormal columns.
+
+    ``bounded`` marks the transformed coordinates. The objective flattens out toward the edge of
+    their support, where a long step would get lost, so their steps are limited. A Hessian that is
+    not exact is used for as long as it makes good progress, and updated by BFGS from then on.
+    """
+    span = np.eye(len(start)) if directions is None else directions
+    theta, here = start, objective(start, True)
+    slope, matrix = span.T @ here.gradient, np.eye(span.shape[1])
+    last_step, last_decrement, stride = np.zeros(len(start)), np.inf, 1.0
+    secant = converged = renewed = False
+    for iteration in range(iterations if _is_finite(here) else 0):
+        if here.hessian is not None and (here.exact or not secant):
+            matrix = -span.T @ here.hessian @ span
+        elif not iteration:
+            matrix, secant = -numerical_hessian(objective, theta, span, None), True
+        limit = np.where(bounded, np.maximum(_STEP, np.abs(theta) / 2), np.inf)
+        inverse = positive_inverse(matrix)
+        decrement = slope @ inverse @ slope
+        step = span @ inverse @ slope
+        if decrement <= tolerance:
+            converged = True
+            break
+        if (np.abs(step) > limit).any():
+            damping = span.T * (np.abs(span @ slope) / limit) @ span
+            step = span @ positive_inverse(positive_inverse(inverse) + damping) @ slope
+        if not here.exact and decrement > last_decrement / 4 and (decrement < 1 or iteration > 12):
+            secant = True
+        # Toward a limit, Newton's steps keep their length while the gains shrink: lengthen them.
+        crawling = step @ last_step > 0.9 * max(
+            last_step @ last_step, np.linalg.norm(step) * np.linalg.norm(last_step)
+        )
+        stride = 2 * stride if crawling else 1.0
+        last_step, last_decrement = step, decrement
+        step = step * min(stride, (limit / (np.abs(step) + 1e-300)).min(initial=np.inf))
+        found = _line_search(objective, theta, here, step, not secant or here.exact)
+        if found is None:
+            converged = decrement < max(1e-5, 1e-11 * abs(here.value))
+            if converged or here.exact or renewed:
+                break
+            matrix, secant, renewed = -numerical_hessian(objective, theta, span, matrix), True, True
+            continue
+        renewed = False
+        moved, here = found
+        if np.linalg.norm(moved) < np.linalg.norm(step):
+            stride = 1.0
+        theta, change = theta + moved, slope - span.T @ here.gradient
+        slope = span.T @ here.gradient
+        if secant:
+            matrix = _bfgs(positive_inverse(positive_inverse(matrix)), span.T @ moved, change)
+    exact = here.exact and here.hessian is not None
+    if exact:
+        matrix = -span.T @ here.hessian @ span
+    return Summit(theta, here.value, span, slope, -matrix, exact, converged)
+
+
+def _is_finite(x: Expansion) -> bool:
+    return bool(
+        np.isfinite(x.value + x.gradient.sum() + (0 if x.hessian is None else x.hessian.sum()))
+    )
+
+
+def _line_search(
+    objective: Objective, theta: np.ndarray, here: Expansion, step: np.ndarray, hessian: bool
+) -> tuple[np.ndarray, Expansion] | None:
+    for _ in range(30):
+        gain, there = here.gradient @ step, objective(theta + step, hessian)
+        if not _is_finite(there):
+            step = step / 10
+            continue
+        rise = there.value - here.value
+        # Where rounding hides the rise, a fall in the slope shows the progress.
+        hidden = gain < 1e-5 and rise > -1e-5 and abs(there.gradient @ step) < 0.9 * gain
+        if rise >= 1e-4 * gain or hidden:
+            return step, there
+        if gain < 1e-12:
+            break
+        step = step * np.clip(gain / (2 * (gain - rise)), 0.1, 0.5)
+    return None
+
+
+def _bfgs(matrix: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Powell's damped update, which keeps the matrix positive definite."""
+    pushed = matrix @ step
+    expected, seen = step @ pushed, step @ change
+    if seen < 0.2 * expected:
+        weight = 0.8 * expected / (expected - seen)
+        change, seen = weight * change + (1 - weight) * pushed, 0.2 * expected
+    return matrix - np.outer(pushed, pushed) / expected + np.outer(change, change) / seen
+
+
+def numerical_hessian(
+    objective: Objective, theta: np.ndarray, span: np.ndarray, guide: np.ndarray | None
+) -> np.ndarray:
+    """Central differences of the gradient, over about 0.002 standard errors by the ``guide``."""
+    widths = np.full(span.shape[1], 1e-4)
+    if guide is not None:
+        reach = 1e-2 * np.maximum(1, np.abs(span.T @ theta))
+        widths = np.minimum(2e-3 / np.sqrt(np.abs(guide.diagonal()) + 1e-300), reach)
+    columns = [
+        (objective(theta + h * v, False).gradient - objective(theta - h * v, False).gradient)
+        / (2 * h)
+        for h, v in zip(widths, span.T, strict=True)
+    ]
+    matrix = np.nan_to_num(np.reshape(columns, span.T.shape) @ span)
+    return (matrix + matrix.T) / 2

@@ -1,0 +1,110 @@
+"""Maximum likelihood on a structure, before any labels are attached."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pgmm.inference.limits import Limit, find_maximum
+from pgmm.inference.methods import applies, exact_integral
+from pgmm.inference.newton import Summit
+from pgmm.inference.verdict import SEVERITY, Natural, Verdict, judge
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Integral, Method
+from pgmm.structure.checks import explain_infinite
+from pgmm.structure.structure import Structure
+
+MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A method's maximum on one structure."""
+
+    method: Method
+    integral: Integral
+    summit: Summit
+    limits: list[Limit]
+    natural: Natural
+    verdict: Verdict
+
+    @property
+    def structure(self) -> Structure:
+        return self.integral.structure
+
+    @property
+    def theta(self) -> np.ndarray:
+        return self.summit.theta
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        """Of ``theta``. It is zero along the limits, which are held."""
+        return self.summit.covariance()
+
+    @cached_property
+    def se(self) -> np.ndarray:
+        """Along `Natural`, by the delta method. NaN where there is none."""
+        jacobian = self.verdict.jacobian
+        return np.sqrt(((jacobian @ self.covariance) * jacobian).sum(axis=1))
+
+
+def solve(structure: Structure, method: Method, start: np.ndarray | None = None) -> Solution:
+    """Maximise the method's likelihood, and say what kind of maximum it is."""
+    return _solve(method, method.bind(structure), start)
+
+
+def _solve(method: Method, integral: Integral, start: np.ndarray | None) -> Solution:
+    structure = integral.structure
+    summit, limits = find_maximum(integral, start)
+    if not np.isfinite(summit.value):
+        explain_infinite(structure, summit.theta)
+    natural = Natural(structure)
+    return Solution(method, integral, summit, limits, natural, judge(natural, summit, limits))
+
+
+def against_exact(solution: Solution) -> tuple[Solution, Integral]:
+    """The solution with a word on how far the exact likelihood would move it, if that matters.
+
+    An approximation can also have a sound-looking maximum where the true likelihood has none. Also
+    returns the exact integral.
+    """
+    method, structure, theta = solution.method, solution.structure, solution.theta
+    is_exact = isinstance(method, AGHQ) and method.nodes is None
+    if is_exact or not applies(AGHQ(), structure) or not np.isfinite(solution.summit.value):
+        return solution, solution.integral
+    exact = exact_integral(solution.integral)
+    exact.refine(theta)
+    gradient = exact.expand(theta, False).gradient
+    if (
+        solution.verdict.status == "converged"
+        and gradient @ solution.covariance @ gradient < (MATTERS / 2) ** 2
+    ):
+        return solution, exact
+    is_interior = all(limit.kind == "aliased" for limit in solution.limits)
+    best = _solve(AGHQ(), exact_integral(solution.integral), theta if is_interior else None)
+    verdict, other = solution.verdict, best.verdict
+    status, messages = verdict.status, list(verdict.messages)
+    values, jacobian = verdict.values, verdict.jacobian
+    if other.status in ("diverged", "unidentified") and SEVERITY.index(
+        other.status
+    ) > SEVERITY.index(status):
+        status, lost = other.status, ~np.isfinite(other.values)
+        values, jacobian = (
+            np.where(lost, other.values, values),
+            np.where(lost[:, None], np.nan, jacobian),
+        )
+        messages += [f"The maximum of {method!r} is an artefact of its error.", *other.messages]
+    else:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            se = np.where(np.isnan(best.se), solution.se, best.se)
+            shifts = np.nan_to_num(np.abs(other.values - values) / se, nan=0, posinf=0)
+        if shifts.max(initial=0) >= MATTERS:
+            i = int(shifts.argmax())
+            messages.append(
+                f"Under the exact likelihood the estimates would move by up to {shifts[i]:.2g} standard "
+                f"errors ({solution.natural.name(i)!r}, from {values[i]:.4g} to {other.values[i]:.4g}). "
+                "Use AGHQ()."
+            )
+    return replace(solution, verdict=Verdict(values, jacobian, status, tuple(messages))), exact

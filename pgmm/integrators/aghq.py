@@ -1,0 +1,130 @@
+"""Adaptive Gauss-Hermite quadrature (Liu and Pierce, 1994)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmm.integrators.base import Integral, Method, Truth, check_count, check_independent
+from pgmm.integrators.control import MAX_NODES, Climb, allowance, climb, ladder
+from pgmm.integrators.framed import RuleIntegral
+from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.modes import survey
+from pgmm.kernel.kernel import LOOSE
+from pgmm.kernel.rules import Plan, hermite_rule
+from pgmm.structure.concavity import is_concave
+from pgmm.structure.errors import StructureError
+from pgmm.structure.structure import Structure
+
+MAX_DIMENSION = 4
+MAX_RULE = 1000  # nodes along one axis
+_STRAINED = 1000  # nodes along one axis; a Bernoulli model needs them from an sd of about 100
+
+
+@dataclass(frozen=True, repr=False)
+class AGHQ(Method):
+    """Quadrature in a frame at each cluster's mode, scaled by its curvature.
+
+    Parameters
+    ----------
+    nodes
+        Exactly this Gauss-Hermite rule along each axis. By default each cluster gets the smallest
+        rule that is good enough, and one that suits a skewed shape where Hermite's converges slowly.
+    tol
+        Without ``nodes``, ``log_marginal`` is within ``tol * max(1, clusters / 1000)`` of the truth.
+
+    Examples
+    --------
+    >>> AGHQ(nodes=9)
+    AGHQ(nodes=9)
+    """
+
+    nodes: int | None = None
+    tol: float = 1e-4
+
+    def __post_init__(self) -> None:
+        if self.nodes is not None:
+            check_count("nodes", self.nodes, MAX_RULE)
+        if not 0 < self.tol < np.inf:
+            raise ValueError(f"tol must be a positive number, not {self.tol!r}.")
+
+    def check(self, structure: Structure) -> None:
+        check_rule(self, structure, self.nodes or 1)
+
+    def bind(self, structure: Structure) -> Integral:
+        self.check(structure)
+        if self.nodes == 1:
+            return Laplace().bind(structure)
+        return (
+            Controlled(structure, self.tol) if self.nodes is None else Fixed(structure, self.nodes)
+        )
+
+
+def check_rule(method: Method, structure: Structure, nodes: int) -> None:
+    """Refuse a model without independent clusters, or a product rule past the budget of nodes."""
+    size = structure.clusters.dimension
+    is_vector = size <= max(len(term.effects) for term in structure.terms)
+    check_independent(method, structure, MAX_DIMENSION, "Laplace()" + " or GVA()" * is_vector)
+    if nodes**size > MAX_NODES:
+        raise StructureError(
+            f"{method!r} needs {nodes**size:,} nodes for a cluster's {size} effects, and the budget "
+            f"is {MAX_NODES:,}. Use fewer nodes, Laplace() or GVA()."
+        )
+
+
+class Fixed(RuleIntegral):
+    def __init__(self, structure: Structure, nodes: int) -> None:
+        super().__init__(structure)
+        rule = hermite_rule(int(nodes), self.kernel.form.dimension)
+        self.plan = Plan.uniform(rule, len(self.packs.cluster))
+
+
+class Controlled(RuleIntegral):
+    """Each pack has its own rule. Rules only ever get finer, so a search cannot go in circles."""
+
+    tolerance = LOOSE  # a good rule does not care where exactly its frame lies
+
+    def __init__(self, structure: Structure, tol: float) -> None:
+        super().__init__(structure)
+        self.budget = allowance(tol, structure.clusters.count)
+        self.plan = Plan(ladder(self.kernel.form.dimension), np.zeros(len(self.packs.cluster), int))
+        self._last: tuple[np.ndarray, Climb, np.ndarray] | None = None
+
+    def refine(self, theta: np.ndarray) -> bool:
+        inputs, rules, before = (
+            self.structure.inputs(theta[None]),
+            self.plan.rules,
+            self.plan.levels,
+        )
+        frames, lowest, missed = self.frames(inputs), before, np.zeros(self.packs.count)
+        if not is_concave(self.structure, theta):
+            frames, needed, missed = survey(self.kernel, inputs, frames, rules)
+            self.warm = np.where(np.isfinite(frames), frames, self.warm)
+            lowest = np.maximum(before, needed)
+
+        def evaluate(plan: Plan) -> np.ndarray:
+            return self.kernel.integrate(inputs, frames, plan)[0][0]
+
+        found = climb(evaluate, rules, self.packs, 0.8 * self.budget, lowest)
+        self._last = theta.copy(), found, missed
+        self.plan = Plan(rules, np.maximum(found.levels, lowest))
+        self.strained = self.plan.most ** (1 / self.kernel.form.dimension) > _STRAINED or (
+            found.doubt.sum() > self.budget
+        )
+        return bool((self.plan.levels != before).any())
+
+    def truth(self, theta: np.ndarray) -> Truth:
+        if self._last is None or not np.array_equal(self._last[0], theta):
+            self.refine(theta)
+        assert self._last is not None
+        _, found, missed = self._last
+        doubt, messages = found.doubt + missed, []
+        if doubt.sum() > self.budget:
+            dim, labels = self.structure.cluster_labels
+            cause = "has modes too far apart" if missed.sum() > self.budget else "is too abrupt"
+            messages.append(
+                f"The integrand of {dim} {labels[doubt.argmax()]} {cause} for the finest rule, so "
+                f"the log marginal likelihood is uncertain by about {doubt.sum():.2g}. Check it with NUTS()."
+            )
+        return Truth(found.finest, float(doubt.sum()), tuple(messages))

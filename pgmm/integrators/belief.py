@@ -1,0 +1,104 @@
+"""A distribution of the effects, and the moments of any variable under it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from pgmm.algebra.calculus import derivative, is_affine, substitute
+from pgmm.algebra.expression import Expr, variable
+from pgmm.kernel.rules import expectation_rule
+from pgmm.structure.arrays import Arrays, Rows, Traced, columns
+from pgmm.structure.clusters import Clusters
+from pgmm.structure.structure import Structure
+
+type Covariance = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Belief:
+    """p(effects | y, theta) as a method sees it.
+
+    Attributes
+    ----------
+    mean : (effect,)
+    covariance
+        Entries of the covariance matrix, from two arrays of effect indices. It need only know
+        those of effects that meet in a row.
+    nodes
+        For a shape other than the Gaussian: yields the effects at each node, and the weight of
+        that node in each effect's cluster, both (effect,).
+    """
+
+    mean: np.ndarray
+    covariance: Covariance
+    nodes: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]] | None = None
+
+    @classmethod
+    def from_frames(
+        cls, clusters: Clusters, centres: np.ndarray, scales: np.ndarray, nodes: Any = None
+    ) -> Belief:
+        """Independent clusters with means (cluster, d) and covariance factors (cluster, d, d)."""
+        of, slot = clusters.of, clusters.slot
+
+        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            return (scales[of[a], slot[a]] * scales[of[b], slot[b]]).sum(axis=-1) * (of[a] == of[b])
+
+        return cls(centres[of, slot], covariance, nodes)
+
+    def moments(
+        self, structure: Structure, x: Traced, theta: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the variance of each element of a traced array."""
+        x = Arrays().rows(x)
+        mean, variance = np.empty((2, x.size))
+        for i, piece in enumerate(x.pieces):
+            at = x.positions(i)
+
+            def at_effects(e: Expr, effects: np.ndarray, size: int = len(at)) -> np.ndarray:
+                return structure.evaluate(Rows((size,), (e,)), theta, effects)
+
+            mean[at], variance[at] = self._moments(piece, at_effects)
+        return mean.reshape(x.shape), variance.reshape(x.shape)
+
+    def _moments(
+        self, piece: Expr, evaluate: Callable[[Expr, np.ndarray], np.ndarray]
+    ) -> tuple[np.ndarray, Any]:
+        leaves = [c for c in columns(piece) if c.kind == "effect"]
+        centre = evaluate(piece, self.mean)
+        if is_affine(piece, "effect"):
+            slopes = {c: evaluate(derivative(piece, variable(c)), self.mean) for c in leaves}
+            pairs = product(leaves, repeat=2)
+            return centre, sum(
+                slopes[a] * slopes[b] * self.covariance(a.array, b.array) for a, b in pairs
+            )
+        if self.nodes is not None:
+            weighted = ((evaluate(piece, u), w[leaves[0].array]) for u, w in self.nodes())
+        else:
+            weighted = self._gaussian_nodes(piece, leaves, evaluate)
+        first, second = np.zeros((2, len(centre)))
+        for values, weight in weighted:
+            gap = np.where(weight != 0, values - centre, 0)
+            first += weight * gap
+            second += weight * gap**2
+        return centre + first, second - first**2
+
+    def _gaussian_nodes(
+        self, piece: Expr, leaves: list[Any], evaluate: Callable[[Expr, np.ndarray], np.ndarray]
+    ) -> Any:
+        """Gauss-Hermite over the few effects that each element holds, laid out afresh."""
+        count, size, arrays = len(leaves), len(leaves[0].array), Arrays()
+        matrix = np.array([[self.covariance(a.array, b.array) for a in leaves] for b in leaves])
+        values, vectors = np.linalg.eigh(matrix.T)
+        root = vectors * np.sqrt(values.clip(0))[:, None, :]  # (element, leaf, leaf)
+        fresh = np.arange(size * count).reshape(size, count)
+        piece = substitute(
+            piece, {variable(c): arrays.column("effect", fresh[:, j]) for j, c in enumerate(leaves)}
+        )
+        means = np.column_stack([self.mean[c.array] for c in leaves])
+        for node in expectation_rule(max(3, 40 // count**2 + 2), count, count):
+            yield evaluate(piece, (means + root @ node[:count]).ravel()), node[-1]

@@ -1,0 +1,84 @@
+"""Any classical rule for a finite range, laid over each cluster's integrand."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmm.integrators.aghq import check_rule
+from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.framed import OnNodes
+from pgmm.kernel.rules import Plan, tensor_rule
+from pgmm.quadrature import Rule
+from pgmm.structure.structure import Structure
+
+FALL = 23.0  # in the log integrand, at the ends of the range; it leaves out about 1e-11
+_SETTLED = 1e-3  # a relative change in the ranges that is not worth a new search
+
+
+@dataclass(frozen=True, repr=False)
+class Quadrature(Method):
+    """A rule of `pgmm.quadrature`, between the points where the integrand has died away.
+
+    Examples
+    --------
+    >>> from pgmm.quadrature import simpson
+    >>> Quadrature(simpson(16))
+    Quadrature(rule=simpson(16))
+    """
+
+    rule: Rule
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rule, Rule) or not self.rule.is_plain:
+            raise ValueError(
+                f"Quadrature needs a rule for a finite range with no weight function, such as "
+                f"simpson(16) or legendre(20), not {self.rule!r}. For Hermite's, use GHQ() or AGHQ()."
+            )
+
+    def check(self, structure: Structure) -> None:
+        check_rule(self, structure, self.rule.nodes)
+
+    def bind(self, structure: Structure) -> Integral:
+        self.check(structure)
+        return Windowed(structure, self.rule)
+
+
+class Windowed(OnNodes):
+    """The ranges are held in units of each frame, so between refinements they move with it."""
+
+    def __init__(self, structure: Structure, rule: Rule) -> None:
+        super().__init__(structure)
+        d = self.kernel.form.dimension
+        table = tensor_rule(rule.points, rule.log_weights, rule.signs, d)
+        self.plan = Plan.uniform(table, len(self.packs.cluster))
+        self._lay(np.full((2, self.packs.count, d), np.sqrt(2 * FALL)))
+
+    def _lay(self, reach: np.ndarray) -> None:
+        """``reach`` is (side, cluster, axis): how far down and up the range goes."""
+        self._reach, d, size = reach, reach.shape[-1], self.kernel.form.frame
+        shift, stretch = (reach[1] - reach[0]) / 2, (reach[1] + reach[0]) / 2
+        window = np.tile(np.eye(size), (self.packs.count, 1, 1))
+        for at, (i, j) in enumerate(zip(*np.tril_indices(d), strict=True), start=d):
+            window[:, i, at], window[:, at, at] = shift[:, j], stretch[:, j]
+        lanes = self.packs.spread(window.reshape(self.packs.count, -1))
+        self.window = lanes.reshape(len(lanes), size, size, -1)
+
+    def refine(self, theta: np.ndarray) -> bool:
+        inputs = self.structure.inputs(theta[None])
+        centres, scales = self.kernel.unpack(self.frames(inputs))
+        floor = self.kernel.density(inputs, centres) - FALL
+        # (side and axis, cluster, d)
+        steps = np.concatenate([-scales[0].transpose(2, 0, 1), scales[0].transpose(2, 0, 1)])
+        low, high = np.full((2, *steps.shape[:2]), np.log([[[1e-2]], [[1e6]]]))
+        for _ in range(36):
+            middle = (low + high) / 2
+            inside = (
+                self.kernel.density(inputs, centres + np.exp(middle)[..., None] * steps) > floor
+            )
+            low, high = np.where(inside, middle, low), np.where(inside, high, middle)
+        reach = np.exp(high).reshape(2, -1, self.packs.count).transpose(0, 2, 1)
+        changed = np.abs(reach / self._reach - 1).max() > _SETTLED
+        self._lay(reach)
+        return bool(changed)

@@ -1,0 +1,107 @@
+"""Error control: climb a ladder of rules until finer ones no longer change the value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from pgmm.kernel.packs import Packs
+from pgmm.kernel.rules import Plan, hermite_rule, sinh_rule
+
+MAX_NODES = 200_000  # for one cluster
+
+_HERMITE = {1: (5, 8, 11, 15, 20, 27), 2: (3, 5, 7, 9, 12, 15, 19, 24, 30)}
+_MANY = (3, 4, 5, 6, 7, 9, 11, 13, 16, 19, 23, 28)
+# The step and the reach of the rules for skewed and heavy-tailed integrands.
+_SINH = (
+    (0.36, 25), (0.26, 40), (0.18, 60), (0.12, 100), (0.075, 200),
+    (0.045, 500), (0.025, 2e3), (0.012, 1e4), (0.005, 1e5),
+)  # fmt: skip
+
+
+class Ladder(Sequence[np.ndarray]):
+    """Rules of rising fineness, each made when it is first needed."""
+
+    def __init__(self, makers: Sequence[Callable[[], np.ndarray]]) -> None:
+        self._makers = makers
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __getitem__(self, level):  # type: ignore[no-untyped-def]
+        return self._makers[level]()
+
+
+@cache
+def ladder(dimension: int) -> Ladder:
+    """Gauss-Hermite rules, then the sinh rules that are finer than those and within the budget."""
+    counts = [k for k in _HERMITE.get(dimension, _MANY) if k**dimension <= 2 * MAX_NODES]
+    steps = [
+        (step, reach)
+        for step, reach in _SINH
+        if (4 * np.arcsinh(reach / 2) / step) ** dimension <= MAX_NODES
+    ]
+    return Ladder(
+        [lambda k=k: hermite_rule(k, dimension, prune=True) for k in counts]  # type: ignore[misc]
+        + [lambda pair=pair: sinh_rule(*pair, dimension) for pair in steps]  # type: ignore[misc]
+    )
+
+
+def allowance(tol: float, clusters: int) -> float:
+    """The error allowed in the total."""
+    return tol * max(1, clusters / 1000)
+
+
+@dataclass(frozen=True)
+class Climb:
+    """Each pack's lowest good level; each cluster's value there and by the finest rule tried.
+
+    ``doubt`` is how far the finest values still moved, in the packs for which no level was good.
+    """
+
+    levels: np.ndarray
+    values: np.ndarray
+    finest: np.ndarray
+    doubt: np.ndarray
+
+
+def climb(
+    evaluate: Callable[[Plan], np.ndarray],
+    rules: Sequence[np.ndarray],
+    packs: Packs,
+    budget: float,
+    lowest: np.ndarray,
+) -> Climb:
+    """Find, from the level ``lowest`` up, a rule for each pack so that all errors fit ``budget``.
+
+    A rule is good when the next two both agree with it. One alone could agree by chance, since the
+    error of a rule need not fall steadily as it grows. ``evaluate`` gives each cluster's value.
+    """
+    top, owner = len(rules) - 1, packs.pack_of
+    levels = np.minimum(lowest, top - 2)
+    values, middle, finest = (evaluate(Plan(rules, levels + k)) for k in range(3))
+    # Each cluster's share of the budget, and no less than the rounding error of its terms.
+    size = np.abs(packs.constants) + np.abs(np.nan_to_num(finest - packs.constants, neginf=0))
+    allowed = np.bincount(owner, budget / packs.count + 2e-15 * size)
+    doubt = np.zeros(packs.count)
+    while True:
+        with np.errstate(invalid="ignore"):
+            gaps = np.nan_to_num(np.maximum(abs(values - middle), abs(values - finest)), posinf=1e9)
+            last_gaps = np.nan_to_num(abs(middle - finest), posinf=1e9)
+        poor = (np.bincount(owner, gaps) > allowed) & (levels < top - 1)
+        at_top = poor & (levels == top - 2)
+        if at_top.any():
+            doubt = np.where(at_top[owner], last_gaps, doubt)
+            values = np.where(at_top[owner], finest, values)
+            levels = np.where(at_top, top, levels)
+        rising = poor & ~at_top
+        if not rising.any():
+            return Climb(levels, values, finest, doubt)
+        levels = levels + rising
+        following = evaluate(Plan(rules, np.where(rising, levels + 2, -1)))
+        values, middle, finest = np.where(
+            rising[owner], [middle, finest, following], [values, middle, finest]
+        )

@@ -1,0 +1,166 @@
+"""Integrals over independent clusters, each in a frame: a centre and a scale."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pgmm.integrators.base import Expansion, Integral
+from pgmm.integrators.belief import Belief
+from pgmm.kernel.kernel import TIGHT, Derivatives, Kernel
+from pgmm.kernel.rules import Plan
+from pgmm.structure.structure import Structure
+
+_BATCH = 1 << 20  # clusters times parameter values at once, which bounds the work space
+# Louis's Hessian is exact once moving the frames no longer moves the value. Up to this mean rate
+# for a cluster, it gives standard errors to about 0.1%.
+_STILL = 3e-5
+
+
+class Framed(Integral):
+    """The frames and their warm start. As it stands, the effects are the frames' Gaussians."""
+
+    tolerance = TIGHT
+
+    def __init__(self, structure: Structure, kernel: Kernel | None = None) -> None:
+        super().__init__(structure)
+        self.kernel = kernel or Kernel.of(structure)
+        self.packs = self.kernel.packs
+        self.options: dict[str, Any] = {}
+        centres = np.zeros((1, self.packs.count, self.kernel.form.dimension))
+        if structure.origin.any():
+            centres[0, structure.clusters.of, structure.clusters.slot] = structure.origin
+        self.warm = self.kernel.frames(centres)
+
+    def search(self, inputs: np.ndarray) -> np.ndarray:
+        """The frames for a batch of inputs."""
+        return self.kernel.adapt(inputs, self.warm, self.tolerance, **self.options)
+
+    def frames(self, inputs: np.ndarray) -> np.ndarray:
+        frames = self.search(inputs)
+        if len(frames) == 1 and np.isfinite(frames.sum()):
+            self.warm = frames
+        return frames
+
+    @abstractmethod
+    def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        """The values (batch, cluster) in these frames."""
+
+    @abstractmethod
+    def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
+        """The derivatives for one row of inputs, and whether their Hessian is exact."""
+
+    def batches(self, thetas: np.ndarray) -> Iterator[np.ndarray]:
+        step = max(1, _BATCH // self.packs.count)
+        for start in range(0, len(thetas), step):
+            yield self.structure.inputs(thetas[start : start + step])
+
+    def values(self, thetas: np.ndarray) -> np.ndarray:
+        return np.vstack([self.integrate(x, self.frames(x)) for x in self.batches(thetas)])
+
+    def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        inputs = self.structure.inputs
+        found, exact = self.derive(inputs(theta[None]), hessian)
+        with np.errstate(invalid="ignore", over="ignore"):
+            gradient = self.kernel.gradient(found.scores)[0]
+            slope, matrix = inputs.pull_back(theta, gradient, found.hessian if hessian else None)
+        return Expansion(float(found.values.sum()), slope, matrix, exact and hessian)
+
+    def scores(self, theta: np.ndarray) -> np.ndarray:
+        inputs = self.structure.inputs
+        found, _ = self.derive(inputs(theta[None]), hessian=False)
+        return self.packs.collect(found.scores)[0] @ inputs.jacobian(theta)
+
+    def belief(self, theta: np.ndarray) -> Belief:
+        centres, scales = self.kernel.unpack(self.frames(self.structure.inputs(theta[None])))
+        return Belief.from_frames(self.structure.clusters, centres[0], scales[0])
+
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Values (batch, cluster) and effects (batch, cluster, slot)."""
+        frames = self.frames(inputs)
+        centres, scales = self.kernel.unpack(frames)
+        noise = np.einsum("bcij,bcj->bci", scales, rng.standard_normal(centres.shape))
+        return self.integrate(inputs, frames), centres + noise
+
+    def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        clusters, d = self.structure.clusters, self.kernel.form.dimension
+        values = np.empty((len(thetas), self.packs.count))
+        effects, done = np.empty((len(thetas), len(clusters.of))), 0
+        for inputs in self.batches(thetas):
+            at = slice(done, done := done + len(inputs))
+            values[at], drawn = self.draw(inputs, rng)
+            drawn.reshape(len(inputs), -1).take(
+                clusters.of * d + clusters.slot, 1, effects[at], "clip"
+            )
+        return values, effects
+
+
+class RuleIntegral(Framed):
+    """A rule's sum in each frame. The effects have their exact conditional distribution."""
+
+    plan: Plan
+    window: np.ndarray | None = None  # a linear map of each frame: (pack, frame, frame, lane)
+
+    def placed(self, frames: np.ndarray) -> np.ndarray:
+        return frames if self.window is None else np.einsum("pijl,bpjl->bpil", self.window, frames)
+
+    def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        return self.kernel.integrate(inputs, self.placed(frames), self.plan)[0]
+
+    def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
+        frames = self.frames(inputs)
+        found = self.kernel.differentiate(inputs, self.placed(frames), self.plan, hessian)
+        cotangents = found.cotangents
+        assert cotangents is not None
+        if self.window is not None:
+            cotangents = np.einsum("pijl,bpil->bpjl", self.window, cotangents)
+        with np.errstate(invalid="ignore", over="ignore"):
+            found.scores[...] += self.kernel.pull_frames(inputs, frames, cotangents, **self.options)
+            d = self.kernel.form.dimension
+            rows = np.concatenate([np.arange(d), np.tril_indices(d)[0]])
+            diagonal = d + rows * (rows + 3) // 2
+            return found, bool(np.abs(cotangents * frames[:, :, diagonal]).mean() < _STILL)
+
+    def belief(self, theta: np.ndarray) -> Belief:
+        inputs, clusters = self.structure.inputs(theta[None]), self.structure.clusters
+        frames, plan = self.placed(self.frames(inputs)), self.plan
+        _, moments = self.kernel.integrate(inputs, frames, plan, "moments")
+
+        def nodes() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            shares = self.packs.collect(self.kernel.integrate(inputs, frames, plan, "shares")[1])[0]
+            (centres,), (scales,) = self.kernel.unpack(frames)
+            first, count = plan.arguments["spans"][self.packs.pack_of].T
+            for k in range(plan.most):
+                points = plan.arguments["rules"][
+                    first + np.minimum(k, count - 1), : centres.shape[1]
+                ]
+                effects = centres + np.einsum("cij,cj->ci", scales, points)
+                yield effects[clusters.of, clusters.slot], shares[clusters.of, k]
+
+        (centres,), (scales,) = self.kernel.unpack(moments)
+        return Belief.from_frames(clusters, centres, scales, nodes)
+
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        values, moments = self.kernel.integrate(inputs, self.frames(inputs), self.plan, "moments")
+        return values, self.kernel.draw(inputs, moments, rng)
+
+
+class OnNodes(RuleIntegral):
+    """A rule whose effects take the values of its nodes, so that a poor rule shows in its draws."""
+
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        (rule,) = self.plan.rules
+        values, effects = [], []
+        for part in np.array_split(inputs, min(len(inputs), 1 + len(rule) // 4)):
+            frames = self.placed(self.frames(part))
+            value, shares = self.kernel.integrate(part, frames, self.plan, "shares")
+            cumulative = self.packs.collect(shares).clip(0).cumsum(axis=-1)
+            chances = rng.random(value.shape) * cumulative[..., -1]
+            centres, scales = self.kernel.unpack(frames)
+            points = rule[(cumulative < chances[..., None]).sum(axis=-1), : centres.shape[-1]]
+            values.append(value)
+            effects.append(centres + np.einsum("bcij,bcj->bci", scales, points))
+        return np.concatenate(values), np.concatenate(effects)

@@ -1,0 +1,35 @@
+"""Plain Gauss-Hermite quadrature, placed by the effects' distribution and blind to the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pgmm.integrators.aghq import MAX_RULE, check_rule
+from pgmm.integrators.base import Integral, Method, check_count
+from pgmm.integrators.framed import OnNodes
+from pgmm.kernel.rules import Plan, hermite_rule
+from pgmm.structure.structure import Structure
+
+
+@dataclass(frozen=True, repr=False)
+class GHQ(Method):
+    """Gauss-Hermite at the mode of the effects' own distribution, scaled by its curvature.
+
+    It fails when a cluster is informative, because the integrand is then a spike between nodes.
+    """
+
+    nodes: int = 20
+
+    def __post_init__(self) -> None:
+        check_count("nodes", self.nodes, MAX_RULE)
+
+    def check(self, structure: Structure) -> None:
+        check_rule(self, structure, self.nodes)
+
+    def bind(self, structure: Structure) -> Integral:
+        self.check(structure)
+        integral = OnNodes(structure)
+        rule = hermite_rule(int(self.nodes), integral.kernel.form.dimension)
+        integral.plan = Plan.uniform(rule, len(integral.packs.cluster))
+        integral.options = {"to likelihood": 0}
+        return integral

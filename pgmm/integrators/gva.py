@@ -1,0 +1,81 @@
+"""The Gaussian variational approximation (Ormerod and Wand, 2012)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from pgmm.integrators.base import Integral, Method, check_independent
+from pgmm.integrators.control import MAX_NODES, Ladder, allowance, climb
+from pgmm.integrators.framed import Framed
+from pgmm.kernel.kernel import Derivatives
+from pgmm.kernel.rules import Plan, expectation_rule
+from pgmm.kernel.variational import is_single_index
+from pgmm.structure.structure import Structure
+
+MAX_DIMENSION = 6
+_NODES = (4, 6, 9, 13, 19, 28, 42, 64, 100, 160, 260, 420, 700)
+_TOL = 1e-5  # for the normal expectations, in the sense of AGHQ's
+
+
+@dataclass(frozen=True, repr=False)
+class GVA(Method):
+    """The best lower bound that one Gaussian for each cluster gives, found without sampling.
+
+    The gap to the exact log marginal likelihood is the sum of the clusters' Kullback-Leibler
+    divergences, which an `Estimate` holds as ``error_by_cluster``.
+    """
+
+    kind = "lower_bound"
+
+    def check(self, structure: Structure) -> None:
+        check_independent(self, structure, MAX_DIMENSION, "Laplace() or ADVI()")
+
+    def bind(self, structure: Structure) -> Integral:
+        self.check(structure)
+        return Variational(structure)
+
+
+class Variational(Framed):
+    tolerance = 1e-13
+
+    def __init__(self, structure: Structure) -> None:
+        super().__init__(structure)
+        d = self.kernel.form.dimension
+        used = 1 if is_single_index(self.kernel.form) else d
+        counts = [k for k in (2, 3, *_NODES)[2 * (used < 4) :] if k**used <= MAX_NODES]
+        rules = Ladder([partial(expectation_rule, k, used, d) for k in counts])
+        self.plan = Plan(rules, np.zeros(len(self.packs.cluster), int))
+        self._cold = True
+
+    def search(self, inputs: np.ndarray) -> np.ndarray:
+        """Laplace's Gaussians are the first start, and the second where a warm one has failed."""
+        start = super().search(inputs) if self._cold else self.warm
+        frames = self.kernel.maximise_bound(inputs, start, self.plan, self.tolerance)
+        if not self._cold and not np.isfinite(frames.sum()):
+            frames = self.kernel.maximise_bound(
+                inputs, super().search(inputs), self.plan, self.tolerance
+            )
+        self._cold = False
+        return frames
+
+    def refine(self, theta: np.ndarray) -> bool:
+        inputs, first = self.structure.inputs(theta[None]), self.plan.levels
+        budget = allowance(_TOL, self.structure.clusters.count)
+        while True:
+            frames, before = self.frames(inputs), self.plan.levels
+            evaluate = partial(self.kernel.bound_values, inputs, frames)
+            found = climb(
+                lambda plan: evaluate(plan)[0], self.plan.rules, self.packs, budget, before
+            )  # noqa: B023
+            self.plan = Plan(self.plan.rules, np.maximum(before, found.levels))
+            if (self.plan.levels == before).all():
+                return bool((before != first).any())
+
+    def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        return self.kernel.bound_values(inputs, frames, self.plan)
+
+    def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
+        return self.kernel.bound(inputs, self.frames(inputs), self.plan), True

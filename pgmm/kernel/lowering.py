@@ -1,0 +1,79 @@
+"""Each function of an expression in terms of the few that `simd` computes.
+
+The forms are chosen to share their costly parts: ``softplus(x)``, ``sigmoid(x)`` and
+``sigmoid(-x)`` together take one ``exp``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from pgmm.algebra.expression import Expr, node
+from pgmm.algebra.functions import ROOT2, absolute, less, maximum, switch
+from pgmm.kernel import simd
+
+NATIVE: dict[str, Callable[[simd.Vector], simd.Vector]] = {
+    "exp": simd.exp,
+    "expm1": simd.expm1,
+    "log": simd.log,
+    "log1p": simd.log1p,
+    "log1p_unit": simd.log1p_unit,
+    "erfcx_positive": simd.erfcx_positive,
+    "sqrt": lambda x: x.call("sqrt"),
+    "abs": lambda x: x.call("fabs"),
+}
+
+
+def _raw(name: str, x: Expr) -> Expr:
+    """A call that the rewrites leave alone, or they would undo the lowering."""
+    return node(name, (x,), None, (-math.inf, math.inf))
+
+
+def _decay(x: Expr) -> Expr:
+    return _raw("exp", -absolute(x))
+
+
+def _scaled_tail(x: Expr) -> Expr:
+    return 0.5 * _raw("erfcx_positive", absolute(x) / ROOT2)
+
+
+def _bell(x: Expr) -> Expr:
+    return _raw("exp", -0.5 * absolute(x) ** 2)
+
+
+def _tail(x: Expr) -> Expr:
+    return _scaled_tail(x) * _bell(x)
+
+
+def _log_ndtr(x: Expr) -> Expr:
+    low = less(x, 0)
+    return _raw("log", switch(low, _scaled_tail(x), 1 - _tail(x))) - switch(low, 0.5 * x**2, 0)
+
+
+def _mills(x: Expr) -> Expr:
+    low = less(x, 0)
+    ratio = switch(low, 1, _bell(x)) / switch(low, _scaled_tail(x), 1 - _tail(x))
+    return ratio / math.sqrt(2 * math.pi)
+
+
+def _erfcx(x: Expr) -> Expr:
+    positive = _raw("erfcx_positive", absolute(x))
+    return switch(less(x, 0), 2 * _raw("exp", x**2) - positive, positive)
+
+
+def _log1mexp(x: Expr) -> Expr:
+    return _raw("log", -_raw("expm1", x))
+
+
+LOWERED: dict[str, Callable[..., Expr]] = {
+    "sigmoid": lambda x: switch(less(x, 0), _decay(x), 1) / (1 + _decay(x)),
+    "softplus": lambda x: maximum(x, 0) + _raw("log1p_unit", _decay(x)),
+    "logaddexp": lambda a, b: maximum(a, b) + _raw("log1p_unit", _decay(a - b)),
+    "log1mexp": _log1mexp,
+    "log_cloglog": lambda x: switch(less(x, -40), x, _log1mexp(-_raw("exp", x))),
+    "ndtr": lambda x: switch(less(x, 0), _tail(x), 1 - _tail(x)),
+    "log_ndtr": _log_ndtr,
+    "mills": _mills,
+    "erfcx": _erfcx,
+}

@@ -1,0 +1,256 @@
+"""Sums over a rule's nodes in each cluster's frame: the integral, its moments and its derivatives.
+
+A pack's rule is a run of rows in the table ``rules``. A row holds a point ``z``, a log weight
+``a`` and a weight ``w``. The integral is ``|S| sum w exp(a + h(c + S z))``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from pgmm.algebra.calculus import derivative, gradient
+from pgmm.algebra.expression import ZERO, Expr
+from pgmm.algebra.functions import exp, less, log, maximum, sqrt, switch
+from pgmm.kernel.matrices import (
+    cholesky,
+    held,
+    load_frame,
+    log_determinant,
+    pairs,
+    store,
+    symmetric,
+    triangle,
+    vector,
+)
+from pgmm.kernel.sweep import Row, Sweep
+from pgmm.kernel.writer import Array, Cell, Index, Int
+
+BLOCK = 64  # nodes at a time, so that their sums stay in the first-level cache
+
+
+class Rule:
+    """The present pack's rule."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        w = self.writer = sweep.writer
+        self.dimension = sweep.form.dimension
+        self.first, self.count = (w.whole("spans", sweep.pack * 2 + i) for i in range(2))
+
+    def _entry(self, k: Index, column: int) -> Expr:
+        return self.writer.number("rules", (self.first + k) * (self.dimension + 2) + column)
+
+    def point(self, k: Index) -> np.ndarray:
+        return vector(self._entry(k, j) for j in range(self.dimension))
+
+    def log_weight(self, k: Index) -> Expr:
+        return self._entry(k, self.dimension)
+
+    def weight(self, k: Index) -> Expr:
+        return self._entry(k, self.dimension + 1)
+
+
+class _Integrand:
+    """A cluster's log density at many points, a block at a time."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.d = sweep, sweep.form.dimension
+        self.points = sweep.writer.scratch(BLOCK * self.d)
+
+    def blocks(
+        self, rule: Rule, centre: np.ndarray, scale: np.ndarray
+    ) -> Iterator[tuple[Int, Int]]:
+        """A loop over (first node, number of nodes), with the block's points laid out."""
+        w = self.sweep.writer
+        for first in w.range(rule.count, step=BLOCK):
+            count = (rule.count - first).at_most(BLOCK)
+            for k in w.range(count):
+                store(self.points.at(k * self.d), centre + scale @ rule.point(first + k))
+            yield first, count
+
+    def each(self, count: Int) -> Iterator[Int]:
+        """A loop over the block's points, with the effects bound to each."""
+        for k in self.sweep.writer.range(count):
+            self.sweep.bind(
+                self.sweep.effects, [self.points[k * self.d + j] for j in range(self.d)]
+            )
+            yield k
+
+    def evaluate(self, count: Int, into: Array) -> None:
+        """The part of the log density that varies with the effects. An overflow counts as zero."""
+        into.fill(count)
+        for row in self.sweep.rows():
+            for k in self.each(count) if row.varying is not ZERO else ():
+                into[k] += row.masked(row.varying)
+        self.sweep.gather(into, count)
+        for k in self.sweep.writer.range(count):
+            value = into[k]
+            into[k] = switch(less(value, math.inf), value, -math.inf)
+
+    def weigh(self, rule: Rule, centre: np.ndarray, scale: np.ndarray, shares: Array) -> None:
+        """Store the log integral in ``values``, and each node's share of the integral."""
+        sweep, w = self.sweep, self.sweep.writer
+        for first, count in self.blocks(rule, centre, scale):
+            self.evaluate(count, shares.at(first))
+        top, total = Cell(w, -math.inf), Cell(w)
+        for k in w.range(rule.count):
+            shares[k] = value = w.hold(shares[k] + rule.log_weight(k))
+            top.set(maximum(top.get(), value))
+        for k in w.range(rule.count):
+            shares[k] = value = w.hold(exp(shares[k] - top.get()) * rule.weight(k))
+            total.add(value)
+        inverse = w.hold(1 / total.get())
+        for k in w.range(rule.count):
+            shares[k] *= inverse
+        (fixed,) = sweep.total(lambda row: [row.term.density - row.varying])
+        sweep.lanes("values", 1)[0] = fixed + top.get() + log(total.get()) + log_determinant(scale)
+
+
+def integrate(sweep: Sweep) -> None:
+    """The log integrals in ``frames``: ``values``.
+
+    On request also ``moments``, a frame that holds the mean and the covariance's factor, and the
+    nodes' ``shares`` of the integral.
+    """
+    w, form, d = sweep.writer, sweep.form, sweep.form.dimension
+    integrand, shares = _Integrand(sweep), w.scratch("most nodes")
+    for _ in sweep.packs():
+        centre, scale = load_frame(sweep.lanes("frames", form.frame), d)
+        rule = Rule(sweep)
+        integrand.weigh(rule, centre, scale, shares)
+        with w.when(w.argument("moments")):
+            sums = [Cell(w) for _ in range(form.frame)]
+            for k in w.range(rule.count):
+                z, share = rule.point(k), shares[k]
+                for cell, x in zip(sums, [*z, *triangle(np.outer(z, z))], strict=True):
+                    cell.add(share * x)
+            mean, squares = np.split(vector(cell.get() for cell in sums), [d])
+            root, _ = cholesky(w, symmetric(squares, d) - np.outer(mean, mean))
+            store(
+                sweep.lanes("moments", form.frame),
+                [*(centre + scale @ mean), *triangle(scale @ root)],
+            )
+        with w.when(w.argument("shares")):
+            kept = sweep.lanes("shares", w.argument("most nodes"))
+            for k in w.range(rule.count):
+                kept[k] = shares[k]
+
+
+def differentiate(sweep: Sweep) -> None:
+    """``values``, with their derivatives while the frames stand still.
+
+    ``scores`` are in the inputs and ``cotangents`` in the frames. The Hessian, on request, is
+    Louis's: the nodes' mean Hessian plus the covariance of their gradients.
+    """
+    w, form, d, inputs = sweep.writer, sweep.form, sweep.form.dimension, sweep.inputs
+    integrand, shares = _Integrand(sweep), w.scratch("most nodes")
+    slopes, rates = w.scratch("inputs size", BLOCK), w.scratch(d * BLOCK)
+    spare = [w.scratch(BLOCK) for _ in range(max(term.designs for term in form.terms))]
+    wanted = w.argument("with hessian")
+
+    def visit(row: Row, count: Int, share: Array) -> None:
+        density = row.term.density
+        curvatures = row.curvatures(density)
+        means = [Cell(w) for _ in curvatures]
+        designs = [run for run in row.runs if run.values is not None]
+        for k in integrand.each(count):
+            weight = share[k]
+            # Where a node has no weight, its derivatives may have overflowed.
+            live = w.hold(switch(row.present, weight, 0))
+            for j, rate in enumerate(gradient(density, sweep.effects)):
+                if rate is not ZERO:
+                    rates[k + j * BLOCK] += switch(live, rate, 0)
+            for run in row.runs:
+                slope = switch(live, derivative(density, run.leaf), 0)
+                if run in designs:
+                    spare[designs.index(run)][k] = slope
+                else:
+                    slopes[k + run.start * BLOCK] += slope
+            for cell, curvature in zip(means, curvatures.values(), strict=True):
+                cell.add(switch(live, weight * curvature, 0))
+        for run, slope_of in zip(designs, spare, strict=False):
+            for at, factor in run.each(w):
+                for k in w.range(count):
+                    slopes[k + at * BLOCK] += slope_of[k] * factor
+        with w.when(wanted):
+            sweep.curve({pair: cell.get() for pair, cell in zip(curvatures, means, strict=True)})
+
+    for _ in sweep.packs(hessian=True):
+        centre, scale = load_frame(sweep.lanes("frames", form.frame), d)
+        rule, scores = Rule(sweep), sweep.lanes("scores", inputs)
+        integrand.weigh(rule, centre, scale, shares)
+        scores.fill(inputs)
+        cotangents = [Cell(w) for _ in range(form.frame)]
+        for first, count in integrand.blocks(rule, centre, scale):
+            share = shares.at(first)
+            for array, length in ((slopes, inputs), (rates, d)):
+                for i in w.range(length):
+                    array.at(i * BLOCK).fill(count)
+            for row in sweep.rows():
+                visit(row, count, share)
+            for array, length in ((slopes, inputs), (rates, d)):
+                for i in w.range(length):
+                    sweep.gather(array.at(i * BLOCK), count)
+            for k in w.range(count):
+                z, rate = (
+                    rule.point(first + k),
+                    held(w, vector(rates[k + j * BLOCK] for j in range(d)) * share[k]),
+                )
+                for cell, x in zip(cotangents, [*rate, *triangle(np.outer(rate, z))], strict=True):
+                    cell.add(x)
+
+            def mean(*which: Int) -> Expr:
+                total = Cell(w)
+                for k in w.range(count):  # noqa: B023
+                    total.add(math.prod(slopes[k + i * BLOCK] for i in which) * share[k])  # noqa: B023
+                return total.get()
+
+            for i in w.range(inputs):
+                scores[i] += mean(i)
+            with w.when(wanted):
+                sweep.curve_clusters(mean)
+        with w.when(wanted):
+            sweep.curve_clusters(lambda i, j: -scores[i] * scores[j])  # noqa: B023
+        of_volume = [0] * d + [1 / scale[i, i] if i == j else 0 for i, j in pairs(d)]
+        store(
+            sweep.lanes("cotangents", form.frame),
+            vector(c.get() for c in cotangents) + vector(of_volume),
+        )
+
+
+def draw(sweep: Sweep) -> None:
+    """One of each cluster's effects from its exact conditional distribution: ``draws``.
+
+    It is the end of an independence Metropolis chain, which forgets its start geometrically. The
+    proposals are Student's t with two degrees of freedom, placed by the moments in ``frames``.
+    """
+    w, form, d = sweep.writer, sweep.form, sweep.form.dimension
+    integrand, heights, corrections = _Integrand(sweep), w.scratch(BLOCK), w.scratch(BLOCK)
+    length = w.argument("chain length")
+    for _ in sweep.packs():
+        mean, root = load_frame(sweep.lanes("frames", form.frame), d)
+        stream = w.real(sweep.batch * w.argument("clusters")) + sweep.lanes("cluster", 1)[0]
+        first = w.hold(stream * (BLOCK * (d + 1)))
+        for k in w.range(length):
+            chances = [w.uniform(first + w.real(k) * (d + 1) + j) for j in range(d)]
+            spreads = [w.hold(sqrt(2 * p * (1 - p))) for p in chances]
+            z = vector(0.9 * (2 * p - 1) / s for p, s in zip(chances, spreads, strict=True))
+            store(integrand.points.at(k * d), mean + root @ held(w, z))
+            corrections[k] = math.prod(spreads) ** -3  # one over the proposal's density
+        integrand.evaluate(length, heights)
+        height, correction = Cell(w, -1e300), Cell(w, 1)
+        state = [Cell(w, x) for x in mean]
+        for k in w.range(length):
+            chance = w.uniform(first + w.real(k) * (d + 1) + d)
+            ratio = exp(heights[k] - height.get()) * corrections[k]
+            moves = w.hold(less(chance * correction.get(), ratio))
+            proposed = [
+                heights[k],
+                corrections[k],
+                *(integrand.points[k * d + j] for j in range(d)),
+            ]
+            for cell, value in zip([height, correction, *state], proposed, strict=True):
+                cell.set(switch(moves, value, cell.get()))
+        store(sweep.lanes("draws", d), (cell.get() for cell in state))

@@ -1,0 +1,209 @@
+"""Lay the rows out for the sweep.
+
+Clusters of like size go into packs of eight, one to a lane, and a pack's rows are stored step by
+step: the first row of each cluster, then the second, and so on. So the same instruction serves
+eight clusters, in the rows' densities and in each cluster's own algebra alike. A large cluster
+has a pack to itself, with its rows dealt to all lanes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pgmm.algebra.calculus import substitute
+from pgmm.algebra.expression import Expr, symbol
+from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.kernel.program import fingerprint
+from pgmm.kernel.simd import LANES
+from pgmm.structure.terms import Term
+
+LARGE = 256  # rows from which a cluster has its own pack
+_STEPS = 2048  # packed at once, which bounds the copies
+
+
+@dataclass(frozen=True)
+class TermForm:
+    """A term without its data. Its ``effect`` symbols are numbered by slot."""
+
+    density: Expr
+    columns: int
+    designs: int
+    is_prior: bool
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that the generated code depends on.
+
+    The first ``dimension`` slots are integrated out. The next ``given`` have known values.
+    """
+
+    dimension: int
+    given: int
+    scalars: int
+    terms: tuple[TermForm, ...]
+
+    @cached_property
+    def identity(self) -> str:
+        counts = [(t.columns, t.designs, t.is_prior) for t in self.terms]
+        densities = fingerprint(t.density for t in self.terms)
+        return f"{self.dimension} {self.given} {self.scalars} {counts} {densities}"
+
+    @property
+    def frame(self) -> int:
+        """The numbers in a frame: a centre, then a lower triangular scale, row by row."""
+        return self.dimension * (self.dimension + 3) // 2
+
+
+def aligned(shape: tuple[int, ...]) -> np.ndarray:
+    """An empty array that starts on a cache line, so that no vector straddles two."""
+    memory = np.empty(math.prod(shape) + LANES)
+    start = -memory.ctypes.data % 64 // 8
+    return memory[start : start + math.prod(shape)].reshape(shape)
+
+
+class Packs:
+    """The rows of ``count`` clusters, packed.
+
+    Parameters
+    ----------
+    terms, owners
+        The terms, and the cluster of each of their rows.
+    slots
+        Each effect's slot in its cluster.
+    filled
+        (cluster, dimension): which slots hold an effect. The others get a standard normal, which
+        integrates to one.
+
+    Attributes
+    ----------
+    cluster : (pack, lane)
+        The cluster in each lane. Spare lanes repeat one.
+    constants : (cluster,)
+        The part of each cluster's log density that depends on the data alone.
+    arguments
+        What the generated code reads.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        owners: Sequence[np.ndarray],
+        slots: np.ndarray,
+        filled: np.ndarray,
+        scalars: int,
+        given: int = 0,
+    ) -> None:
+        self.count, dimension = filled.shape
+        parts = [p for pair in zip(terms, owners, strict=True) for p in _by_slots(*pair, slots)]
+        for slot in np.flatnonzero(~filled.all(axis=0)):
+            empty = np.flatnonzero(~filled[:, slot])
+            density = -0.5 * symbol("effect", int(slot)) ** 2 - HALF_LOG_2PI
+            parts.append((Term("", "prior", len(empty), density), empty, density))
+        counts = [np.bincount(owner, minlength=self.count) for _, owner, _ in parts]
+        self.constants = np.zeros(self.count)
+        for (term, owner, _), rows in zip(parts, counts, strict=True):
+            varies = isinstance(term.constant, np.ndarray)
+            self.constants += (
+                np.bincount(owner, term.constant, self.count) if varies else term.constant * rows
+            )
+        self._assign_lanes(np.sum(counts, axis=0))
+        self.arguments: dict[str, Any] = {"shared": self._shared.astype(np.int64), "steps": 1}
+        self.work = np.zeros(len(self.cluster))  # steps in each pack
+        forms = []
+        for (term, owner, density), rows in zip(parts, counts, strict=True):
+            if density.op != "constant":
+                self._pack(len(forms), term, owner, rows)
+                is_prior = term.role == "prior"
+                forms.append(TermForm(density, len(term.columns), len(term.designs), is_prior))
+            else:
+                self.constants += density.value * rows
+        self.form = Form(dimension, given, scalars, tuple(forms))
+
+    def _assign_lanes(self, sizes: np.ndarray) -> None:
+        large = sizes >= (LARGE if self.count >= LANES else 2 * LANES)
+        small = np.flatnonzero(~large)
+        small = small[np.argsort(-sizes[small].astype(np.int16), kind="stable")]
+        spare = -len(small) % LANES
+        lanes = [np.repeat(np.flatnonzero(large), LANES), small, np.repeat(small[-1:], spare)]
+        self.cluster = np.concatenate(lanes).reshape(-1, LANES)
+        self._shared = np.arange(len(self.cluster)) < large.sum()
+        self.real = np.ones(self.cluster.shape)  # zero in the spare lanes
+        self.real[-1, LANES - spare :] = 0
+        self._lane = np.empty(self.count, np.intp)
+        self._lane[self.cluster.ravel()[::-1]] = np.arange(self.cluster.size)[::-1]
+        self.pack_of = self._lane // LANES  # by cluster
+        self.once = np.zeros(self.cluster.shape)  # one in a single lane of each cluster
+        self.once.flat[self._lane] = 1
+
+    def _pack(self, number: int, term: Term, owner: np.ndarray, rows: np.ndarray) -> None:
+        shared, lane = self._shared[:, None], np.arange(LANES)
+        counts = np.where(
+            shared, (rows[self.cluster] - lane + LANES - 1) // LANES, rows[self.cluster]
+        )
+        steps = counts.max(axis=1)
+        ends = np.concatenate([[0], np.cumsum(steps)])
+        offsets = np.cumsum([len(term.columns), *(design.width for design in term.designs)])
+        data = aligned((ends[-1], offsets[-1], LANES))
+        if data.size:
+            # A counting sort of the rows by cluster.
+            at = np.arange(term.size, dtype=np.int32)
+            marks = sparse.coo_array(
+                (np.ones(term.size, bool), (owner, at)), (self.count, term.size)
+            )
+            order = marks.tocsr().indices
+            first = (np.cumsum(rows) - rows)[self.cluster] + shared * lane
+            packs = np.repeat(np.arange(len(steps), dtype=np.int32), steps)
+            for start in range(0, len(data), _STEPS):
+                block, pack = data[start : start + _STEPS], packs[start : start + _STEPS]
+                step = (np.arange(start, start + len(pack)) - ends[pack])[:, None]
+                chosen = order.take(
+                    first[pack] + step * np.where(shared[pack], LANES, 1), mode="clip"
+                )
+                for j, column in enumerate(term.columns):
+                    block[:, j] = column.take(chosen)
+                for design, offset in zip(term.designs, offsets, strict=False):
+                    values = design.rows(chosen.ravel()).reshape(len(pack), LANES, design.width)
+                    block[:, offset : offset + design.width] = values.transpose(0, 2, 1)
+        own = {"data": data, "ends": ends, "counts": counts.astype(float), "stride": offsets[-1]}
+        for j, design in enumerate(term.designs):
+            own |= {f"offset{j}": offsets[j], f"start{j}": design.start, f"width{j}": design.width}
+        self.arguments |= {f"{name} {number}": value for name, value in own.items()}
+        self.arguments["steps"] = max(self.arguments["steps"], steps.max())
+        self.work += steps
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """(..., cluster, n) as (..., pack, n, lane)."""
+        return np.ascontiguousarray(np.swapaxes(values[..., self.cluster, :], -1, -2), float)
+
+    def collect(self, lanes: np.ndarray) -> np.ndarray:
+        """(..., pack, n, lane) as (..., cluster, n)."""
+        *batch, packs, width, _ = lanes.shape
+        flat = np.swapaxes(lanes, -1, -2).reshape(*batch, packs * LANES, width)
+        return flat.take(self._lane, axis=-2)
+
+
+def _by_slots(
+    term: Term, owner: np.ndarray, slots: np.ndarray
+) -> Iterator[tuple[Term, np.ndarray, Expr]]:
+    """A term's rows in groups that use the same slots, each with its density in those slots."""
+    base = int(slots.max()) + 1
+    patterns = np.zeros(1, int)
+    for effects in term.effects if base > 1 else ():
+        patterns = patterns * base + slots[effects]
+    mixed = patterns.min() != patterns.max()
+    for pattern in np.unique(patterns) if mixed else patterns[:1]:
+        rows = np.flatnonzero(patterns == pattern) if mixed else None
+        part = term if rows is None else term.select(rows)
+        names = {
+            symbol("effect", j): symbol("effect", int(slots[e[0]]))
+            for j, e in enumerate(part.effects)
+        }
+        yield part, owner if rows is None else owner[rows], substitute(term.density, names)

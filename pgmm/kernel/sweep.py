@@ -1,0 +1,239 @@
+"""What every program shares: the loops over packs and rows, and the way back to the inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from pgmm.algebra.calculus import derivative
+from pgmm.algebra.expression import ONE, ZERO, Expr, linear, summands, symbol
+from pgmm.algebra.functions import less, switch
+from pgmm.kernel.packs import Form, TermForm
+from pgmm.kernel.writer import Array, Cell, Index, Int, Writer
+
+type Average = Callable[[Sequence[Expr]], Sequence[Expr]]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive inputs that reach a row through ``leaf``, each times an element of ``values``."""
+
+    leaf: Expr
+    start: Index
+    width: Int | None = None  # None for a single input, which is the leaf itself
+    values: Array | None = None
+
+    def each(self, writer: Writer) -> Iterator[tuple[Index, Expr]]:
+        if self.width is None or self.values is None:
+            yield self.start, ONE
+        else:
+            for column in writer.range(self.width):
+                yield column + self.start, self.values[column]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row in each lane. Its symbols are bound; a lane may have run out of rows."""
+
+    term: TermForm
+    present: Expr
+    runs: tuple[Run, ...]
+
+    @property
+    def varying(self) -> Expr:
+        """The part of the density that depends on the effects."""
+        return linear((t, c) for t, c in summands(self.term.density) if "effect" in t.kinds)
+
+    def masked(self, x: Expr) -> Expr:
+        return switch(self.present, x, 0)
+
+    def curvatures(self, x: Expr) -> dict[tuple[Run, Run], Expr]:
+        """The second derivatives of ``x`` in the inputs that are not zero."""
+        pairs = combinations_with_replacement(self.runs, 2)
+        found = {(a, b): derivative(derivative(x, a.leaf), b.leaf) for a, b in pairs}
+        return {pair: value for pair, value in found.items() if value is not ZERO}
+
+
+class Sweep:
+    """Writes a program's loops. Use ``for _ in sweep.packs():`` round its body."""
+
+    def __init__(self, writer: Writer, form: Form) -> None:
+        self.writer, self.form = writer, form
+        self.effects = [symbol("effect", j) for j in range(form.dimension)]
+        self.inputs = writer.argument("inputs size")
+        self._predictors = [
+            [writer.scratch("steps") for _ in range(term.designs)] for term in form.terms
+        ]
+        self._hessian: Array | None = None
+
+    def packs(self, hessian: bool = False) -> Iterator[None]:
+        """A loop over the parameter values and the packs, with each row's predictors computed."""
+        w, size = self.writer, self.inputs
+        if hessian:
+            self._hessian = w.scratch("inputs size", "inputs size")
+            self._hessian.fill(size * size)
+        for self.batch in w.range(w.argument("last batch"), w.argument("first batch")):  # noqa: B020
+            start = self.batch * w.argument("inputs stride")
+            for i in range(self.form.scalars):
+                w.bind(symbol("input", i), w.number("inputs", start + i))
+            for self.pack in w.range(w.argument("last pack"), w.argument("first pack")):  # noqa: B020
+                self.shared = w.whole("shared", self.pack)
+                for j in range(self.form.given):
+                    value = self.lanes("given", self.form.given)[j]
+                    w.bind(symbol("effect", self.form.dimension + j), value)
+                self._predict(start)
+                if hessian:
+                    self.weight = self.lanes("weight", 1)[0]
+                    # The lanes of a shared pack each hold the whole cluster's sums.
+                    self.share = w.hold(self.weight * switch(w.real(self.shared), 1 / 8, 1))
+                yield
+        if self._hessian is not None:
+            for i in w.range(size * size):
+                w.set_number("half hessian", i, w.across(self._hessian[i]))
+
+    def lanes(self, name: str, width: Index) -> Array:
+        """This pack's part of an array of shape (batch or 1, pack, width, lane)."""
+        w = self.writer
+        return w.array(name).at(self.batch * w.argument(f"{name} stride") + self.pack * width)
+
+    def _steps(self, number: int, wanted: Index = 1) -> Iterator[tuple[Int, Array]]:
+        w = self.writer
+        first = w.whole(f"ends {number}", self.pack)
+        for step in w.range((w.whole(f"ends {number}", self.pack + 1) - first) * wanted):
+            yield (
+                step,
+                w.array(f"data {number}").at((first + step) * w.argument(f"stride {number}")),
+            )
+
+    def _run(self, number: int, j: int, data: Array) -> Run:
+        start, width, offset = (
+            self.writer.argument(f"{name}{j} {number}") for name in ("start", "width", "offset")
+        )
+        return Run(symbol("predictor", j), start, width, data.at(offset))
+
+    def _predict(self, start: Int) -> None:
+        w = self.writer
+        for number, stores in enumerate(self._predictors):
+            for step, data in self._steps(number) if stores else ():
+                for j, store in enumerate(stores):
+                    total = Cell(w)
+                    for i, value in self._run(number, j, data).each(w):
+                        total.add(w.number("inputs", start + i) * value)
+                    store[step] = total.get()
+
+    def rows(self, adapting: bool = False) -> Iterator[Row]:
+        """A loop over the pack's rows, term by term.
+
+        A frame adapts to the terms that hold effects: to the effects' prior alone, if the
+        argument ``to likelihood`` is zero.
+        """
+        w = self.writer
+        for number, term in enumerate(self.form.terms):
+            if adapting and "effect" not in term.density.kinds:
+                continue
+            counts = w.array(f"counts {number}")[self.pack]
+            wanted = w.argument("to likelihood") if adapting and not term.is_prior else 1
+            used = sorted(leaf.index for leaf in term.density.symbols if leaf.kind == "input")
+            for step, data in self._steps(number, wanted):
+                for j in range(term.columns):
+                    w.bind(symbol("column", j), data[j])
+                for j, store in enumerate(self._predictors[number]):
+                    w.bind(symbol("predictor", j), store[step])
+                runs = [Run(symbol("input", i), i) for i in used]
+                runs += [self._run(number, j, data) for j in range(term.designs)]
+                yield Row(term, less(w.real(step), counts), tuple(runs))
+
+    def bind(self, leaves: Sequence[Expr], values: Sequence[Expr] | np.ndarray) -> None:
+        for leaf, value in zip(leaves, values, strict=True):
+            self.writer.bind(leaf, value)
+
+    def gather(self, sums: Array, length: Index) -> None:
+        """Complete sums over rows: in a shared pack each lane has seen only some of them."""
+        with self.writer.when(self.shared):
+            for i in self.writer.range(length):
+                sums[i] = self.writer.across(sums[i])
+
+    def total(
+        self,
+        summed: Callable[[Row], Sequence[Expr]],
+        *,
+        pulled: Callable[[Row], Sequence[Expr]] = lambda row: (),
+        into: Array | None = None,
+        curved: Callable[[Row], Expr] = lambda row: ZERO,
+        average: Average = lambda values: values,
+        adapting: bool = False,
+    ) -> list[Expr]:
+        """One pass over the rows, which does up to three things.
+
+        Parameters
+        ----------
+        summed
+            Expressions whose sums over each cluster's rows are returned.
+        pulled, into
+            Expressions whose sums' gradients in the inputs are stored, one after another.
+        curved
+            An expression whose sum's Hessian in the inputs is added to the program's.
+        average
+            Applied to all of a row's expressions, once they are differentiated.
+        """
+        w = self.writer
+        sample = Row(self.form.terms[0], ONE, ())
+        cells = [Cell(w) for _ in summed(sample)]
+        length = self.inputs * len(pulled(sample))
+        if into is not None:
+            into.fill(length)
+        for row in self.rows(adapting):
+            slopes = {
+                (run, i): slope
+                for run in row.runs
+                for i, x in enumerate(pulled(row))
+                if (slope := derivative(x, run.leaf)) is not ZERO
+            }
+            curvatures = row.curvatures(curved(row))
+            values = average([*summed(row), *slopes.values(), *curvatures.values()])
+            held = iter([w.hold(row.masked(value)) for value in values])
+            for cell in cells:
+                cell.add(next(held))
+            slopes = {key: next(held) for key in slopes}
+            for run in dict.fromkeys(run for run, _ in slopes):
+                for at, factor in run.each(w):
+                    for i in (i for own, i in slopes if own is run):
+                        into[self.inputs * i + at] += slopes[run, i] * factor  # type: ignore[index]
+            self.curve({pair: next(held) for pair in curvatures})
+        if into is not None:
+            self.gather(into, length)
+        with w.when(self.shared):
+            for cell in cells:
+                cell.set(w.across(cell.get()))
+        return [cell.get() for cell in cells]
+
+    def curve(self, curvatures: dict[tuple[Run, Run], Expr]) -> None:
+        """Add a row's second derivatives to the Hessian, of which one half is kept."""
+        w = self.writer
+        for (a, b), value in curvatures.items():
+            weighted = w.hold(self.weight * value)
+            for i, left in a.each(w):
+                part = w.hold(weighted * left)
+                if a is not b:
+                    for j, right in b.each(w):
+                        self._add(i, j, part * right)
+                    continue
+                self._add(i, i, 0.5 * part * left)
+                if a.values is not None and isinstance(i, Int):
+                    for column in w.range(i - a.start):
+                        self._add(i, column + a.start, part * a.values[column])
+
+    def curve_clusters(self, entry: Callable[[Int, Int], Expr]) -> None:
+        """Add each cluster's own symmetric matrix to the Hessian."""
+        w = self.writer
+        for i in w.range(self.inputs):
+            for j in w.range(i + 1):
+                half = switch(w.real(i - j), 1, 0.5)
+                self._add(i, j, entry(i, j) * (half * self.share))
+
+    def _add(self, i: Index, j: Index, x: Expr) -> None:
+        assert self._hessian is not None
+        self._hessian[self.inputs * i + j] += x

@@ -1,0 +1,156 @@
+"""Checks of a model's data, and of what pgmm made of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
+
+from pgmm.algebra.expression import factors, walk
+from pgmm.structure.errors import StructureError
+from pgmm.structure.graphs import Graphs
+from pgmm.structure.roles import quote
+from pgmm.structure.structure import Structure
+from pgmm.structure.terms import Term
+from pgmm.structure.trace import Tracer
+
+ALWAYS_COMPARED = 20_000  # rows; a larger model is compared once for each structure
+_compared: set[Any] = set()
+
+
+def bad_index(
+    graphs: Graphs, array: Variable, index: Variable, value: int, size: int
+) -> ValueError:
+    def name(x: Variable, otherwise: str) -> str:
+        names = [v.name for v in ancestors([x]) if v.name in graphs.model.named_vars]
+        effects = [n for n in names if n in [rv.name for rv in graphs.roles.effects]]
+        return repr((effects or names)[0]) if names else otherwise
+
+    advice = "A missing label is coded -1: drop those rows" if value == -1 else "Count from 0"
+    return ValueError(
+        f"The index {name(index, 'array')} into {name(array, 'an array')} holds {value}, which is "
+        f"out of range for its {size} elements. {advice}, as pandas.factorize does."
+    )
+
+
+def bad_data(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> ValueError:
+    """Names the first array behind the likelihood that holds a NaN or an infinity."""
+    tracer, roles = Tracer(data), graphs.roles
+    for test in (np.isnan, np.isinf):
+        for target in (*roles.likelihood, *roles.effects):
+            value = graphs.model.rvs_to_values.get(target, target)
+            for x in ancestors([value, target]):
+                values = tracer(x) if isinstance(x, Constant | SharedVariable) else None
+                if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
+                    continue
+                if values.size > 1 and (bad := np.argwhere(test(values))).size:
+                    what = repr(x.name) if x.name else f"A covariate of {target.name!r}"
+                    return ValueError(
+                        f"{what} has {len(bad)} NaN or infinite value(s), the first at position "
+                        f"{', '.join(map(str, bad[0]))}. Drop those rows, or fill them in."
+                    )
+    return ValueError(
+        f"A covariate of {quote(roles.likelihood)} becomes NaN or infinite when it is transformed, "
+        "as the log of zero does. Drop those rows, or change the transformation."
+    )
+
+
+def of_data(structure: Structure) -> None:
+    """Refuse a response outside its support, and covariates that are not numbers."""
+    graphs = structure.graphs
+    for rv in structure.model.observed_RVs:
+        y = observed(structure, rv)
+        if np.dtype(rv.dtype).kind in "iu" and y.dtype.kind == "f" and (y != np.round(y)).any():
+            raise _outside(structure, rv.name, np.flatnonzero(y != np.round(y)))
+    for term in structure.terms:
+        slopes = {b for x in walk([term.density]) if x.op == "product" for b, _ in factors(x)}
+        for j, column in enumerate(term.columns):
+            if column.dtype.kind == "f" and not np.isfinite(column.sum()):
+                is_slope = any(b.op == "symbol" and repr(b) == f"column{j}" for b in slopes)
+                if is_slope or np.isnan(column).any():
+                    raise bad_data(graphs, structure.data)
+        if not np.isfinite(np.sum(term.constant)) or not _is_finite(term):
+            explain_infinite(structure, structure.start, [term])
+
+
+def _is_finite(term: Term) -> bool:
+    return all(x.op != "constant" or x.finite for x in walk([term.density])) or term.role == "check"
+
+
+def explain_infinite(structure: Structure, theta: np.ndarray, terms: Any = None) -> None:
+    """Raise if the data give some row a density of zero at ``theta``."""
+    inputs = structure.inputs(theta)
+    for term in terms or structure.terms:
+        values = term.log_density(inputs, structure.origin)
+        bad = np.flatnonzero(~np.isfinite(values))
+        if bad.size and term.role == "likelihood":
+            if any(not np.isfinite(column[bad]).all() for column in term.columns):
+                raise bad_data(structure.graphs, structure.data)
+            raise _outside(
+                structure, term.source, bad if term.positions is None else term.positions[bad]
+            )
+
+
+def observed(structure: Structure, rv: Variable) -> np.ndarray:
+    """The response as the user gave it, before any cast to integers."""
+    value = structure.graphs.value(rv)
+    while value not in structure.data and value.owner and "Cast" in str(value.owner.op):
+        value = value.owner.inputs[0]
+    return np.asarray(Tracer(structure.data)(structure.graphs.plain([value])[0]))
+
+
+def _outside(structure: Structure, name: str, rows: np.ndarray) -> ValueError:
+    rv, shown = structure.model[name], ""
+    if rv in structure.model.observed_RVs and rows[0] < (y := observed(structure, rv)).size:
+        shown = f" ({y.flat[rows[0]]:g})"
+    return ValueError(
+        f"{name!r} has {len(rows)} value(s) outside the support of its distribution, the first at "
+        f"position {rows[0]}{shown}. Correct them, or choose another distribution. If the support "
+        "depends on the parameters, give them an initval at which the data are possible."
+    )
+
+
+def against_pymc(structure: Structure) -> None:
+    """Compare the terms with the model's own log density, so that a misreading is a refusal."""
+    key = tuple((term.density, len(term.designs)) for term in structure.terms)
+    if key in _compared and sum(term.size for term in structure.terms) > ALWAYS_COMPARED:
+        return
+    rng = np.random.default_rng(0)
+    gaps = []
+    # PyMC's own density loses digits in the tails, so a miss is tried again nearer the start.
+    for spread in (0.2, 0.01):
+        theta = structure.start + spread * rng.normal(size=structure.start.size)
+        effects = structure.origin + spread * rng.normal(size=structure.origin.size)
+        theirs, ours = _pymc(structure, theta, effects), structure.log_joint(theta, effects)
+        if np.isfinite(theirs):
+            gaps.append(abs(ours - theirs))
+            if gaps[-1] <= 1e-7 * (1 + abs(theirs)):
+                _compared.add(key)
+                return
+    if gaps:
+        raise StructureError(
+            f"pgmm's reading of {quote(structure.roles.likelihood)} differs from PyMC's log density "
+            f"by {min(gaps):.3g}, so it will not integrate it. Use posterior(model, NUTS())."
+        )
+
+
+def _pymc(structure: Structure, theta: np.ndarray, effects: np.ndarray) -> float:
+    graphs = structure.graphs
+    known: dict[Variable, Any] = dict(structure.data)
+    raw = structure.parameters.split(structure.inputs.basis @ theta)
+    standard = structure.effects.split(effects)
+    known |= {graphs.value(rv): raw[rv.name] for rv in graphs.roles.parameters}
+    for rv, form in graphs.standard.items():
+        known |= {graphs.value(rv): form.value, form.variable: standard[rv.name]}
+    jacobians = [form.log_jacobian for form in graphs.standard.values()]
+    total = 0.0
+    for graph in (*graphs.likelihood, *graphs.effect_priors, *jacobians):
+        tracer = Tracer(known)
+        total += float(np.sum(tracer(graph)))
+        if not all(np.all(guard.holds) for guard in tracer.guards):
+            return -np.inf
+    return total

@@ -1,0 +1,134 @@
+"""The PyTensor graphs that pgmm needs from a model. None of them depends on the data's values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.initial_point import make_initial_point_expression
+from pytensor.graph.basic import Variable
+from pytensor.graph.rewriting.utils import rewrite_graph
+
+from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.structure.roles import Roles, distribution
+
+
+@dataclass(frozen=True)
+class Standard:
+    """An effect as a function of a variable whose prior has no location or scale.
+
+    That form is smooth in the parameters down to a spread of zero, and the quadrature rules give
+    the same values for either. An effect with another distribution stands for itself.
+    """
+
+    variable: Variable
+    value: Variable
+    log_density: Variable
+    log_jacobian: Variable  # of value in variable, summed
+
+
+class Graphs:
+    """Graphs over the value variables, which hold PyMC's unconstrained values."""
+
+    def __init__(self, model: pm.Model, roles: Roles) -> None:
+        self.model, self.roles = model, roles
+        self._dims = any(hasattr(x.type, "dims") for x in model.named_vars.values())
+
+    def value(self, rv: Variable) -> Variable:
+        return self.model.rvs_to_values[rv]
+
+    def over_values(self, graphs: Sequence[Variable]) -> list[Variable]:
+        """The graphs with each random variable replaced by its value."""
+        return self.plain(self.model.replace_rvs_by_values(list(graphs)))
+
+    def plain(self, graphs: Sequence[Variable]) -> list[Variable]:
+        """The graphs without the named-dimension operations of ``pymc.dims``."""
+        if not self._dims:
+            return list(graphs)
+        tensors = [g.values if hasattr(g.type, "dims") else g for g in graphs]
+        return list(rewrite_graph(tensors, include=("lower_xtensor",), clone=True))
+
+    def _logp(self, variables: Sequence[Variable]) -> list[Variable]:
+        return self.plain(self.model.logp(list(variables), sum=False)) if variables else []
+
+    @cached_property
+    def likelihood(self) -> list[Variable]:
+        return self._logp(self.roles.likelihood)
+
+    @cached_property
+    def effect_priors(self) -> list[Variable]:
+        return self._logp(self.roles.effects)
+
+    @cached_property
+    def prior(self) -> list[Variable]:
+        """The parameters' priors with their Jacobians, and the Potentials free of effects."""
+        potentials = [p for p in self.model.potentials if p not in self.roles.likelihood]
+        return self._logp([*self.roles.parameters, *potentials])
+
+    @cached_property
+    def start(self) -> dict[Variable, Variable]:
+        """PyMC's initial point, by random variable."""
+        model = self.model
+        free = [rv for rv in model.free_RVs if rv not in self.roles.bystanders]
+        graphs = make_initial_point_expression(
+            free_rvs=free,
+            rvs_to_transforms=model.rvs_to_transforms,
+            initval_strategies=model.rvs_to_initial_values,
+            return_transformed=True,
+        )
+        return dict(zip(free, self.plain(graphs), strict=True))
+
+    @cached_property
+    def named(self) -> dict[str, Variable]:
+        """The parameters, the effects and the Deterministics, on their natural scale."""
+        variables = [*self.roles.parameters, *self.roles.effects, *self.model.deterministics]
+        return dict(zip((x.name for x in variables), self.over_values(variables), strict=True))
+
+    @cached_property
+    def forward(self) -> dict[Variable, tuple[Variable, Variable]]:
+        """For each parameter, a natural value and its unconstrained value."""
+        pairs = {}
+        for rv in self.roles.parameters:
+            natural, transform = rv.type(), self.model.rvs_to_transforms[rv]
+            graph = transform.forward(natural, *rv.owner.inputs) if transform else natural
+            pairs[rv] = natural, self.over_values([graph])[0]
+        return pairs
+
+    @cached_property
+    def standard(self) -> dict[Variable, Standard]:
+        forms = {}
+        for rv in self.roles.effects:
+            z = self.value(rv).type()
+            parts = None if self.model.rvs_to_transforms[rv] else _standardise(rv, z)
+            if parts:
+                forms[rv] = Standard(z, *self.over_values(parts))
+            else:
+                prior = self.effect_priors[self.roles.effects.index(rv)]
+                forms[rv] = Standard(self.value(rv), self.value(rv), prior, pt.zeros(()))
+        return forms
+
+
+def _standardise(rv: Variable, z: Variable) -> list[Variable] | None:
+    name, arguments = distribution(rv)
+    if hasattr(z.type, "dims"):
+        if name != "normal":
+            return None
+        location, scale = arguments
+        spread = (scale + 0 * z).values
+        value = (location + scale * z).transpose(*z.type.dims)
+        return [value, -0.5 * z.values**2 - HALF_LOG_2PI, pt.log(spread).sum()]
+    normal = -0.5 * z**2 - HALF_LOG_2PI
+    if name == "normal" or name == "t":
+        *shape, location, scale = arguments
+        density = pm.logp(pm.StudentT.dist(nu=shape[0], sigma=1), z) if shape else normal
+        return [location + scale * z, density, (pt.log(scale) + 0 * z).sum()]
+    if name == "multivariate_normal":
+        location, covariance = arguments
+        factor = pt.linalg.cholesky(covariance)
+        diagonal = pt.diagonal(factor, axis1=-2, axis2=-1)
+        value = location + (factor * z[..., None, :]).sum(axis=-1)
+        return [value, normal, (pt.log(diagonal) + 0 * z).sum()]
+    return None

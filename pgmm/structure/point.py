@@ -1,0 +1,91 @@
+"""The parameter values that a user gives as ``at``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pgmm.structure.roles import quote
+from pgmm.structure.structure import Structure
+from pgmm.structure.trace import Tracer
+
+# Unconstrained values that stand for the edge of a support, such as an sd of zero. The first suits
+# an exponential transform, and the second an algebraic one.
+_EDGES = (100.0, 1e12)
+
+
+def encode(structure: Structure, at: Mapping[str, Any]) -> np.ndarray:
+    """``theta`` from values on the natural scale. Deterministics among them must agree."""
+    given = _checked(structure, at)
+    known: dict[Any, Any] = dict(structure.data)
+    parts = []
+    for rv, (natural, graph) in structure.graphs.forward.items():
+        with np.errstate(all="ignore"):
+            parts.append(np.asarray(Tracer(known | {natural: given[rv.name]})(graph), float))
+        known[structure.graphs.value(rv)] = parts[-1]
+    raw = np.concatenate([np.zeros(0), *(part.ravel() for part in parts)])
+    aliased = list(structure.aliased)
+    raw[aliased] = np.nan_to_num(raw[aliased])  # a fit shows a dropped column as NaN
+
+    def misfit(theta: np.ndarray) -> list[str]:
+        found = structure.values(theta)
+        return [name for name in given if not _agrees(given[name], found[name])]
+
+    parameters = structure.parameters.shapes
+    for name, values in structure.parameters.split(raw).items():
+        plain = structure.plain[structure.parameters.slices[name]].all()
+        if np.isnan(values).any() or (plain and np.isinf(values).any()):
+            raise _outside(name, given[name])
+    thetas = [
+        np.linalg.solve(structure.inputs.basis, np.nan_to_num(raw, posinf=edge, neginf=-edge))
+        for edge in _EDGES[: 1 + np.isinf(raw).any()]
+    ]
+    theta, wrong = min(((theta, misfit(theta)) for theta in thetas), key=lambda pair: len(pair[1]))
+    for name in wrong:
+        if name in parameters:
+            raise _outside(name, given[name])
+        raise ValueError(
+            f"at[{name!r}] is {given[name]}, but the parameters make it "
+            f"{structure.values(theta)[name]}. It is a Deterministic: leave it out."
+        )
+    return theta
+
+
+def _agrees(given: np.ndarray, found: np.ndarray) -> bool:
+    size = np.abs(given[np.isfinite(given)]).max(initial=0)
+    close = np.isclose(found, given, rtol=1e-6, atol=1e-9 * (1 + size))
+    return bool((close | np.isnan(given) | (np.isinf(given) & (found * given > 0))).all())
+
+
+def _outside(name: str, value: np.ndarray) -> ValueError:
+    return ValueError(f"at[{name!r}] is {value}, which is not a value that {name!r} can take.")
+
+
+def _checked(structure: Structure, at: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    needed = list(structure.parameters.shapes)
+    if not isinstance(at, Mapping):
+        raise TypeError(f"at must map the parameters {quote(needed)} to their values.")
+    ignored = {rv.name for rv in structure.roles.bystanders}
+    if missing := [name for name in needed if name not in at]:
+        raise ValueError(f"at has no value for {quote(missing)}. It needs {quote(needed)}.")
+    if unknown := [name for name in at if name not in structure.estimands and name not in ignored]:
+        effect = " Effects are integrated out." * any(name in structure.named for name in unknown)
+        raise ValueError(
+            f"at names {quote(unknown)}, which is not a parameter.{effect} It needs {quote(needed)}."
+        )
+    given = {}
+    for name in (name for name in at if name not in ignored):
+        shape = structure.estimands[name].shape
+        value = at[name]
+        dims = structure.labels.dims(name, shape)
+        if list(getattr(value, "coords", ())) and set(dims) == set(value.dims):  # go by labels
+            labels = {d: structure.labels.coords(d, n) for d, n in zip(dims, shape, strict=True)}
+            value = value.transpose(*dims).reindex(labels) if value.shape == shape else value
+        given[name] = np.asarray(value, float)
+        if given[name].shape != shape:
+            raise ValueError(
+                f"at[{name!r}] has the shape {given[name].shape}, and must have {shape}."
+            )
+    return given

@@ -1,0 +1,170 @@
+"""Read a PyMC model into a `Structure`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
+
+from pgmm.algebra.calculus import substitute
+from pgmm.algebra.expression import ONE, Expr, symbol, variable
+from pgmm.algebra.functions import switch
+from pgmm.structure import checks
+from pgmm.structure.arrays import Arrays, Rows, Traced, Untraceable, columns, is_data, objects
+from pgmm.structure.errors import StructureError
+from pgmm.structure.graphs import Graphs
+from pgmm.structure.inputs import Inputs
+from pgmm.structure.roles import find_roles, quote
+from pgmm.structure.structure import Structure
+from pgmm.structure.terms import TermBuilder
+from pgmm.structure.trace import BadIndex, Guard, Tracer
+from pgmm.structure.variables import Labels, Vector
+from pgmm.structure.whitening import whiten
+
+MAX_PARAMETERS = 1000
+MAX_EFFECTS_IN_ROW = 10
+
+
+def read(model: pm.Model, effects: str | Sequence[str] | None = None) -> Structure:
+    """Find the effects, the parameters and each row's log density, with the data as they are now."""
+    structure = bind(Graphs(model, find_roles(model, effects)))
+    checks.against_pymc(structure)
+    return structure
+
+
+def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> Structure:
+    """The structure of graphs that were read before, with ``data`` in place of their own.
+
+    The keys of ``data`` are ``pm.Data`` containers, or the value variables of observed variables.
+    """
+    roles, model, data = graphs.roles, graphs.model, dict(data or {})
+    with _explained(graphs, "The initial point"):
+        numbers = Tracer(data)
+        start = {rv: np.asarray(numbers(graph), float) for rv, graph in graphs.start.items()}
+    parameters = Vector({rv.name: start[rv].shape for rv in roles.parameters})
+    effects = Vector({rv.name: start[rv].shape for rv in roles.effects})
+    if parameters.size > MAX_PARAMETERS:
+        largest = max(roles.parameters, key=lambda rv: start[rv].size)
+        raise StructureError(
+            f"The model has {parameters.size} parameters, and the limit is {MAX_PARAMETERS}. If "
+            f"{largest.name!r} holds random effects, name it in effects=."
+        )
+    raw = np.concatenate([np.zeros(0), *(start[rv].ravel() for rv in roles.parameters)])
+    plain = np.ones(parameters.size, bool)
+    arrays, known = Arrays(), dict[Variable, Any](data)
+    for rv in roles.parameters:
+        at = parameters.slices[rv.name]
+        plain[at] = model.rvs_to_transforms[rv] is None
+        symbols = [symbol("theta", i) for i in range(at.start, at.stop)]
+        known[graphs.value(rv)] = objects(symbols, start[rv].shape)
+    origin = np.zeros(effects.size)
+    for rv, form in graphs.standard.items():
+        at = effects.slices[rv.name]
+        known[graphs.value(rv)] = form.value
+        known[form.variable] = Rows(
+            start[rv].shape, (arrays.column("effect", np.arange(at.start, at.stop)),)
+        )
+        if form.variable is form.value:
+            origin[at] = start[rv].ravel()
+
+    builder = TermBuilder(plain)
+    densities = [
+        *(
+            (x.name, "likelihood", g)
+            for x, g in zip(roles.likelihood, graphs.likelihood, strict=True)
+        ),
+        *((rv.name, "prior", form.log_density) for rv, form in graphs.standard.items()),
+    ]
+    for name, role, graph in densities:
+        with _explained(graphs, repr(name)):
+            _add_density(builder, Tracer(known, arrays, raw), name, role, graph)
+    try:
+        basis, aliased = whiten(builder.regressions(), parameters.size)
+    except FloatingPointError:
+        raise checks.bad_data(graphs, data) from None
+    terms, expressions, coordinates = builder.finish(basis)
+    structure = Structure(
+        graphs=graphs,
+        data=data,
+        labels=Labels(model),
+        parameters=parameters,
+        effects=effects,
+        plain=plain,
+        aliased=tuple(aliased),
+        start=np.linalg.solve(basis, raw),
+        origin=origin,
+        inputs=Inputs(basis, expressions, coordinates, len(builder.scalars)),
+        terms=tuple(terms),
+        tracer=lambda: Tracer(known, arrays, raw),
+    )
+    checks.of_data(structure)
+    return structure
+
+
+def _add_density(
+    builder: TermBuilder, tracer: Tracer, name: str, role: str, graph: Variable
+) -> None:
+    parts = [(role, part) for part in tracer.summands(graph)]
+    for guard in tracer.guards:
+        parts += [("check", part) for part in _penalties(tracer.arrays, guard, name)]
+    tracer.known.clear()
+    for kind, part in parts:
+        rows = tracer.arrays.rows(part)
+        for i, piece in enumerate(rows.pieces):
+            width = sum(column.kind == "effect" for column in columns(piece))
+            if width > MAX_EFFECTS_IN_ROW:
+                raise Untraceable(f"joins {width} of them")
+            positions = None if rows.which is None else rows.positions(i)
+            builder.add(
+                name, kind, piece, rows.size if positions is None else len(positions), positions
+            )
+
+
+def _penalties(arrays: Arrays, guard: Guard, name: str) -> Iterator[Traced]:
+    """A check as a log density of 0 or minus infinity. Most hold by construction, and vanish."""
+    if is_data(guard.holds):
+        if not np.all(guard.holds):
+            raise ValueError(f"The data of {name!r} fail PyMC's check: {guard.message}.")
+        return
+
+    def penalty(holds: Expr) -> Expr:
+        return switch(holds, 0, -math.inf)
+
+    rows = arrays.rows(guard.holds)
+    if not all(map(_always, rows.pieces)):
+        yield arrays.map(penalty, rows)
+
+
+def _always(condition: Expr) -> bool:
+    """Whether it holds for every combination of parameters that a row chooses."""
+    chosen = columns(condition)
+    if not chosen or any(column.kind != "choice" for column in chosen):
+        return condition is ONE
+    sizes = [len(column.coefficients) for column in chosen]
+    codes = np.unique(np.ravel_multi_index([column.array for column in chosen], sizes))
+    return all(
+        substitute(
+            condition, {variable(c): c.coefficients[i] for c, i in zip(chosen, at, strict=True)}
+        )
+        is ONE
+        for at in zip(*np.unravel_index(codes, sizes), strict=True)
+    )
+
+
+@contextmanager
+def _explained(graphs: Graphs, subject: str) -> Iterator[None]:
+    try:
+        yield
+    except BadIndex as error:
+        raise checks.bad_index(graphs, *error.args) from None
+    except Untraceable as error:
+        raise StructureError(
+            f"The effects {quote(graphs.roles.effects)} cannot be split into independent "
+            f"clusters: {subject} {error}. Use posterior(model, NUTS()), or name fewer variables "
+            "in effects=."
+        ) from None

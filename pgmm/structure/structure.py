@@ -1,0 +1,220 @@
+"""What pgmm knows of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import mul, truediv
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pytensor.graph.basic import Variable
+from pytensor.scalar import TrueDiv
+
+from pgmm.structure.arrays import Rows, Traced, Untraceable, evaluate, has_effects, is_data
+from pgmm.structure.clusters import Clusters, Nesting, components, find_nesting
+from pgmm.structure.graphs import Graphs
+from pgmm.structure.inputs import Inputs
+from pgmm.structure.roles import Roles
+from pgmm.structure.terms import Term
+from pgmm.structure.trace import Tracer
+from pgmm.structure.variables import Labels, Vector
+
+NO_EFFECT = "(no effect)"
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """A model with its data, as a sum of terms in two flat vectors.
+
+    ``theta`` holds the parameters: unconstrained, with the regression coefficients whitened. The
+    effects' vector is unconstrained too, and free of location and scale where its distribution
+    allows. `values` turns both into the user's variables.
+
+    Attributes
+    ----------
+    plain
+        Whether each coordinate of ``theta`` belongs to an untransformed variable.
+    aliased
+        Coordinates whose column is a combination of earlier ones.
+    start, origin
+        PyMC's initial point, for ``theta`` and for the effects.
+    tracer
+        Makes a tracer for graphs over the value variables.
+    """
+
+    graphs: Graphs
+    data: dict[Variable, np.ndarray]
+    labels: Labels
+    parameters: Vector
+    effects: Vector
+    plain: np.ndarray
+    aliased: tuple[int, ...]
+    start: np.ndarray
+    origin: np.ndarray
+    inputs: Inputs
+    terms: tuple[Term, ...]
+    tracer: Callable[[], Tracer]
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)  # for the layers above
+
+    @property
+    def model(self) -> pm.Model:
+        return self.graphs.model
+
+    @property
+    def roles(self) -> Roles:
+        return self.graphs.roles
+
+    @cached_property
+    def clusters(self) -> Clusters:
+        """The smallest groups of effects that are independent of each other."""
+        return components(self.terms, np.ones(self.effects.size, bool))
+
+    @cached_property
+    def nesting(self) -> Nesting | None:
+        """Two levels, if the clusters hold more effects than any row sees and split that way."""
+        if self.clusters.dimension <= max(len(term.effects) for term in self.terms):
+            return None
+        return find_nesting(self.terms, self.effects, self.clusters)
+
+    @cached_property
+    def cluster_count(self) -> int:
+        """The number of clusters, and one more if there are rows that no effect reaches."""
+        loose = any(not term.effects and term.role != "check" for term in self.terms)
+        return self.clusters.count + loose
+
+    def cluster_of(self, term: Term) -> np.ndarray:
+        """The cluster of each row of a term."""
+        if term.effects:
+            return self.clusters.of[term.effects[0]]
+        return np.full(term.size, 0 if term.role == "check" else self.clusters.count)
+
+    @cached_property
+    def cluster_labels(self) -> tuple[str, np.ndarray]:
+        """The name of the clusters' dim, and their labels."""
+        count = self.clusters.count
+        dim, labels = "cluster", np.arange(count)
+        for name, shape in reversed(self.effects.shapes.items()):
+            owners = self.clusters.of[self.effects.slices[name]].reshape(shape)
+            for axis, length in enumerate(shape):
+                lines = np.moveaxis(owners, axis, 0).reshape(length, -1)
+                if length == count and (lines.T == lines[:, 0]).all():
+                    order = np.full(count, -1)
+                    order[lines[:, 0]] = np.arange(count)
+                    if order.min() == 0:
+                        dim = self.labels.dims(name, shape)[axis]
+                        labels = self.labels.coords(dim, count)[order]
+        if self.cluster_count > count:
+            labels = np.array([*map(str, labels), NO_EFFECT], object)
+        return dim, labels
+
+    def by_cluster(self, values: np.ndarray, lead: tuple[str, ...] = ()) -> xr.DataArray:
+        """Values of shape (..., cluster), labelled."""
+        dim, labels = self.cluster_labels
+        coords = {name: np.arange(n) for name, n in zip(lead, values.shape, strict=False)}
+        return xr.DataArray(values, coords | {dim: labels}, (*lead, dim))
+
+    def log_joint(self, theta: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """log p(y, effects | theta) by NumPy, for checks: (...) from (..., parameter or effect)."""
+        inputs = self.inputs(theta)
+        return np.sum([t.log_density(inputs, effects).sum(axis=-1) for t in self.terms], axis=0)
+
+    @cached_property
+    def _prior(self) -> list[Traced]:
+        tracer = self.tracer()
+        parts = [part for graph in self.graphs.prior for part in tracer.summands(graph)]
+        self.memo["prior checks"] = [guard.holds for guard in tracer.guards]
+        return parts
+
+    def log_prior(self, theta: np.ndarray) -> np.ndarray:
+        """The prior density of ``theta``, Jacobians included: (...) from (..., parameter)."""
+        batch = theta.shape[:-1]
+        total = np.full(batch, np.linalg.slogdet(self.inputs.basis)[1])
+        for part in self._prior:
+            total = total + self.evaluate(part, theta).reshape(*batch, -1).sum(axis=-1)
+        for holds in self.memo["prior checks"]:
+            valid = self.evaluate(holds, theta).reshape(*batch, -1).all(axis=-1)
+            total = np.where(valid, total, -np.inf)
+        return np.where(np.isnan(total), -np.inf, total)
+
+    def evaluate(
+        self, x: Traced, theta: np.ndarray, effects: np.ndarray | None = None
+    ) -> np.ndarray:
+        """A traced array at ``theta`` (..., parameter) and ``effects`` (..., effect)."""
+        return evaluate(x, theta @ self.inputs.basis.T, effects)
+
+    def trace(self, variable: Variable) -> Traced:
+        """Any variable of the model's graph, in terms of the two vectors."""
+        return self.tracer()(self.graphs.over_values([variable])[0])
+
+    @cached_property
+    def named(self) -> dict[str, Traced]:
+        """The parameters, the effects, and the Deterministics that can be followed."""
+        tracer, named = self.tracer(), {}
+        for name, graph in self.graphs.named.items():
+            try:
+                named[name] = tracer(graph)
+            except Untraceable:
+                continue
+        return named
+
+    @cached_property
+    def estimands(self) -> dict[str, Traced]:
+        """The parameters, and the Deterministics that depend on them alone."""
+        return {n: x for n, x in self.named.items() if not has_effects(x) and not is_data(x)}
+
+    def values(
+        self,
+        theta: np.ndarray,
+        effects: np.ndarray | None = None,
+        variables: Mapping[str, Traced] | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Variables on their natural scale: by default all that the arguments determine."""
+        if variables is None:
+            variables = self.estimands if effects is None else self.named
+        return {name: self.evaluate(x, theta, effects) for name, x in variables.items()}
+
+    def coordinate_name(self, index: int) -> str:
+        """The element of a parameter that a coordinate of ``theta`` chiefly moves."""
+        name, at = self.parameters.owner(index)
+        shape = self.parameters.shapes[name]
+        return self.labels.element(name, shape, at) if shape == self.named[name].shape else name
+
+    @cached_property
+    def user_effects(self) -> dict[str, Rows]:
+        """The effects as their author thinks of them: a non-centred one with its spread."""
+        chosen: dict[str, Any] = {}
+        for rv in self.roles.effects:
+            name, x = rv.name, self.named[rv.name]
+            if rv in self.roles.scalings and not self._depends_on_parameters(x):
+                name, x = self._scaled(rv, x)
+                if x.shape == self.named[rv.name].shape:
+                    self.labels.alias(name, rv.name)
+            chosen[name] = x
+        return chosen
+
+    def _scaled(self, rv: Variable, z: Traced) -> tuple[str, Traced]:
+        at = self.effects.slices[rv.name]
+        for name, x in self.named.items():
+            own = [c.array for c in _effect_columns(x) if at.start <= c.array[0] < at.stop]
+            if x.size == z.size and own and self._depends_on_parameters(x):
+                return name, x
+        product, factor = self.roles.scalings[rv]
+        if (x := self.trace(product)).size == z.size:
+            return f"scaled {rv.name}", x
+        if (scale := self.trace(factor)).size == 1:
+            join = truediv if isinstance(product.owner.op.scalar_op, TrueDiv) else mul
+            return f"scaled {rv.name}", self.tracer().arrays.map(join, z, scale.reshape(()))
+        return rv.name, z
+
+    @staticmethod
+    def _depends_on_parameters(x: Traced) -> bool:
+        return isinstance(x, Rows) and any(p.kinds - {"effect", "data"} for p in x.pieces)
+
+
+def _effect_columns(x: Traced) -> list[Any]:
+    pieces = x.pieces if isinstance(x, Rows) else ()
+    return [leaf for piece in pieces for leaf in piece.symbols if leaf.kind == "effect"]

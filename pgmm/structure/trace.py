@@ -1,0 +1,396 @@
+"""Follow a PyTensor graph element by element.
+
+Operations on data alone are simply run. An operation that only moves elements is run on their
+indices. So it is the data, and not the spelling, that say which effect reaches which row.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.subtensor import unflatten_index_variables
+
+from pgmm.algebra.expression import Expr, add, multiply
+from pgmm.algebra.functions import apply, exp, log, log1p, switch
+from pgmm.algebra.translate import foreign, from_scalar, numpy_function
+from pgmm.structure import linalg
+from pgmm.structure.arrays import (
+    Arrays,
+    Rows,
+    Traced,
+    Untraceable,
+    columns,
+    evaluate,
+    has_effects,
+    indices,
+    is_data,
+    objects,
+)
+
+_UNCHANGED = {
+    "DeepCopyOp",
+    "DisconnectedGrad",
+    "InitialPoint",
+    "ScalarFromTensor",
+    "SpecifyAssumptions",
+    "SpecifyShape",
+    "TensorFromScalar",
+    "TensorFromXTensor",
+    "ViewOp",
+    "XTensorFromTensor",
+    "ZeroGrad",
+}
+_MOVES = {"AdvancedSubtensor", "ExtractDiag", "Repeat", "Split", "Subtensor"}
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A check inside a density: where ``holds`` is false, the density is zero."""
+
+    holds: Traced
+    message: str
+
+
+class Tracer:
+    """Gives the traced value of any variable, from those of the graph's inputs.
+
+    Parameters
+    ----------
+    known
+        Values by variable. A value may be another variable, to be traced in its place.
+    theta
+        Parameter values at which an unknown operation can be run to find its shape.
+    """
+
+    def __init__(
+        self,
+        known: Mapping[Variable, Any],
+        arrays: Arrays | None = None,
+        theta: np.ndarray | None = None,
+    ) -> None:
+        self.known = dict(known)
+        self.arrays = arrays or Arrays()
+        self.theta = np.zeros(0) if theta is None else theta
+        self.guards: list[Guard] = []
+
+    def __call__(self, root: Variable) -> Any:
+        stack = [root]
+        while stack:
+            x = stack[-1]
+            if x in self.known and not isinstance(self.known[x], Variable):
+                stack.pop()
+            elif x in self.known:
+                self.known[x] = self(self.known[x])
+            elif isinstance(x, Constant | SharedVariable):
+                value = x.data if isinstance(x, Constant) else x.get_value(borrow=True)
+                self.known[x] = np.asarray(value) if np.isscalar(value) else value
+            elif x.owner is None:
+                raise Untraceable(f"needs {x}, which has no value")
+            elif missing := [i for i in _needs(x.owner) if not self._ready(i)]:
+                stack += missing
+            else:
+                values = self._apply(x.owner, [self.known[i] for i in _needs(x.owner)])
+                for output, value in zip(x.owner.outputs, values, strict=True):
+                    self.known[output] = np.asarray(value) if np.isscalar(value) else value
+        return self.known[root]
+
+    def _ready(self, x: Variable) -> bool:
+        return x in self.known and not isinstance(self.known[x], Variable)
+
+    def summands(self, x: Variable) -> Iterator[Traced]:
+        """Arrays whose elements add up to the sum of ``x``. A sum over rows is not formed."""
+        node = x.owner
+        op = getattr(node, "op", None)
+        name, scalar_op = type(op).__name__, getattr(op, "scalar_op", None)
+        single = all(x.type.broadcastable)
+        if node is None or self._ready(x):
+            yield self(x)
+        elif name in _UNCHANGED | {"Reshape"} or isinstance(op, DimShuffle | CheckAndRaise):
+            if isinstance(op, CheckAndRaise):
+                self._guard(node)
+            yield from self.summands(node.inputs[0])
+        elif isinstance(op, CAReduce) and isinstance(scalar_op, ps.Add) and single:
+            yield from self.summands(node.inputs[0])
+        elif name == "Dot" and single:
+            a, b = (self(i).reshape((-1,)) for i in node.inputs)
+            yield self.arrays.map(multiply, a, b)
+        elif single and name == "Subtensor" and all(node.inputs[0].type.broadcastable):
+            yield from self.summands(node.inputs[0])
+        elif single and isinstance(op, Elemwise):
+            yield from self._scalar_summands(node)
+        else:
+            yield self(x)
+
+    def _scalar_summands(self, node: Apply) -> Iterator[Traced]:
+        op = node.op.scalar_op
+        if isinstance(op, ps.Add | ps.Sub | ps.Neg | ps.Identity):
+            signs = {ps.Sub: (1, -1), ps.Neg: (-1,)}.get(type(op), (1,) * len(node.inputs))
+            for sign, x in zip(signs, node.inputs, strict=True):
+                yield from (self._map(np.multiply, part, sign) for part in self.summands(x))
+            return
+        if isinstance(op, ps.Mul | ps.TrueDiv):
+            parts = [list(self.summands(x)) for x in node.inputs]
+            varying = [i for i, each in enumerate(parts) if any(map(has_effects, each))]
+            if len(varying) == 1 and (isinstance(op, ps.Mul) or varying == [0]):
+                (i,) = varying
+                for part in parts[i]:
+                    args = [
+                        part if j == i else self(x).reshape(()) for j, x in enumerate(node.inputs)
+                    ]
+                    yield self._elemwise(op, args, "float64")
+                return
+        yield self(node.outputs[0])
+
+    def _map(self, function: Callable[..., Any], *args: Any) -> Traced:
+        if all(map(is_data, args)):
+            return np.asarray(function(*args))
+        return self.arrays.map(
+            function, *(a if isinstance(a, Rows) else np.asarray(a) for a in args)
+        )
+
+    def _guard(self, node: Apply) -> None:
+        pending = list(node.inputs[1:])
+        while pending:
+            x = pending.pop()
+            name = type(getattr(x.owner, "op", None)).__name__
+            if name in ("All", "MakeVector", "ScalarFromTensor", "DimShuffle"):
+                pending += x.owner.inputs
+            else:
+                self.guards.append(Guard(self(x), node.op.msg))
+
+    def _apply(self, node: Apply, args: list[Any]) -> list[Any]:
+        op, name = node.op, type(node.op).__name__
+        if isinstance(op, CheckAndRaise):
+            self._guard(node)
+            return args
+        if name in _UNCHANGED:
+            return args[:1]
+        if name in ("Shape", "Shape_i"):
+            return [np.array(args[0].shape if name == "Shape" else args[0].shape[op.i], np.int64)]
+        if isinstance(op, Elemwise | ps.ScalarOp) and len(node.outputs) == 1:
+            return [self._elemwise(getattr(op, "scalar_op", op), args, node.outputs[0].dtype)]
+        if name == "AllocEmpty":
+            return [np.zeros([int(n) for n in args], op.dtype)]
+        if name == "AdvancedSubtensor":
+            _check_indices(node, args)
+        if isinstance(op, OpFromGraph):
+            return self._inner(node, args)
+        if all(map(is_data, args)):
+            return perform(node, args)
+        try:
+            return self._symbolic(node, args)
+        except Untraceable:
+            if any(map(has_effects, args)):
+                raise
+            return self._opaque(node, args)
+
+    def _elemwise(self, op: Any, args: list[Any], dtype: str) -> Traced:
+        if all(map(is_data, args)):
+            if isinstance(op, ps.Cast | ps.Identity | ps.Second):
+                return np.broadcast_arrays(*args)[-1].astype(dtype, copy=False)
+            if np.dtype(dtype).kind == "f" and not isinstance(op, ps.Switch):
+                args = [a.astype(float, copy=False) for a in args]
+            with np.errstate(all="ignore"):
+                return np.asarray(numpy_function(op)(*args)).astype(dtype, copy=False)
+        if isinstance(op, ps.Switch) and is_data(args[0]) and _reach_differs(*args[1:]):
+            shape = np.broadcast_shapes(*(a.shape for a in args))
+            both = self.arrays.join([self.arrays.broadcast(a, shape) for a in args[1:]])
+            return self.arrays.take(both, indices(shape) + np.where(args[0], 0, math.prod(shape)))
+        return self.arrays.map(lambda *each: from_scalar(op, each), *args)
+
+    def _inner(self, node: Apply, args: list[Any]) -> list[Any]:
+        """An op that wraps a graph. Those with a stable form of their own are not opened."""
+        op, name, arrays = node.op, type(node.op).__name__, self.arrays
+        if not all(map(is_data, args)):
+            if name == "LogAddExp":
+                return [arrays.map(_logsumexp, *args)]
+            if name in ("XLogY", "XLog1PY"):
+                f = log if name == "XLogY" else log1p
+                return [arrays.map(lambda x, y: switch(apply("eq", x, 0), 0, x * f(y)), *args)]
+            if name in ("LogSumExp", "Softmax", "LogSoftmax"):
+                (x,) = args
+                axes = range(x.ndim) if op.axis is None else [a % x.ndim for a in np.ravel(op.axis)]
+                norm = linalg.reduce(arrays, _logsumexp, x, axes)
+                if name == "LogSumExp":
+                    return [norm]
+                norm = norm.reshape([1 if a in axes else n for a, n in enumerate(x.shape)])
+                return [
+                    arrays.map(lambda a, b: exp(a - b) if name == "Softmax" else a - b, x, norm)
+                ]
+        inner = Tracer(dict(zip(op.inner_inputs, args, strict=True)), arrays, self.theta)
+        inner.guards = self.guards
+        return [inner(output) for output in op.inner_outputs]
+
+    def _symbolic(self, node: Apply, args: list[Any]) -> list[Any]:
+        arrays, x = self.arrays, args[0]
+        op = node.op.core_op if isinstance(node.op, Blockwise) else node.op
+        name = type(op).__name__
+        if name in ("Dot", "StructuredDot", "BatchedDot"):
+            return [_dot(arrays, *args)]
+        if name == "Cholesky" and op.lower:
+            return [linalg.cholesky(arrays, x)]
+        if name == "SolveTriangular" and op.b_ndim == 1 and not op.unit_diagonal:
+            return [linalg.solve_triangular(arrays, x, args[1], op.lower)]
+        if op is not node.op:
+            raise Untraceable(f"passes them through {op}, which pgmm cannot follow")
+        if isinstance(op, DimShuffle):
+            shape = [1 if axis == "x" else x.shape[axis] for axis in op.new_order]
+            long = [axis for axis in op.new_order if axis != "x" and x.shape[axis] > 1]
+            if long != sorted(long):
+                x = arrays.take(x, indices(x.shape).transpose([*op.shuffle, *op.drop]))
+            return [x.reshape(shape)]
+        if isinstance(op, CAReduce):
+            if isinstance(op.scalar_op, ps.Add):
+                return [linalg.total(arrays, x, op.axis)]
+            pair = lambda a, b: from_scalar(op.scalar_op, [a, b])  # noqa: E731
+            return [linalg.reduce(arrays, lambda *each: functools.reduce(pair, each), x, op.axis)]
+        if name == "Reshape":
+            return [x.reshape([int(n) for n in args[1]])]
+        if name == "Alloc":
+            return [arrays.broadcast(x, tuple(int(n) for n in args[1:]))]
+        if name == "MakeVector":
+            return [arrays.join(args)]
+        if name == "Join":
+            starts = np.cumsum([0, *(a.size for a in args)])
+            ids = [indices(a.shape, start) for a, start in zip(args, starts, strict=False)]
+            return [arrays.take(arrays.join(args), np.concatenate(ids, op.axis))]
+        if name in _MOVES and all(map(is_data, args[1:])):
+            moved = perform(node, [indices(x.shape), *args[1:]])
+            return [arrays.take(x, np.asarray(ids, np.intp)) for ids in moved]
+        if name in ("IncSubtensor", "AdvancedIncSubtensor") and all(map(is_data, args[2:])):
+            return [self._scatter(op, *args)]
+        if name == "CumOp" and op.mode == "add" and not has_effects(x):
+            with np.errstate(over="ignore"):  # the bounds of expressions saturate by design
+                return [np.cumsum(arrays.small(x), axis=op.axis)]
+        if name == "CumOp":
+            raise Untraceable("accumulates them, so that each reaches the rows of the next")
+        raise Untraceable(f"passes them through {op}, which pgmm cannot follow")
+
+    def _scatter(self, op: Any, x: Traced, y: Traced, *index: Any) -> Traced:
+        key = tuple(unflatten_index_variables([_plain(i) for i in index], op.idx_list))
+        ids = indices(x.shape)
+        targets = np.asarray(ids[key])
+        y = self.arrays.broadcast(y, targets.shape)
+        if op.set_instead_of_inc:
+            ids[key] = indices(targets.shape, x.size)
+            return self.arrays.take(self.arrays.join([x, y]), ids)
+        if is_data(y):
+            sums = np.bincount(targets.ravel(), np.ravel(y), x.size)  # type: ignore[arg-type]
+            return self.arrays.map(add, x, sums.reshape(x.shape))
+        return self.arrays.map(add, x, self.arrays.segment_sum(y, targets.ravel(), x.shape))
+
+    def _opaque(self, node: Apply, args: list[Any]) -> list[Any]:
+        """Any other operation on the parameters alone is run as it is, element by element."""
+        args = [a if is_data(a) else self.arrays.small(a) for a in args]
+        flat = [e for a in args if not is_data(a) for e in a.flat]
+        outputs = perform(node, [a if is_data(a) else evaluate(a, self.theta) for a in args])
+        return [
+            objects([foreign(_Element(node, args, k, i), flat) for i in range(y.size)], y.shape)
+            for k, y in enumerate(map(np.asarray, outputs))
+        ]
+
+
+class _Element:
+    """One element of an op's output, as a function of the elements of its inputs."""
+
+    def __init__(self, node: Apply, args: list[Any], output: int, element: int) -> None:
+        self.node, self.args, self.output, self.element = node, args, output, element
+
+    def __repr__(self) -> str:
+        return f"{self.node.op}[{self.output}][{self.element}]"
+
+    def __call__(self, *values: Any) -> np.ndarray:
+        return np.vectorize(self._one, otypes=[float])(*values)
+
+    def _one(self, *values: float) -> float:
+        rest = iter(values)
+        args = [
+            a if is_data(a) else np.fromiter(rest, float, a.size).reshape(a.shape)
+            for a in self.args
+        ]
+        return np.ravel(perform(self.node, args)[self.output])[self.element]
+
+
+def perform(node: Apply, args: list[Any]) -> list[Any]:
+    """Run one operation with NumPy, without compiling anything."""
+    op = node.op
+    if isinstance(op, Blockwise):
+        core = op.core_op.make_node(*(x[(0,) * op.batch_ndim(node)].type() for x in node.inputs))
+        one = lambda *each: _single(perform(core, list(each)))  # noqa: E731
+        result = np.vectorize(one, signature=op.signature)(*args)
+        return list(result) if isinstance(result, tuple) else [result]
+    outputs: list[list[Any]] = [[None] for _ in node.outputs]
+    values = [
+        _plain(a) if isinstance(x.type, ps.ScalarType) else a
+        for a, x in zip(args, node.inputs, strict=True)
+    ]
+    op.perform(node, values, outputs)
+    return [output[0] for output in outputs]
+
+
+def _single(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _plain(x: Any) -> Any:
+    return x[()] if isinstance(x, np.ndarray) and x.ndim == 0 else x
+
+
+def _needs(node: Apply) -> list[Variable]:
+    return node.inputs[:1] if isinstance(node.op, CheckAndRaise) else node.inputs
+
+
+def _logsumexp(*terms: Expr) -> Expr:
+    return functools.reduce(lambda a, b: apply("logaddexp", a, b), terms)
+
+
+def _dot(arrays: Arrays, a: Any, b: Any) -> Traced:
+    shape = (*a.shape[:-1], *b.shape[1:]) if max(a.ndim, b.ndim) <= 2 else None
+    a = a.reshape((1, -1)) if a.ndim == 1 else a
+    b = b.reshape((-1, 1)) if b.ndim == 1 else b
+    result = linalg.matmul(arrays, a, b)
+    return result if shape is None else result.reshape(shape)
+
+
+def _reach_differs(a: Traced, b: Traced) -> bool:
+    """Whether two branches hold different effects, so that a row sees only those of its own."""
+    if not (isinstance(a, Rows) and isinstance(b, Rows)):
+        return False
+    first, second = (
+        {c for piece in x.pieces for c in columns(piece) if c.kind == "effect"} for x in (a, b)
+    )
+    return bool(first and second) and first != second
+
+
+def _check_indices(node: Apply, args: list[Any]) -> None:
+    """Compiled PyTensor reads past the end of an array without a word."""
+    if not all(map(is_data, args[1:])):
+        return
+    key = unflatten_index_variables(args[1:], node.op.idx_list)
+    if any(isinstance(i, np.ndarray) and i.dtype == bool for i in key):
+        return
+    for size, index in zip(args[0].shape, key, strict=False):
+        if isinstance(index, slice) or not index.size:
+            continue
+        low, high = index.min(), index.max()
+        # pandas codes a missing label as -1, which NumPy reads as the last cluster.
+        wraps = low == -1 and high == size - 1 and has_effects(args[0])
+        if high >= size or low < -size or wraps:
+            source = next(x for x, a in zip(node.inputs, args, strict=True) if a is index)
+            raise BadIndex(node.inputs[0], source, high if high >= size else low, size)
+
+
+class BadIndex(Exception):
+    """The indexed variable, the index variable, the bad value and the length of the axis."""
