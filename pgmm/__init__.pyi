@@ -1,4 +1,5 @@
 from . import models as models
+from . import plots as plots
 from . import quadrature as quadrature
 from .inference.fit import Fit as Fit
 from .inference.fit import fit as fit

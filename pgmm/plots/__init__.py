@@ -1,0 +1,5 @@
+"""Figures, each an ArviZ ``PlotCollection``. ``__init__.pyi`` lists them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
