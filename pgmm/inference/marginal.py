@@ -9,8 +9,10 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pgmm.inference import sampled
 from pgmm.inference.methods import exact_integral, resolve
 from pgmm.integrators.base import Integral, Method, Truth, check_count
+from pgmm.integrators.sampler import Sampler
 from pgmm.results.estimate import Estimate
 from pgmm.structure.arrays import Traced
 from pgmm.structure.checks import explain_infinite
@@ -49,6 +51,8 @@ def log_marginal(
     """
     structure = read(model, effects)
     method, theta = resolve(method, structure, "log_marginal"), encode(structure, at)
+    if isinstance(method, Sampler):
+        return sampled.at_parameters(structure, method, theta, random_seed, progressbar).estimate()
     integral = method.bind(structure)
     integral.refine(theta)
     return estimate(method, integral, theta)
@@ -107,13 +111,33 @@ def conditional(
     check_count("chains", chains)
     structure = read(model, effects)
     method, theta = resolve(method, structure, "conditional"), encode(structure, at)
+    variables = effect_variables(structure)
+    if isinstance(method, Sampler):
+        run = sampled.at_parameters(
+            structure, method, theta, random_seed, progressbar, draws, chains
+        )
+        tree = conditional_tree(structure, method, theta, run.moments(variables), run.effects)
+        tree["sample_stats"] = run.tree["sample_stats"]
+        tree["posterior"].attrs |= run.tree["posterior"].attrs
+        return tree
     integral = method.bind(structure)
     integral.refine(theta)
-    belief, variables = integral.belief(theta), effect_variables(structure)
+    belief = integral.belief(theta)
     moments = {name: belief.moments(structure, x, theta) for name, x in variables.items()}
     thetas = np.broadcast_to(theta, (chains * draws, len(theta)))
     _, drawn = integral.sample(thetas, np.random.default_rng(random_seed))
-    posterior = structure.values(theta, drawn.reshape(chains, draws, -1), variables)
+    return conditional_tree(structure, method, theta, moments, drawn.reshape(chains, draws, -1))
+
+
+def conditional_tree(
+    structure: Structure,
+    method: Method,
+    theta: np.ndarray,
+    moments: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    drawn: np.ndarray,
+) -> xr.DataTree:
+    """Means and variances by name, and effects (chain, draw, effect), with their labels."""
+    posterior = structure.values(theta, drawn, effect_variables(structure))
     dataset = structure.labels.dataset
     groups = {
         "mean": dataset({name: mean for name, (mean, _) in moments.items()}),

@@ -20,6 +20,8 @@ from pgmm.integrators.joint.tree import build_tree, check_counts
 SAMPLE_SIZES = (64, 256, 1024, 4096, 16384)
 # Each sample is four times the last, so the error left is a third to a half of the last move.
 TOL = 0.03
+GOOD_K = 0.7
+REPLICATES = 32
 Values = Mapping[str, ArrayLike]
 
 
@@ -28,15 +30,18 @@ class Approximation:
     """Independent normals on the unconstrained scale, and draws from them.
 
     ``elbo`` bounds the log evidence, or log p(y | fixed). A ``pareto_k`` above 0.7 says that the
-    best mean field is far from the posterior, which is no failure to converge.
+    best mean field is far from the posterior, which is no failure to converge. Otherwise ``gap``
+    is how far the bound lies below the truth, by importance sampling.
     """
 
     tree: xr.DataTree
+    unconstrained: dict[str, np.ndarray]  # the draws, each (chain, draw, ...)
     mean: dict[str, np.ndarray]
     sd: dict[str, np.ndarray]
     elbo: float
     elbo_mcse: float
     pareto_k: float
+    gap: float
     converged: bool
     messages: tuple[str, ...]
     compile_seconds: float
@@ -74,7 +79,7 @@ def sample(
     with Progress(disable=not progressbar, transient=True) as progress:
         task = progress.add_task("ADVI", total=None)
         frame, messages = _converge(density, mean, sd, rng, lambda: progress.advance(task))
-        log_ratios = np.array([_log_ratios(density, frame, rng) for _ in range(32)])
+        log_ratios = np.array([_log_ratios(density, frame, rng) for _ in range(REPLICATES)])
     if not np.isfinite(log_ratios).all():
         raise ValueError(
             "The model's log density is not finite at some of ADVI's draws, so there is no ELBO. "
@@ -82,16 +87,19 @@ def sample(
         )
     elbo, mcse = float(log_ratios.mean()), float(stats.sem(log_ratios.mean(axis=1)))
     pareto_k = _pareto_k(log_ratios.ravel())
+    gap = special.logsumexp(log_ratios - elbo, b=1 / log_ratios.size)
     x = rng.normal(frame.mean, frame.sd, (chains, draws, mean.size))
     attrs = {"elbo": elbo, "elbo_mcse": mcse, "pareto_k": pareto_k, "converged": int(not messages)}
     tree = build_tree(model, density.natural(x), {"logp": density.logp(x)}, attrs)
     return Approximation(
         tree=tree,
+        unconstrained=density.split(x),
         mean=density.split(frame.mean),
         sd=density.split(frame.sd),
         elbo=elbo,
         elbo_mcse=mcse,
         pareto_k=pareto_k,
+        gap=float(gap) if pareto_k <= GOOD_K else np.nan,
         converged=not messages,
         messages=messages,
         compile_seconds=compiled - began,
@@ -147,10 +155,15 @@ def _converge(
     )
 
 
+def hypercube(size: int, rng: np.random.Generator) -> np.ndarray:
+    """An antithetic Latin hypercube of standard normals (draw, size). Means over it are unbiased."""
+    z = special.ndtri(stats.qmc.LatinHypercube(size, rng=rng).random(128))
+    return np.concatenate([z, -z])
+
+
 def _log_ratios(density: Density, frame: Frame, rng: np.random.Generator) -> np.ndarray:
-    """``log p - log q`` at a fresh Latin hypercube, whose mean is unbiased for the ELBO."""
-    z = special.ndtri(stats.qmc.LatinHypercube(frame.mean.size, rng=rng).random(128))
-    z = np.concatenate([z, -z])
+    """``log p - log q`` at a fresh `hypercube`."""
+    z = hypercube(frame.mean.size, rng)
     log_q = -(z**2 + np.log(2 * np.pi)).sum(axis=1) / 2 - np.log(frame.sd).sum()
     return density.logp(frame.mean + frame.sd * z) - log_q
 

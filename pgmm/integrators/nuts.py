@@ -1,0 +1,47 @@
+"""The No-U-Turn sampler (Hoffman and Gelman, 2014) on the joint model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pgmm.integrators.base import check_count
+from pgmm.integrators.sampler import Sampler
+
+MIN_BRIDGE_DRAWS = 16
+
+
+@dataclass(frozen=True, repr=False)
+class NUTS(Sampler):
+    """Draws of the effects by nutpie, and integrals from those draws by bridge sampling.
+
+    Parameters
+    ----------
+    tune
+        Warm-up steps of each chain.
+    target_accept
+        Left out it is 0.9, and a run with divergences is repeated once at 0.99.
+    bridge_draws
+        Draws in each of four chains for ``log_marginal``, whose Monte Carlo error falls with the
+        square root of it. Verbs that return draws have their own ``draws=``.
+
+    Examples
+    --------
+    >>> NUTS(target_accept=0.95)
+    NUTS(target_accept=0.95)
+    """
+
+    refuses = {"fit": "AGHQ()"}  # noqa: RUF012
+
+    tune: int = 500
+    target_accept: float | None = None
+    bridge_draws: int = 1000
+
+    def __post_init__(self) -> None:
+        check_count("tune", self.tune)
+        check_count("bridge_draws", self.bridge_draws)
+        if self.bridge_draws < MIN_BRIDGE_DRAWS:
+            raise ValueError(
+                f"bridge_draws must be at least {MIN_BRIDGE_DRAWS}, not {self.bridge_draws}."
+            )
+        if self.target_accept is not None and not 0 < self.target_accept < 1:
+            raise ValueError(f"target_accept must lie between 0 and 1, not {self.target_accept}.")
