@@ -117,10 +117,15 @@ def foreign(op: Any, args: Sequence[Expr]) -> Expr:
 
 
 def numpy_function(op: Any) -> Callable[..., Any]:
-    if not isinstance(op, ps.ScalarOp):
-        return op
+    return _ufunc(op) if isinstance(op, ps.ScalarOp) else op
+
+
+@cache
+def _ufunc(op: Any) -> Callable[..., Any]:
     name, inputs, _ = getattr(op, "nfunc_spec", None) or (None, None, None)
-    if inputs == op.nin:
+    if isinstance(op, ps.Add | ps.Mul):
+        return lambda *args: reduce(np.add if isinstance(op, ps.Add) else np.multiply, args)
+    if name and inputs == op.nin:
         return resolve_name(name if "." in name else f"numpy.{name}")
     return np.vectorize(op.impl, otypes=[float])
 

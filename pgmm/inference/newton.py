@@ -27,6 +27,7 @@ class Summit:
     hessian: np.ndarray
     exact: bool
     converged: bool
+    last: Expansion
 
     def covariance(self) -> np.ndarray:
         """The inverse information, in ``theta``."""
@@ -53,15 +54,17 @@ def maximise(
     directions: np.ndarray | None = None,
     tolerance: float = CONVERGED,
     iterations: int = MAX_ITERATIONS,
+    known: Expansion | None = None,
 ) -> Summit:
     """Climb from ``start`` within the span of ``directions``, which are orthonormal columns.
 
     ``bounded`` marks the transformed coordinates. The objective flattens out toward the edge of
     their support, where a long step would get lost, so their steps are limited. A Hessian that is
     not exact is used for as long as it makes good progress, and updated by BFGS from then on.
+    ``known`` is the objective at the start, if that is at hand.
     """
     span = np.eye(len(start)) if directions is None else directions
-    theta, here = start, objective(start, True)
+    theta, here = start, known or objective(start, True)
     slope, matrix = span.T @ here.gradient, np.eye(span.shape[1])
     last_step, last_decrement, stride = np.zeros(len(start)), np.inf, 1.0
     secant = converged = renewed = False
@@ -107,7 +110,7 @@ def maximise(
     exact = here.exact and here.hessian is not None
     if exact:
         matrix = -span.T @ here.hessian @ span
-    return Summit(theta, here.value, span, slope, -matrix, exact, converged)
+    return Summit(theta, here.value, span, slope, -matrix, exact, converged, here)
 
 
 def _is_finite(x: Expansion) -> bool:

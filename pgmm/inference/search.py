@@ -33,12 +33,15 @@ def search(
     """
     bounded = ~integral.structure.plain
     summit = maximise(integral.expand, start, bounded, directions, max(_ROUGH, tolerance), 15)
-    integral.refine(summit.theta)
+    known = None if integral.refine(summit.theta) else summit.last
     for _ in range(_ROUNDS):
         # A few steps at a time, so that a coarse rule cannot lead the search far astray.
         iterations = 2 if integral.strained else 25
         before = summit.theta
-        summit = maximise(integral.expand, before, bounded, directions, tolerance, iterations)
+        summit = maximise(
+            integral.expand, before, bounded, directions, tolerance, iterations, known
+        )
+        known = None
         if not integral.refine(summit.theta) and (summit.converged or summit.theta is before):
             return summit
         if integral.strained and running_away(integral, summit).size:

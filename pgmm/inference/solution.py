@@ -9,13 +9,15 @@ import numpy as np
 
 from pgmm.inference.limits import Limit, find_maximum
 from pgmm.inference.methods import applies, exact_integral
-from pgmm.inference.newton import Summit
+from pgmm.inference.newton import Summit, maximise
+from pgmm.inference.search import free_directions
 from pgmm.inference.verdict import SEVERITY, Natural, Verdict, judge
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method
 from pgmm.structure.checks import explain_infinite
 from pgmm.structure.structure import Structure
 
+_PILOT_ROWS = 20_000
 MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
 
 
@@ -52,7 +54,24 @@ class Solution:
 
 def solve(structure: Structure, method: Method, start: np.ndarray | None = None) -> Solution:
     """Maximise the method's likelihood, and say what kind of maximum it is."""
-    return _solve(method, method.bind(structure), start)
+    return _solve(
+        method, method.bind(structure), _pilot(structure, method) if start is None else start
+    )
+
+
+def _pilot(structure: Structure, method: Method) -> np.ndarray:
+    """A start from a sample of the clusters, which saves most passes over a large data set."""
+    rows = sum(term.size for term in structure.terms)
+    step = min(rows // _PILOT_ROWS, structure.clusters.count // 100, 31)
+    if step < 4:
+        return structure.start
+    unit = np.eye(len(structure.start))
+    directions = free_directions(len(unit), list(unit[list(structure.aliased)]))
+    integral = method.bind(structure.thinned(step))
+    summit = maximise(integral.expand, structure.start, ~structure.plain, directions, 0.1, 12)
+    # The sample may lack what pins a parameter down, such as a rare level.
+    known = summit.converged and (summit.covariance().diagonal() < 1)
+    return np.where(known, summit.theta, structure.start)
 
 
 def _solve(method: Method, integral: Integral, start: np.ndarray | None) -> Solution:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral as Whole
 from typing import ClassVar, Literal
@@ -123,8 +123,4 @@ class Integral(ABC):
 
     def truth(self, theta: np.ndarray) -> Truth | None:
         """The exact values, if the method knows them itself. Otherwise quadrature is asked."""
-        return None
-
-    def pilot(self) -> Callable[[np.ndarray, bool], Expansion] | None:
-        """A much cheaper objective whose maximum is a good start, if there is one."""
         return None

@@ -9,11 +9,15 @@ from functools import cached_property
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.structure.roles import Roles, distribution
+from pgmm.structure.templates import Templates
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,21 @@ class Standard:
 
 
 class Graphs:
-    """Graphs over the value variables, which hold PyMC's unconstrained values."""
+    """Graphs over the value variables, which hold PyMC's unconstrained values.
+
+    ``data`` is what the model's containers held when it was read.
+    """
 
     def __init__(self, model: pm.Model, roles: Roles) -> None:
         self.model, self.roles = model, roles
         self._dims = any(hasattr(x.type, "dims") for x in model.named_vars.values())
+        self._templates = Templates(model)
+        roots = [*model.named_vars.values(), *model.rvs_to_values.values()]
+        self.data = {
+            x: x.get_value(borrow=True)
+            for x in ancestors(roots)
+            if isinstance(x, SharedVariable) and not isinstance(x.type, RandomType)
+        }
 
     def value(self, rv: Variable) -> Variable:
         return self.model.rvs_to_values[rv]
@@ -52,7 +66,10 @@ class Graphs:
         return list(rewrite_graph(tensors, include=("lower_xtensor",), clone=True))
 
     def _logp(self, variables: Sequence[Variable]) -> list[Variable]:
-        return self.plain(self.model.logp(list(variables), sum=False)) if variables else []
+        def derive() -> list[Variable]:
+            return self.plain(self.model.logp(list(variables), sum=False)) if variables else []
+
+        return self._templates.get(("logp", *(x.name for x in variables)), derive)
 
     @cached_property
     def likelihood(self) -> list[Variable]:
@@ -73,19 +90,25 @@ class Graphs:
         """PyMC's initial point, by random variable."""
         model = self.model
         free = [rv for rv in model.free_RVs if rv not in self.roles.bystanders]
-        graphs = make_initial_point_expression(
-            free_rvs=free,
-            rvs_to_transforms=model.rvs_to_transforms,
-            initval_strategies=model.rvs_to_initial_values,
-            return_transformed=True,
-        )
-        return dict(zip(free, self.plain(graphs), strict=True))
+
+        def derive() -> list[Variable]:
+            graphs = make_initial_point_expression(
+                free_rvs=free,
+                rvs_to_transforms=model.rvs_to_transforms,
+                initval_strategies=model.rvs_to_initial_values,
+                return_transformed=True,
+            )
+            return self.plain(graphs)
+
+        return dict(zip(free, self._templates.get("start", derive), strict=True))
 
     @cached_property
     def named(self) -> dict[str, Variable]:
         """The parameters, the effects and the Deterministics, on their natural scale."""
         variables = [*self.roles.parameters, *self.roles.effects, *self.model.deterministics]
-        return dict(zip((x.name for x in variables), self.over_values(variables), strict=True))
+        names = [x.name for x in variables]
+        graphs = self._templates.get(("named", *names), lambda: self.over_values(variables))
+        return dict(zip(names, graphs, strict=True))
 
     @cached_property
     def forward(self) -> dict[Variable, tuple[Variable, Variable]]:
@@ -99,16 +122,20 @@ class Graphs:
 
     @cached_property
     def standard(self) -> dict[Variable, Standard]:
-        forms = {}
-        for rv in self.roles.effects:
-            z = self.value(rv).type()
+        return {rv: self._standard(rv) for rv in self.roles.effects}
+
+    def _standard(self, rv: Variable) -> Standard:
+        value = self.value(rv)
+
+        def derive() -> list[Variable]:
+            z = value.type()
             parts = None if self.model.rvs_to_transforms[rv] else _standardise(rv, z)
-            if parts:
-                forms[rv] = Standard(z, *self.over_values(parts))
-            else:
-                prior = self.effect_priors[self.roles.effects.index(rv)]
-                forms[rv] = Standard(self.value(rv), self.value(rv), prior, pt.zeros(()))
-        return forms
+            return [z, *self.over_values(parts)] if parts else []
+
+        if parts := self._templates.get(("standard", rv.name), derive):
+            return Standard(*parts)
+        prior = self.effect_priors[self.roles.effects.index(rv)]
+        return Standard(value, value, prior, pt.zeros(()))
 
 
 def _standardise(rv: Variable, z: Variable) -> list[Variable] | None:

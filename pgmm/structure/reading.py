@@ -42,7 +42,7 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
 
     The keys of ``data`` are ``pm.Data`` containers, or the value variables of observed variables.
     """
-    roles, model, data = graphs.roles, graphs.model, dict(data or {})
+    roles, model, data = graphs.roles, graphs.model, graphs.data | dict(data or {})
     with _explained(graphs, "The initial point"):
         numbers = Tracer(data)
         start = {rv: np.asarray(numbers(graph), float) for rv, graph in graphs.start.items()}

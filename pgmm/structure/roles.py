@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
+from pymc.distributions.transforms import Ordered
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
@@ -173,7 +174,8 @@ class _Graph:
     def guess(
         self, free: list[Variable], scalings: dict[Variable, tuple[Variable, Variable]]
     ) -> list[Variable]:
-        arrays = [rv for rv in free if rv.ndim]
+        transforms = self.model.rvs_to_transforms
+        arrays = [rv for rv in free if rv.ndim and not isinstance(transforms[rv], Ordered)]
         spread = [rv for rv in arrays if self.has_spread(rv)]
         scaled = [rv for rv in scalings if self.is_positive(scalings[rv][1])]
         # An array that feeds the spread of another, as log-sds do, is a parameter.

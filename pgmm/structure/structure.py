@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import mul, truediv
 from typing import Any
@@ -91,6 +91,26 @@ class Structure:
         if term.effects:
             return self.clusters.of[term.effects[0]]
         return np.full(term.size, 0 if term.role == "check" else self.clusters.count)
+
+    def thinned(self, step: int) -> Structure:
+        """Every ``step``-th cluster. It has the same ``theta``, but its effects have no names."""
+        kept = self.clusters.of % step == 0
+        renumbered = np.cumsum(kept) - 1
+        terms = []
+        for term in self.terms:
+            rows = (
+                np.flatnonzero(kept[term.effects[0]])
+                if term.effects
+                else np.arange(0, term.size, step)
+            )
+            part = term.select(rows)
+            terms += [replace(part, effects=tuple(renumbered[e] for e in part.effects))] * bool(
+                rows.size
+            )
+        shapes = {name: (int(kept[at].sum()),) for name, at in self.effects.slices.items()}
+        return replace(
+            self, terms=tuple(terms), effects=Vector(shapes), origin=self.origin[kept], memo={}
+        )
 
     @cached_property
     def cluster_labels(self) -> tuple[str, np.ndarray]:

@@ -1,0 +1,97 @@
+"""Graphs that PyMC derived for one model, kept for others that differ only in their data.
+
+Deriving a log density takes PyMC longer than a small fit takes.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import toposort
+
+_KEPT = 64
+_LARGEST_CONSTANT = 256  # elements; more is data, which no cache should hold
+
+type Template = tuple[list[Variable], list[Variable]]
+_templates: OrderedDict[Hashable, dict[Hashable, Template]] = OrderedDict()
+
+
+class _Unique(Exception):
+    """The model holds something that cannot be compared with another model's."""
+
+
+class Templates:
+    """The kept graphs that fit one model."""
+
+    def __init__(self, model: pm.Model) -> None:
+        self._inputs: list[Variable] = []
+        self._own: dict[Hashable, Template] | None
+        try:
+            key = self._signature(model)
+            self._own = _templates[key] = _templates.pop(key, {})
+        except (_Unique, TypeError):
+            self._own = None
+        if len(_templates) > _KEPT:
+            _templates.popitem(last=False)
+
+    def get(self, name: Hashable, derive: Callable[[], list[Variable]]) -> list[Variable]:
+        if self._own is None:
+            return derive()
+        if name in self._own:
+            inputs, outputs = self._own[name]
+            return _copy(outputs, inputs, self._inputs)
+        outputs, blanks = derive(), [x.type() for x in self._inputs]
+        self._own[name] = blanks, _copy(outputs, self._inputs, blanks)
+        return outputs
+
+    def _signature(self, model: pm.Model) -> Hashable:
+        """Equal for two models only if their graphs are, whatever their containers hold."""
+        numbers: dict[Variable, int] = {}
+        parts: list[Hashable] = []
+
+        def number(x: Variable) -> int:
+            if x not in numbers:
+                numbers[x] = len(numbers)
+                parts.append(
+                    (x.type, x.name, _content(x.data) if isinstance(x, Constant) else None)
+                )
+                if x.owner is None and not isinstance(x, Constant):
+                    self._inputs.append(x)
+            return numbers[x]
+
+        roots = [*model.named_vars.values(), *model.rvs_to_values.values()]
+        for node in toposort(roots):
+            parts.append((node.op, *map(number, node.inputs), *map(number, node.outputs)))
+        for group in (roots, model.free_RVs, model.observed_RVs, model.potentials):
+            parts.append(tuple(map(number, group)))
+        for rv in model.basic_RVs:
+            transform = model.rvs_to_transforms[rv]
+            settings = tuple(vars(transform).items()) if transform else ()
+            parts.append((type(transform), settings, _content(model.rvs_to_initial_values.get(rv))))
+        return tuple(parts)
+
+
+def _content(value: Any) -> Hashable:
+    if value is None or isinstance(value, str | slice):
+        return value
+    if (
+        not isinstance(value, np.ndarray | np.generic | float | int)
+        or np.size(value) > _LARGEST_CONSTANT
+    ):
+        raise _Unique
+    return np.shape(value), np.asarray(value).dtype, np.asarray(value).tobytes()
+
+
+def _copy(outputs: Sequence[Variable], old: list[Variable], new: list[Variable]) -> list[Variable]:
+    copies = dict(zip(old, new, strict=True))
+    for node in toposort(outputs):
+        # The inputs keep their types, so the node needs none of the checks of a new one.
+        fresh = node.clone()
+        fresh.inputs = [copies.get(x, x) for x in node.inputs]
+        copies.update(zip(node.outputs, fresh.outputs, strict=True))
+    return [copies.get(x, x) for x in outputs]
