@@ -5,6 +5,8 @@ from .inference.fit import Fit as Fit
 from .inference.fit import fit as fit
 from .inference.marginal import conditional as conditional
 from .inference.marginal import log_marginal as log_marginal
+from .inference.posterior import log_evidence as log_evidence
+from .inference.posterior import posterior as posterior
 from .integrators.advi import ADVI as ADVI
 from .integrators.aghq import AGHQ as AGHQ
 from .integrators.classical import Quadrature as Quadrature
@@ -12,5 +14,7 @@ from .integrators.ghq import GHQ as GHQ
 from .integrators.gva import GVA as GVA
 from .integrators.laplace import Laplace as Laplace
 from .integrators.nuts import NUTS as NUTS
+from .integrators.quasi import MQL as MQL
+from .integrators.quasi import PQL as PQL
 from .results.estimate import Estimate as Estimate
 from .structure.errors import StructureError as StructureError

@@ -1,0 +1,108 @@
+"""The mode of the parameters' posterior, and the Gaussian there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmm.inference.newton import maximise, numerical_hessian, spectrum
+from pgmm.integrators.base import Expansion, Integral
+from pgmm.structure.checks import explain_infinite
+from pgmm.structure.structure import Structure
+
+TAIL = 3.0  # standard deviations from the mode at which the rules are checked too
+_FARTHEST = 2.0  # and no farther in a log sd, where a flat mode says little about the tails
+_ROUNDS = 10
+_WIDTHS = 10.0 ** np.arange(-9, 9)
+_DENSE = 100  # parameters up to which the prior's Hessian has its cross terms
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """A Gaussian in ``theta``, with the covariance ``root @ root.T``."""
+
+    mean: np.ndarray
+    root: np.ndarray
+
+
+def approximate(integral: Integral) -> Approximation:
+    """The Gaussian at the posterior's mode. The rules are left good there and in the tails."""
+    structure = integral.structure
+    theta, bounded = structure.start, ~structure.plain
+    if not np.isfinite(structure.log_prior(theta)):
+        raise ValueError(
+            "The prior has no density at the model's initial point. Give the parameters an "
+            "initval= that it allows."
+        )
+
+    def objective(theta: np.ndarray, hessian: bool) -> Expansion:
+        found, prior = integral.expand(theta, hessian), expand_prior(structure, theta)
+        matrix = None if found.hessian is None else found.hessian + prior.hessian
+        # The mode only places a proposal, so Louis's Hessian is as good as exact.
+        return Expansion(found.value + prior.value, found.gradient + prior.gradient, matrix, True)
+
+    for _ in range(_ROUNDS):
+        summit = maximise(objective, theta, bounded, tolerance=1e-3, iterations=20)
+        if not np.isfinite(summit.value):
+            explain_infinite(structure, summit.theta)
+            raise ValueError("The likelihood is not finite at the model's initial point.")
+        settled, theta = summit.converged or summit.theta is theta, summit.theta
+        if not integral.refine(theta) and settled:
+            break
+    root = _root(integral, theta, summit.hessian)
+    for j in np.flatnonzero(bounded):
+        sd = np.linalg.norm(root[j])
+        step = root @ root[j] / sd * min(TAIL, _FARTHEST / sd)
+        integral.refine(theta - step)
+        integral.refine(theta + step)
+    integral.values(theta[None])  # so that the warm start is the mode's
+    return Approximation(theta, root)
+
+
+def _root(integral: Integral, theta: np.ndarray, guide: np.ndarray) -> np.ndarray:
+    structure = integral.structure
+    likelihood = integral.expand(theta).hessian
+    if likelihood is None:
+        likelihood = numerical_hessian(integral.expand, theta, np.eye(len(theta)), guide)
+    # A coefficient's prior is measured across the posterior's width, which smooths over a kink.
+    fine, total = _widths(structure, theta), guide
+    for _ in range(5):
+        widths = np.where(structure.plain, (abs(total.diagonal()) + 1e-30) ** -0.5, fine)
+        before, total = total, likelihood + expand_prior(structure, theta, widths).hessian
+        if np.allclose(total.diagonal(), before.diagonal(), rtol=0.2, atol=0):
+            break
+    values, vectors = spectrum(-total)
+    return vectors / np.sqrt(np.maximum(abs(values), 1e-14))
+
+
+def expand_prior(
+    structure: Structure, theta: np.ndarray, widths: np.ndarray | None = None
+) -> Expansion:
+    """By central differences. Those that leave the prior's support count as zero."""
+    widths, d = _widths(structure, theta) if widths is None else widths, len(theta)
+    rows, columns = np.triu_indices(d if d <= _DENSE else 0, 1)
+    single = np.diag(widths)
+    steps = np.vstack([np.zeros(d), single, single[rows] + single[columns]])
+    with np.errstate(all="ignore"):
+        up, down = structure.log_prior(theta + np.array([steps, -steps]))
+        bends = up[1:] + down[1:] - 2 * up[0]
+        matrix = np.diag(bends[:d])
+        matrix[rows, columns] = (bends[d:] - bends[rows] - bends[columns]) / 2
+        matrix[columns, rows] = matrix[rows, columns]
+        slopes = (up - down)[1 : d + 1] / (2 * widths), matrix / widths / widths[:, None]
+    gradient, hessian = (np.nan_to_num(x, posinf=0, neginf=0) for x in slopes)
+    return Expansion(float(up[0]), gradient, hessian)
+
+
+def _widths(structure: Structure, theta: np.ndarray) -> np.ndarray:
+    """Steps of about a hundredth of the prior's own scale, which follows each covariate's unit."""
+    widths = np.full(len(theta), 1e-3)
+    steps = _WIDTHS[:, None, None] * np.eye(len(theta))[structure.plain]
+    if steps.size:
+        with np.errstate(all="ignore"):
+            up, down = structure.log_prior(theta + np.array([steps, -steps]))
+            here = structure.log_prior(theta)
+            bent = ~(abs(up + down - 2 * here) < 1e-5 * (1 + 1e-4 * abs(here)))
+        widths[structure.plain] = _WIDTHS[bent.argmax(axis=0)]
+    return widths

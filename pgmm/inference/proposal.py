@@ -1,0 +1,146 @@
+"""A proposal for the parameters that learns skewness, heavy tails and funnels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import optimize, special
+from scipy.linalg import solve_triangular
+
+_FREEDOM = 4  # of the Student t that guards the tails
+_REACH = 6.0  # standard deviations beyond which a coordinate stops bending the later ones
+_RIDGE = 0.5  # the precision of each coefficient's prior, in effective draws
+_STEPS = 40
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A triangular map of nearly Gaussian noise.
+
+    ``theta[order] = mean + root @ z``. Each coordinate of ``z`` is its noise, raised to one power
+    on the left and another on the right, with a location and a log scale that depend on the
+    coordinates before it. The first ``leaders``, such as log sds, have a nonlinear say.
+
+    Attributes
+    ----------
+    coefficients
+        (feature, coordinate): the locations', the log scales', then the two log powers.
+    """
+
+    order: np.ndarray
+    mean: np.ndarray
+    root: np.ndarray
+    leaders: int
+    coefficients: np.ndarray
+
+    @classmethod
+    def gaussian(cls, mean: np.ndarray, root: np.ndarray, leading: np.ndarray) -> Proposal:
+        """The map of a Gaussian with the covariance ``root @ root.T``."""
+        order, leaders = np.argsort(~leading, kind="stable"), int(leading.sum())
+        upper = np.linalg.qr(root[order].T, mode="r")
+        coefficients = np.zeros((len(mean) + 3 * leaders + 4, len(mean)))
+        return cls(order, mean[order], upper.T * np.sign(upper.diagonal()), leaders, coefficients)
+
+    def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray:
+        """(size, parameter). The share ``guard`` of the noise is Student's t."""
+        noise = rng.standard_normal((size, len(self.mean)))
+        heavy = rng.random(size) < guard
+        noise[heavy] /= np.sqrt(rng.chisquare(_FREEDOM, (heavy.sum(), 1)) / _FREEDOM)
+        locations, scales, powers = self._split(self.coefficients)
+        power = np.exp(np.where(noise < 0, *powers))
+        shaped = np.sign(noise) * np.expm1(power * np.log1p(abs(noise))) / power
+        z, k = np.zeros_like(noise), self.leaders
+        for j in range(k + 1):  # the leaders one by one, then all the others, which are linear
+            at = slice(j, j + 1 if j < k else None)
+            of_location, of_scale = self._features(z)
+            free = of_location @ locations[:, at] + np.exp(of_scale @ scales[:, at]) * shaped[:, at]
+            links = np.eye(free.shape[1]) - locations[: len(self.mean)][at, at]
+            z[:, at] = free @ np.linalg.inv(links)
+        return (self.mean + z @ self.root.T)[:, np.argsort(self.order)]
+
+    def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray:
+        z, d = self._whiten(thetas), len(self.mean)
+        noise, volume, *_ = self._invert(self.coefficients, z, *self._features(z))
+        square, half = (noise**2).sum(axis=1), _FREEDOM / 2
+        student = special.gammaln(half + d / 2) - special.gammaln(half) - d / 2 * np.log(half)
+        student = student - (half + d / 2) * np.log1p(square / _FREEDOM)
+        mixed = np.logaddexp(np.log1p(-guard) - square / 2, np.log(guard) + student)
+        return mixed - d / 2 * np.log(2 * np.pi) - volume - np.log(self.root.diagonal()).sum()
+
+    def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Proposal:
+        """The map closest to a weighted sample that came from the density ``log_source``.
+
+        It minimises the Kullback-Leibler divergence between the ``weights`` and those that the
+        map would have as a target. Unlike moments, that has no noise where the map can be exact.
+        """
+        z = self._whiten(thetas)
+        of_location, of_scale = self._features(z)
+        free, ridge = self._free(), _RIDGE * (weights @ weights)
+
+        def fill(x: np.ndarray) -> np.ndarray:
+            coefficients = np.zeros(free.shape)
+            coefficients[free] = x
+            return coefficients
+
+        def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
+            noise, volume, r, scale, power, logs = self._invert(fill(x), z, of_location, of_scale)
+            log_ratios = -(noise**2).sum(axis=1) / 2 - volume - log_source
+            top = log_ratios.max()
+            own = np.exp(log_ratios - top)
+            value = top + np.log(own.sum()) - weights @ log_ratios + ridge * (x @ x) / 2
+            pull = (own / own.sum() - weights)[:, None]
+            by_logs = pull * (1 - power - abs(noise) * (1 + abs(noise)))
+            by_size = by_logs / (1 + power * abs(r))
+            by_power = by_size * abs(r) - (by_logs + pull * power) * logs
+            gradient = [
+                -of_location.T @ (by_size * np.sign(r) / scale),
+                -of_scale.T @ (by_size * abs(r) + pull),
+                (by_power * (r < 0)).sum(axis=0),
+                (by_power * (r >= 0)).sum(axis=0),
+            ]
+            return value, np.vstack(gradient)[free] + ridge * x
+
+        # A power below 1/2 would all but cut a tail off, on the word of a few draws.
+        lowest = np.full(free.shape, -np.inf)
+        lowest[-2:] = -np.log(2)
+        with np.errstate(all="ignore"):
+            found = optimize.minimize(
+                loss,
+                self.coefficients[free],
+                jac=True,
+                method="L-BFGS-B",
+                bounds=optimize.Bounds(lowest[free]),
+                options={"maxfun": _STEPS, "ftol": 1e-6, "gtol": 2e-3},
+            )
+        return replace(self, coefficients=fill(found.x)) if np.isfinite(found.fun) else self
+
+    def _whiten(self, thetas: np.ndarray) -> np.ndarray:
+        return solve_triangular(self.root, (thetas[:, self.order] - self.mean).T, lower=True).T
+
+    def _features(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        near = _REACH * np.tanh(z[:, : self.leaders] / _REACH)
+        ones, bend = np.ones((len(z), 1)), np.sqrt(1 + near**2) - 1
+        return np.hstack([z, ones, bend]), np.hstack([ones, near, bend])
+
+    def _free(self) -> np.ndarray:
+        """The coefficients that keep the map triangular."""
+        d, leaders = len(self.mean), np.arange(self.leaders)
+        source = np.r_[np.arange(d), -1, leaders, -1, leaders, leaders, -1, -1]
+        return source[:, None] < np.arange(d)
+
+    def _split(self, coefficients: np.ndarray) -> list[np.ndarray]:
+        return np.split(coefficients, [len(self.mean) + 1 + self.leaders, -2])
+
+    def _invert(
+        self, coefficients: np.ndarray, z: np.ndarray, of_location: np.ndarray, of_scale: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        """The noise behind ``z``, the map's log Jacobian there, and the steps between them."""
+        locations, scales, powers = self._split(coefficients)
+        log_scale = of_scale @ scales
+        scale = np.exp(log_scale)
+        shaped = (z - of_location @ locations) / scale
+        power = np.where(shaped < 0, *np.exp(powers))
+        logs = np.log1p(power * abs(shaped)) / power
+        volume = (log_scale + (power - 1) * logs).sum(axis=1)
+        return np.sign(shaped) * np.expm1(logs), volume, shaped, scale, power, logs
