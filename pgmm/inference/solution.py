@@ -10,14 +10,17 @@ import numpy as np
 from pgmm.inference.limits import Limit, find_maximum
 from pgmm.inference.methods import applies, exact_integral
 from pgmm.inference.newton import Summit, maximise
+from pgmm.inference.quasi import fixed_point
 from pgmm.inference.search import free_directions
-from pgmm.inference.verdict import SEVERITY, Natural, Verdict, judge
+from pgmm.inference.verdict import SEVERITY, Natural, Status, Verdict, judge
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.quasi import Quasi
 from pgmm.structure.checks import explain_infinite
 from pgmm.structure.structure import Structure
 
 _PILOT_ROWS = 20_000
+_QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact
 MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
 
 
@@ -54,6 +57,8 @@ class Solution:
 
 def solve(structure: Structure, method: Method, start: np.ndarray | None = None) -> Solution:
     """Maximise the method's likelihood, and say what kind of maximum it is."""
+    if isinstance(method, Quasi):
+        return _judged(method, *fixed_point(structure, method, start))
     return _solve(
         method, method.bind(structure), _pilot(structure, method) if start is None else start
     )
@@ -75,8 +80,11 @@ def _pilot(structure: Structure, method: Method) -> np.ndarray:
 
 
 def _solve(method: Method, integral: Integral, start: np.ndarray | None) -> Solution:
+    return _judged(method, integral, *find_maximum(integral, start))
+
+
+def _judged(method: Method, integral: Integral, summit: Summit, limits: list[Limit]) -> Solution:
     structure = integral.structure
-    summit, limits = find_maximum(integral, start)
     if not np.isfinite(summit.value):
         explain_infinite(structure, summit.theta)
     natural = Natural(structure)
@@ -93,37 +101,41 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     is_exact = isinstance(method, AGHQ) and method.nodes is None
     if is_exact or not applies(AGHQ(), structure) or not np.isfinite(solution.summit.value):
         return solution, solution.integral
-    exact = exact_integral(solution.integral)
-    exact.refine(theta)
-    gradient = exact.expand(theta, False).gradient
-    if (
-        solution.verdict.status == "converged"
-        and gradient @ solution.covariance @ gradient < (MATTERS / 2) ** 2
-    ):
+    exact = exact_integral(solution.integral, theta)
+    own, other, se = solution.verdict, *_exact_verdict(solution, exact)
+    if other.status in ("diverged", "unidentified") and _is_worse(other.status, own.status):
+        lost = ~np.isfinite(other.values)
+        values = np.where(lost, other.values, own.values)
+        jacobian = np.where(lost[:, None], np.nan, own.jacobian)
+        messages = (f"The maximum of {method!r} is an artefact of its error.", *other.messages)
+        return replace(solution, verdict=Verdict(values, jacobian, other.status, messages)), exact
+    with np.errstate(invalid="ignore", divide="ignore"):
+        shifts = np.nan_to_num(np.abs(other.values - own.values) / se, nan=0, posinf=0)
+    if shifts.max(initial=0) < MATTERS:
         return solution, exact
+    i = int(shifts.argmax())
+    text = (
+        f"Under the exact likelihood the estimates would move by up to {shifts[i]:.2g} standard "
+        f"errors ({solution.natural.name(i)!r}, from {own.values[i]:.4g} to "
+        f"{other.values[i]:.4g}). Use AGHQ()."
+    )
+    return replace(solution, verdict=replace(own, messages=(*own.messages, text))), exact
+
+
+def _is_worse(status: Status, than: Status) -> bool:
+    return SEVERITY.index(status) > SEVERITY.index(than)
+
+
+def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.ndarray]:
+    """The exact likelihood's verdict and standard errors, by the least work that settles them."""
+    theta, verdict, covariance = solution.theta, solution.verdict, solution.covariance
+    exact.refine(theta)
+    if verdict.status == "converged":
+        gradient = exact.expand(theta, False).gradient
+        step = covariance @ gradient
+        is_sharp = max(np.abs(step).max(initial=0), covariance.max(initial=0) ** 0.5) < _QUADRATIC
+        if is_sharp or step @ gradient < (MATTERS / 2) ** 2:
+            return replace(verdict, values=solution.natural(theta + step)), solution.se
     is_interior = all(limit.kind == "aliased" for limit in solution.limits)
-    best = _solve(AGHQ(), exact_integral(solution.integral), theta if is_interior else None)
-    verdict, other = solution.verdict, best.verdict
-    status, messages = verdict.status, list(verdict.messages)
-    values, jacobian = verdict.values, verdict.jacobian
-    if other.status in ("diverged", "unidentified") and SEVERITY.index(
-        other.status
-    ) > SEVERITY.index(status):
-        status, lost = other.status, ~np.isfinite(other.values)
-        values, jacobian = (
-            np.where(lost, other.values, values),
-            np.where(lost[:, None], np.nan, jacobian),
-        )
-        messages += [f"The maximum of {method!r} is an artefact of its error.", *other.messages]
-    else:
-        with np.errstate(invalid="ignore", divide="ignore"):
-            se = np.where(np.isnan(best.se), solution.se, best.se)
-            shifts = np.nan_to_num(np.abs(other.values - values) / se, nan=0, posinf=0)
-        if shifts.max(initial=0) >= MATTERS:
-            i = int(shifts.argmax())
-            messages.append(
-                f"Under the exact likelihood the estimates would move by up to {shifts[i]:.2g} standard "
-                f"errors ({solution.natural.name(i)!r}, from {values[i]:.4g} to {other.values[i]:.4g}). "
-                "Use AGHQ()."
-            )
-    return replace(solution, verdict=Verdict(values, jacobian, status, tuple(messages))), exact
+    best = _solve(AGHQ(), AGHQ().bind(solution.structure), theta if is_interior else None)
+    return best.verdict, np.where(np.isnan(best.se), solution.se, best.se)

@@ -19,6 +19,7 @@ from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4
 MAX_RULE = 1000  # nodes along one axis
+_SAME = 5e-3  # a change in a parameter, or in a cluster's value, that leaves the errors as they are
 _STRAINED = 1000  # nodes along one axis; a Bernoulli model needs them from an sd of about 100
 
 
@@ -89,15 +90,23 @@ class Controlled(RuleIntegral):
         super().__init__(structure)
         self.budget = allowance(tol, structure.clusters.count)
         self.plan = Plan(ladder(self.kernel.form.dimension), np.zeros(len(self.packs.cluster), int))
-        self._last: tuple[np.ndarray, Climb, np.ndarray] | None = None
+        self._checked: tuple[np.ndarray, Climb, np.ndarray] | None = None
+
+    def _is_checked(self, theta: np.ndarray) -> bool:
+        """Whether every cluster's integrand is all but the one whose error was last measured."""
+        if self._checked is None:
+            return False
+        before, found, _ = self._checked
+        if np.abs(theta - before).max(initial=0) > _SAME:
+            return False
+        return bool(np.abs(self.values(theta[None]) - found.values).max() < _SAME)
 
     def refine(self, theta: np.ndarray) -> bool:
-        inputs, rules, before = (
-            self.structure.inputs(theta[None]),
-            self.plan.rules,
-            self.plan.levels,
-        )
-        frames, lowest, missed = self.frames(inputs), before, np.zeros(self.packs.count)
+        if self._is_checked(theta):
+            return False
+        inputs, before = self.structure.inputs(theta[None]), self.plan.levels
+        frames, rules = self.frames(inputs), self.plan.rules
+        lowest, missed = before, np.zeros(self.packs.count)
         if not is_concave(self.structure, theta):
             frames, needed, missed = survey(self.kernel, inputs, frames, rules)
             self.warm = np.where(np.isfinite(frames), frames, self.warm)
@@ -107,18 +116,22 @@ class Controlled(RuleIntegral):
             return self.kernel.integrate(inputs, frames, plan)[0][0]
 
         found = climb(evaluate, rules, self.packs, 0.8 * self.budget, lowest)
-        self._last = theta.copy(), found, missed
-        self.plan = Plan(rules, np.maximum(found.levels, lowest))
+        self._checked, self.known = (
+            (theta.copy(), found, missed),
+            (theta[None].copy(), found.values[None]),
+        )
+        self.plan = Plan(rules, found.levels)
         self.strained = self.plan.most ** (1 / self.kernel.form.dimension) > _STRAINED or (
             found.doubt.sum() > self.budget
         )
         return bool((self.plan.levels != before).any())
 
     def truth(self, theta: np.ndarray) -> Truth:
-        if self._last is None or not np.array_equal(self._last[0], theta):
-            self.refine(theta)
-        assert self._last is not None
-        _, found, missed = self._last
+        self.refine(theta)
+        assert self._checked is not None
+        _, found, missed = self._checked
+        with np.errstate(invalid="ignore"):
+            exact = self.values(theta[None])[0] + np.nan_to_num(found.finest - found.values)
         doubt, messages = found.doubt + missed, []
         if doubt.sum() > self.budget:
             dim, labels = self.structure.cluster_labels
@@ -127,4 +140,4 @@ class Controlled(RuleIntegral):
                 f"The integrand of {dim} {labels[doubt.argmax()]} {cause} for the finest rule, so "
                 f"the log marginal likelihood is uncertain by about {doubt.sum():.2g}. Check it with NUTS()."
             )
-        return Truth(found.finest, float(doubt.sum()), tuple(messages))
+        return Truth(exact, float(doubt.sum()), tuple(messages))

@@ -81,4 +81,5 @@ class Windowed(OnNodes):
         reach = np.exp(high).reshape(2, -1, self.packs.count).transpose(0, 2, 1)
         changed = np.abs(reach / self._reach - 1).max() > _SETTLED
         self._lay(reach)
+        self.known = None
         return bool(changed)

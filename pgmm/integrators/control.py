@@ -87,11 +87,12 @@ def climb(
     size = np.abs(packs.constants) + np.abs(np.nan_to_num(finest - packs.constants, neginf=0))
     allowed = np.bincount(owner, budget / packs.count + 2e-15 * size)
     doubt = np.zeros(packs.count)
+    forced = lowest > levels  # a rule is needed that is too near the top to be checked
     while True:
         with np.errstate(invalid="ignore"):
             gaps = np.nan_to_num(np.maximum(abs(values - middle), abs(values - finest)), posinf=1e9)
             last_gaps = np.nan_to_num(abs(middle - finest), posinf=1e9)
-        poor = (np.bincount(owner, gaps) > allowed) & (levels < top - 1)
+        poor = ((np.bincount(owner, gaps) > allowed) | forced) & (levels < top - 1)
         at_top = poor & (levels == top - 2)
         if at_top.any():
             doubt = np.where(at_top[owner], last_gaps, doubt)

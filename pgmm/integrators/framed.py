@@ -34,6 +34,7 @@ class Framed(Integral):
         if structure.origin.any():
             centres[0, structure.clusters.of, structure.clusters.slot] = structure.origin
         self.warm = self.kernel.frames(centres)
+        self.known: tuple[np.ndarray, np.ndarray] | None = None  # a theta and its values
 
     def search(self, inputs: np.ndarray) -> np.ndarray:
         """The frames for a batch of inputs."""
@@ -59,11 +60,14 @@ class Framed(Integral):
             yield self.structure.inputs(thetas[start : start + step])
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
+        if self.known is not None and np.array_equal(thetas, self.known[0]):
+            return self.known[1]
         return np.vstack([self.integrate(x, self.frames(x)) for x in self.batches(thetas)])
 
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         inputs = self.structure.inputs
         found, exact = self.derive(inputs(theta[None]), hessian)
+        self.known = theta[None].copy(), found.values
         with np.errstate(invalid="ignore", over="ignore"):
             gradient = self.kernel.gradient(found.scores)[0]
             slope, matrix = inputs.pull_back(theta, gradient, found.hessian if hessian else None)

@@ -71,6 +71,7 @@ class Variational(Framed):
                 lambda plan: evaluate(plan)[0], self.plan.rules, self.packs, budget, before
             )  # noqa: B023
             self.plan = Plan(self.plan.rules, np.maximum(before, found.levels))
+            self.known = theta[None].copy(), found.values[None]
             if (self.plan.levels == before).all():
                 return bool((before != first).any())
 
