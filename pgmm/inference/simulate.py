@@ -1,0 +1,181 @@
+"""New effects and responses from the user's own model, by NumPy and with nothing compiled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors, walk
+from pytensor.tensor.random.type import RandomType
+
+from pgmm.structure.errors import StructureError
+from pgmm.structure.roles import distribution, quote
+from pgmm.structure.structure import Structure
+from pgmm.structure.trace import Tracer
+
+MAX_REPEATED = 20_000_000  # rows that frequency weights may stand for
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """One simulated data set.
+
+    Attributes
+    ----------
+    data
+        For ``reading.bind(structure.graphs, data)``.
+    responses
+        By the observed variables' names.
+    flat
+        The true effects, as `Structure` lays them out.
+    """
+
+    structure: Structure
+    theta: np.ndarray
+    flat: np.ndarray
+    responses: dict[str, np.ndarray]
+    data: dict[Variable, np.ndarray]
+
+    @cached_property
+    def effects(self) -> dict[str, np.ndarray]:
+        """The true effects on the user's scale, as in ``structure.user_effects``."""
+        return self.structure.values(self.theta, self.flat, self.structure.user_effects)
+
+
+class Simulator:
+    """Built once for a structure, and called for each replicate.
+
+    Parameters
+    ----------
+    refit
+        Whether the replicates will be fitted. A row with a frequency weight is then drawn that
+        many times, as rows of their own. Otherwise each row has one response.
+    """
+
+    def __init__(self, structure: Structure, refit: bool = True) -> None:
+        self.structure, self.data = structure, dict(structure.data)
+        graphs, model = structure.graphs, structure.model
+        formula = getattr(model, "formula", None)
+        potentials = [x for x in structure.roles.likelihood if x not in model.observed_RVs]
+        sources = {rv.name: (rv, graphs.value(rv)) for rv in model.observed_RVs}
+        if formula and "weights" in formula.containers and len(potentials) == 1:
+            sources[potentials[0].name] = formula.response, model[formula.containers["observed"]]
+            self.data |= _repeated(structure, formula.containers) if refit else {}
+        elif potentials:
+            raise StructureError(
+                f"{quote(potentials)} is a Potential, which cannot be simulated from. Declare the "
+                "response as an observed variable."
+            )
+        read = set(ancestors(graphs.likelihood))
+        self._effects = {rv: self._effect(rv) for rv in graphs.roles.effects}
+        self._responses = {
+            name: (graphs.plain([self._given_values(rv)])[0], _holder(value, read))
+            for name, (rv, value) in sources.items()
+        }
+        for name, (graph, holder) in self._responses.items():
+            if refit and holder in walk([graph], _values_read):
+                raise StructureError(
+                    f"The distribution of {name!r} is computed from its own response, "
+                    f"{holder.name!r}. Give that part, such as the trials, a pm.Data of its own."
+                )
+        drawn = [*self._effects.values(), *(graph for graph, _ in self._responses.values())]
+        self._streams = [
+            x for x in ancestors(drawn) if isinstance(x.type, RandomType) and x.owner is None
+        ]
+
+    def __call__(
+        self, theta: np.ndarray, rng: np.random.Generator, effects: np.ndarray | None = None
+    ) -> Replicate:
+        """A replicate at ``theta``, with new effects or with the flat ``effects`` held."""
+        tracer, flat = self._start(theta, rng, effects)
+        responses, data = {}, dict(self.data)
+        for name, (graph, holder) in self._responses.items():
+            responses[name] = _draw(tracer, name, graph)
+            data[holder] = tracer.known[holder] = responses[name]
+        return Replicate(self.structure, theta, flat, responses, data)
+
+    def effects(self, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """New flat effects alone."""
+        return self._start(theta, rng, None)[1]
+
+    def _start(
+        self, theta: np.ndarray, rng: np.random.Generator, effects: np.ndarray | None
+    ) -> tuple[Tracer, np.ndarray]:
+        structure = self.structure
+        tracer = numbers(structure, theta, self.data)
+        # Each operation copies its generator, so a shared one would give them the same numbers.
+        seeds = rng.integers(2**63, size=len(self._streams))
+        tracer.known.update(zip(self._streams, map(np.random.default_rng, seeds), strict=True))
+        flat = np.empty(structure.effects.size) if effects is None else np.asarray(effects, float)
+        for rv, graph in self._effects.items():
+            form, at = structure.graphs.standard[rv], structure.effects.slices[rv.name]
+            if effects is None:
+                flat[at] = _draw(tracer, rv.name, graph).ravel()
+            tracer.known[structure.graphs.value(rv)] = form.value
+            tracer.known[form.variable] = flat[at].reshape(structure.effects.shapes[rv.name])
+        return tracer, flat
+
+    def _given_values(self, rv: Variable) -> Variable:
+        """A draw of ``rv`` given the values of its parents."""
+        inputs = self.structure.model.replace_rvs_by_values(rv.owner.inputs)
+        return rv.owner.op.make_node(*inputs).outputs[rv.index]
+
+    def _effect(self, rv: Variable) -> Variable:
+        """A draw of the effect's part of the flat vector."""
+        graphs, shape = self.structure.graphs, self.structure.effects.shapes[rv.name]
+        name, arguments = distribution(rv)
+        if graphs.standard[rv].variable is graphs.value(rv):
+            draw, transform = self._given_values(rv), graphs.model.rvs_to_transforms[rv]
+            free = transform.forward(draw, *draw.owner.inputs) if transform else draw
+            return graphs.plain([free])[0]
+        if name == "t":
+            return pm.StudentT.dist(graphs.over_values(arguments[:1])[0], sigma=1, shape=shape)
+        return pm.Normal.dist(shape=shape)
+
+
+def numbers(structure: Structure, theta: np.ndarray, data: dict[Variable, Any]) -> Tracer:
+    """A tracer in which the parameters are numbers."""
+    raw = structure.parameters.split(structure.inputs.basis @ theta)
+    return Tracer(
+        data | {structure.graphs.value(rv): raw[rv.name] for rv in structure.roles.parameters}
+    )
+
+
+def _draw(tracer: Tracer, name: str, graph: Variable) -> np.ndarray:
+    try:
+        return np.asarray(tracer(graph))
+    except NotImplementedError as error:
+        raise StructureError(
+            f"{name!r} cannot be simulated from: its distribution has only a density. Give a "
+            "pm.CustomDist the argument random= or dist=."
+        ) from error
+
+
+def _holder(value: Variable, read: set[Variable]) -> Variable:
+    """The variable from which the likelihood reads a response. Its graph holds copies of casts."""
+    while value not in read and value.owner:
+        value = value.owner.inputs[0]
+    return value
+
+
+def _values_read(x: Variable) -> list[Variable]:
+    is_size = type(getattr(x.owner, "op", None)).__name__ in ("Shape", "Shape_i")
+    return [] if is_size or x.owner is None else x.owner.inputs
+
+
+def _repeated(structure: Structure, names: dict[str, str]) -> dict[Variable, np.ndarray]:
+    """A formula's data with each row as often as its weight says."""
+    tracer, model = Tracer(structure.data), structure.model
+    weights = tracer(model[names["weights"]])
+    if (weights % 1).any() or weights.sum() > MAX_REPEATED:
+        raise StructureError(
+            "Weights are frequencies, so data can be simulated and fitted again only if they are "
+            f"whole numbers, with a sum of at most {MAX_REPEATED:,}."
+        )
+    rows = np.repeat(np.arange(len(weights)), weights.astype(int))
+    data = {model[name]: tracer(model[name])[rows] for name in names.values()}
+    return data | {model[names["weights"]]: np.ones(len(rows))}
