@@ -9,10 +9,8 @@ from functools import cached_property
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from pgmm.algebra.functions import HALF_LOG_2PI
@@ -44,11 +42,10 @@ class Graphs:
         self.model, self.roles = model, roles
         self._dims = any(hasattr(x.type, "dims") for x in model.named_vars.values())
         self._templates = Templates(model)
-        roots = [*model.named_vars.values(), *model.rvs_to_values.values()]
         self.data = {
             x: x.get_value(borrow=True)
-            for x in ancestors(roots)
-            if isinstance(x, SharedVariable) and not isinstance(x.type, RandomType)
+            for x in self._templates.shared
+            if not isinstance(x.type, RandomType)
         }
 
     def value(self, rv: Variable) -> Variable:

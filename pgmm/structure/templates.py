@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import graph_inputs, toposort
 
 _KEPT = 64
 _LARGEST_CONSTANT = 256  # elements; more is data, which no cache should hold
@@ -29,7 +30,9 @@ class Templates:
     """The kept graphs that fit one model."""
 
     def __init__(self, model: pm.Model) -> None:
-        self._inputs: list[Variable] = []
+        self._roots = [*model.named_vars.values(), *model.rvs_to_values.values()]
+        self._inputs = [x for x in graph_inputs(self._roots) if not isinstance(x, Constant)]
+        self.shared = [x for x in self._inputs if isinstance(x, SharedVariable)]
         self._own: dict[Hashable, Template] | None
         try:
             key = self._signature(model)
@@ -40,13 +43,20 @@ class Templates:
             _templates.popitem(last=False)
 
     def get(self, name: Hashable, derive: Callable[[], list[Variable]]) -> list[Variable]:
-        if self._own is None:
-            return derive()
-        if name in self._own:
+        """The graphs that ``derive`` gives, over this model's own containers."""
+        if self._own is not None and name in self._own:
             inputs, outputs = self._own[name]
             return _copy(outputs, inputs, self._inputs)
-        outputs, blanks = derive(), [x.type() for x in self._inputs]
-        self._own[name] = blanks, _copy(outputs, self._inputs, blanks)
+        outputs = derive()
+        # PyMC may have cloned a container's variable. The clone has the same storage.
+        originals = {id(x.container): x for x in self.shared}
+        clones = [
+            x for x in graph_inputs(outputs) if id(getattr(x, "container", None)) in originals
+        ]
+        outputs = _copy(outputs, clones, [originals[id(x.container)] for x in clones])
+        if self._own is not None:
+            blanks = [x.type() for x in self._inputs]
+            self._own[name] = blanks, _copy(outputs, self._inputs, blanks)
         return outputs
 
     def _signature(self, model: pm.Model) -> Hashable:
@@ -60,14 +70,17 @@ class Templates:
                 parts.append(
                     (x.type, x.name, _content(x.data) if isinstance(x, Constant) else None)
                 )
-                if x.owner is None and not isinstance(x, Constant):
-                    self._inputs.append(x)
             return numbers[x]
 
-        roots = [*model.named_vars.values(), *model.rvs_to_values.values()]
-        for node in toposort(roots):
+        for node in toposort(self._roots):
             parts.append((node.op, *map(number, node.inputs), *map(number, node.outputs)))
-        for group in (roots, model.free_RVs, model.observed_RVs, model.potentials):
+        for group in (
+            self._roots,
+            self._inputs,
+            model.free_RVs,
+            model.observed_RVs,
+            model.potentials,
+        ):
             parts.append(tuple(map(number, group)))
         for rv in model.basic_RVs:
             transform = model.rvs_to_transforms[rv]
