@@ -57,11 +57,6 @@ class Formula:
 
     @property
     def containers(self) -> dict[str, str]:
-        """The names of the model's ``pm.Data`` by role, such as ``observed`` or ``weights``."""
-        return self._names
-
-    @property
-    def containers(self) -> dict[str, str]:
         """The names of the ``pm.Data`` that have a value for each row, by role."""
         return dict(self._names)
 

@@ -58,7 +58,8 @@ def distribution(rv: Variable) -> tuple[str | None, list[Variable]]:
     op = rv.owner.op
     if hasattr(op, "core_op") and hasattr(op, "extra_dims"):  # from pymc.dims
         return getattr(op.core_op, "name", None), rv.owner.inputs[1 + len(op.extra_dims) :]
-    arguments = op.dist_params(rv.owner) if hasattr(op, "dist_params") else rv.owner.inputs
+    is_described = hasattr(op, "dist_params") and op.signature  # pm.Truncated's op is not
+    arguments = op.dist_params(rv.owner) if is_described else rv.owner.inputs
     return getattr(op, "name", None), list(arguments)
 
 

@@ -1,0 +1,195 @@
+"""Penalised and marginal quasi-likelihood (Breslow and Clayton, 1993)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import ClassVar
+
+import numpy as np
+
+from pgmm.algebra.calculus import derivative, is_affine, substitute
+from pgmm.algebra.expression import BIG, Expr, symbol, variable
+from pgmm.algebra.functions import log
+from pgmm.integrators.base import Expansion, Integral, Method
+from pgmm.integrators.belief import Belief
+from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.moments import ETA, Response, responses
+from pgmm.structure.arrays import Column, Rows, evaluate
+from pgmm.structure.errors import StructureError
+from pgmm.structure.inputs import Inputs
+from pgmm.structure.structure import Structure
+from pgmm.structure.terms import Term, TermBuilder
+
+MAX_ROUNDS = 200
+_SETTLED = 1e-11  # the weighted sum of the squared changes in the linear predictor
+_STEP = 1.0  # the longest change in a row's predictor in one round, unless the link is linear
+_STANDARD_NORMAL = -0.5 * symbol("effect", 0) ** 2
+
+
+@dataclass(frozen=True, repr=False)
+class Quasi(Method):
+    """A weighted linear mixed model on the working response ``eta + (y - mean) / mean'``."""
+
+    at_modes: ClassVar[bool]
+    refuses: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("log_marginal", "posterior", "log_evidence", "marginalize"),
+        "AGHQ() or Laplace(), which have a likelihood",
+    )
+
+    def check(self, structure: Structure) -> None:
+        try:
+            for term in structure.terms:
+                if term.role == "prior" and term.density is not _STANDARD_NORMAL:
+                    raise StructureError(f"{term.source!r} is not normal")
+                if term.role == "check" and term.effects:
+                    raise StructureError(f"the mean of {term.source!r} can leave its range")
+            responses(structure)
+            Laplace().check(structure)
+        except StructureError as error:
+            raise StructureError(
+                f"{self!r} needs an exponential-family response and normal effects, but {error}. "
+                "Use AGHQ() or Laplace()."
+            ) from None
+
+    def bind(self, structure: Structure) -> Integral:
+        self.check(structure)
+        return Linearised(structure, self)
+
+
+@dataclass(frozen=True, repr=False)
+class PQL(Quasi):
+    """Penalised quasi-likelihood: the model is linearised at the current effects.
+
+    It has no likelihood, so a fit is scored by the exact one at its estimates. The dispersion
+    stays at 1 where the family fixes it. On small binary clusters the sds come out too small.
+    """
+
+    at_modes = True
+
+
+@dataclass(frozen=True, repr=False)
+class MQL(Quasi):
+    """Marginal quasi-likelihood: like `PQL`, but linearised where the effects are at their mean.
+
+    Its coefficients are close to the population-averaged ones, and not to the model's own.
+    """
+
+    at_modes = False
+
+
+class Linearised(Integral):
+    """The working model, which Laplace's method solves exactly. `refine` linearises afresh."""
+
+    working: Integral
+    predictors: list[np.ndarray]  # where each response is linearised
+
+    def __init__(self, structure: Structure, method: Quasi) -> None:
+        super().__init__(structure)
+        self.method, self.responses = method, responses(structure)
+
+    def begin(self, theta: np.ndarray, guide: Integral) -> None:
+        """Linearise at ``theta``, and for PQL at the effects that ``guide`` finds there."""
+        self._linearise(self._targets(theta, guide))
+
+    def advance(self, theta: np.ndarray) -> bool:
+        """Linearise where the working model now points, and return whether that has moved."""
+        change, moved = 0.0, []
+        targets = self._targets(theta, self.working)
+        for response, old, new in zip(self.responses, self.predictors, targets, strict=True):
+            weight = _frozen(response.weight * _precision(response), _column(old, 0))
+            change += np.sum(self._rows(weight, response, theta) * (new - old) ** 2)
+            limit = np.inf if is_affine(response.mean, "eta") else _STEP
+            moved.append(old + np.clip(new - old, -limit, limit))
+        if change > _SETTLED:
+            self._linearise(moved)
+        return change > _SETTLED
+
+    def refine(self, theta: np.ndarray) -> bool:
+        if fresh := not hasattr(self, "working"):
+            self.begin(theta, Laplace().bind(self.structure))
+        for rounds in range(MAX_ROUNDS):
+            if not self.advance(theta):
+                return fresh or rounds > 0
+        raise ValueError(f"{self.method!r} does not settle at these parameters. Use Laplace().")
+
+    def values(self, thetas: np.ndarray) -> np.ndarray:
+        raise self._no_likelihood()
+
+    def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        raise self._no_likelihood()
+
+    def scores(self, theta: np.ndarray) -> np.ndarray:
+        return self.working.scores(theta)
+
+    def belief(self, theta: np.ndarray) -> Belief:
+        return self.working.belief(theta)
+
+    def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        values, effects = self.working.sample(thetas, rng)
+        return np.full_like(values, np.nan), effects
+
+    def _no_likelihood(self) -> ValueError:
+        return ValueError(f"{self.method!r} has no likelihood to follow. Use AGHQ() or Laplace().")
+
+    def _rows(
+        self, x: Expr, response: Response, theta: np.ndarray, effects: np.ndarray | None = None
+    ) -> np.ndarray:
+        return self.structure.evaluate(Rows((response.size,), (x,)), theta, effects)
+
+    def _targets(self, theta: np.ndarray, guide: Integral) -> list[np.ndarray]:
+        effects = guide.belief(theta).mean if self.method.at_modes else self.structure.origin
+        return [self._rows(r.predictor, r, theta, effects) for r in self.responses]
+
+    def _linearise(self, predictors: list[np.ndarray]) -> None:
+        structure, builder = self.structure, TermBuilder(self.structure.plain)
+        for response, eta in zip(self.responses, predictors, strict=True):
+            density = _working_density(response, eta)
+            builder.add(response.name, "likelihood", density, response.size, None)
+        basis = structure.inputs.basis
+        terms, expressions, coordinates = builder.finish(basis)
+        priors: list[Term] = [term for term in structure.terms if term.role == "prior"]
+        inputs = Inputs(basis, expressions, coordinates, len(builder.scalars))
+        model = replace(structure, terms=(*terms, *priors), inputs=inputs, memo={})
+        self.predictors, self.working = predictors, Laplace().bind(model)
+
+
+def _precision(response: Response) -> Expr:
+    """One over the variance of the working response."""
+    return derivative(response.mean, ETA) ** 2 / response.variance
+
+
+def _working_density(response: Response, eta: np.ndarray) -> Expr:
+    """The normal log density of the working response, expanded about ``eta``.
+
+    Its constant is left out where no parameter is in it: for a surprising row it is huge.
+    """
+    here, serial = _column(eta, 0), count(1)
+
+    def frozen(x: Expr) -> Expr:
+        return _frozen(x, here, next(serial))
+
+    precision, weight = _precision(response), response.weight
+    residual = (response.y - response.mean) / derivative(response.mean, ETA)
+    shift = response.predictor - here
+    if precision.kinds <= {"data", "eta"}:
+        slope, curvature = frozen(weight * precision * residual), frozen(weight * precision)
+        return slope * shift - 0.5 * curvature * shift**2
+    precision = frozen(precision)
+    return 0.5 * weight * (log(precision) - precision * (frozen(residual) - shift) ** 2)
+
+
+def _frozen(x: Expr, eta: Expr, serial: int = 1) -> Expr:
+    """``x`` at the column ``eta``: itself a column, unless it holds parameters."""
+    x = substitute(x, {ETA: eta})
+    if x.kinds != {"data"}:
+        return x
+    values = evaluate(Rows(eta.value.array.shape, (x,)), np.zeros(0))
+    # Far in a link's tail these are 0 / 0, and such a row has no weight.
+    return _column(np.nan_to_num(values, nan=0, posinf=0, neginf=0), serial)
+
+
+def _column(values: np.ndarray, serial: int) -> Expr:
+    """A column that shows nothing of its values, so that every round runs the same program."""
+    return variable(Column("data", -1 - serial, (-BIG, BIG), values))
