@@ -55,6 +55,11 @@ class Formula:
     _encoder: Encoder = field(repr=False)
     _names: dict[str, str] = field(repr=False)
 
+    @property
+    def containers(self) -> dict[str, str]:
+        """The names of the ``pm.Data`` that have a value for each row, by role."""
+        return dict(self._names)
+
     def encode(self, data: pd.DataFrame) -> dict[str, np.ndarray]:
         """The values of the model's ``pm.Data`` for new rows.
 
