@@ -1,12 +1,15 @@
 from . import models as models
 from . import plots as plots
 from . import quadrature as quadrature
+from . import study as study
 from .inference.fit import Fit as Fit
 from .inference.fit import fit as fit
 from .inference.marginal import conditional as conditional
 from .inference.marginal import log_marginal as log_marginal
 from .inference.posterior import log_evidence as log_evidence
 from .inference.posterior import posterior as posterior
+from .inference.variance import VarianceTest as VarianceTest
+from .inference.variance import variance_test as variance_test
 from .integrators.advi import ADVI as ADVI
 from .integrators.aghq import AGHQ as AGHQ
 from .integrators.classical import Quadrature as Quadrature

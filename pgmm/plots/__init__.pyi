@@ -1,0 +1,2 @@
+from .study import coverage as coverage
+from .study import recovery as recovery
