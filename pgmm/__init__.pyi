@@ -1,11 +1,15 @@
 from . import models as models
 from . import plots as plots
 from . import quadrature as quadrature
+from .comparison.compare import compare as compare
+from .comparison.result import Comparison as Comparison
 from . import study as study
 from .inference.fit import Fit as Fit
 from .inference.fit import fit as fit
 from .inference.marginal import conditional as conditional
 from .inference.marginal import log_marginal as log_marginal
+from .inference.marginalize import marginalize as marginalize
+from .inference.recover import recover as recover
 from .inference.posterior import log_evidence as log_evidence
 from .inference.posterior import posterior as posterior
 from .inference.variance import VarianceTest as VarianceTest

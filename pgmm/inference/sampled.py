@@ -13,6 +13,7 @@ import pymc as pm
 import xarray as xr
 from scipy import stats
 
+from pgmm.inference.evidence import improper
 from pgmm.inference.methods import applies
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import check_count
@@ -45,15 +46,13 @@ def posterior(
     ``compile_seconds`` and ``run_seconds``. Under proper priors it also holds ``log_evidence``,
     with its ``_mcse``, ``_error``, ``_kind`` and ``_seconds``.
     """
-    from pgmm.inference.evidence import improper
-
     if effects is not None or not isinstance(model, pm.Model):
         find_roles(model, effects)  # Every variable is drawn alike, but a wrong name is an error.
     rng = np.random.default_rng(random_seed)
     result = _run(model, method, None, draws, chains, rng, progressbar)
     attrs = result.tree["posterior"].attrs
     messages = [*result.messages, *_poor_fit(result)]
-    if not improper(model):
+    if not improper(model, effects):
         began = perf_counter()
         evidence = _evidence(result, rng)
         messages += [text for text in evidence.messages if text not in messages]

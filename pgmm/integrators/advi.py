@@ -15,4 +15,4 @@ class ADVI(Sampler):
     """
 
     kind = "lower_bound"
-    refuses = {"fit": "GVA()"}  # noqa: RUF012
+    refuses = {"fit": "GVA()", "marginalize": "GVA()"}  # noqa: RUF012

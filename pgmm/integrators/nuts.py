@@ -30,7 +30,7 @@ class NUTS(Sampler):
     NUTS(target_accept=0.95)
     """
 
-    refuses = {"fit": "AGHQ()"}  # noqa: RUF012
+    refuses = {"fit": "AGHQ()", "marginalize": "AGHQ()"}  # noqa: RUF012
 
     tune: int = 500
     target_accept: float | None = None
