@@ -1,0 +1,158 @@
+"""The command line. Nothing heavy is imported until the arguments have been read."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import pgmm
+
+if TYPE_CHECKING:
+    from pgmm.integrators.base import Method
+
+FAMILIES = ("bernoulli", "binomial", "poisson", "nb2", "zip", "gaussian", "gamma", "ordinal")
+METHODS = ("aghq", "laplace", "ghq", "gva", "pql", "mql", "advi", "nuts")
+RULES = ("midpoint", "trapezoid", "simpson", "legendre")
+FAILURE, USAGE, NO_MAXIMUM, INTERRUPTED = 1, 2, 3, 130
+_SPELLING = (
+    f"one of {', '.join(METHODS)}; aghq:N or ghq:N for N nodes; or a classical rule with its "
+    f"count: {', '.join(f'{rule}:N' for rule in RULES)}"
+)
+_EXAMPLE = 'example: pgmm {} toenail.csv "severe ~ time + (1 | patient)" --family bernoulli'
+
+type Choice = tuple[str, int | None]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE, f"pgmm: {_line(message)} (see {self.prog} --help)\n")
+
+
+def _line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+def _choice(text: str) -> Choice:
+    """A method's name and count, from ``aghq:9`` or as a table prints it, ``AGHQ(nodes=9)``."""
+    found = re.fullmatch(r"([a-z]+)(?:\(\)|:(\d+)|\((?:nodes=)?(\d+)\))?", text.strip().lower())
+    name, number = (found[1], found[2] or found[3]) if found else ("", None)
+    if name not in ((*RULES, "aghq", "ghq") if number else METHODS):
+        raise argparse.ArgumentTypeError(f"{text!r} is no method. Give {_SPELLING}")
+    return name, int(number) if number else None
+
+
+def _choices(text: str) -> list[Choice]:
+    return [_choice(part) for part in text.split(",")]
+
+
+def _method(choice: Choice) -> Method:
+    name, number = choice
+    if name in RULES:
+        return pgmm.Quadrature(getattr(pgmm.quadrature, name)(number))
+    kind = getattr(pgmm, "Laplace" if name == "laplace" else name.upper())
+    return kind() if number is None else kind(number)
+
+
+def _text(argument: str) -> str:
+    """Under an ASCII locale, Python hands over an accented letter as its undecoded bytes."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="pgmm", description="Fit a mixed model, or compare ways to fit it.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    purposes = {"fit": "maximise the likelihood", "compare": "set methods against a reference"}
+    fit, compare = (
+        commands.add_parser(name, help=text, description=text, epilog=_EXAMPLE.format(name))
+        for name, text in purposes.items()
+    )
+    for command in (fit, compare):
+        add = command.add_argument
+        add("data", metavar="DATA.csv", type=Path, help="a table with a header")
+        add("formula", metavar="FORMULA", type=_text, help="in lme4's notation, within quotes")
+        add("--family", required=True, type=str.lower, choices=FAMILIES)
+        add("--link", help="for bernoulli and binomial: logit (the default), probit or cloglog")
+        add("--out", metavar="DIR", type=Path, help="write the saved result and a report there")
+        add("--quiet", action="store_true", help="show no progress bars")
+    fit.add_argument("--method", metavar="M", type=_choice, help=f"{_SPELLING} (default: aghq)")
+    add = compare.add_argument
+    several = "Repeat it, or use commas (default: aghq,laplace,gva,advi)"
+    add("--method", metavar="M", type=_choices, action="extend", help=f"{_SPELLING}. {several}")
+    add("--reference", metavar="M", type=_choice, help="default: nuts for posteriors, else aghq")
+    levels = ("conditional", "fit", "posterior")
+    add("--level", choices=levels, default="posterior", help="default: posterior")
+    add("--draws", metavar="N", type=int, default=1000, help="in each of 4 chains (default: 1000)")
+    add("--seed", metavar="N", type=int, help="makes the draws repeatable")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    options = _parser().parse_args(arguments)
+    try:
+        return _run(options)
+    except KeyboardInterrupt:
+        cause, status = "Interrupted.", INTERRUPTED
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        status = FAILURE
+    except Exception as error:
+        cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        status = FAILURE
+    print(f"pgmm: {_line(cause)}", file=sys.stderr)
+    return status
+
+
+def _run(options: argparse.Namespace) -> int:
+    options.data.stat()  # A wrong path need not wait for PyMC to load.
+    with warnings.catch_warnings(record=True) as caught:
+        data = pgmm.models.read(options.data, options.formula)
+        model = pgmm.models.glmm(options.formula, data, options.family, options.link)
+        if options.out:
+            options.out.mkdir(parents=True, exist_ok=True)
+        result = _answer(model, options)
+    text = str(result)
+    remarks = [*model.formula.notes, *(str(warning.message) for warning in caught)]  # type: ignore[attr-defined]
+    unsaid = [_line(r) for r in remarks if not all(_line(x) in _line(text) for x in r.splitlines())]
+    print("\n".join([text, *dict.fromkeys(unsaid)]), flush=True)
+    if options.out:
+        _write(result, options.out, "fit" if options.command == "fit" else "comparison")
+    if isinstance(result, pgmm.Fit) and result.status in ("diverged", "failed"):
+        print(f"pgmm: No maximum was found. {_line(' '.join(result.messages))}", file=sys.stderr)
+        return NO_MAXIMUM
+    return 0
+
+
+def _answer(model: object, options: argparse.Namespace) -> pgmm.Fit | pgmm.Comparison:
+    if options.command == "fit":
+        method = options.method and _method(options.method)
+        return pgmm.fit(model, method, progressbar=not options.quiet)
+    return pgmm.compare(
+        model,
+        options.method and [_method(choice) for choice in options.method],
+        reference=options.reference and _method(options.reference),
+        level=options.level,
+        draws=options.draws,
+        anatomy=bool(options.out),
+        random_seed=options.seed,
+        progressbar=not options.quiet,
+    )
+
+
+def _write(result: pgmm.Fit | pgmm.Comparison, folder: Path, stem: str) -> None:
+    """The saved result and the report, under the first name that neither file has yet."""
+    stems = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
+    pairs = ((folder / f"{name}.nc", folder / f"{name}.html") for name in stems)
+    saved, page = next(pair for pair in pairs if not any(path.exists() for path in pair))
+    result.save(saved)
+    pgmm.plots.report(result, page)
+    print(f"\nWrote {saved} and {page}" + ", and kept the earlier files" * (saved.stem != stem))

@@ -1,0 +1,261 @@
+"""One method's answer at each level, in the one form that is compared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import numpy as np
+import xarray as xr
+
+from pgmm.comparison import moments
+from pgmm.comparison.anatomy import View
+from pgmm.inference import sampled
+from pgmm.inference.fit import labelled
+from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
+from pgmm.inference.posterior import posterior
+from pgmm.inference.solution import against_exact, solve
+from pgmm.integrators.base import Method
+from pgmm.integrators.belief import Belief
+from pgmm.integrators.nuts import NUTS
+from pgmm.integrators.sampler import Sampler
+from pgmm.kernel.program import compile_seconds
+from pgmm.results.estimate import Estimate
+from pgmm.structure.arrays import Traced
+from pgmm.structure.point import encode
+from pgmm.structure.structure import Structure
+
+NO_LIKELIHOOD = Estimate(np.nan, np.nan, np.nan)
+_TOKEN = 10  # draws a chain that stand in a conditional tree when the effects are not kept
+_NO_SPREAD = 1e-30  # an effect's sd that stands for a variance of zero
+
+
+@dataclass(frozen=True)
+class Task:
+    """What all methods are given. ``theta`` is for the conditional level alone."""
+
+    structure: Structure
+    theta: np.ndarray | None
+    draws: int
+    chains: int
+    keep_effects: bool
+    progressbar: bool
+
+    def effects(self, is_drawn: bool) -> dict[str, Traced]:
+        """The effects on the user's scale. Draws exist only of the model's own variables."""
+        structure = self.structure
+        pairs = zip(structure.effects.shapes, structure.user_effects, strict=True)
+        names = [own if is_drawn and name not in structure.named else name for own, name in pairs]
+        return {name: (structure.user_effects | structure.named)[name] for name in names}
+
+
+@dataclass
+class Clock:
+    """Seconds on the wall, with compilation apart."""
+
+    compiling: float = np.nan
+    running: float = np.nan
+
+
+@dataclass(frozen=True)
+class Run:
+    """``parameters`` and ``effects`` are (statistic, element), as `moments` lays them out.
+
+    ``status`` is ``"ok"``, ``"unsound"``, a hard fit's own, ``"failed"`` or ``"not applicable"``.
+    ``exact`` is the exact log marginal likelihood at a fit's estimates.
+    """
+
+    status: str
+    messages: tuple[str, ...]
+    likelihood: Estimate = NO_LIKELIHOOD
+    parameters: np.ndarray | None = None
+    effects: np.ndarray | None = None
+    tree: xr.DataTree | None = None
+    clock: Clock = field(default_factory=Clock)
+    theta: np.ndarray | None = None
+    exact: float = np.nan
+    view: View | None = None
+
+
+@contextmanager
+def _timed() -> Iterator[Clock]:
+    """Only a method's own work is timed. Measuring its error would charge it for AGHQ's too."""
+    clock, began, compiled = Clock(), perf_counter(), compile_seconds()
+    yield clock
+    clock.compiling = compile_seconds() - compiled
+    clock.running = perf_counter() - began - clock.compiling
+
+
+def _moments(
+    belief: Belief, structure: Structure, theta: np.ndarray, variables: Mapping[str, Traced]
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    return {name: belief.moments(structure, x, theta) for name, x in variables.items()}
+
+
+def _known(found: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """The statistics from means and variances. A variance of zero leaves exact zeros."""
+    table = moments.known({k: (mean, np.sqrt(var.clip(0))) for k, (mean, var) in found.items()})
+    table[:2][np.abs(table[:2]) < _NO_SPREAD] = 0
+    return table
+
+
+def at_conditional(task: Task, method: Method, rng: np.random.Generator) -> Run:
+    """``log_marginal`` and the effects, at the task's parameters."""
+    structure, theta = task.structure, task.theta
+    assert theta is not None
+    if isinstance(method, Sampler):
+        return _sampled_conditional(task, method, theta, rng)
+    with _timed() as clock:
+        integral = method.bind(structure)
+        integral.refine(theta)
+        belief = integral.belief(theta)
+    has_likelihood = "log_marginal" not in method.refuses
+    value = estimate(method, integral, theta) if has_likelihood else NO_LIKELIHOOD
+    if np.isinf(value.value):
+        return Run("failed", value.messages)
+    found = _moments(belief, structure, theta, effect_variables(structure))
+    draws = task.draws if task.keep_effects else _TOKEN
+    _, drawn = integral.sample(np.broadcast_to(theta, (task.chains * draws, len(theta))), rng)
+    return Run(
+        status="unsound" if value.messages else "ok",
+        messages=value.messages,
+        likelihood=value,
+        effects=_known({name: found[name] for name in task.effects(is_drawn=True)}),
+        tree=conditional_tree(
+            structure, method, theta, found, drawn.reshape(task.chains, draws, -1)
+        ),
+        clock=clock,
+        theta=theta,
+        view=View(belief, value.by_cluster),
+    )
+
+
+def _sampled_conditional(
+    task: Task, method: Sampler, theta: np.ndarray, rng: np.random.Generator
+) -> Run:
+    structure, variables = task.structure, task.effects(is_drawn=True)
+    with _timed() as clock:
+        run = sampled.at_parameters(
+            structure, method, theta, rng, task.progressbar, task.draws, task.chains
+        )
+        value = run.estimate()
+    attrs = run.tree["posterior"].attrs
+    clock.compiling += attrs["compile_seconds"]
+    clock.running -= attrs["compile_seconds"]
+    found = run.moments(effect_variables(structure))
+    is_chain = isinstance(method, NUTS)
+    effects = (
+        moments.drawn(structure.values(theta, run.effects, variables))
+        if is_chain
+        else _known({name: found[name] for name in variables})
+    )
+    kept = run.effects if task.keep_effects else run.effects[:, :_TOKEN]
+    tree = conditional_tree(structure, method, theta, found, kept)
+    tree["posterior"].attrs |= attrs
+    if task.keep_effects:
+        tree["sample_stats"] = run.tree["sample_stats"]
+    is_sound = attrs["sound"] and not (is_chain and value.messages)
+    return Run(
+        status="ok" if is_sound else "unsound",
+        messages=value.messages,
+        likelihood=value,
+        effects=effects,
+        tree=tree,
+        clock=clock,
+        theta=theta,
+        view=View.of_draws(run.effects, value.by_cluster, is_gaussian=not is_chain),
+    )
+
+
+def at_fit(task: Task, method: Method, rng: np.random.Generator) -> Run:
+    """The estimates with their standard errors, and the effects at those estimates."""
+    structure = task.structure
+    with _timed() as clock:
+        solution = solve(structure, method)
+    solution, exact = against_exact(solution)
+    fit, theta = labelled(solution, exact), solution.theta
+    if not np.isfinite(fit.log_marginal.value):
+        return Run("failed", fit.messages)
+    is_sound = fit.status in ("converged", "boundary")
+    if fit.status == "boundary":  # Each search stops at its own small variance.
+        theta = encode(structure, {k: fit.estimates[k] for k in structure.parameters.shapes})
+    found = _moments(solution.integral.belief(theta), structure, theta, task.effects(False))
+    errors = fit.log_marginal.error_by_cluster
+    wald = rng.multivariate_normal(
+        solution.theta, solution.covariance, (task.chains, task.draws), check_valid="ignore"
+    )
+    dataset = structure.labels.dataset
+    groups = {
+        "posterior": dataset(structure.values(wald), ("chain", "draw")),
+        "estimates": fit.estimates,
+        "se": fit.se,
+        "mean": dataset({name: mean for name, (mean, _) in found.items()}),
+        "sd": dataset({name: np.sqrt(variance) for name, (_, variance) in found.items()}),
+    }
+    tree = xr.DataTree.from_dict(groups)
+    tree["posterior"].attrs |= {
+        "method": repr(method),
+        "meaning": "the estimates' normal approximation, on the unconstrained scale",
+    }
+    return Run(
+        status="ok" if fit.status == "converged" else fit.status,
+        messages=fit.messages,
+        likelihood=fit.log_marginal,
+        parameters=moments.known({"all": (solution.verdict.values, solution.se)}),
+        effects=_known(found),
+        tree=tree,
+        clock=clock,
+        theta=solution.theta if is_sound else None,
+        exact=np.nan if errors is None else fit.log_marginal.value + float(errors.sum()),
+    )
+
+
+def at_posterior(task: Task, method: Method, rng: np.random.Generator) -> Run:
+    """The posterior of parameters and effects, and the evidence from the same run."""
+    structure = task.structure
+    tree = posterior(
+        structure.model,
+        method,
+        effects=list(structure.effects.shapes),
+        draws=task.draws,
+        chains=task.chains,
+        log_likelihood=task.keep_effects,
+        random_seed=rng,
+        progressbar=task.progressbar,
+    )
+    group = tree["posterior"]
+    attrs, worth = group.attrs, group.attrs.get("effective_draws", np.inf)
+    parameters = {name: group[name].values for name in structure.estimands}
+    effects = moments.drawn({name: group[name].values for name in task.effects(True)}, worth)
+    value = NO_LIKELIHOOD
+    if "log_evidence" in attrs:
+        parts = (attrs[f"log_evidence{part}"] for part in ("", "_error", "_mcse", "_kind"))
+        value = Estimate(*parts)
+    if not task.keep_effects:
+        tree["posterior"] = group.to_dataset()[list(parameters)]
+    return Run(
+        status="ok" if attrs.get("sound", 1) else "unsound",
+        messages=tuple(attrs["messages"].splitlines()),
+        likelihood=value,
+        parameters=moments.drawn(parameters, worth),
+        effects=effects,
+        tree=tree,
+        clock=Clock(attrs["compile_seconds"], attrs["run_seconds"]),
+        theta=encode(structure, _central(parameters, structure)),
+    )
+
+
+def _central(draws: Mapping[str, np.ndarray], structure: Structure) -> dict[str, np.ndarray]:
+    """The parameters' means, or their most central draw if the means are no valid value."""
+    free = {name: draws[name] for name in structure.parameters.shapes}
+    means = {name: x.mean(axis=(0, 1)) for name, x in free.items()}
+    try:
+        encode(structure, means)
+    except ValueError:
+        flat = np.concatenate([x.reshape(*x.shape[:2], -1) for x in free.values()], axis=-1)
+        scaled = (flat - flat.mean(axis=(0, 1))) / (flat.std(axis=(0, 1)) + _NO_SPREAD)
+        at = np.unravel_index((scaled**2).sum(axis=-1).argmin(), flat.shape[:2])
+        return {name: x[at] for name, x in free.items()}
+    return means

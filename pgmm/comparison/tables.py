@@ -1,0 +1,138 @@
+"""The runs gathered into tables, each with the reference as its first method."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pgmm.comparison import verdict
+from pgmm.comparison.moments import STATISTICS
+from pgmm.comparison.runs import Run
+from pgmm.structure.arrays import Traced
+from pgmm.structure.variables import Labels
+
+SOUND = ("ok", "boundary")
+INEXACT = 0.1  # an error in the reference's own likelihood past which it is no yardstick
+
+
+def elements(
+    found: Mapping[str, np.ndarray], variables: Mapping[str, Traced], labels: Labels
+) -> xr.Dataset:
+    """A (method, element) table from each method's statistics."""
+    places = [
+        (name, x.shape, i) for name, x in variables.items() for i in range(math.prod(x.shape))
+    ]
+    values = np.reshape(list(found.values()), (len(found), len(STATISTICS), len(places)))
+    series = [each for name, x in variables.items() for each in _series(name, x.shape, labels)]
+    table = xr.Dataset(
+        {name: (("method", "element"), values[:, i]) for i, name in enumerate(STATISTICS)},
+        {
+            "method": list(found),
+            "variable": ("element", np.array([name for name, _, _ in places], object)),
+            "series": ("element", np.array(series, object)),
+            "label": ("element", np.array([labels.element(*place) for place in places], object)),
+        },
+    )
+    return verdict.differences(table)
+
+
+def _series(name: str, shape: tuple[int, ...], labels: Labels) -> list[str]:
+    """For each element, a name for those on its scale, such as all clusters' slopes."""
+    if len(shape) != 2:
+        return [name] * math.prod(shape)
+    axis = int(shape[1] <= shape[0])
+    terms = labels.coords(labels.dims(name, shape)[axis], shape[axis])
+    return [f"{name}: {terms[at[axis]]}" for at in np.ndindex(shape)]
+
+
+def summarise(
+    level: str, runs: Mapping[str, Run], parameters: xr.Dataset, effects: xr.Dataset
+) -> pd.DataFrame:
+    """A row for each method."""
+    name = "log_evidence" if level == "posterior" else "log_marginal"
+    unit = "se" if level == "fit" else "sd"
+    reference = next(iter(runs.values()))
+    doubt = doubt_in(reference, name)
+    rows = {}
+    for method, run in runs.items():
+        value, base = run.likelihood, reference.likelihood
+        row: dict[str, Any] = {name: value.value, "error": value.error, "mcse": value.mcse}
+        row["kind"] = value.kind if np.isfinite(value.value) else ""
+        row["difference"] = value.value - base.value
+        if level == "fit":
+            row["likelihood_lost"] = reference.exact - run.exact
+        own, theirs = (_row(table, method) for table in (parameters, effects))
+        if level != "conditional":
+            row |= _parameter_columns(own)
+        row |= _effect_columns(theirs)
+        row |= {"seconds": run.clock.running, "compile_seconds": run.clock.compiling}
+        if run.tree is None:
+            text = f"{run.status}: {' '.join(run.messages)}"
+        elif run is reference:
+            text = f"reference, unsound: {doubt}" if doubt else "reference"
+        elif reference.tree is None:
+            text = "not compared: the reference failed"
+        else:
+            found = verdict.findings(own, unit) + verdict.findings(theirs, "sd", "effects")
+            mcse = math.hypot(value.mcse, base.mcse)
+            is_bound = value.kind == "lower_bound"
+            found += verdict.likelihood_finding(name, row["difference"], mcse, is_bound)
+            limits = np.concatenate([own["shift_limit"], theirs["shift_limit"]])
+            text = verdict.verdict(found, float(np.median(limits)), unit)
+            if run.status not in SOUND:
+                text = f"{run.status}, and {text}"
+            if doubt:
+                text += " (against an unsound reference)"
+        rows[method] = row | {
+            "status": run.status,
+            "verdict": text,
+            "messages": "\n".join(run.messages),
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
+
+
+def doubt_in(reference: Run, name: str) -> str:
+    """Why the reference is no yardstick, if it is not."""
+    value = reference.likelihood
+    if reference.status not in SOUND:
+        return " ".join(reference.messages) or reference.status
+    if value.error > INEXACT:
+        return f"its own {name} is off by {value.error:.2g}"
+    if value.kind == "lower_bound" and np.isnan(value.error):
+        return f"its {name} is only a bound"
+    return ""
+
+
+def _row(table: xr.Dataset, method: str) -> xr.Dataset:
+    """One method's elements: none, if it gave no answer."""
+    if method in table["method"]:
+        return table.sel({"method": method})
+    return table.isel(method=0, element=slice(0))
+
+
+def _parameter_columns(row: xr.Dataset) -> dict[str, Any]:
+    shifts = np.abs(row["shift"].values)
+    largest = verdict.extreme(shifts)
+    return {
+        "max_shift": largest,
+        "parameter": str(row["label"].values[np.nanargmax(shifts)]) if largest > 0 else "",
+        "sd_ratio": _worst_ratio(row),
+    }
+
+
+def _effect_columns(row: xr.Dataset) -> dict[str, float]:
+    shifts = pd.Series(row["shift"].values)
+    return {
+        "effect_rms_shift": math.sqrt((shifts**2).mean()),
+        "effect_max_shift": shifts.abs().max(),
+        "effect_sd_ratio": _worst_ratio(row),
+    }
+
+
+def _worst_ratio(row: xr.Dataset) -> float:
+    return math.exp(verdict.extreme(np.log(row["sd_ratio"].values)))

@@ -1,0 +1,203 @@
+"""The methods' parameters and effects, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+from arviz_plots import PlotCollection
+from arviz_stats.base import array_stats
+from matplotlib.axes import Axes
+
+from pgmm.plots.canvas import GUIDE, colours, legend, panels, plain
+from pgmm.plots.text import Compared
+
+if TYPE_CHECKING:
+    from pgmm.inference.fit import Fit
+
+MOST_PARAMETERS = 24
+MOST_SERIES = 6
+_LABELLED = 30  # effects up to which each has its own label and intervals
+
+type Names = str | Sequence[str] | None
+
+
+def parameters(
+    result: Compared, *, var_names: Names = None, figure_kwargs: Mapping[str, Any] | None = None
+) -> PlotCollection:
+    """A panel for each parameter: the posteriors overlaid, or the estimates ± 2 standard errors.
+
+    Of more than 24 parameters, those that the methods shift the most are shown.
+    """
+    table = _select(_table(result, "parameters"), var_names)
+    if result.level == "conditional":
+        raise ValueError(
+            "The conditional level holds the parameters the same. Use pgmm.plots.effects, or "
+            "compare at level='fit'."
+        )
+    varies = (table["sd"] > 1e-12 * abs(table["mean"])).any("method") | table["shift"].any("method")
+    if varies.any():  # This leaves out constants, such as the diagonal of a correlation matrix.
+        table = table.isel(element=varies.values)
+    size = abs(table["shift"]).fillna(0).max("method").values
+    shown = np.sort(np.argsort(-size, kind="stable")[:MOST_PARAMETERS])
+    if not len(shown):
+        raise ValueError("The model has no parameters to plot. Use pgmm.plots.effects.")
+    colour, names = colours(result.summary().index), list(result.trees)
+    height = 2.3 if result.level == "posterior" else 0.9 + 0.22 * len(names)
+    collection, axes = panels(len(shown), 3 + (len(shown) > 9), (3.4, height), figure_kwargs)
+    for ax, i in zip(axes, shown, strict=True):
+        element = table.isel(element=i)
+        ax.set(title=plain(element["label"].item()), yticks=[])
+        ax.spines["left"].set_visible(False)
+        ax.locator_params(axis="x", nbins=5)
+        if result.level == "posterior":
+            _densities(ax, result, element, colour)
+        else:
+            _intervals(ax, element.sel({"method": names}), colour)
+    legend(collection, colour, names)
+    return collection
+
+
+def _table(result: Compared, part: str) -> xr.Dataset:
+    table = result.tables[part]
+    return table.assign_coords(element=np.arange(table.sizes["element"]))
+
+
+def _select(table: xr.Dataset, var_names: Names) -> xr.Dataset:
+    if var_names is None:
+        return table
+    names = [var_names] if isinstance(var_names, str) else list(var_names)
+    known = list(dict.fromkeys(table["variable"].values))
+    if not names or any(name not in known for name in names):
+        raise ValueError(f"var_names must be among {known}, not {var_names!r}.")
+    return table.isel(element=table["variable"].isin(names).values)
+
+
+def _densities(ax: Axes, result: Compared, element: xr.Dataset, colour: Mapping[str, str]) -> None:
+    variable = element["variable"].item()
+    first = (result.tables["parameters"]["variable"] == variable).values.argmax()
+    ends = []
+    for k, (name, tree) in enumerate(result.trees.items()):
+        draws = tree["posterior"][variable].values
+        draws = draws.reshape(draws.shape[0] * draws.shape[1], -1)[
+            :, int(element["element"]) - first
+        ]
+        ends += list(np.quantile(draws, [0.001, 0.999]))
+        if np.ptp(draws) == 0:
+            ax.axvline(draws[0], color=colour[name])
+            continue
+        grid, density, _ = array_stats.kde(draws.astype(float))
+        ax.plot(grid, density, color=colour[name], linewidth=1.6)
+        if k == 0:
+            ax.fill_between(grid, density, color=colour[name], alpha=0.12, linewidth=0)
+    ax.set_ylim(bottom=0)
+    if min(ends) < max(ends):
+        ax.set_xlim(min(ends), max(ends))
+
+
+def _intervals(ax: Axes, element: xr.Dataset, colour: Mapping[str, str]) -> None:
+    rows = zip(*(element[k].values for k in ("method", "mean", "sd")), strict=True)
+    for row, (name, mean, sd) in enumerate(rows):
+        if not np.isfinite(mean):
+            place = ax.get_yaxis_transform()
+            ax.text(0.5, -row, "no estimate", color=colour[name], ha="center", transform=place)
+            continue
+        ax.plot([mean - 2 * sd, mean + 2 * sd], [-row, -row], color=colour[name], linewidth=2)
+        ax.plot(mean, -row, "o", color=colour[name])
+        if row == 0:
+            ax.axvline(mean, **GUIDE)
+    ax.set_ylim(0.4 - element.sizes["method"], 0.6)
+
+
+def effects(
+    result: Compared | Fit,
+    *,
+    var_names: Names = None,
+    figure_kwargs: Mapping[str, Any] | None = None,
+) -> PlotCollection:
+    """The effects as a caterpillar, and each method's means and sds against the reference's.
+
+    Each kind of effect has a row, up to six. A grey band shows how far Monte Carlo error alone
+    could go. For a `Fit` there is only the caterpillar, with the intervals of ``Fit.effects``.
+    """
+    if not isinstance(result, Compared):
+        return _fitted_effects(result, figure_kwargs)
+    table = _select(_table(result, "effects"), var_names)
+    colour, names = colours(result.summary().index), list(result.trees)
+    series = list(dict.fromkeys(table["series"].values))[:MOST_SERIES]
+    collection, axes = panels(3 * len(series), 3, (4.2, 3.4), figure_kwargs)
+    for name, (left, middle, right) in zip(series, np.reshape(axes, (-1, 3)), strict=True):
+        part = table.isel(element=(table["series"] == name).values)
+        part = part.sortby(part["mean"].sel({"method": names[0]}, drop=True))
+        _caterpillar(left, part.sel({"method": names}), colour)
+        left.set(title=plain(name), ylabel="mean ± 2 sd")
+        _against(middle, part, "shift", colour)
+        middle.set(title="Means", ylabel="shift, in the reference's sds")
+        _against(right, part, "sd_ratio", colour)
+        right.set(title="Spreads", ylabel="sd over the reference's")
+    legend(collection, colour, names)
+    return collection
+
+
+def _dots(count: int) -> dict[str, Any]:
+    """Markers that shrink and fade as they crowd."""
+    size, alpha = np.clip(30 / count**0.4, 1.5, 5), np.clip(15 / count**0.5, 0.3, 0.9)
+    style = {"markersize": size, "alpha": alpha, "rasterized": count > 1000}
+    return style | {"marker": "o", "linestyle": "none", "markeredgewidth": 0}
+
+
+def _ranks(ax: Axes, labels: Sequence[object], name: str) -> None:
+    if len(labels) > _LABELLED:
+        ax.set_xlabel("rank")
+        return
+    short = [plain(str(label).removeprefix(f"{name}[").removesuffix("]")) for label in labels]
+    ax.set_xticks(range(len(labels)), short, rotation=90, fontsize="small")
+
+
+def _caterpillar(ax: Axes, part: xr.Dataset, colour: Mapping[str, str]) -> None:
+    names, count = part["method"].values, part.sizes["element"]
+    ax.axhline(0, **GUIDE)
+    _ranks(ax, part["label"].values, part["variable"].values[0])
+    for k, (name, mean, sd) in enumerate(zip(names, part["mean"], part["sd"], strict=True)):
+        x, style = np.arange(count, dtype=float), {"color": colour[name]}
+        if count <= _LABELLED:
+            x += 0.7 * ((k + 0.5) / len(names) - 0.5)
+            ax.vlines(x, mean - 2 * sd, mean + 2 * sd, linewidth=1, **style)
+            ax.plot(x, mean, "o", markersize=2.5, **style)
+        elif k == 0:
+            band = {"alpha": 0.15, "linewidth": 0, "step": "mid", "rasterized": count > 1000}
+            ax.fill_between(x, mean - 2 * sd, mean + 2 * sd, **band, **style)
+            ax.plot(x, mean, linewidth=1, zorder=3, **style)
+        else:
+            ax.plot(x, mean, **_dots(count), **style)
+
+
+def _against(ax: Axes, part: xr.Dataset, quantity: str, colour: Mapping[str, str]) -> None:
+    is_ratio = quantity == "sd_ratio"
+    others, centre = part.isel(method=slice(1, None)), float(is_ratio)
+    ax.axhline(centre, **GUIDE)
+    limits = others["ratio_limit" if is_ratio else "shift_limit"].values
+    if limits.any():
+        edges = np.array([-1, 1]) * np.median(limits[limits > 0])
+        ax.axhspan(*(np.exp(edges) if is_ratio else edges), color="0.92", zorder=-1)
+    for name, values in zip(others["method"].values, others[quantity].values, strict=True):
+        ax.plot(part["mean"].values[0], values, color=colour[name], **_dots(len(values)))
+    low, high = ax.get_ylim()  # A least range keeps rounding from looking like a difference.
+    ax.set(xlabel="the reference's mean", ylim=(min(low, centre - 0.05), max(high, centre + 0.05)))
+
+
+def _fitted_effects(fit: Fit, figure_kwargs: Mapping[str, Any] | None) -> PlotCollection:
+    table, method = fit.effects(), repr(fit.method)
+    groups = list(table.groupby(table.index.str.partition("[").get_level_values(0), sort=False))
+    collection, axes = panels(len(groups), 2, (5.5, 3.4), figure_kwargs)
+    style = {"color": colours([method])[method]}
+    for ax, (name, part) in zip(axes, groups, strict=True):
+        part, x = part.sort_values("mean"), np.arange(len(part))
+        ax.axhline(0, **GUIDE)
+        ax.vlines(x, part["lower"], part["upper"], alpha=0.35, rasterized=len(x) > 1000, **style)
+        ax.plot(x, part["mean"], **_dots(len(x)), **style)
+        ax.set(title=plain(name), ylabel="mean and 90% interval")
+        _ranks(ax, list(part.index), str(name))
+    return collection
