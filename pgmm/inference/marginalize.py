@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
+from uuid import UUID, uuid4
+from weakref import WeakValueDictionary
 
 import joblib
 import pymc as pm
@@ -21,13 +24,49 @@ from pgmm.structure.reading import read
 from pgmm.structure.roles import find_roles, quote
 
 
+@dataclass(eq=False)
+class Recipe:
+    """An integral, which another process makes again instead of unpickling its work space."""
+
+    model: pm.Model
+    effects: list[str]
+    method: Method | None
+    made: Integral | None = None
+    token: UUID = field(default_factory=uuid4)
+
+    def __post_init__(self) -> None:
+        _RECIPES[self.token] = self
+
+    def __call__(self) -> Integral:
+        if self.made is None:
+            if self.method is None:
+                raise ValueError("This marginal model works only in the process that made it.")
+            made = self.method.bind(read(self.model, self.effects))
+            approximate(made)
+            self.made = made
+        return self.made
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (self.model, self.effects, self.method, self.token)
+
+
+_RECIPES: WeakValueDictionary[UUID, Recipe] = WeakValueDictionary()
+
+
+def _revive(model: pm.Model, effects: list[str], method: Method | None, token: UUID) -> Recipe:
+    return _RECIPES.get(token) or Recipe(model, effects, method, token=token)
+
+
 class MarginalModel(pm.Model):
     """A ``pm.Model`` that remembers how its effects were removed. Its data cannot be changed."""
 
-    integral: Integral
-    method: Method | None = None
+    recipe: Recipe
     # The containers of the model that it came from, and a digest of what each held.
     sources: Sequence[tuple[SharedVariable, str]] = ()
+
+    @property
+    def integral(self) -> Integral:
+        return self.recipe()
 
     def set_data(self, name: str, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
@@ -82,14 +121,16 @@ def marginalize(
         )
     integral = method.bind(structure)
     approximate(integral)
-    marginal = marginal_model(integral)
-    marginal.method = method
+    marginal = marginal_model(integral, method)
     marginal.sources = [(x, _digest(x)) for x in model.data_vars if isinstance(x, SharedVariable)]
     return marginal
 
 
-def marginal_model(integral: Integral) -> MarginalModel:
-    """The parameters' priors, and the integral as their likelihood, with its rules as they are."""
+def marginal_model(integral: Integral, method: Method | None = None) -> MarginalModel:
+    """The parameters' priors, and the integral as their likelihood, with its rules as they are.
+
+    Without the ``method``, `recover` cannot take the result.
+    """
     model, roles = integral.structure.model, integral.structure.roles
     gone = {*roles.effects, *roles.likelihood, *roles.bystanders}
     others = [
@@ -97,11 +138,11 @@ def marginal_model(integral: Integral) -> MarginalModel:
     ]
     names = {x.name for x in (*roles.parameters, *others)}
     marginal = copy_into(MarginalModel(model=None), model, names)
-    marginal.integral = integral
+    marginal.recipe = Recipe(model, [rv.name for rv in roles.effects], method, integral)
     name = "log_marginal"
     while name in model.named_vars:
         name += "_"
-    pm.Potential(name, log_marginal_graph(integral, unconstrained(marginal)), model=marginal)
+    pm.Potential(name, log_marginal_graph(marginal.recipe, unconstrained(marginal)), model=marginal)
     return marginal
 
 

@@ -46,12 +46,12 @@ def recover(
         ``tree`` with the effects and their Deterministics in ``posterior``, and with the groups
         ``observed_data`` and ``log_likelihood`` (by cluster).
     """
-    if not isinstance(marginal_model, MarginalModel) or marginal_model.method is None:
+    if not isinstance(marginal_model, MarginalModel) or marginal_model.recipe.method is None:
         raise TypeError(
             "recover needs the model that pgmm.marginalize returned, not the original or a copy."
         )
     marginal_model.warn_if_stale()
-    method, integral = marginal_model.method, marginal_model.integral
+    method, integral = marginal_model.recipe.method, marginal_model.integral
     given = _posterior(marginal_model, tree)
     thetas, shape = _thetas(marginal_model, given), (given.sizes["chain"], given.sizes["draw"])
     trees.check_memory(integral.structure, len(thetas), True, True)

@@ -25,21 +25,25 @@ from pgmm.kernel import ops
 from pgmm.kernel.rules import Plan, hermite_rule
 from pgmm.structure.inputs import Inputs
 
+type Source = Callable[[], Integral]
+
 # By exact type, since a subclass may compute something else.
 _COMPILED = (ClusterLaplace, Fixed, Controlled, OnNodes, Windowed, Variational)
 _LOCK = Lock()  # an integral keeps a warm start, so threads must take turns
 
 
-def log_marginal_graph(integral: Integral, raw: Any) -> Any:
+def log_marginal_graph(source: Source, raw: Any) -> Any:
     """log p(y | parameters) from PyMC's unconstrained values of the parameters, end to end.
 
     For independent clusters it is a vector (cluster,) of compiled Ops, which hold a copy of the
-    rules as they are now. For nested and crossed effects it is their total, by `Expand`.
+    rules as they are now. For nested and crossed effects it is their total, by `Expand`, which
+    keeps ``source`` and so needs one that can be pickled.
     """
+    integral = source()
     inputs = integral.structure.inputs
     if isinstance(integral, Framed) and type(integral) in _COMPILED:
         return _by_cluster(integral, inputs_graph(inputs, raw))
-    return Expand(integral)(pt.dot(np.linalg.inv(inputs.basis), raw), return_list=True)[0]
+    return Expand(source)(pt.dot(np.linalg.inv(inputs.basis), raw), return_list=True)[0]
 
 
 def _by_cluster(integral: Any, inputs: Any) -> Any:
@@ -73,8 +77,8 @@ class Expand(Op):
     itypes = [pt.dvector]  # noqa: RUF012
     otypes = [pt.dscalar, pt.dvector]  # noqa: RUF012
 
-    def __init__(self, integral: Integral) -> None:
-        self.integral = integral
+    def __init__(self, source: Source) -> None:
+        self.source = source
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
         return [(), shapes[0]]
@@ -83,7 +87,7 @@ class Expand(Op):
         (theta,), value, gradient = inputs, -np.inf, np.zeros_like(inputs[0])
         if np.isfinite(theta).all():
             with _LOCK, np.errstate(all="ignore"):
-                found = self.integral.expand(theta.copy(), False)
+                found = self.source().expand(theta.copy(), False)
             if np.isfinite(found.value):
                 value, gradient = found.value, found.gradient
         output_storage[0][0], output_storage[1][0] = np.array(value), np.array(gradient)
