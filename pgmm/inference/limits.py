@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from pgmm.inference.newton import Summit, spectrum
-from pgmm.inference.search import free_directions, running_away, search, with_hessian
+from pgmm.inference.search import free_directions, search, with_hessian
 from pgmm.integrators.base import Integral
 
 _VAGUE = 8.0  # the standard error of a transformed coordinate, such as a log sd
@@ -110,12 +110,13 @@ class _Walk:
     def runaway(self) -> Limit | None:
         if self.summit.converged or not self.integral.strained:
             return None
-        for j in running_away(self.integral, self.summit):
-            return Limit(
-                "runaway",
-                self.unit[j] * np.sign(self.theta[j] - self.structure.start[j]),
-                self._along(j),
-            )
+        travel = np.where(self.structure.plain, 0, self.theta - self.structure.start)
+        travel[np.diag(self.summit.directions @ self.summit.directions.T) < 0.5] = 0
+        for j in np.argsort(-np.abs(travel))[: np.count_nonzero(np.abs(travel) > 1)]:
+            sign = np.sign(travel[j])
+            near, far = (self.profile(j, self.theta[j] - back * sign) for back in (0.5, 0))
+            if far.value > near.value + _LEVEL:
+                return Limit("runaway", sign * self.unit[j], (far.theta - near.theta)[None])
         return None
 
     def _along(self, j: int) -> np.ndarray:
@@ -156,9 +157,9 @@ class _Walk:
             fall = self.fall(theta)
             if fall > 0.5 or fall < -_RIDGE:
                 reached = self.profile(j, theta[j])
-                return reached.value > self.summit.value - _RIDGE and reached
+                return reached if reached.value > self.summit.value - _RIDGE else False
             worst = max(worst, fall)
-        return worst < _LEVEL
+        return bool(worst < _LEVEL)
 
     def singular(self) -> Limit | None:
         values, vectors = spectrum(-self.summit.hessian)

@@ -55,13 +55,15 @@ def maximise(
     tolerance: float = CONVERGED,
     iterations: int = MAX_ITERATIONS,
     known: Expansion | None = None,
+    leash: float = np.inf,
 ) -> Summit:
     """Climb from ``start`` within the span of ``directions``, which are orthonormal columns.
 
     ``bounded`` marks the transformed coordinates. The objective flattens out toward the edge of
     their support, where a long step would get lost, so their steps are limited. A Hessian that is
     not exact is used for as long as it makes good progress, and updated by BFGS from then on.
-    ``known`` is the objective at the start, if that is at hand.
+    ``known`` is the objective at the start, if that is at hand. The search pauses once a
+    transformed coordinate has moved by more than ``leash``.
     """
     span = np.eye(len(start)) if directions is None else directions
     theta, here = start, known or objective(start, True)
@@ -73,12 +75,14 @@ def maximise(
             matrix = -span.T @ here.hessian @ span
         elif not iteration:
             matrix, secant = -numerical_hessian(objective, theta, span, None), True
-        limit = np.where(bounded, np.maximum(_STEP, np.abs(theta) / 2), np.inf)
+        limit = _reach(theta, bounded, _STEP)
         inverse = positive_inverse(matrix)
         decrement = slope @ inverse @ slope
         step = span @ inverse @ slope
         if decrement <= tolerance:
             converged = True
+            break
+        if (np.abs(theta - start) > _reach(start, bounded, leash)).any():
             break
         if (np.abs(step) > limit).any():
             damping = span.T * (np.abs(span @ slope) / limit) @ span
@@ -111,6 +115,11 @@ def maximise(
     if exact:
         matrix = -span.T @ here.hessian @ span
     return Summit(theta, here.value, span, slope, -matrix, exact, converged, here)
+
+
+def _reach(theta: np.ndarray, bounded: np.ndarray, near_zero: float) -> np.ndarray:
+    """How far each coordinate may move. Far out, where a correlation nears one, it is further."""
+    return np.where(bounded, np.maximum(near_zero, np.abs(theta) / 2 - 3), np.inf)
 
 
 def _is_finite(x: Expansion) -> bool:

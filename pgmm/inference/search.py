@@ -10,7 +10,8 @@ from scipy.linalg import null_space
 from pgmm.inference.newton import CONVERGED, Summit, maximise, numerical_hessian, positive_inverse
 from pgmm.integrators.base import Integral
 
-_ROUNDS = 25
+_ROUNDS = 60
+_LEASH = 1.0  # between checks of the rules, so that a coarse one cannot lead the search astray
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
 
 
@@ -32,31 +33,23 @@ def search(
     It stops early, unconverged, if an sd runs away beyond the reach of every rule.
     """
     bounded = ~integral.structure.plain
-    summit = maximise(integral.expand, start, bounded, directions, max(_ROUGH, tolerance), 15)
+    summit = maximise(
+        integral.expand, start, bounded, directions, max(_ROUGH, tolerance), 15, leash=_LEASH
+    )
     known = None if integral.refine(summit.theta) else summit.last
+    strained = 0
     for _ in range(_ROUNDS):
-        # A few steps at a time, so that a coarse rule cannot lead the search far astray.
-        iterations = 2 if integral.strained else 25
         before = summit.theta
         summit = maximise(
-            integral.expand, before, bounded, directions, tolerance, iterations, known
+            integral.expand, before, bounded, directions, tolerance, 25, known, _LEASH
         )
-        known = None
-        if not integral.refine(summit.theta) and (summit.converged or summit.theta is before):
+        known = None if integral.refine(summit.theta) else summit.last
+        if known and (summit.converged or summit.theta is before):
             return summit
-        if integral.strained and running_away(integral, summit).size:
+        strained += integral.strained and not summit.converged
+        if strained > 1:
             break
     return replace(summit, converged=False)
-
-
-def running_away(integral: Integral, summit: Summit) -> np.ndarray:
-    """The transformed coordinates that have grown, and that Newton's method wants larger yet."""
-    structure, span = integral.structure, summit.directions
-    here = integral.expand(summit.theta)
-    matrix = summit.hessian if here.hessian is None else span.T @ here.hessian @ span
-    step = span @ positive_inverse(-matrix) @ (span.T @ here.gradient)
-    travel = summit.theta - structure.start
-    return np.flatnonzero(~structure.plain & (step * np.sign(travel) > 0.4) & (abs(travel) > 1))
 
 
 def with_hessian(integral: Integral, summit: Summit) -> Summit:

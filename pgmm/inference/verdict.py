@@ -70,6 +70,11 @@ def judge(natural: Natural, summit: Summit, limits: list[Limit]) -> Verdict:
     def names(which: np.ndarray) -> str:
         return quote([natural.name(i) for i in np.flatnonzero(which)[:8]])
 
+    # Once every response is predicted for certain, nothing else has any influence.
+    is_perfect = any(limit.kind == "separated" for limit in limits) and abs(summit.value) < 1e-6
+    if is_perfect:
+        limits = [limit for limit in limits if limit.kind in ("aliased", "separated")]
+        values[:], gone[:] = np.nan, True
     for limit in limits:
         name = structure.coordinate_name(limit.coordinate)
         if limit.kind == "aliased":
