@@ -11,6 +11,8 @@ from pgmm.integrators.control import MAX_NODES, Climb, allowance, climb, ladder
 from pgmm.integrators.framed import RuleIntegral
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.modes import survey
+from pgmm.integrators.nested import Nested, is_nested
+from pgmm.integrators.nested_control import NestedControlled
 from pgmm.kernel.kernel import LOOSE
 from pgmm.kernel.rules import Plan, hermite_rule
 from pgmm.structure.concavity import is_concave
@@ -51,12 +53,18 @@ class AGHQ(Method):
             raise ValueError(f"tol must be a positive number, not {self.tol!r}.")
 
     def check(self, structure: Structure) -> None:
-        check_rule(self, structure, self.nodes or 1)
+        if not is_nested(structure):
+            return check_rule(self, structure, self.nodes or 1)
+        check_budget(self, self.nodes or 1, max(len(term.effects) for term in structure.terms))
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
         if self.nodes == 1:
             return Laplace().bind(structure)
+        if is_nested(structure):
+            if self.nodes is None:
+                return NestedControlled(structure, self.tol)
+            return Nested(structure, int(self.nodes))
         return (
             Controlled(structure, self.tol) if self.nodes is None else Fixed(structure, self.nodes)
         )
@@ -67,6 +75,10 @@ def check_rule(method: Method, structure: Structure, nodes: int) -> None:
     size = structure.clusters.dimension
     is_vector = size <= max(len(term.effects) for term in structure.terms)
     check_independent(method, structure, MAX_DIMENSION, "Laplace()" + " or GVA()" * is_vector)
+    check_budget(method, nodes, size)
+
+
+def check_budget(method: Method, nodes: int, size: int) -> None:
     if nodes**size > MAX_NODES:
         raise StructureError(
             f"{method!r} needs {nodes**size:,} nodes for a cluster's {size} effects, and the budget "

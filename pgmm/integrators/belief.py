@@ -32,11 +32,14 @@ class Belief:
     nodes
         For a shape other than the Gaussian: yields the effects at each node, and the weight of
         that node in each effect's cluster, both (effect,).
+    inner : (effect,)
+        For nested levels, the inner effects. Their weights hold those of the outer nodes too.
     """
 
     mean: np.ndarray
     covariance: Covariance
     nodes: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]] | None = None
+    inner: np.ndarray | None = None
 
     @classmethod
     def from_frames(
@@ -77,7 +80,11 @@ class Belief:
                 slopes[a] * slopes[b] * self.covariance(a.array, b.array) for a, b in pairs
             )
         if self.nodes is not None:
-            weighted = ((evaluate(piece, u), w[leaves[0].array]) for u, w in self.nodes())
+            owner = leaves[0].array
+            if self.inner is not None:
+                for leaf in leaves:
+                    owner = np.where(self.inner[leaf.array], leaf.array, owner)
+            weighted = ((evaluate(piece, u), w[owner]) for u, w in self.nodes())
         else:
             weighted = self._gaussian_nodes(piece, leaves, evaluate)
         first, second = np.zeros((2, len(centre)))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Protocol
 
 import numpy as np
 
-from pgmm.kernel.packs import Packs
 from pgmm.kernel.rules import Plan, hermite_rule, sinh_rule
 
 MAX_NODES = 200_000  # for one cluster
@@ -68,10 +68,18 @@ class Climb:
     doubt: np.ndarray
 
 
+class Packed(Protocol):
+    """Clusters in packs that share a rule, as `Packs` has them."""
+
+    count: int
+    pack_of: np.ndarray
+    constants: np.ndarray
+
+
 def climb(
     evaluate: Callable[[Plan], np.ndarray],
     rules: Sequence[np.ndarray],
-    packs: Packs,
+    packs: Packed,
     budget: float,
     lowest: np.ndarray,
 ) -> Climb:

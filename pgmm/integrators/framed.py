@@ -17,7 +17,13 @@ from pgmm.structure.structure import Structure
 _BATCH = 1 << 20  # clusters times parameter values at once, which bounds the work space
 # Louis's Hessian is exact once moving the frames no longer moves the value. Up to this mean rate
 # for a cluster, it gives standard errors to about 0.1%.
-_STILL = 3e-5
+STILL = 3e-5
+
+
+def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
+    """How fast the value moves with each number of a frame, in units of the frame's own scale."""
+    rows = np.concatenate([np.arange(d), np.tril_indices(d)[0]])
+    return np.abs(cotangents * frames[:, :, d + rows * (rows + 3) // 2])
 
 
 class Framed(Integral):
@@ -123,10 +129,8 @@ class RuleIntegral(Framed):
             cotangents = np.einsum("pijl,bpil->bpjl", self.window, cotangents)
         with np.errstate(invalid="ignore", over="ignore"):
             found.scores[...] += self.kernel.pull_frames(inputs, frames, cotangents, **self.options)
-            d = self.kernel.form.dimension
-            rows = np.concatenate([np.arange(d), np.tril_indices(d)[0]])
-            diagonal = d + rows * (rows + 3) // 2
-            return found, bool(np.abs(cotangents * frames[:, :, diagonal]).mean() < _STILL)
+            rates = frame_rates(self.kernel.form.dimension, frames, cotangents)
+            return found, bool(rates.mean() < STILL)
 
     def belief(self, theta: np.ndarray) -> Belief:
         inputs, clusters = self.structure.inputs(theta[None]), self.structure.clusters

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmm.integrators.base import Integral, Method, check_independent
+from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.crossed import SparseLaplace, check_size
 from pgmm.integrators.framed import Framed
 from pgmm.kernel.kernel import Derivatives
 from pgmm.kernel.rules import Plan, hermite_rule
@@ -17,14 +18,19 @@ MAX_DIMENSION = 4
 
 @dataclass(frozen=True, repr=False)
 class Laplace(Method):
-    """``h(c) + log(sqrt(2 pi) s)`` at each cluster's mode ``c``: quadrature with one node."""
+    """``h(c) + log(sqrt(2 pi) s)`` at each cluster's mode ``c``: quadrature with one node.
+
+    Crossed, nested and other linked effects have one joint mode and a sparse curvature.
+    """
 
     def check(self, structure: Structure) -> None:
-        check_independent(self, structure, MAX_DIMENSION, "NUTS()")
+        if structure.clusters.dimension > MAX_DIMENSION:
+            check_size(self, structure)
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
-        return ClusterLaplace(structure)
+        fits_lanes = structure.clusters.dimension <= MAX_DIMENSION
+        return ClusterLaplace(structure) if fits_lanes else SparseLaplace(structure)
 
 
 class ClusterLaplace(Framed):

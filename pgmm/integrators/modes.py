@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp
@@ -16,7 +17,11 @@ _STARTS = (-30.0, -3.0, -1.0, 1.0, 3.0, 30.0)  # along each axis, in the effects
 
 
 def survey(
-    kernel: Kernel, inputs: np.ndarray, frames: np.ndarray, rules: Sequence[np.ndarray]
+    kernel: Kernel,
+    inputs: np.ndarray,
+    frames: np.ndarray,
+    rules: Sequence[np.ndarray],
+    **options: Any,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Search again from many starts.
 
@@ -27,9 +32,10 @@ def survey(
     offsets = np.multiply.outer(_STARTS, np.eye(d)).reshape(-1, 1, d)
     _, scales = kernel.unpack(frames)
     unit = np.maximum(1, np.nan_to_num(np.linalg.norm(scales, axis=-1)))
-    found = np.concatenate([frames, kernel.adapt(inputs, kernel.frames(offsets * unit), LOOSE)])
+    starts = kernel.frames(offsets * unit)
+    found = np.concatenate([frames, kernel.adapt(inputs, starts, LOOSE, **options)])
     (masses,) = kernel.integrate(
-        inputs, found, Plan.uniform(hermite_rule(1, d), len(packs.cluster))
+        inputs, found, Plan.uniform(hermite_rule(1, d), len(packs.cluster)), **options
     )
     masses[0] += 1e-3  # the present mode stays, unless another is clearly heavier
     best, each = masses.argmax(axis=0), np.arange(packs.count)

@@ -102,7 +102,10 @@ class Packs:
         given: int = 0,
     ) -> None:
         self.count, dimension = filled.shape
-        parts = [p for pair in zip(terms, owners, strict=True) for p in _by_slots(*pair, slots)]
+        split = [list(_by_slots(*pair, slots)) for pair in zip(terms, owners, strict=True)]
+        parts = [part for own in split for part in own]
+        # The term that each of the form's first terms came from.
+        self.sources = [i for i, own in enumerate(split) for p in own if p[2].op != "constant"]
         for slot in np.flatnonzero(~filled.all(axis=0)):
             empty = np.flatnonzero(~filled[:, slot])
             density = -0.5 * symbol("effect", int(slot)) ** 2 - HALF_LOG_2PI

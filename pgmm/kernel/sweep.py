@@ -144,6 +144,10 @@ class Sweep:
                     w.bind(symbol("predictor", j), store[step])
                 runs = [Run(symbol("input", i), i) for i in used]
                 runs += [self._run(number, j, data) for j in range(term.designs)]
+                # Derivatives in the given effects are kept in the last inputs, which are spare.
+                for j in range(-self.form.given, 0):
+                    slot = self.form.dimension + self.form.given + j
+                    runs.append(Run(symbol("effect", slot), self.inputs + j))
                 yield Row(term, less(w.real(step), counts), tuple(runs))
 
     def bind(self, leaves: Sequence[Expr], values: Sequence[Expr] | np.ndarray) -> None:
