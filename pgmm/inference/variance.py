@@ -10,23 +10,23 @@ import numpy as np
 import pymc as pm
 from scipy.special import ndtr
 
-from pgmm.algebra.calculus import Evaluator, derivative, substitute
-from pgmm.algebra.expression import ZERO, Expr, symbol, variable
+from pgmm.algebra.calculus import substitute
+from pgmm.algebra.expression import ZERO, symbol
 from pgmm.inference.intervals import check_choice
-from pgmm.inference.limits import Limit, find_maximum
+from pgmm.inference.limits import find_maximum
 from pgmm.inference.marginal import Effects, Seed
 from pgmm.inference.methods import resolve
 from pgmm.inference.newton import Summit
+from pgmm.inference.score import inputs_of, standardised_score
 from pgmm.inference.simulate import Simulator
 from pgmm.integrators.base import Method, check_count
 from pgmm.integrators.laplace import Laplace
-from pgmm.integrators.moments import weighted_response
 from pgmm.results.progress import track
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import bind, read
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import CHUNK, Term
+from pgmm.structure.terms import Term
 
 KINDS = ("score", "lrt", "bootstrap")
 _TIE = 1e-4  # a likelihood ratio this small is the boundary, to within the quadrature's error
@@ -160,20 +160,21 @@ class Null:
         zeros = {symbol("effect", j): ZERO for j in own}
         return replace(term, density=substitute(term.density, zeros))
 
-    def fit(self, method: Method) -> tuple[np.ndarray, float]:
-        """``theta``, with the idle coordinates at their start, and the log likelihood."""
+    def fit(self, method: Method) -> Summit:
+        """The maximum, with the idle coordinates at their start."""
         # With no effect left, one node is exact.
-        method = Laplace() if len(self.full.effects.shapes) == 1 else method
-        summit, limits = find_maximum(method.bind(self.structure))
+        summit = _highest(
+            self.structure, Laplace() if len(self.full.effects.shapes) == 1 else method
+        )
         theta, start = summit.theta.copy(), self.full.start[self.spread]
         theta[self.spread] = np.where(self.full.plain[self.spread] & (start == 0), 1, start)
-        return theta, _height(summit, limits)
+        return replace(summit, theta=theta)
 
     def ratio(self, method: Method) -> tuple[float, np.ndarray]:
         """Twice the log likelihood ratio, or NaN if a fit failed, and ``theta`` under the null."""
-        theta, low = self.fit(method)
-        ratio = 2 * (_height(*find_maximum(method.bind(self.full))) - low)
-        return 0.0 if ratio < _TIE else ratio, theta
+        null = self.fit(method)
+        ratio = 2 * (_highest(self.full, method).value - null.value)
+        return 0.0 if ratio < _TIE else ratio, null.theta
 
     def replicate(
         self, method: Method, theta: np.ndarray, rngs: Iterator[np.random.Generator]
@@ -187,14 +188,7 @@ class Null:
             yield Null(bind(self.full.graphs, data), self.name).ratio(method)[0]
 
     def score(self) -> float:
-        """The likelihood's slope in the variance at zero, over its standard deviation.
-
-        With ``a`` and ``b`` a row's first two derivatives in the effect, the slope is the sum of
-        ``a a'`` over the pairs of rows in a cluster, plus that of ``c = (a^2 + b) / 2`` over the
-        rows. Rows are independent under the null, so the pairs have the variance ``sum b b'``, and
-        only ``c`` is correlated with the other scores, on which it is regressed. Both parts are
-        averages over rows, not over clusters, and so are steady when clusters are few.
-        """
+        """The likelihood's slope in the variance at zero, over its standard deviation."""
         full = self.full
         if others := [name for name in full.effects.shapes if name != self.name]:
             raise StructureError(
@@ -206,39 +200,22 @@ class Null:
                 f"Several elements of {self.shown!r} meet in a cluster, and the score test takes "
                 "one. Use kind='lrt' or kind='bootstrap'."
             )
-        theta, value = self.fit(Laplace())
-        if np.isnan(value):
+        summit = self.fit(Laplace())
+        if np.isnan(summit.value):
             raise ValueError(f"The fit without {self.shown!r} failed. See fit(model).messages.")
-        count, size = full.effects.size, len(theta) + 1
-        first, second = np.zeros((2, count))
-        gram, totals, own = np.zeros((size, size)), np.zeros(size), np.zeros(2)
-        for term, weights in _weighted_chunks(full):
-            a, b, scores = _derivatives(full, term, theta)
-            share = np.divide(1, weights, out=np.zeros(term.size), where=weights > 0)
-            if term.effects:
-                first += np.bincount(term.effects[0], a, count)
-                second += np.bincount(term.effects[0], b, count)
-            own += (a * a) @ share, (b * b) @ share
-            rows = np.column_stack([scores, (a * a * share + b) / 2])
-            gram += rows.T @ (rows * share[:, None])
-            totals += rows.sum(axis=0)
-        lengths = np.sqrt(gram.diagonal()[:-1]) + 1e-150
-        inverse = np.linalg.pinv(gram[:-1, :-1] / lengths / lengths[:, None], 1e-10, True)
-        contrast = np.append(-inverse @ (gram[:-1, -1] / lengths) / lengths, 1)
-        slope = (first @ first - own[0]) / 2 + contrast @ totals
-        variance = (second @ second - own[1]) / 2 + contrast @ gram @ contrast
-        if not variance > 1e-8 * own[1]:
+        if np.isnan(statistic := standardised_score(full, summit)):
             raise StructureError(
                 f"These data cannot tell the variance of {self.shown!r} from the other parameters. "
                 "The test needs clusters with more than one row."
             )
-        return float(slope / np.sqrt(variance))
+        return statistic
 
 
-def _height(summit: Summit, limits: list[Limit]) -> float:
-    """The highest value, even if it is only approached. NaN if the search failed."""
+def _highest(structure: Structure, method: Method) -> Summit:
+    """The maximum, even if it is only approached. Its value is NaN if the search failed."""
+    summit, limits = find_maximum(method.bind(structure))
     reached = summit.converged or any(limit.kind in ("runaway", "separated") for limit in limits)
-    return summit.value if reached and np.isfinite(summit.value) else np.nan
+    return summit if reached and np.isfinite(summit.value) else replace(summit, value=np.nan)
 
 
 def _idle(structure: Structure, terms: list[Term]) -> list[int]:
@@ -246,51 +223,9 @@ def _idle(structure: Structure, terms: list[Term]) -> list[int]:
     inputs, used = structure.inputs, set(structure.aliased)
     for term in terms:
         for leaf in term.density.symbols:
-            for i in range(inputs.size)[_inputs_of(term, variable(leaf))]:
+            for i in range(inputs.size)[inputs_of(term, leaf)]:
                 if i < len(inputs.expressions):
                     used |= {x.index for x in inputs.expressions[i].symbols}
                 else:
                     used.add(inputs.coordinates[i - len(inputs.expressions)])
     return [j for j in range(len(structure.start)) if j not in used]
-
-
-def _inputs_of(term: Term, x: Expr) -> slice:
-    """The inputs that a symbol of a term stands for."""
-    if x.value.kind == "predictor":
-        design = term.designs[x.value.index]
-        return slice(design.start, design.start + design.width)
-    return slice(x.value.index, x.value.index + (x.value.kind == "input"))
-
-
-def _weighted_chunks(structure: Structure) -> Iterator[tuple[Term, np.ndarray]]:
-    """The likelihood's rows, a few at a time, with the number of observations each stands for."""
-    for term in (term for term in structure.terms if term.role == "likelihood"):
-        target, weights = structure.model[term.source], None
-        if target not in structure.model.observed_RVs:
-            if not (parts := weighted_response(structure.graphs, target)):
-                raise StructureError(
-                    f"The score test needs the rows' distribution, and {term.source!r} is a "
-                    "Potential. Use kind='lrt'."
-                )
-            weights = np.asarray(structure.tracer()(parts[-1]))
-        for start in range(0, term.size, CHUNK):
-            part = term.select(np.arange(start, min(start + CHUNK, term.size)))
-            yield part, np.ones(part.size) if weights is None else weights[part.positions]
-
-
-def _derivatives(structure: Structure, term: Term, theta: np.ndarray) -> tuple[np.ndarray, ...]:
-    """At an effect of zero: the rows' two derivatives in it, and their scores (row, parameter)."""
-    u, inputs = symbol("effect", 0), structure.inputs
-    leaves = [variable(x) for x in term.density.symbols if x.kind in ("input", "predictor")]
-    slope = derivative(term.density, u)
-    roots = [slope, derivative(slope, u), *(derivative(term.density, x) for x in leaves)]
-    evaluate = Evaluator([substitute(root, {u: ZERO}) for root in roots])
-    a, b, *rates = (
-        np.broadcast_to(x, term.size)
-        for x in evaluate(term.lookup(inputs(theta), structure.origin))
-    )
-    scores = np.zeros((term.size, inputs.size))
-    for x, rate in zip(leaves, rates, strict=True):
-        columns = term.designs[x.value.index].rows(slice(None)) if "predictor" in x.kinds else 1
-        scores[:, _inputs_of(term, x)] += rate[:, None] * columns
-    return a, b, scores @ inputs.jacobian(theta)
