@@ -142,11 +142,13 @@ def marginal_model(integral: Integral, method: Method | None = None) -> Marginal
     name = "log_marginal"
     while name in model.named_vars:
         name += "_"
-    pm.Potential(name, log_marginal_graph(marginal.recipe, unconstrained(marginal)), model=marginal)
+    pm.Potential(
+        name, log_marginal_graph(marginal.recipe, _unconstrained(marginal)), model=marginal
+    )
     return marginal
 
 
-def unconstrained(marginal: MarginalModel) -> Any:
+def _unconstrained(marginal: MarginalModel) -> Any:
     """The parameters' unconstrained values, end to end, as a graph of their random variables."""
     parts = []
     for name in marginal.integral.structure.parameters.shapes:

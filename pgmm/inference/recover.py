@@ -7,17 +7,24 @@ from copy import copy
 
 import numpy as np
 import pymc as pm
-import pytensor
 import xarray as xr
 from rich.progress import Progress
 
 from pgmm.inference import trees
-from pgmm.inference.bias import MATTERS, Bias, measure
-from pgmm.inference.importance import Target
-from pgmm.inference.marginal import Seed
-from pgmm.inference.marginalize import MarginalModel, unconstrained
-from pgmm.inference.parameters import Draws
+from pgmm.inference.importance import Target, extremes
+from pgmm.inference.marginal import Seed, find_truth
+from pgmm.inference.marginalize import MarginalModel
+from pgmm.inference.methods import applies
+from pgmm.inference.parameters import DRIFT, Draws, encode_draws
+from pgmm.inference.solution import MATTERS
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Method
+from pgmm.integrators.control import allowance
 from pgmm.structure.roles import quote
+from pgmm.structure.structure import Structure
+
+_TYPICAL = 32  # draws at which the integral is checked, besides the extreme ones
+_FEW = 4  # where the truth needs sampling
 
 
 def recover(
@@ -30,8 +37,8 @@ def recover(
     """Draw the effects from the method's conditional, once for each draw of the parameters.
 
     The integral is also compared with the exact one across the draws. A warning says if its error
-    could have moved the posterior, and ``posterior.attrs`` holds ``integration_error`` and
-    ``messages``.
+    could have moved the posterior, and ``posterior.attrs`` holds ``messages`` and
+    ``integration_error``, the largest error in ``log_marginal`` that was found.
 
     Parameters
     ----------
@@ -52,76 +59,89 @@ def recover(
         )
     marginal_model.warn_if_stale()
     method, integral = marginal_model.recipe.method, marginal_model.integral
-    given = _posterior(marginal_model, tree)
-    thetas, shape = _thetas(marginal_model, given), (given.sizes["chain"], given.sizes["draw"])
-    trees.check_memory(integral.structure, len(thetas), True, True)
+    thetas, keep = _thetas(integral.structure, tree), trees.Keep()
+    given = tree["posterior"].to_dataset()
+    keep.check(integral.structure, len(thetas), optional=False)
     with Progress(disable=not progressbar, transient=True) as progress:
         # Checking makes the rules finer, and the model's own must stay those that were sampled.
-        checked = Target(copy(integral), progress)
-        bias = measure(method, checked, thetas)
-        store = trees.Store(checked, True, True, np.random.default_rng(random_seed))
-        draws = Draws(thetas, "given", len(thetas), np.nan, np.nan, np.nan, bias, {})
-        found = trees.build(store, draws, shape)
+        target = Target(copy(integral), progress)
+        error, messages = _check(method, target, thetas)
+        store = trees.Store(target, keep, np.random.default_rng(random_seed))
+        shape = given.sizes["chain"], given.sizes["draw"]
+        found = trees.build(store, Draws(thetas, np.nan, np.nan, {}), shape)
 
     lead = {dim: given[dim] for dim in trees.LEAD}
     drawn = found["posterior"].to_dataset().assign_coords(lead)
-    messages = _messages(bias)
-    attrs = {
-        "method": repr(method),
-        "integration_error": bias.error,
-        "messages": "\n".join(messages),
-    }
-    posterior = given.assign(drawn.drop_vars(list(given.data_vars), errors="ignore"))
+    kept = [name for name in given if name in marginal_model.named_vars or name not in drawn]
+    posterior = given.assign(drawn.drop_vars(kept, errors="ignore"))
     result = tree.copy()
-    result["posterior"] = posterior.assign_attrs(attrs)
+    result["posterior"] = posterior.assign_attrs(
+        method=repr(method), integration_error=error, messages="\n".join(messages)
+    )
     result["observed_data"] = found["observed_data"].to_dataset()
     result["log_likelihood"] = found["log_likelihood"].to_dataset().assign_coords(lead)
-    for message in messages:
-        warnings.warn(message, stacklevel=2)
+    if messages:
+        warnings.warn("\n".join(messages), stacklevel=2)
     return result
 
 
-def _messages(bias: Bias) -> list[str]:
-    coarse = (
-        f"The marginal model's rules were off by more than {MATTERS / 2:g} in log_marginal at some "
-        "draws, so the posterior may be biased. Use pgmm.posterior, which refines them as it goes, "
-        "or marginalize with a smaller tol."
-    )
-    return [*bias.messages, *[coarse] * bias.refined]
+def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, list[str]]:
+    """The largest error of the integral at typical and extreme draws, and what to say of it.
+
+    The exact posterior is the sampled one reweighted by the exponential of the error, so to first
+    order no mean is off by more posterior sds than the error's own sd.
+    """
+    integral = target.integral
+    count = _TYPICAL if applies(AGHQ(), integral.structure) else _FEW
+    typical = thetas[np.linspace(0, len(thetas) - 1, count).astype(int)]
+    points = np.vstack([typical, extremes(integral, thetas)])
+    values = integral.values(points).sum(axis=1)
+    truths = [
+        find_truth(integral, theta)
+        for theta in target.progress.track(points, description="Checking")
+    ]
+    gaps = np.array([truth.values.sum() for truth in truths]) - values
+    doubts = np.array([truth.doubt for truth in truths])
+    error, messages = float((abs(gaps) + doubts).max()), [*truths[doubts.argmax()].messages]
+    spread = np.sqrt(np.maximum(gaps[:count].var() - (doubts[:count] ** 2).mean(), 0))
+    if isinstance(method, AGHQ) and method.nodes is None:
+        if abs(gaps).max() > max(DRIFT, allowance(method.tol, integral.structure.clusters.count)):
+            messages.append(
+                f"The marginal model's rules were not good enough: log_marginal was off by up to "
+                f"{abs(gaps).max():.2g} at the draws. Use pgmm.posterior, which refines them as it "
+                "goes, or marginalize with a smaller tol."
+            )
+    elif spread > MATTERS:
+        instead = "AGHQ()" if applies(AGHQ(), integral.structure) else "NUTS()"
+        messages.append(
+            f"The error of {method!r} varies by {spread:.2g} across the draws, so under the exact "
+            f"likelihood a mean could move by about that many posterior sds. Use {instead}."
+        )
+    return error, messages
 
 
-def _posterior(marginal: MarginalModel, tree: xr.DataTree) -> xr.Dataset:
+def _thetas(structure: Structure, tree: xr.DataTree) -> np.ndarray:
+    """The tree's draws as (chain and draw, parameter)."""
     if not isinstance(tree, xr.DataTree) or "posterior" not in tree.children:
         raise TypeError("tree must be a DataTree with a posterior group, as pm.sample returns.")
-    given, structure = tree["posterior"].to_dataset(), marginal.integral.structure
+    given, ordered = tree["posterior"].to_dataset(), {}
     if missing := [name for name in structure.parameters.shapes if name not in given]:
         raise ValueError(f"The tree has no draws of {quote(missing)}. Sample the marginal model.")
     if not all(given.sizes.get(dim) for dim in trees.LEAD):
         raise ValueError("The tree's posterior needs the dims chain and draw, with some draws.")
-    return given
-
-
-def _thetas(marginal: MarginalModel, given: xr.Dataset) -> np.ndarray:
-    """(chain and draw, parameter)."""
-    structure, columns = marginal.integral.structure, []
-    names = list(structure.parameters.shapes)
-    for name in names:
+    for name in structure.parameters.shapes:
         x, shape = given[name].transpose(*trees.LEAD, ...), structure.named[name].shape
         dims = structure.labels.dims(name, shape)
         if set(dims) == set(x.dims[2:]):
             x = x.transpose(..., *dims)
         if x.shape[2:] != shape:
             raise ValueError(f"The draws of {name!r} have the shape {x.shape[2:]}, not {shape}.")
-        labels = {d: structure.labels.coords(d, n) for d, n in zip(dims, shape, strict=True)}
-        # The tree may have been sorted since it was sampled.
-        x = x.sel({d: v for d, v in labels.items() if d in x.indexes and x.indexes[d].is_unique})
-        columns.append(x.values.reshape(-1, *shape))
-    forward = pytensor.function(
-        [marginal[name] for name in names], unconstrained(marginal), mode="FAST_COMPILE"
-    )
-    with np.errstate(all="ignore"):
-        raw = np.array([forward(*point) for point in zip(*columns, strict=True)])
-    if not np.isfinite(raw).all():
-        name, _ = structure.parameters.owner(int(np.isfinite(raw).all(axis=0).argmin()))
-        raise ValueError(f"Some draws of {name!r} are not inside its support.")
-    return np.linalg.solve(structure.inputs.basis, raw.T).T
+        for dim, length in zip(dims, shape, strict=True):  # the tree may have been sorted
+            if dim in x.indexes and x.indexes[dim].is_unique:
+                order = x.indexes[dim].get_indexer(list(structure.labels.coords(dim, length)))
+                x = x.isel({dim: order}) if order.min() >= 0 else x
+        ordered[name] = x.variable
+    thetas = encode_draws(structure, xr.Dataset(ordered)).reshape(-1, structure.parameters.size)
+    if not np.isfinite(thetas).all():
+        raise ValueError(f"Some draws of {quote(ordered)} are NaN, or outside their support.")
+    return thetas
