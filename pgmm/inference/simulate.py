@@ -73,7 +73,10 @@ class Simulator:
         read = set(ancestors(graphs.likelihood))
         self._effects = {rv: self._effect(rv) for rv in graphs.roles.effects}
         self._responses = {
-            name: (graphs.plain([self._given_values(rv)])[0], _holder(value, read))
+            name: (
+                graphs.plain([self._given_values(rv)])[0],
+                _holder(value, read) if refit else value,
+            )
             for name, (rv, value) in sources.items()
         }
         for name, (graph, holder) in self._responses.items():
@@ -157,7 +160,12 @@ def _draw(tracer: Tracer, name: str, graph: Variable) -> np.ndarray:
 
 def _holder(value: Variable, read: set[Variable]) -> Variable:
     """The variable from which the likelihood reads a response. Its graph holds copies of casts."""
-    while value not in read and value.owner:
+    while value not in read:
+        if not (value.owner and any(x in str(value.owner.op) for x in ("Cast", "TensorFrom"))):
+            raise StructureError(
+                "A response is computed from data in a way that cannot be replaced by simulated "
+                "values. Compute it with NumPy, and pass the result as observed=."
+            )
         value = value.owner.inputs[0]
     return value
 

@@ -31,7 +31,11 @@ class Templates:
 
     def __init__(self, model: pm.Model) -> None:
         self._roots = [*model.named_vars.values(), *model.rvs_to_values.values()]
-        self._inputs = [x for x in graph_inputs(self._roots) if not isinstance(x, Constant)]
+        # A constant response is an input too, because simulated data are bound in its place.
+        values = set(graph_inputs(model.rvs_to_values.values()))
+        self._inputs = [
+            x for x in graph_inputs(self._roots) if x in values or not isinstance(x, Constant)
+        ]
         self.shared = [x for x in self._inputs if isinstance(x, SharedVariable)]
         self._own: dict[Hashable, Template] | None
         try:
