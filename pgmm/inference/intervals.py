@@ -196,7 +196,7 @@ def _refusal(kind: str, reason: str) -> StructureError:
     return StructureError(f"The {kind} interval {reason}. Use interval='propagated'.")
 
 
-def _anywhere(structure: Structure) -> np.ndarray:
+def anywhere(structure: Structure) -> np.ndarray:
     """Parameters at which nothing vanishes by chance."""
     return structure.start + 0.1 * np.random.default_rng(0).normal(size=structure.start.size)
 
@@ -206,7 +206,7 @@ def check_intercept(structure: Structure, kind: str = "adjusted") -> None:
     (rv, *others), (name, x) = structure.roles.effects, next(iter(structure.user_effects.items()))
     if others or structure.clusters.dimension > 1:
         raise _refusal(kind, "is for a single random intercept, and these clusters have more")
-    theta = _anywhere(structure)
+    theta = anywhere(structure)
     is_normal = distribution(rv)[0] == "normal" and all(is_affine(p, "effect") for p in x.pieces)
     if not is_normal or structure.evaluate(x, theta, 0 * structure.origin).any():
         raise _refusal(kind, f"needs {name!r} to be normal with a mean of zero")
@@ -252,7 +252,7 @@ def _cluster_level(structure: Structure, theta: np.ndarray) -> np.ndarray:
 
 def check_canonical(structure: Structure) -> None:
     """Refuse a model in which a row's information depends on its response."""
-    theta, nodes = _anywhere(structure), np.array([0.3])
+    theta, nodes = anywhere(structure), np.array([0.3])
     replicate = Simulator(structure)(theta, np.random.default_rng(0))
     other = bind(structure.graphs, replicate.data)
     same = np.linalg.solve(other.inputs.basis, structure.inputs.basis @ theta)
