@@ -1,4 +1,4 @@
-"""How far a method's integral is from the exact one, across the posterior."""
+"""How far a method's posterior and evidence are from those of the exact integral."""
 
 from __future__ import annotations
 
@@ -6,64 +6,86 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmm.inference.importance import Target, extremes
+from pgmm.inference.importance import Importance, Target
 from pgmm.inference.methods import applies, exact_integral
+from pgmm.inference.parameters import MAX_PROPOSED, Draws
+from pgmm.inference.solution import MATTERS
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Method
+from pgmm.integrators.base import Method, Truth
 
-MATTERS = 0.1  # posterior sds by which the exact likelihood could move a mean to be mentioned
-_TYPICAL = 40  # draws at which an approximate method is checked
-_FEW = 6  # and one that controls its error, or whose truth needs sampling
+_TYPICAL = 32  # draws at which an approximate method is checked
+_FEW = 4  # and one that controls its error, or whose truth needs sampling
+_EXACT = 1000  # proposals for the exact posterior
 
 
 @dataclass(frozen=True)
 class Bias:
-    """The size of the error in the log evidence, and what the user must know of it.
-
-    ``refined`` says that the rules were too coarse for some draws, and have been made finer.
-    """
+    """The size of the error in the log evidence, and what the user must know of it."""
 
     error: float
     messages: tuple[str, ...]
-    refined: bool = False
 
 
-def is_controlled(method: Method) -> bool:
-    return isinstance(method, AGHQ) and method.nodes is None
+def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generator) -> Bias:
+    """Compare with the exact integral at some of the draws.
 
-
-def measure(method: Method, target: Target, thetas: np.ndarray) -> Bias:
-    """Compare with the exact integral at typical draws, and at the extremes if that is cheap.
-
-    The exact posterior is the method's, reweighted by the exponential of the gap. To first order
-    a mean therefore moves by at most the gap's sd, in posterior sds.
+    The exact posterior is the method's, reweighted by the exponential of the gap. While the gap's
+    sd is small, no mean moves by more than that many posterior sds. Otherwise the method's draws
+    say little about the exact posterior, which is then sampled too.
     """
-    integral, controlled = target.integral, is_controlled(method)
-    count = _TYPICAL if not controlled and applies(AGHQ(), integral.structure) else _FEW
-    points = thetas[np.linspace(0, len(thetas) - 1, count).astype(int)]
-    if controlled:
-        points = np.vstack([points, extremes(integral, thetas)])
+    integral, structure = target.integral, target.integral.structure
+    has_exact = applies(AGHQ(), structure)
+    is_exact = isinstance(method, AGHQ) and method.nodes is None
+    count = _TYPICAL if has_exact and not is_exact else _FEW
+    points = draws.thetas[np.linspace(0, len(draws.thetas) - 1, count).astype(int)]
     values = integral.values(points).sum(axis=1)
-    exact, truths = integral, []
-    for theta in target.progress.track(points, description="Checking"):
-        if (truth := exact.truth(theta)) is None:
-            exact = exact_integral(integral)
-            truth = exact.truth(theta)
-        assert truth is not None
-        truths.append(truth)
+    exact = integral if is_exact or not has_exact else exact_integral(integral)
+    truths = [
+        exact.truth(theta) or Truth(np.array([np.nan]))
+        for theta in target.progress.track(points, description="Checking")
+    ]
     gaps = np.array([truth.values.sum() for truth in truths]) - values
     doubts = np.array([truth.doubt for truth in truths])
-    gap, spread = gaps[:count].mean(), gaps[:count].std(ddof=1)
-    error = float(abs(gap + spread**2 / 2) + doubts[:count].mean())
-    # A doubt at an extreme draw alone is harmless unless it is large.
-    worst = doubts.argmax() if doubts.max() > MATTERS else doubts[:count].argmax()
-    messages = truths[worst].messages
-    if controlled:
-        return Bias(error, messages, bool(abs(gaps).max() > MATTERS / 2))
-    if not spread <= MATTERS:
-        instead = "AGHQ()" if applies(AGHQ(), integral.structure) else "NUTS()"
-        messages += (
-            f"The error of {method!r} varies by {spread:.2g} across the posterior, so under the "
-            f"exact likelihood a mean could move by about that many posterior sds. Use {instead}.",
-        )
-    return Bias(error, messages)
+    # What the truth's own doubt explains is no evidence of a gap that varies.
+    spread = np.sqrt(np.maximum(gaps.var(ddof=1) - (doubts**2).mean(), 0))
+    error = float(abs(gaps.mean() + spread**2 / 2) + doubts.mean())
+    messages = truths[doubts.argmax()].messages
+    if not spread > MATTERS:
+        return Bias(error, messages)
+    if has_exact and not is_exact and structure.parameters.size <= MAX_PROPOSED:
+        rough = Target(AGHQ(tol=1e-2).bind(structure), target.progress)
+        if found := _against_exact(rough, draws, rng):
+            return Bias(found.error, messages + found.messages)
+    text = (
+        f"The error of {method!r} varies by {spread:.2g} across the posterior, so under the exact "
+        "likelihood a mean could move by about that many posterior sds. Check it with NUTS()."
+    )
+    return Bias(error, (*messages, text))
+
+
+def _against_exact(exact: Target, draws: Draws, rng: np.random.Generator) -> Bias | None:
+    structure, sampler = exact.integral.structure, Importance(exact, rng)
+    sampler.adapt()
+    run = sampler.extend(sampler.run(_EXACT))
+    if not run.is_enough(_EXACT):
+        return None
+    error, shifts = abs(run.log_total()[0] - draws.log_evidence), []
+    variables = {name: structure.named[name] for name in structure.parameters.shapes}
+    ours = structure.values(draws.thetas, None, variables)
+    theirs = structure.values(run.thetas[run.resample(10 * _EXACT, rng)], None, variables)
+    for name, x in theirs.items():
+        # Medians and quartiles exist under any tail.
+        low, middle, high = np.quantile(x.reshape(len(x), -1), [0.16, 0.5, 0.84], axis=0)
+        own = np.median(ours[name], axis=0).ravel()
+        shift = abs(own - middle) / np.where(high > low, (high - low) / 2, np.inf)
+        i = int(shift.argmax())
+        shifts.append((shift[i], structure.labels.element(name, x.shape[1:], i), own[i], middle[i]))
+    largest, name, before, after = max(shifts)
+    noise = 1.25 * np.sqrt(1 / run.effective_size + 1 / draws.attrs["effective_draws"])
+    if largest < max(MATTERS, 3 * noise):
+        return Bias(error, ())
+    text = (
+        f"Under the exact likelihood the posterior would move by up to {largest:.2g} sds (the "
+        f"median of {name!r}, from {before:.3g} to {after:.3g}). Use AGHQ()."
+    )
+    return Bias(error, (text,))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import pymc as pm
 from pymc.distributions import transforms
 from pymc.logprob.transforms import CircularTransform
@@ -15,19 +17,19 @@ _FLAT = {"flat", "half_flat", "icar"}
 _POSITIVE = (transforms.LogTransform, transforms.LogExpM1)
 
 
-def improper(model: pm.Model, effects: str | list[str] | None = None) -> list[str]:
+def improper(model: pm.Model, effects: str | Sequence[str] | None = None) -> list[str]:
     """The variables and Potentials that keep the prior from being a known, normalised density."""
     return list(_faults(model, effects))
 
 
-def require_proper(model: pm.Model, effects: str | list[str] | None = None) -> None:
+def require_proper(model: pm.Model, effects: str | Sequence[str] | None = None) -> None:
     """Refuse a model that has no evidence, and say why."""
     if faults := _faults(model, effects):
         reasons = " ".join(f"{quote([name])} {why}." for name, why in faults.items())
         raise ValueError(f"log_evidence needs proper priors. {reasons}")
 
 
-def _faults(model: pm.Model, effects: str | list[str] | None) -> dict[str, str]:
+def _faults(model: pm.Model, effects: str | Sequence[str] | None) -> dict[str, str]:
     faults = {}
     for rv in model.free_RVs:
         inner = ancestors([rv], [other for other in model.free_RVs if other is not rv])
@@ -62,11 +64,13 @@ def _is_restricted(rv: Variable, transform: object) -> bool:
     if isinstance(transform, _POSITIVE):
         return not isinstance(default, _POSITIVE)
     if isinstance(transform, transforms.IntervalTransform):
-        return getattr(default, "args_fn", None) is not transform.args_fn
+        # PyMC makes a new closure over the distribution's own bounds each time.
+        own = isinstance(default, transforms.IntervalTransform)
+        return not own or default.args_fn.__code__ is not transform.args_fn.__code__
     return type(transform) is not type(default)
 
 
-def _prior_potentials(model: pm.Model, effects: str | list[str] | None) -> list[Variable]:
+def _prior_potentials(model: pm.Model, effects: str | Sequence[str] | None) -> list[Variable]:
     if not model.potentials:
         return []
     try:

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 
 import numpy as np
 from arviz_stats.base import array_stats
 from rich.progress import Progress
 from scipy.special import logsumexp, softmax
 
-from pgmm.inference.mode import Approximation, approximate
-from pgmm.inference.proposal import Proposal
+from pgmm.inference.mode import Approximation, approximate, reflections, require_decay
+from pgmm.inference.proposal import Mirrored, Proposal
 from pgmm.integrators.base import Integral
 
-__all__ = ["Approximation", "Target", "Weighted", "adapt", "approximate", "extend"]
+__all__ = ["Approximation", "Importance", "Target", "Weighted", "approximate"]
 
-GUARD = 0.08  # the share of proposals with heavy tails
+type Density = Callable[[np.ndarray], np.ndarray]
+
+GUARD = 0.1  # the share of proposals with heavy tails
 MAX_K = 0.7  # the Pareto k beyond which weights cannot be trusted (Vehtari et al., 2024)
 EFFICIENT = 0.6  # effective draws for each draw that was asked for
-MAX_ADAPTED = 150  # parameters
 _PILOT_GUARD = 0.4
 _PILOTS = 9
+_NEGLIGIBLE = 5e-4  # the share of the heaviest draw, below which a long run has no tail to fear
+_FITTED = 6000  # about the most draws to which a proposal is fitted
 _MOST = 25  # proposals for each draw that was asked for
 _CHUNK = 1 << 19  # parameter values times effects at once
 
@@ -44,10 +47,14 @@ class Target:
             self.progress.advance(task, step)
         self.progress.remove_task(task)
 
+    def prior(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log prior, and the rows where it leaves the likelihood anything to say."""
+        total = self.integral.structure.log_prior(thetas)
+        return total, np.flatnonzero(np.isfinite(total))
+
     def __call__(self, thetas: np.ndarray, label: str = "Weighing") -> np.ndarray:
         with np.errstate(all="ignore"):
-            total = self.integral.structure.log_prior(thetas)
-            live = np.flatnonzero(np.isfinite(total))
+            total, live = self.prior(thetas)
             for at in self.chunks(len(live), label):
                 total[live[at]] += self.integral.values(thetas[live[at]]).sum(axis=1)
         return total
@@ -84,7 +91,9 @@ class Weighted:
             return float(np.nan_to_num(array_stats.psislw(-ratios)[1], nan=np.inf, posinf=np.inf))
 
     def is_enough(self, size: int) -> bool:
-        return self.effective_size >= EFFICIENT * size and self.pareto_k <= MAX_K
+        # Pareto k knows no scale, so it can be high for weights that are all nearly equal.
+        is_level = self.weights.max() < _NEGLIGIBLE and len(self.weights) > 4 * size
+        return self.effective_size >= EFFICIENT * size and (self.pareto_k <= MAX_K or is_level)
 
     def log_total(self) -> tuple[float, float]:
         """The log of the target's integral, and its Monte Carlo standard error."""
@@ -105,36 +114,84 @@ class Weighted:
         )
 
 
-def weigh(
-    target: Target, proposal: Proposal, size: int, rng: np.random.Generator, guard: float = GUARD
-) -> Weighted:
-    thetas = proposal.draw(size, guard, rng)
-    return Weighted(thetas, target(thetas), proposal.log_density(thetas, guard))
+class Importance:
+    """A proposal that is refitted to all its runs so far, so that no tail it has met is lost.
 
-
-def adapt(target: Target, start: Approximation, rng: np.random.Generator) -> Proposal:
-    """Fit a proposal to pilot runs, which grow for as long as it is poor and still improving.
-
-    The rules are refined at the extremes of each run, so they hold across the posterior.
+    Answers come from fresh runs alone. Draws that shaped a proposal would bias its weights.
     """
-    structure = target.integral.structure
-    proposal = Proposal.gaussian(start.mean, start.root, ~structure.plain)
-    size, best = 300 + 20 * len(start.mean), 0.0
-    for pilot in range(_PILOTS):
-        run = weigh(target, proposal, size, rng, _PILOT_GUARD)
+
+    def __init__(self, target: Target, rng: np.random.Generator) -> None:
+        self.target, self.rng, integral = target, rng, target.integral
+        self.mode = mode = approximate(integral)
+        require_decay(integral, mode)
+        gaussian = Proposal.gaussian(mode.mean, mode.root, ~integral.structure.plain)
+        self.proposal = Mirrored(gaussian, reflections(integral, mode))
+        self._runs: list[tuple[Weighted, Mirrored, float]] = []
+
+    @np.errstate(all="ignore")  # the heaviest tails overflow, and get no weight
+    def run(self, size: int, guard: float = GUARD, density: Density | None = None) -> Weighted:
+        """Fresh proposals, weighed by the target or by a ``density`` that equals it."""
+        thetas = self.proposal.draw(size, guard, self.rng)
+        heights = (density or self.target)(thetas)
+        run = Weighted(thetas, heights, self.proposal.log_density(thetas, guard))
         if not np.isfinite(run.log_ratios).any():
-            break
-        weights = _tempered(run.log_ratios, size / 8)
-        proposal = proposal.fit(run.thetas, weights, run.log_source)
-        efficiency = run.effective_size / size
-        if efficiency > (0.5 if pilot else 0.7) or (pilot > 2 and 0.1 < efficiency < 1.1 * best):
-            break
-        size, best = min(round(1.6 * size), 8000), max(best, efficiency)
-    if np.isfinite(run.log_ratios).any():
-        for theta in extremes(target.integral, run.thetas[run.resample(200, rng)]):
-            target.integral.refine(theta)
-        target.integral.values(start.mean[None])  # so that the warm start is the mode's
-    return proposal
+            raise ValueError("The posterior has no density near its mode. Check it with NUTS().")
+        self._runs.append((run, self.proposal, guard))
+        return run
+
+    @np.errstate(all="ignore")
+    def refit(self) -> None:
+        pool = reduce(Weighted.join, (run for run, *_ in self._runs))
+        parts = [
+            np.log(len(run.thetas)) + proposal.log_density(pool.thetas, guard)
+            for run, proposal, guard in self._runs
+        ]
+        pool = replace(pool, log_source=np.logaddexp.reduce(parts))
+        weights = _tempered(pool.log_ratios, min(len(pool.thetas) / 10, 300))
+        # A large pool is thinned, but for its heavy draws.
+        chances = np.minimum(_FITTED * (weights + 1 / len(weights)) / 2, 1)
+        kept = (self.rng.random(len(chances)) < chances) & (abs(pool.thetas).max(axis=1) < 1e30)
+        kept &= np.isfinite(pool.log_source)
+        weights = (weights / chances)[kept]
+        self.proposal = self.proposal.fit(
+            pool.thetas[kept], weights / weights.sum(), (pool.log_source + np.log(chances))[kept]
+        )
+
+    def adapt(self) -> None:
+        """Fit to pilot runs, which grow for as long as the proposal is poor and still improving.
+
+        The rules are then refined at the last run's extremes, so they hold across the posterior.
+        """
+        integral, size, best = self.target.integral, 300 + 20 * len(self.mode.mean), 0.0
+        for pilot in range(_PILOTS):
+            run = self.run(size, _PILOT_GUARD)
+            self.refit()
+            efficiency = run.effective_size / size
+            if efficiency > (0.6 if pilot else 0.75) or (pilot > 2 and 0.1 < efficiency < best):
+                break
+            size, best = min(round(1.6 * size), _FITTED), max(best, 1.1 * efficiency)
+        for theta in extremes(integral, run.thetas[run.resample(200, self.rng)]):
+            integral.refine(theta)
+        integral.values(self.mode.mean[None])  # so that the warm start is the mode's
+
+    def extend(self, run: Weighted) -> Weighted:
+        """Add proposals until the run is worth its length, or start anew if it is very uneven.
+
+        It gives up, with a run that is not enough, when that would take too many.
+        """
+        size = spent = len(run.thetas)
+        budget = _MOST * max(size, 4000)
+        while not run.is_enough(size) and spent < budget:
+            count = len(run.thetas)
+            needed = min(size / run.effective_size * count, 4 * count)
+            if run.pareto_k > MAX_K or run.effective_size < count / 10:
+                self.refit()
+                run = self.run(round(min(max(needed, 1.5 * count), budget / 3)))
+                spent += len(run.thetas)
+            else:
+                run = run.join(self.run(round(needed) - count))
+                spent += len(run.thetas) - count
+        return run
 
 
 def extremes(integral: Integral, thetas: np.ndarray) -> np.ndarray:
@@ -150,25 +207,3 @@ def _tempered(log_ratios: np.ndarray, least: float) -> np.ndarray:
         if weights @ weights * least <= 1:
             break
     return weights
-
-
-def extend(
-    target: Target, proposal: Proposal, run: Weighted, size: int, rng: np.random.Generator
-) -> Weighted:
-    """Add proposals until the run is worth ``size`` draws, refitting to it if its tail is heavy.
-
-    It gives up, with a run that is not enough, when that would take too many.
-    """
-    spent, budget = len(run.thetas), _MOST * max(size, 4000)
-    while not run.is_enough(size) and spent < budget and np.isfinite(run.log_ratios).any():
-        count = len(run.thetas)
-        needed = min(size / run.effective_size * count, 4 * count)
-        if run.pareto_k > MAX_K or run.effective_size < count / 10:
-            weights = _tempered(run.log_ratios, 200)
-            proposal = proposal.fit(run.thetas, weights, run.log_source)
-            run = weigh(target, proposal, round(min(max(needed, 1.5 * count), budget / 3)), rng)
-            spent += len(run.thetas)
-        else:
-            run = run.join(weigh(target, proposal, round(needed) - count, rng))
-            spent += len(run.thetas) - count
-    return run

@@ -11,17 +11,23 @@ import pymc as pm
 import xarray as xr
 from rich.progress import Progress
 
-from pgmm.inference import trees
+from pgmm.inference import bias, trees
 from pgmm.inference.evidence import improper, require_proper
-from pgmm.inference.importance import Target
+from pgmm.inference.importance import Target, extremes
 from pgmm.inference.marginal import Effects, Seed
-from pgmm.inference.methods import resolve
-from pgmm.inference.parameters import FEWEST, draw_parameters
-from pgmm.integrators import base
-from pgmm.integrators.base import Method, check_count
+from pgmm.inference.methods import applies, resolve
+from pgmm.inference.parameters import FEWEST, draw_parameters, encode_draws
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Integral, Method, check_count
+from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
+from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import read
+from pgmm.structure.structure import Structure
+
+ACCURACY = 0.01  # of the total log likelihood under ``AGHQ()``: a weight is good to 1%
+AFFORDABLE = 1e10  # draws times rows times nodes, for the log likelihood of NUTS's or ADVI's draws
 
 
 def posterior(
@@ -36,48 +42,135 @@ def posterior(
     random_seed: Seed = None,
     progressbar: bool = True,
 ) -> xr.DataTree:
-    """p(parameters, effects | y) under the model's priors."""
+    """p(parameters, effects | y) under the model's priors.
+
+    An integrator removes the effects, and the parameters are drawn by importance sampling from a
+    proposal fitted to pilot runs. If its Pareto k or effective size stay poor, NUTS runs on the
+    integrated model. The effects then come from the method's own conditional distribution.
+    ``NUTS()`` and ``ADVI()`` work on the joint model.
+
+    Parameters
+    ----------
+    method
+        At its default ``tol``, ``AGHQ()`` keeps the total log likelihood within 0.01 here, which is
+        all that a weight needs. Any other ``tol`` is used as given.
+    effects
+        The free variables to integrate out. By default, the arrays whose spread is set by another.
+    keep_effects
+        Whether to return the effects, and the Deterministics that depend on them.
+    log_likelihood
+        Whether to return each cluster's marginal log likelihood, with which ``az.loo`` leaves out
+        whole clusters. For ``NUTS()`` and ``ADVI()`` it is the exact one, where quadrature applies
+        and takes no more than about 1e10 evaluations of a row.
+
+    Returns
+    -------
+    DataTree
+        The groups ``posterior``, ``sample_stats``, ``observed_data`` and ``log_likelihood``.
+        ``posterior.attrs`` holds ``method``, ``sampler``, ``messages``, ``effective_draws``,
+        ``pareto_k``, and ``compile_seconds``, ``run_seconds`` and ``check_seconds`` (for measuring
+        the method's error). Under proper priors it also holds ``log_evidence``, with its
+        ``_mcse``, ``_error`` and ``_kind``.
+
+    Raises
+    ------
+    ValueError
+        If the draws to be kept would take more than 4 GB.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> tree = pgmm.posterior(pgmm.models.cbpp(), random_seed=1, progressbar=False)
+    >>> round(float(tree.posterior["sd_herd"].mean()), 1)
+    0.8
+    """
     check_count("draws", draws)
     check_count("chains", chains)
-    if isinstance(method, getattr(base, "Sampler", ())):
-        from pgmm.inference import sampled
-
-        return sampled.posterior(
-            model,
-            method,
-            draws=draws,
-            chains=chains,
-            effects=effects,
-            random_seed=random_seed,
-            progressbar=progressbar,
-        )
-    began, compiled = perf_counter(), compile_seconds()
-    structure, rng = read(model, effects), np.random.default_rng(random_seed)
+    shape, rng = (chains, draws), np.random.default_rng(random_seed)
+    keep = trees.Keep(keep_effects, log_likelihood)
+    if isinstance(method, Sampler):
+        return _joint(model, method, effects, shape, keep, rng, progressbar)
+    began = _clock()
+    structure = read(model, effects)
     method = resolve(method, structure, "posterior")
-    trees.check_memory(structure, max(chains * draws, FEWEST), keep_effects, log_likelihood)
+    keep.check(structure, max(chains * draws, FEWEST))
     with Progress(disable=not progressbar, transient=True) as progress:
-        target = Target(method.bind(structure), progress)
-        store = trees.Store(target, keep_effects, log_likelihood, rng)
-        found = draw_parameters(method, target, (chains, draws), rng, store)
-        tree = trees.build(store, found, (chains, draws))
-    messages = (*found.messages, *found.bias.messages)
-    attrs: dict[str, Any] = {
+        target = Target(_bind(method, structure), progress)
+        store = trees.Store(target, keep, rng)
+        found = draw_parameters(target, shape, rng, store)
+        tree, drawn = trees.build(store, found, shape), _clock()
+        error = bias.measure(method, target, found, rng)
+    messages, ended = found.messages + error.messages, _clock()
+    compiling = found.attrs.get("compile_seconds", 0.0)
+    attrs: dict[str, Any] = found.attrs | {
         "method": repr(method),
-        "sampler": found.sampler,
         "messages": "\n".join(messages),
-        "pareto_k": found.pareto_k,
-        "effective_draws": found.effective_size,
-        **found.extra,
+        "sound": int(not found.messages),
+        "compile_seconds": float(ended[0] - began[0] + compiling),
+        "run_seconds": float(drawn[1] - began[1] - compiling),
+        "check_seconds": float(ended[1] - drawn[1]),
     }
     if not improper(model, list(structure.effects.shapes)):
         attrs["log_evidence"], attrs["log_evidence_mcse"] = found.log_evidence, found.mcse
-        attrs["log_evidence_error"], attrs["log_evidence_kind"] = found.bias.error, method.kind
-    attrs["compile_seconds"] = compile_seconds() - compiled
-    attrs["run_seconds"] = perf_counter() - began - attrs["compile_seconds"]
+        attrs["log_evidence_error"], attrs["log_evidence_kind"] = error.error, method.kind
+    tree.attrs["method"] = repr(method)
     tree["posterior"].attrs.update(attrs)
-    for message in messages:
-        warnings.warn(message, stacklevel=2)
+    if messages:
+        warnings.warn(attrs["messages"], stacklevel=2)
     return tree
+
+
+def _clock() -> tuple[float, float]:
+    """Seconds of compiling, and of all else."""
+    return compile_seconds(), perf_counter() - compile_seconds()
+
+
+def _bind(method: Method, structure: Structure) -> Integral:
+    if method == AGHQ():
+        method = AGHQ(tol=max(AGHQ().tol, ACCURACY / max(1, structure.clusters.count / 1000)))
+    return method.bind(structure)
+
+
+def _joint(
+    model: pm.Model,
+    method: Sampler,
+    effects: Effects,
+    shape: tuple[int, int],
+    keep: trees.Keep,
+    rng: np.random.Generator,
+    progressbar: bool,
+) -> xr.DataTree:
+    from pgmm.inference import sampled
+
+    try:
+        structure = read(model, effects)
+    except StructureError:
+        structure = None  # the samplers need no clusters
+    (chains, draws), size = shape, shape[0] * shape[1]
+    with_values = keep.likelihood and structure is not None and _is_affordable(structure, size)
+    if structure is not None:
+        trees.Keep(True, with_values).check(structure, size, optional=False)
+    options: dict[str, Any] = {"random_seed": rng, "progressbar": progressbar}
+    tree = sampled.posterior(model, method, effects=effects, draws=draws, chains=chains, **options)
+    drawn = tree["posterior"].to_dataset()
+    if with_values and structure is not None:
+        thetas = encode_draws(structure, drawn).reshape(size, -1)
+        with Progress(disable=not progressbar, transient=True) as progress:
+            store = trees.Store(Target(_bind(AGHQ(), structure), progress), trees.Keep(False), rng)
+            for theta in [*extremes(store.target.integral, thetas), np.median(thetas, axis=0)]:
+                store.target.integral.refine(theta)
+            store(thetas)
+        tree["log_likelihood"] = trees.by_cluster(structure, store.values.reshape(*shape, -1))
+    if not keep.effects:
+        tree["posterior"] = drawn.drop_vars(trees.with_effects(model, effects), errors="ignore")
+    tree["posterior"].attrs.setdefault("sampler", type(method).__name__.lower())
+    tree["posterior"].attrs.setdefault("pareto_k", np.nan)
+    return tree
+
+
+def _is_affordable(structure: Structure, size: int) -> bool:
+    work = sum(term.size * 10.0 ** len(term.effects) for term in structure.terms)
+    return size * work <= AFFORDABLE and applies(AGHQ(), structure)
 
 
 def log_evidence(
@@ -90,7 +183,23 @@ def log_evidence(
     random_seed: Seed = None,
     progressbar: bool = True,
 ) -> Estimate:
-    """log p(y)."""
+    """log p(y), with the parameters and the effects integrated out under the model's priors.
+
+    An integrator gives it by importance sampling of the parameters, ``NUTS()`` by bridge sampling,
+    and ``ADVI()`` as its ELBO. The arguments are those of `posterior`.
+
+    Raises
+    ------
+    ValueError
+        If the prior is not known to integrate to one: with ``pm.Flat`` and its like, a Potential on
+        the parameters, or a transform such as ``ordered`` that cuts off part of a distribution.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> round(pgmm.log_evidence(pgmm.models.cbpp(), random_seed=1, progressbar=False).value, 1)
+    -105.0
+    """
     require_proper(model, effects)
     attrs = posterior(
         model,
@@ -98,7 +207,7 @@ def log_evidence(
         draws=draws,
         chains=chains,
         effects=effects,
-        keep_effects=False,
+        keep_effects=isinstance(method, Sampler),  # which draws them anyway
         log_likelihood=False,
         random_seed=random_seed,
         progressbar=progressbar,

@@ -8,10 +8,12 @@ import numpy as np
 from scipy import optimize, special
 from scipy.linalg import solve_triangular
 
-_FREEDOM = 4  # of the Student t that guards the tails
+_FREEDOM = 4  # of the Student t that guards all directions at once
+_LEADERS = 8  # the most, and so few parameters all lead
 _REACH = 6.0  # standard deviations beyond which a coordinate stops bending the later ones
 _RIDGE = 0.5  # the precision of each coefficient's prior, in effective draws
 _STEPS = 40
+_SLACK = 0.025  # the noise is wider than the fit asks, at about twice this cost in efficiency
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,22 @@ class Proposal:
     @classmethod
     def gaussian(cls, mean: np.ndarray, root: np.ndarray, leading: np.ndarray) -> Proposal:
         """The map of a Gaussian with the covariance ``root @ root.T``."""
-        order, leaders = np.argsort(~leading, kind="stable"), int(leading.sum())
+        order = np.argsort(~leading, kind="stable")
+        leaders = len(mean) if len(mean) <= _LEADERS else min(int(leading.sum()), _LEADERS)
         upper = np.linalg.qr(root[order].T, mode="r")
         coefficients = np.zeros((len(mean) + 3 * leaders + 4, len(mean)))
         return cls(order, mean[order], upper.T * np.sign(upper.diagonal()), leaders, coefficients)
 
     def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray:
-        """(size, parameter). The share ``guard`` of the noise is Student's t."""
-        noise = rng.standard_normal((size, len(self.mean)))
-        heavy = rng.random(size) < guard
-        noise[heavy] /= np.sqrt(rng.chisquare(_FREEDOM, (heavy.sum(), 1)) / _FREEDOM)
+        """(size, parameter). The share ``guard`` of the noise has heavy tails.
+
+        Half of that is Student's t, and half is Cauchy in one coordinate.
+        """
+        noise, chance = rng.standard_normal((size, len(self.mean))), rng.random(size)
+        every, one = chance < guard / 2, np.flatnonzero(chance > 1 - guard / 2)
+        noise[every] /= np.sqrt(rng.chisquare(_FREEDOM, (every.sum(), 1)) / _FREEDOM)
+        noise[one, rng.integers(len(self.mean), size=len(one))] = rng.standard_cauchy(len(one))
+        noise *= self._width
         locations, scales, powers = self._split(self.coefficients)
         power = np.exp(np.where(noise < 0, *powers))
         shaped = np.sign(noise) * np.expm1(power * np.log1p(abs(noise))) / power
@@ -62,10 +70,14 @@ class Proposal:
     def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray:
         z, d = self._whiten(thetas), len(self.mean)
         noise, volume, *_ = self._invert(self.coefficients, z, *self._features(z))
+        noise, volume = noise / self._width, volume + d * np.log(self._width)
         square, half = (noise**2).sum(axis=1), _FREEDOM / 2
         student = special.gammaln(half + d / 2) - special.gammaln(half) - d / 2 * np.log(half)
         student = student - (half + d / 2) * np.log1p(square / _FREEDOM)
-        mixed = np.logaddexp(np.log1p(-guard) - square / 2, np.log(guard) + student)
+        rest = np.maximum(square[:, None] - noise**2, 0)
+        cauchy = special.logsumexp(-rest / 2 - np.log1p(noise**2), axis=1)
+        heavy = np.logaddexp(student, cauchy + np.log(np.sqrt(2 / np.pi) / d))
+        mixed = np.logaddexp(np.log1p(-guard) - square / 2, np.log(guard / 2) + heavy)
         return mixed - d / 2 * np.log(2 * np.pi) - volume - np.log(self.root.diagonal()).sum()
 
     def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Proposal:
@@ -77,10 +89,12 @@ class Proposal:
         z = self._whiten(thetas)
         of_location, of_scale = self._features(z)
         free, ridge = self._free(), _RIDGE * (weights @ weights)
+        sizes = np.r_[weights @ of_location**2, weights @ of_scale**2, 1, 1]
+        unit = np.broadcast_to(np.maximum(sizes, 1)[:, None] ** -0.5, free.shape)[free]
 
         def fill(x: np.ndarray) -> np.ndarray:
             coefficients = np.zeros(free.shape)
-            coefficients[free] = x
+            coefficients[free] = x * unit
             return coefficients
 
         def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -99,7 +113,7 @@ class Proposal:
                 (by_power * (r < 0)).sum(axis=0),
                 (by_power * (r >= 0)).sum(axis=0),
             ]
-            return value, np.vstack(gradient)[free] + ridge * x
+            return value, np.vstack(gradient)[free] * unit + ridge * x
 
         # A power below 1/2 would all but cut a tail off, on the word of a few draws.
         lowest = np.full(free.shape, -np.inf)
@@ -107,7 +121,7 @@ class Proposal:
         with np.errstate(all="ignore"):
             found = optimize.minimize(
                 loss,
-                self.coefficients[free],
+                self.coefficients[free] / unit,
                 jac=True,
                 method="L-BFGS-B",
                 bounds=optimize.Bounds(lowest[free]),
@@ -115,8 +129,13 @@ class Proposal:
             )
         return replace(self, coefficients=fill(found.x)) if np.isfinite(found.fun) else self
 
+    @property
+    def _width(self) -> float:
+        return 1 + (_SLACK / len(self.mean)) ** 0.5
+
     def _whiten(self, thetas: np.ndarray) -> np.ndarray:
-        return solve_triangular(self.root, (thetas[:, self.order] - self.mean).T, lower=True).T
+        offsets = (thetas[:, self.order] - self.mean).T
+        return solve_triangular(self.root, offsets, lower=True, check_finite=False).T
 
     def _features(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         near = _REACH * np.tanh(z[:, : self.leaders] / _REACH)
@@ -144,3 +163,40 @@ class Proposal:
         logs = np.log1p(power * abs(shaped)) / power
         volume = (log_scale + (power - 1) * logs).sum(axis=1)
         return np.sign(shaped) * np.expm1(logs), volume, shaped, scale, power, logs
+
+
+@dataclass(frozen=True)
+class Mirrored:
+    """A proposal with its images under reflections of ``theta`` that the likelihood cannot see.
+
+    An sd or a loading that may have either sign gives the posterior such twin modes.
+
+    Attributes
+    ----------
+    images
+        (image, parameter, parameter): a group of linear maps, with the identity first.
+    """
+
+    proposal: Proposal
+    images: np.ndarray
+
+    def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray:
+        thetas = self.proposal.draw(size, guard, rng)
+        chosen = rng.integers(len(self.images), size=size)
+        for i, image in enumerate(self.images[1:], 1):
+            thetas[chosen == i] = thetas[chosen == i] @ image.T
+        return thetas
+
+    def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray:
+        return np.logaddexp.reduce(self._parts(thetas, guard)) - np.log(len(self.images))
+
+    def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Mirrored:
+        """Fit to the draws, each reflected to where the proposal is densest."""
+        nearest = np.argmax(self._parts(thetas, 0.5), axis=0)
+        folded = np.empty_like(thetas)
+        for i, image in enumerate(self.images):
+            folded[nearest == i] = thetas[nearest == i] @ image.T
+        return replace(self, proposal=self.proposal.fit(folded, weights, log_source))
+
+    def _parts(self, thetas: np.ndarray, guard: float) -> list[np.ndarray]:
+        return [self.proposal.log_density(thetas @ image.T, guard) for image in self.images]

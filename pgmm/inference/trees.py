@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
@@ -15,6 +16,7 @@ from pytensor.graph.traversal import ancestors
 from pgmm.inference.importance import Target
 from pgmm.inference.parameters import Draws
 from pgmm.structure.arrays import Traced, has_effects
+from pgmm.structure.roles import find_roles
 from pgmm.structure.structure import Structure
 
 MAX_BYTES = 4e9  # for the draws that are kept
@@ -22,62 +24,71 @@ LEAD = ("chain", "draw")
 _CHUNK = 1 << 18  # numbers computed at once, which stay in the cache
 
 
-def kept(structure: Structure, effects: bool) -> dict[str, Traced]:
-    return {name: x for name, x in structure.named.items() if effects or not has_effects(x)}
+@dataclass(frozen=True)
+class Keep:
+    """The optional parts of a tree: the effects' draws, and each cluster's log likelihood."""
+
+    effects: bool = True
+    likelihood: bool = True
+
+    def variables(self, structure: Structure) -> dict[str, Traced]:
+        return {n: x for n, x in structure.named.items() if self.effects or not has_effects(x)}
+
+    def check(self, structure: Structure, size: int, optional: bool = True) -> None:
+        """Refuse more than `MAX_BYTES` of draws. The effects may not be ``optional``."""
+        width = sum(x.size for x in self.variables(structure).values())
+        needed = 8 * size * (width + self.likelihood * structure.cluster_count)
+        if needed > MAX_BYTES:
+            ways = ["keep_effects=False"] * (self.effects and optional)
+            ways += ["log_likelihood=False"] * self.likelihood
+            raise ValueError(
+                f"{size:,} draws would take {needed / 1e9:.1f} GB, and the limit is "
+                f"{MAX_BYTES / 1e9:g} GB. Pass {' or '.join([*ways, 'fewer draws'])}."
+            )
 
 
-def check_memory(structure: Structure, size: int, effects: bool, likelihood: bool) -> None:
-    """Refuse, before any work, to keep more than `MAX_BYTES` of draws."""
-    variables = kept(structure, effects)
-    width = sum(x.size for x in variables.values()) + likelihood * structure.cluster_count
-    if 8 * size * width > MAX_BYTES:
-        largest = max(variables, key=lambda name: variables[name].size)
-        ways = [*["keep_effects=False"] * effects, *["log_likelihood=False"] * likelihood]
-        raise ValueError(
-            f"{size:,} draws would take {8e-9 * size * width:.1f} GB, and the limit is "
-            f"{MAX_BYTES / 1e9:g} GB; the largest variable is {largest!r}. Pass "
-            f"{', '.join([*ways, 'fewer draws'])}."
-        )
+def with_effects(model: pm.Model, effects: str | Sequence[str] | None) -> list[str]:
+    """The names of the effects, and of all that depends on them."""
+    chosen = set(find_roles(model, effects).effects)
+    variables = [*model.free_RVs, *model.deterministics]
+    return [x.name for x in variables if chosen.intersection(ancestors([x]))]
 
 
 class Store:
     """A target that keeps each cluster's value and a draw of the effects from its last call."""
 
-    def __init__(
-        self, target: Target, effects: bool, likelihood: bool, rng: np.random.Generator
-    ) -> None:
-        self.target, self.rng = target, rng
+    def __init__(self, target: Target, keep: Keep, rng: np.random.Generator) -> None:
+        self.target, self.keep, self.rng = target, keep, rng
         self.structure = target.integral.structure
-        self.with_effects, self.with_values = effects, likelihood
         self.values = self.effects = np.empty((0, 0))
 
     def __call__(self, thetas: np.ndarray) -> np.ndarray:
         structure, integral = self.structure, self.target.integral
-        self.values = np.empty((len(thetas), self.with_values * structure.cluster_count))
-        self.effects = np.empty((len(thetas), self.with_effects * structure.effects.size))
+        self.values = np.zeros((len(thetas), self.keep.likelihood * structure.cluster_count))
+        self.effects = np.zeros((len(thetas), self.keep.effects * structure.effects.size))
         with np.errstate(all="ignore"):
-            total = structure.log_prior(thetas)
-            for at in self.target.chunks(len(thetas), "Sampling"):
-                if self.with_effects:
+            total, live = self.target.prior(thetas)
+            for at in (live[part] for part in self.target.chunks(len(live), "Sampling")):
+                if self.keep.effects:
                     values, self.effects[at] = integral.sample(thetas[at], self.rng)
                 else:
                     values = integral.values(thetas[at])
                 total[at] += values.sum(axis=1)
-                if self.with_values:
+                if self.keep.likelihood:
                     self.values[at] = values
         return total
 
 
 def build(store: Store, draws: Draws, shape: tuple[int, int]) -> xr.DataTree:
     structure, size = store.structure, len(draws.thetas)
-    if draws.rows is None and (store.with_effects or store.with_values):
+    if draws.rows is None and (store.keep.effects or store.keep.likelihood):
         store(draws.thetas)
     rows = np.arange(size) if draws.rows is None else draws.rows
-    variables = kept(structure, store.with_effects)
+    variables = store.keep.variables(structure)
     arrays = {name: np.empty((size, *x.shape)) for name, x in variables.items()}
-    step = max(1, _CHUNK // max(x.size for x in variables.values()))
+    step = max(1, _CHUNK // max([1, *(x.size for x in variables.values())]))
     for at in (slice(start, start + step) for start in range(0, size, step)):
-        effects = store.effects[rows[at]] if store.with_effects else None
+        effects = store.effects[rows[at]] if store.keep.effects else None
         for name, values in structure.values(draws.thetas[at], effects, variables).items():
             arrays[name][at] = values
     store.effects = np.empty((0, 0))
@@ -93,7 +104,7 @@ def build(store: Store, draws: Draws, shape: tuple[int, int]) -> xr.DataTree:
         "sample_stats": labelled(draws.stats),
         "observed_data": structure.labels.dataset(observed),
     }
-    if store.with_values:
+    if store.keep.likelihood:
         groups["log_likelihood"] = by_cluster(structure, store.values[rows].reshape(*shape, -1))
     return xr.DataTree.from_dict(groups)
 
@@ -106,19 +117,25 @@ def by_cluster(structure: Structure, values: np.ndarray) -> xr.Dataset:
 def _completed(structure: Structure, drawn: xr.Dataset, rng: np.random.Generator) -> xr.Dataset:
     """With what only PyMC can give: the bystanders, and Deterministics that were not traced."""
     model = structure.model
-    absent = {rv for rv in structure.roles.effects if rv.name not in drawn}
+    absent = [name for name in structure.effects.shapes if name not in drawn]
+    dropped = with_effects(model, absent) if absent else []
 
     def wanted(variables: Sequence[Variable]) -> list[str]:
-        missing = [x for x in variables if x.name not in drawn]
-        return [x.name for x in missing if not absent.intersection(ancestors([x]))]
+        return [x.name for x in variables if x.name not in drawn and x.name not in dropped]
 
     if names := wanted(structure.roles.bystanders):
-        with model:
-            forward = pm.sample_posterior_predictive(
-                drawn, var_names=names, random_seed=rng, progressbar=False
-            )
+        forward = pm.sample_posterior_predictive(
+            drawn, model, var_names=names, sample_vars=names, random_seed=rng, progressbar=False
+        )
         drawn = drawn.assign(forward["posterior_predictive"].to_dataset())
     if names := wanted(model.deterministics):
-        found = pm.compute_deterministics(drawn, var_names=names, model=model, progressbar=False)
+        # PyMC asks for every free variable, whether or not these depend on it.
+        shapes = (
+            {k: v for k, v in model.eval_rv_shapes().items() if k in dropped} if dropped else {}
+        )
+        sizes = tuple(drawn.sizes[dim] for dim in LEAD)
+        blank = {name: np.broadcast_to(0, sizes + shape) for name, shape in shapes.items()}
+        given = drawn.assign(structure.labels.dataset(blank, LEAD))
+        found = pm.compute_deterministics(given, var_names=names, model=model, progressbar=False)
         drawn = drawn.assign(found)
     return drawn
