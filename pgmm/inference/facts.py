@@ -12,6 +12,7 @@ from scipy.special import expit, ndtr
 from pgmm.inference.intervals import anywhere
 from pgmm.inference.link import find_link
 from pgmm.inference.solution import Solution
+from pgmm.inference.verdict import Natural
 from pgmm.integrators.belief import Belief
 from pgmm.results.facts import Facts
 from pgmm.structure.arrays import evaluate
@@ -34,7 +35,9 @@ def gather(solution: Solution) -> Facts:
     structure = solution.structure
     formula = getattr(structure.model, "formula", None)
     spread = _spread_coordinates(structure)
-    table = _elements(solution, spread)
+    table = elements(structure, spread)
+    table.insert(1, "estimate", solution.verdict.values[table["position"]])
+    table.insert(2, "se", solution.se[table["position"]])
     jacobian = solution.verdict.jacobian[table["position"]]
     robust, (rows, response) = _sandwich(solution), _response(structure)
     if formula:
@@ -87,9 +90,12 @@ def _scattered(structure: Structure) -> np.ndarray:
     return structure.origin + 0.3 * np.sin(1 + np.arange(structure.effects.size))
 
 
-def _elements(solution: Solution, spread: np.ndarray) -> pd.DataFrame:
+def elements(structure: Structure, spread: np.ndarray | None = None) -> pd.DataFrame:
     """The estimates one by one, without constants and the mirror images in symmetric matrices."""
-    structure, natural = solution.structure, solution.natural
+    natural, spread = (
+        Natural(structure),
+        _spread_coordinates(structure) if spread is None else spread,
+    )
     raw, rng = structure.inputs.basis @ anywhere(structure), np.random.default_rng(0)
     steps = np.vstack([0 * raw, np.diag(0.1 + 0.1 * np.abs(raw))])
     # Each coordinate is zero, moderate or far out, which finds the ends of a range.
@@ -110,8 +116,8 @@ def _elements(solution: Solution, spread: np.ndarray) -> pd.DataFrame:
             ends = _end(np.nanmin(far[:, i]), -1), _end(np.nanmax(far[:, i]), 1)
             role = "fixed" if structure.plain[own].all() and np.isinf(ends).all() else "other"
             role = "random" if spread[own].any() else role
-            rows[natural.name(at)] = role, solution.verdict.values[at], solution.se[at], *ends, at
-    columns = ["role", "estimate", "se", "floor", "ceiling", "position"]
+            rows[natural.name(at)] = role, *ends, at
+    columns = ["role", "floor", "ceiling", "position"]
     return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="parameter"), columns)
 
 
