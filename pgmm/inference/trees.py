@@ -130,11 +130,9 @@ def _completed(structure: Structure, drawn: xr.Dataset, rng: np.random.Generator
         drawn = drawn.assign(forward["posterior_predictive"].to_dataset())
     if names := wanted(model.deterministics):
         # PyMC asks for every free variable, whether or not these depend on it.
-        shapes = (
-            {k: v for k, v in model.eval_rv_shapes().items() if k in dropped} if dropped else {}
-        )
+        shapes = model.eval_rv_shapes() if dropped else {}
         sizes = tuple(drawn.sizes[dim] for dim in LEAD)
-        blank = {name: np.broadcast_to(0, sizes + shape) for name, shape in shapes.items()}
+        blank = {k: np.broadcast_to(0.0, sizes + shapes[k]) for k in dropped if k in shapes}
         given = drawn.assign(structure.labels.dataset(blank, LEAD))
         found = pm.compute_deterministics(given, var_names=names, model=model, progressbar=False)
         drawn = drawn.assign(found)
