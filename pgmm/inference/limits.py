@@ -36,6 +36,9 @@ class Limit:
     kind: Literal["aliased", "separated", "edge", "runaway", "ridge", "idle"]
     direction: np.ndarray
     loose: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # (direction, coordinate)
+    supremum: tuple[float, float] | None = (
+        None  # of a runaway that no rule can follow, and its error
+    )
 
     @property
     def held(self) -> list[np.ndarray]:
@@ -61,23 +64,23 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
     summit = climb(theta, limits)
     while np.isfinite(summit.value):
         walk = _Walk(integral, summit, limits)
-        found = walk.separation() or walk.runaway() or walk.transformed() or walk.singular()
+        tests = (walk.separation, walk.runaway, walk.transformed, walk.singular, walk.mirrored)
+        found = next((result for test in tests if (result := test()) is not None), None)
         if isinstance(found, Limit):
             limits.append(found)
             summit = climb(summit.theta, limits)
             continue
-        higher = found.theta if found else walk.mirrored()
-        if higher is None or not restarts:
+        if found is None or not restarts:
             break
         restarts -= 1
-        if (other := climb(higher, aliased)).value < summit.value + 1e-7:
+        if (other := climb(found, aliased)).value < summit.value + 1e-7:
             break
         summit, limits = other, list(aliased)
     return summit, limits
 
 
 class _Walk:
-    """Each test returns a limit, a summit that is higher than this one, or nothing."""
+    """Each test returns a limit, a point that is higher than this one, or nothing."""
 
     def __init__(self, integral: Integral, summit: Summit, limits: list[Limit]) -> None:
         self.integral, self.summit, self.limits = integral, summit, limits
@@ -116,21 +119,34 @@ class _Walk:
             sign = np.sign(travel[j])
             near, far = (self.profile(j, self.theta[j] - back * sign) for back in (0.5, 0))
             if far.value > near.value + _LEVEL:
-                return Limit("runaway", sign * self.unit[j], (far.theta - near.theta)[None])
+                inner = [self.profile(j, self.theta[j] - back * sign) for back in (1, 1.5, 2)]
+                along = (far.theta - near.theta)[None]
+                return Limit("runaway", sign * self.unit[j], along, self._supremum([near, *inner]))
         return None
+
+    def _supremum(self, profile: list[Summit]) -> tuple[float, float]:
+        """Extrapolate a profile in one over the effects' spread, to zero."""
+        x = 1 / self.structure.spread(np.array([point.theta for point in profile])).max(axis=1)
+        y = [point.value for point in profile]
+        quadratic, cubic = (np.vander(x / x.max(), terms) for terms in (3, 4))
+        rough, fine = (np.linalg.lstsq(powers, y)[0][-1] for powers in (quadratic, cubic))
+        return float(fine), float(abs(fine - rough))
 
     def _along(self, j: int) -> np.ndarray:
         """How all coordinates move with one, on its profile."""
         column = self.summit.covariance()[j]
         return column[None] / column[j]
 
-    def transformed(self) -> Limit | Summit | None:
+    def transformed(self) -> Limit | np.ndarray | None:
         suspects = np.flatnonzero(~self.structure.plain & (self.sd > _VAGUE))
         idle = None
         for j in suspects[np.argsort(-np.abs(self.theta - self.structure.start)[suspects])]:
             sides = {sign: self._side(j, sign) for sign in (-1, 1)}
+            for side in sides.values():
+                if isinstance(side, np.ndarray):
+                    return side
             reached = [side for side in sides.values() if isinstance(side, Summit)]
-            if higher := [s for s in reached if s.value > self.summit.value + _RIDGE]:
+            if higher := [s.theta for s in reached if s.value > self.summit.value + _RIDGE]:
                 return higher[0]
             open_ = [sign for sign, side in sides.items() if side is not False]
             if len(open_) == 2 and reached:
@@ -143,10 +159,11 @@ class _Walk:
                 return Limit("edge", open_[0] * self.unit[j])
         return idle
 
-    def _side(self, j: int, sign: int) -> Summit | bool:
+    def _side(self, j: int, sign: int) -> Summit | np.ndarray | bool:
         """Walk one coordinate one way: True if nothing falls, and False if the profile does.
 
-        Otherwise, the profile's summit, where the other parameters have made up for the step.
+        Otherwise, the profile's summit, where the other parameters have made up for the step; or
+        a point that is higher than the present one.
         """
         theta, worst = self.theta.copy(), 0.0
         place = np.arcsinh(theta[j])  # steps grow with the distance from zero
@@ -155,7 +172,9 @@ class _Walk:
             place += sign / 4
             theta[j] = np.sinh(place)
             fall = self.fall(theta)
-            if fall > 0.5 or fall < -_RIDGE:
+            if fall < -_LEVEL and not outward:
+                return theta
+            if fall > 0.5:
                 reached = self.profile(j, theta[j])
                 return reached if reached.value > self.summit.value - _RIDGE else False
             worst = max(worst, fall)

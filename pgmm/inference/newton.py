@@ -11,6 +11,7 @@ from pgmm.integrators.base import Expansion
 
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
+_SPENT = 3e-7  # the same on the way to a limit, where going on would only cost digits
 _STEP = 2.0  # the longest step in a transformed coordinate near zero, such as a log sd
 
 type Objective = Callable[[np.ndarray, bool], Expansion]
@@ -93,7 +94,10 @@ def maximise(
         crawling = step @ last_step > 0.9 * max(
             last_step @ last_step, np.linalg.norm(step) * np.linalg.norm(last_step)
         )
-        stride = 2 * stride if crawling else 1.0
+        if crawling and decrement < _SPENT:
+            converged = True
+            break
+        stride = 2 * stride if crawling and decrement > 1e3 * _SPENT else 1.0
         last_step, last_decrement = step, decrement
         step = step * min(stride, (limit / (np.abs(step) + 1e-300)).min(initial=np.inf))
         found = _line_search(objective, theta, here, step, not secant or here.exact)

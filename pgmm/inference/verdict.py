@@ -71,7 +71,7 @@ def judge(natural: Natural, summit: Summit, limits: list[Limit]) -> Verdict:
         return quote([natural.name(i) for i in np.flatnonzero(which)[:8]])
 
     # Once every response is predicted for certain, nothing else has any influence.
-    is_perfect = any(limit.kind == "separated" for limit in limits) and abs(summit.value) < 1e-6
+    is_perfect = any(limit.kind == "separated" for limit in limits) and abs(summit.value) < 1e-4
     if is_perfect:
         limits = [limit for limit in limits if limit.kind in ("aliased", "separated")]
         values[:], gone[:] = np.nan, True
@@ -163,12 +163,5 @@ def _is_pinned(natural: Natural, theta: np.ndarray) -> np.ndarray:
 
 def _spreads_effects(structure: Structure, theta: np.ndarray, limit: Limit) -> bool:
     """Whether going further makes the effects larger without bound."""
-    thetas = theta + np.outer([0, 3], limit.direction)
-    sizes = [
-        np.abs(
-            structure.evaluate(x, thetas, structure.origin + 1)
-            - structure.evaluate(x, thetas, structure.origin)
-        )
-        for x in structure.user_effects.values()
-    ]
-    return any(after.max() > 2 * before.max() for before, after in sizes)
+    before, after = structure.spread(theta + np.outer([0, 3], limit.direction))
+    return bool((after > 2 * before).any())

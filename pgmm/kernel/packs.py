@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,10 +22,12 @@ from pgmm.algebra.expression import Expr, symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.kernel.program import fingerprint
 from pgmm.kernel.simd import LANES
-from pgmm.structure.terms import Term
+from pgmm.structure.terms import Design, Term
 
 LARGE = 256  # rows from which a cluster has its own pack
 _STEPS = 2048  # packed at once, which bounds the copies
+
+type Part = tuple[Term, np.ndarray, Expr]  # rows, their clusters, and their density by slots
 
 
 @dataclass(frozen=True)
@@ -102,14 +104,12 @@ class Packs:
         given: int = 0,
     ) -> None:
         self.count, dimension = filled.shape
-        split = [list(_by_slots(*pair, slots)) for pair in zip(terms, owners, strict=True)]
-        parts = [part for own in split for part in own]
-        # The term that each of the form's first terms came from.
-        self.sources = [i for i, own in enumerate(split) for p in own if p[2].op != "constant"]
+        parts = [p for pair in zip(terms, owners, strict=True) for p in _by_slots(*pair, slots)]
         for slot in np.flatnonzero(~filled.all(axis=0)):
             empty = np.flatnonzero(~filled[:, slot])
             density = -0.5 * symbol("effect", int(slot)) ** 2 - HALF_LOG_2PI
             parts.append((Term("", "prior", len(empty), density), empty, density))
+        parts = _merged(parts)
         counts = [np.bincount(owner, minlength=self.count) for _, owner, _ in parts]
         self.constants = np.zeros(self.count)
         for (term, owner, _), rows in zip(parts, counts, strict=True):
@@ -193,9 +193,37 @@ class Packs:
         return flat.take(self._lane, axis=-2)
 
 
-def _by_slots(
-    term: Term, owner: np.ndarray, slots: np.ndarray
-) -> Iterator[tuple[Term, np.ndarray, Expr]]:
+def _merged(parts: list[Part]) -> list[Part]:
+    """One part for all that share their code, as the variables declared in a loop do."""
+    groups: dict[Any, list[Part]] = {}
+    for part in parts:
+        term, _, density = part
+        places = tuple((design.start, design.width) for design in term.designs)
+        groups.setdefault((density, term.role, len(term.columns), places), []).append(part)
+
+    def merge(group: list[Part]) -> Part:
+        terms = [term for term, _, _ in group]
+        designs = (
+            Design(
+                (np.vstack([d.rows(slice(None)) for d in each]),),
+                np.eye(each[0].width),
+                each[0].start,
+            )
+            for each in zip(*(term.designs for term in terms), strict=True)
+        )
+        whole = replace(
+            terms[0],
+            size=sum(term.size for term in terms),
+            columns=tuple(map(np.concatenate, zip(*(term.columns for term in terms), strict=True))),
+            designs=tuple(designs),
+            constant=np.concatenate([np.broadcast_to(term.constant, term.size) for term in terms]),
+        )
+        return whole, np.concatenate([owner for _, owner, _ in group]), group[0][2]
+
+    return [group[0] if len(group) == 1 else merge(group) for group in groups.values()]
+
+
+def _by_slots(term: Term, owner: np.ndarray, slots: np.ndarray) -> Iterator[Part]:
     """A term's rows in groups that use the same slots, each with its density in those slots."""
     base = int(slots.max()) + 1
     patterns = np.zeros(1, int)

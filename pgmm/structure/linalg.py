@@ -91,7 +91,7 @@ def matmul(arrays: Arrays, a: Any, b: Any) -> Traced:
     return total(arrays, products, [products.ndim - 2])
 
 
-def _is_diagonal(a: Traced) -> bool:
+def is_diagonal(a: Traced) -> bool:
     n = a.shape[-1]
     if bool((zeros(a).reshape(a.shape) | np.eye(n, dtype=bool)).all()):
         return True
@@ -102,7 +102,7 @@ def _is_diagonal(a: Traced) -> bool:
 
 def cholesky(arrays: Arrays, a: Traced) -> Traced:
     """The lower factor of each matrix in ``a``."""
-    if _is_diagonal(a):
+    if is_diagonal(a):
         return arrays.map(sqrt, a)
     n = a.shape[-1]
     low: list[list[Traced]] = [[np.zeros(())] * n for _ in range(n)]
@@ -116,7 +116,7 @@ def cholesky(arrays: Arrays, a: Traced) -> Traced:
 def solve_triangular(arrays: Arrays, a: Traced, b: Traced, lower: bool) -> Traced:
     """The ``x`` with ``a @ x = b``, for vectors along the last axis of ``b``."""
     n = a.shape[-1]
-    if _is_diagonal(a):
+    if is_diagonal(a):
         return _divide(arrays, b, arrays.index(a, (..., np.arange(n), np.arange(n))))
     x: dict[int, Traced] = {}
     for i in range(n) if lower else reversed(range(n)):

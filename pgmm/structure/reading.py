@@ -21,6 +21,7 @@ from pgmm.structure.graphs import Graphs
 from pgmm.structure.inputs import Inputs
 from pgmm.structure.roles import find_roles, quote
 from pgmm.structure.structure import Structure
+from pgmm.structure.summands import split_sum
 from pgmm.structure.terms import TermBuilder
 from pgmm.structure.trace import BadIndex, Guard, Tracer
 from pgmm.structure.variables import Labels, Vector
@@ -28,6 +29,7 @@ from pgmm.structure.whitening import whiten
 
 MAX_PARAMETERS = 1000
 MAX_EFFECTS_IN_ROW = 10
+MAX_FORMS = 200  # different expressions among the rows, each of which is compiled
 
 
 def read(model: pm.Model, effects: str | Sequence[str] | None = None) -> Structure:
@@ -88,6 +90,11 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
     except FloatingPointError:
         raise checks.bad_data(graphs, data) from None
     terms, expressions, coordinates = builder.finish(basis)
+    if (forms := len({term.density for term in terms})) > MAX_FORMS:
+        raise StructureError(
+            f"The likelihood is written as {forms} different expressions, and the limit is "
+            f"{MAX_FORMS}. Declare it on whole arrays, with an index, in place of a loop."
+        )
     structure = Structure(
         graphs=graphs,
         data=data,
@@ -109,7 +116,7 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
 def _add_density(
     builder: TermBuilder, tracer: Tracer, name: str, role: str, graph: Variable
 ) -> None:
-    parts = [(role, part) for part in tracer.summands(graph)]
+    parts = [(role, part) for part in split_sum(tracer, graph)]
     for guard in tracer.guards:
         parts += [("check", part) for part in _penalties(tracer.arrays, guard, name)]
     tracer.known.clear()

@@ -19,6 +19,7 @@ from pgmm.structure.clusters import Clusters, Nesting, components, find_nesting
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.inputs import Inputs
 from pgmm.structure.roles import Roles
+from pgmm.structure.summands import split_sum
 from pgmm.structure.terms import Term
 from pgmm.structure.trace import Tracer
 from pgmm.structure.variables import Labels, Vector
@@ -145,7 +146,7 @@ class Structure:
     @cached_property
     def _prior(self) -> list[Traced]:
         tracer = self.tracer()
-        parts = [part for graph in self.graphs.prior for part in tracer.summands(graph)]
+        parts = [part for graph in self.graphs.prior for part in split_sum(tracer, graph)]
         self.memo["prior checks"] = [guard.holds for guard in tracer.guards]
         return parts
 
@@ -215,6 +216,14 @@ class Structure:
                     self.labels.alias(name, rv.name)
             chosen[name] = x
         return chosen
+
+    def spread(self, theta: np.ndarray) -> np.ndarray:
+        """About how large each of `user_effects` is: (..., effect variable) from (..., parameter)."""
+        sizes = []
+        for x in self.user_effects.values():
+            change = self.evaluate(x, theta, self.origin + 1) - self.evaluate(x, theta, self.origin)
+            sizes.append(np.abs(change).reshape(*theta.shape[:-1], -1).max(axis=-1))
+        return np.stack(sizes, axis=-1)
 
     def _scaled(self, rv: Variable, z: Traced) -> tuple[str, Traced]:
         at = self.effects.slices[rv.name]

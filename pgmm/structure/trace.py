@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.subtensor import unflatten_index_variables
 
-from pgmm.algebra.expression import Expr, add, multiply
+from pgmm.algebra.expression import Expr, add
 from pgmm.algebra.functions import apply, exp, log, log1p, switch
 from pgmm.algebra.translate import foreign, from_scalar, numpy_function
 from pgmm.structure import linalg
@@ -38,8 +39,9 @@ from pgmm.structure.arrays import (
     is_data,
     objects,
 )
+from pgmm.structure.running import Element, perform, plain, unroll
 
-_UNCHANGED = {
+UNCHANGED = {
     "DeepCopyOp",
     "DisconnectedGrad",
     "InitialPoint",
@@ -98,7 +100,7 @@ class Tracer:
                 self.known[x] = np.asarray(value) if np.isscalar(value) else value
             elif x.owner is None:
                 raise Untraceable(f"needs {x}, which has no value")
-            elif missing := [i for i in _needs(x.owner) if not self._ready(i)]:
+            elif missing := [i for i in _needs(x.owner) if not self.knows(i)]:
                 stack += missing
             else:
                 values = self._apply(x.owner, [self.known[i] for i in _needs(x.owner)])
@@ -106,61 +108,11 @@ class Tracer:
                     self.known[output] = np.asarray(value) if np.isscalar(value) else value
         return self.known[root]
 
-    def _ready(self, x: Variable) -> bool:
+    def knows(self, x: Variable) -> bool:
         return x in self.known and not isinstance(self.known[x], Variable)
 
-    def summands(self, x: Variable) -> Iterator[Traced]:
-        """Arrays whose elements add up to the sum of ``x``. A sum over rows is not formed."""
-        node = x.owner
-        op = getattr(node, "op", None)
-        name, scalar_op = type(op).__name__, getattr(op, "scalar_op", None)
-        single = all(x.type.broadcastable)
-        if node is None or self._ready(x):
-            yield self(x)
-        elif name in _UNCHANGED | {"Reshape"} or isinstance(op, DimShuffle | CheckAndRaise):
-            if isinstance(op, CheckAndRaise):
-                self._guard(node)
-            yield from self.summands(node.inputs[0])
-        elif isinstance(op, CAReduce) and isinstance(scalar_op, ps.Add) and single:
-            yield from self.summands(node.inputs[0])
-        elif name == "Dot" and single:
-            a, b = (self(i).reshape((-1,)) for i in node.inputs)
-            yield self.arrays.map(multiply, a, b)
-        elif single and name == "Subtensor" and all(node.inputs[0].type.broadcastable):
-            yield from self.summands(node.inputs[0])
-        elif single and isinstance(op, Elemwise):
-            yield from self._scalar_summands(node)
-        else:
-            yield self(x)
-
-    def _scalar_summands(self, node: Apply) -> Iterator[Traced]:
-        op = node.op.scalar_op
-        if isinstance(op, ps.Add | ps.Sub | ps.Neg | ps.Identity):
-            signs = {ps.Sub: (1, -1), ps.Neg: (-1,)}.get(type(op), (1,) * len(node.inputs))
-            for sign, x in zip(signs, node.inputs, strict=True):
-                yield from (self._map(np.multiply, part, sign) for part in self.summands(x))
-            return
-        if isinstance(op, ps.Mul | ps.TrueDiv):
-            parts = [list(self.summands(x)) for x in node.inputs]
-            varying = [i for i, each in enumerate(parts) if any(map(has_effects, each))]
-            if len(varying) == 1 and (isinstance(op, ps.Mul) or varying == [0]):
-                (i,) = varying
-                for part in parts[i]:
-                    args = [
-                        part if j == i else self(x).reshape(()) for j, x in enumerate(node.inputs)
-                    ]
-                    yield self._elemwise(op, args, "float64")
-                return
-        yield self(node.outputs[0])
-
-    def _map(self, function: Callable[..., Any], *args: Any) -> Traced:
-        if all(map(is_data, args)):
-            return np.asarray(function(*args))
-        return self.arrays.map(
-            function, *(a if isinstance(a, Rows) else np.asarray(a) for a in args)
-        )
-
-    def _guard(self, node: Apply) -> None:
+    def guard(self, node: Apply) -> None:
+        """Record the conditions of a check, element by element."""
         pending = list(node.inputs[1:])
         while pending:
             x = pending.pop()
@@ -173,20 +125,23 @@ class Tracer:
     def _apply(self, node: Apply, args: list[Any]) -> list[Any]:
         op, name = node.op, type(node.op).__name__
         if isinstance(op, CheckAndRaise):
-            self._guard(node)
+            self.guard(node)
             return args
-        if name in _UNCHANGED:
+        if name in UNCHANGED:
             return args[:1]
         if name in ("Shape", "Shape_i"):
             return [np.array(args[0].shape if name == "Shape" else args[0].shape[op.i], np.int64)]
         if isinstance(op, Elemwise | ps.ScalarOp) and len(node.outputs) == 1:
-            return [self._elemwise(getattr(op, "scalar_op", op), args, node.outputs[0].dtype)]
+            return [self.elemwise(getattr(op, "scalar_op", op), args, node.outputs[0].dtype)]
         if name == "AllocEmpty":
             return [np.zeros([int(n) for n in args], op.dtype)]
         if name == "AdvancedSubtensor":
             _check_indices(node, args)
         if isinstance(op, OpFromGraph):
             return self._inner(node, args)
+        if name == "Scan":
+            with suppress(Untraceable) if all(map(is_data, args)) else nullcontext():
+                return unroll(self.arrays, op, args, lambda inner: self._through(op, inner))
         if all(map(is_data, args)):
             return perform(node, args)
         try:
@@ -196,7 +151,7 @@ class Tracer:
                 raise
             return self._opaque(node, args)
 
-    def _elemwise(self, op: Any, args: list[Any], dtype: str) -> Traced:
+    def elemwise(self, op: Any, args: list[Any], dtype: str) -> Traced:
         if all(map(is_data, args)):
             if isinstance(op, ps.Cast | ps.Identity | ps.Second):
                 return np.broadcast_arrays(*args)[-1].astype(dtype, copy=False)
@@ -229,7 +184,10 @@ class Tracer:
                 return [
                     arrays.map(lambda a, b: exp(a - b) if name == "Softmax" else a - b, x, norm)
                 ]
-        inner = Tracer(dict(zip(op.inner_inputs, args, strict=True)), arrays, self.theta)
+        return self._through(op, args)
+
+    def _through(self, op: Any, args: list[Any]) -> list[Any]:
+        inner = Tracer(dict(zip(op.inner_inputs, args, strict=True)), self.arrays, self.theta)
         inner.guards = self.guards
         return [inner(output) for output in op.inner_outputs]
 
@@ -241,6 +199,8 @@ class Tracer:
             return [_dot(arrays, *args)]
         if name == "Cholesky" and op.lower:
             return [linalg.cholesky(arrays, x)]
+        if name == "MatrixInverse" and linalg.is_diagonal(x):
+            return [arrays.map(lambda on, a: switch(on, 1 / a, 0), np.eye(x.shape[-1]), x)]
         if name == "SolveTriangular" and op.b_ndim == 1 and not op.unit_diagonal:
             return [linalg.solve_triangular(arrays, x, args[1], op.lower)]
         if op is not node.op:
@@ -279,7 +239,7 @@ class Tracer:
         raise Untraceable(f"passes them through {op}, which pgmm cannot follow")
 
     def _scatter(self, op: Any, x: Traced, y: Traced, *index: Any) -> Traced:
-        key = tuple(unflatten_index_variables([_plain(i) for i in index], op.idx_list))
+        key = tuple(unflatten_index_variables([plain(i) for i in index], op.idx_list))
         ids = indices(x.shape)
         targets = np.asarray(ids[key])
         y = self.arrays.broadcast(y, targets.shape)
@@ -297,55 +257,9 @@ class Tracer:
         flat = [e for a in args if not is_data(a) for e in a.flat]
         outputs = perform(node, [a if is_data(a) else evaluate(a, self.theta) for a in args])
         return [
-            objects([foreign(_Element(node, args, k, i), flat) for i in range(y.size)], y.shape)
+            objects([foreign(Element(node, args, k, i), flat) for i in range(y.size)], y.shape)
             for k, y in enumerate(map(np.asarray, outputs))
         ]
-
-
-class _Element:
-    """One element of an op's output, as a function of the elements of its inputs."""
-
-    def __init__(self, node: Apply, args: list[Any], output: int, element: int) -> None:
-        self.node, self.args, self.output, self.element = node, args, output, element
-
-    def __repr__(self) -> str:
-        return f"{self.node.op}[{self.output}][{self.element}]"
-
-    def __call__(self, *values: Any) -> np.ndarray:
-        return np.vectorize(self._one, otypes=[float])(*values)
-
-    def _one(self, *values: float) -> float:
-        rest = iter(values)
-        args = [
-            a if is_data(a) else np.fromiter(rest, float, a.size).reshape(a.shape)
-            for a in self.args
-        ]
-        return np.ravel(perform(self.node, args)[self.output])[self.element]
-
-
-def perform(node: Apply, args: list[Any]) -> list[Any]:
-    """Run one operation with NumPy, without compiling anything."""
-    op = node.op
-    if isinstance(op, Blockwise):
-        core = op.core_op.make_node(*(x[(0,) * op.batch_ndim(node)].type() for x in node.inputs))
-        one = lambda *each: _single(perform(core, list(each)))  # noqa: E731
-        result = np.vectorize(one, signature=op.signature)(*args)
-        return list(result) if isinstance(result, tuple) else [result]
-    outputs: list[list[Any]] = [[None] for _ in node.outputs]
-    values = [
-        _plain(a) if isinstance(x.type, ps.ScalarType) else a
-        for a, x in zip(args, node.inputs, strict=True)
-    ]
-    op.perform(node, values, outputs)
-    return [output[0] for output in outputs]
-
-
-def _single(values: list[Any]) -> Any:
-    return values[0] if len(values) == 1 else tuple(values)
-
-
-def _plain(x: Any) -> Any:
-    return x[()] if isinstance(x, np.ndarray) and x.ndim == 0 else x
 
 
 def _needs(node: Apply) -> list[Variable]:
