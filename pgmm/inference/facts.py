@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -92,10 +93,8 @@ def _scattered(structure: Structure) -> np.ndarray:
 
 def elements(structure: Structure, spread: np.ndarray | None = None) -> pd.DataFrame:
     """The estimates one by one, without constants and the mirror images in symmetric matrices."""
-    natural, spread = (
-        Natural(structure),
-        _spread_coordinates(structure) if spread is None else spread,
-    )
+    natural = Natural(structure)
+    spread = _spread_coordinates(structure) if spread is None else spread
     raw, rng = structure.inputs.basis @ anywhere(structure), np.random.default_rng(0)
     steps = np.vstack([0 * raw, np.diag(0.1 + 0.1 * np.abs(raw))])
     # Each coordinate is zero, moderate or far out, which finds the ends of a range.
@@ -146,7 +145,7 @@ def _digest(*arrays: Any) -> str:
 def _response(structure: Structure) -> tuple[float, dict[str, Any]]:
     """The number of rows, and what tells whether another fit is to the same ones."""
     model, tracer = structure.model, Tracer(structure.data)
-    rows, families, discrete, arrays, index = 0.0, [], [], [], None
+    rows, families, discrete, arrays, index = 0.0, [], [], list[np.ndarray](), None
     formula, known = getattr(model, "formula", None), True
     for target in structure.roles.likelihood:
         rv, weights = target, np.ones(())
@@ -171,7 +170,7 @@ def _response(structure: Structure) -> tuple[float, dict[str, Any]]:
         parts = [np.broadcast_to(x, y.shape).astype(float) + 0.0 for x in (y, trials, weights)]
         rows, arrays = rows + parts[2].sum(), arrays + parts
         families.append(family or type(rv.owner.op).__name__)
-        discrete.append(np.dtype(rv.dtype).kind != "f")
+        discrete.append(np.dtype(rv.type.dtype).kind != "f")
     values = _digest(*arrays) if known else None
     return float(rows), {
         "values": values,
@@ -224,6 +223,11 @@ def identity(structure: Structure) -> dict[str, Any]:
     return {"digest": _digest(texts), "density": float(np.arcsinh(np.nan_to_num(rows)).sum())}
 
 
+def _only(at: slice, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The covariance of standard effects if all outside ``at`` are held."""
+    return (a == b) & (a >= at.start) & (a < at.stop)
+
+
 def _icc(solution: Solution) -> dict[str, float]:
     """Each random intercept's share of the variance of a Gaussian or a latent response."""
     structure, theta = solution.structure, solution.theta
@@ -244,6 +248,8 @@ def _icc(solution: Solution) -> dict[str, float]:
     x, variances = structure.tracer()(link.predictor), {}
     eta = np.broadcast_to(np.linspace(-2, 2, x.size).reshape(x.shape), x.shape)
     mean = link.inverse(structure, structure.data, theta, eta)
+    if mean.shape[: eta.ndim] != eta.shape:
+        return {}
     if link.family == "normal":
         rv = structure.model[link.name]
         rv = structure.model.formula.response if hasattr(structure.model, "formula") else rv
@@ -256,9 +262,7 @@ def _icc(solution: Solution) -> dict[str, float]:
     else:
         errors = [variance for inverse, variance in _LATENT if np.allclose(mean, inverse(eta))]
     for shown, at in zip(structure.user_effects, structure.effects.slices.values(), strict=True):
-        alone = Belief(
-            0 * structure.origin, lambda a, b, at=at: (a == b) & (a >= at.start) & (a < at.stop)
-        )
+        alone = Belief(0 * structure.origin, partial(_only, at))
         each = alone.moments(structure, x, theta)[1]
         if not errors or np.ptp(each) > 1e-9 * each.max():
             return {}

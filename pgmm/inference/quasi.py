@@ -46,7 +46,7 @@ def fixed_point(
     for _ in range(MAX_ROUNDS):
         summit, limits = find_maximum(integral.working, theta)
         theta = summit.theta
-        if not np.isfinite(summit.value) or not integral.advance(theta):
+        if not integral.advance(theta) or not np.isfinite(summit.value):
             break
     else:
         summit = replace(summit, converged=False)

@@ -43,8 +43,6 @@ class Quasi(Method):
             for term in structure.terms:
                 if term.role == "prior" and term.density is not _STANDARD_NORMAL:
                     raise StructureError(f"{term.source!r} is not normal")
-                if term.role == "check" and term.effects:
-                    raise StructureError(f"the mean of {term.source!r} can leave its range")
             responses(structure)
             Laplace().check(structure)
         except StructureError as error:
@@ -99,7 +97,12 @@ class Linearised(Integral):
         targets = self._targets(theta, self.working)
         for response, old, new in zip(self.responses, self.predictors, targets, strict=True):
             weight = _frozen(response.weight * _precision(response), _column(old, 0))
-            change += np.sum(self._rows(weight, response, theta) * (new - old) ** 2)
+            if ((weights := self._rows(weight, response, theta)) < 0).any():
+                raise StructureError(
+                    f"{self.method!r} has led the mean of {response.name!r} out of its range. Use "
+                    "a link that keeps it in, such as the log or the logit."
+                )
+            change += np.sum(weights * (new - old) ** 2)
             limit = np.inf if is_affine(response.mean, "eta") else _STEP
             moved.append(old + np.clip(new - old, -limit, limit))
         if change > _SETTLED:

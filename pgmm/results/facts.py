@@ -20,6 +20,10 @@ class Support:
     floor: float = -np.inf
     ceiling: float = np.inf
 
+    def wald(self, x: float, half: float) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return self.back(self.free(x) + np.array([-1, 1]) * half * self.slope(x))
+
     @property
     def is_line(self) -> bool:
         return bool(np.isinf(self.floor) and np.isinf(self.ceiling))
@@ -110,9 +114,7 @@ class Facts:
 
     def wald(self, name: str, half: float) -> np.ndarray:
         """The estimate plus and minus ``half``, taken on a scale that keeps both ends in range."""
-        support, x = self.support(name), self.table.at[name, "estimate"]
-        with np.errstate(invalid="ignore"):
-            return support.back(support.free(x) + np.array([-1, 1]) * half * support.slope(x))
+        return self.support(name).wald(self.table.at[name, "estimate"], half)
 
     def to_groups(self) -> dict[str, xr.Dataset]:
         values = {f.name: getattr(self, f.name) for f in fields(self)}

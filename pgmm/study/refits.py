@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import cloudpickle
-import joblib
 import numpy as np
 import pandas as pd
 import pymc as pm
 
+from pgmm.inference.facts import elements, identity
 from pgmm.inference.intervals import normal_quantile, of_effects
 from pgmm.inference.marginal import Effects, Seed
 from pgmm.inference.methods import resolve
@@ -20,12 +20,14 @@ from pgmm.inference.simulate import Replicate, Simulator
 from pgmm.inference.solution import Solution, solve
 from pgmm.inference.verdict import Natural
 from pgmm.integrators.base import Method
-from pgmm.kernel.program import fingerprint
+from pgmm.results.facts import Support
 from pgmm.structure.point import encode
 from pgmm.structure.reading import bind, read
-from pgmm.structure.structure import Structure
 from pgmm.study.averages import average, is_usable
 from pgmm.study.runner import Cell, Folder, Runner
+
+_FIGURES = "bias", "bias_se", "rmse", "rmse_se", "coverage", "coverage_se"
+_COLUMNS = "method", "parameter", "kind", "truth", *_FIGURES, "failed", "boundary"
 
 
 def recovery(
@@ -53,8 +55,8 @@ def recovery(
         A row for each ``method`` and ``parameter``, with ``truth``, ``bias``, ``rmse`` and
         ``coverage``, and their Monte Carlo errors ``bias_se``, ``rmse_se`` and ``coverage_se``.
         A row whose ``kind`` is ``effect`` averages over that effect's elements. The intervals are
-        those of ``Fit.confint`` and ``Fit.effects``. The figures leave out the fits that
-        ``failed``, but not those on the ``boundary``.
+        those of ``Fit.confint(method="wald")`` and ``Fit.effects()``. The figures leave out the
+        fits that ``failed``, but not those on the ``boundary``.
 
     Examples
     --------
@@ -72,58 +74,43 @@ def recovery(
         raise ValueError("methods is empty. Give at least one, such as [pgmm.AGHQ()].")
     theta = encode(structure, at)
     Simulator(structure)(theta, np.random.default_rng(0))  # a refusal should not wait for a worker
-    raw = structure.inputs.basis @ theta
+    raw, listed = structure.inputs.basis @ theta, elements(structure)
     payload = cloudpickle.dumps((model, list(structure.effects.shapes)))
     rows = len(chosen) * sum(term.size for term in structure.terms)
-    settings = {"study": "recovery", "model": _identity(structure), "at": raw.round(9).tolist()}
+    known = "{digest} {density:.10g}".format(**identity(structure))
+    settings = {"study": "recovery", "model": known, "at": [f"{x:.9g}" for x in raw.round(12)]}
     settings |= {"methods": list(map(repr, chosen)), "prob": float(prob)}
     (found,) = runner.run(settings, {(): Cell(_Refits(payload, raw, chosen, prob), rows)}).values()
-    by_method = found.reshape(replicates, len(chosen), -1).swapaxes(0, 1)
-    parts = [_table(structure, theta, *pair) for pair in zip(chosen, by_method, strict=True)]
-    table = pd.concat(parts, ignore_index=True)
+    truths = dict(zip(listed.index, Natural(structure)(theta)[listed["position"]], strict=True))
+    quantities = [(name, "parameter", truth) for name, truth in truths.items()]
+    quantities += [(name, "effect", np.nan) for name in structure.user_effects]
+    table = pd.DataFrame(
+        [row for i, m in enumerate(chosen) for row in _rows(m, quantities, found[:, i])],
+        columns=_COLUMNS,
+    )
     table.attrs = {"prob": float(prob), "replicates": int(replicates)}
     return table
 
 
-def _identity(structure: Structure) -> str:
-    """The same for two models just when their densities and their data are."""
-    terms = structure.terms
-    arrays = [
-        x
-        for t in terms
-        for x in (*t.effects, *t.columns, *(d.raw(slice(None)) for d in t.designs), t.constant)
-    ]
-    densities = fingerprint([*(t.density for t in terms), *structure.inputs.expressions])
-    names = " ".join([*structure.estimands, *structure.user_effects])
-    return joblib.hash([densities, names, *(joblib.hash(np.array(x, float)) for x in arrays)])
-
-
-def _table(structure: Structure, theta: np.ndarray, method: Method, found: np.ndarray) -> Any:
-    natural, usable = Natural(structure), found[~np.isnan(found[:, 0])]
-    truth = natural(theta)
-    # Some elements are the same whatever the parameters are, as a correlation matrix's diagonal is.
-    nearby = natural(structure.start + np.random.default_rng(0).normal(size=(3, len(theta))))
-    moves = np.flatnonzero(np.ptp(nearby, axis=0) > 1e-10 * np.abs(nearby).max(axis=0))
-    quantities = [(i, natural.name(i), "parameter", truth[i]) for i in moves]
-    quantities += [
-        (i, name, "effect", np.nan) for i, name in enumerate(structure.user_effects, len(truth))
-    ]
-    scores = usable[:, 1:].reshape(len(usable), (found.shape[1] - 1) // 3, 3)
-    rows = []
-    for i, name, kind, value in quantities:
-        bias, (mse, mse_se), covered = map(average, scores[:, i].T)
+def _rows(
+    method: Method, quantities: list[tuple[str, str, float]], found: np.ndarray
+) -> Iterator[tuple[Any, ...]]:
+    usable = found[~np.isnan(found[:, 0])]
+    counts = len(found) - len(usable), int(usable[:, 0].sum())
+    scores = usable[:, 1:].T.reshape(len(quantities), 3, len(usable))
+    for quantity, own in zip(quantities, scores, strict=True):
+        bias, (mse, mse_se), covered = map(average, own)
         rmse = np.sqrt(mse), mse_se / (2 * np.sqrt(mse)) if mse else 0.0
-        counts = len(found) - len(usable), int(usable[:, 0].sum())
-        rows.append((repr(method), name, kind, value, *bias, *rmse, *covered, *counts))
-    figures = [name + suffix for name in ("bias", "rmse", "coverage") for suffix in ("", "_se")]
-    columns = ["method", "parameter", "kind", "truth", *figures, "failed", "boundary"]
-    return pd.DataFrame(rows, columns=columns)
+        yield repr(method), *quantity, *bias, *rmse, *covered, *counts
 
 
 @lru_cache(maxsize=1)
-def _simulator(payload: bytes) -> Simulator:
+def _prepared(payload: bytes) -> tuple[Simulator, list[int], list[Support]]:
     """A worker reads the model once, however many tasks it is given."""
-    return Simulator(read(*cloudpickle.loads(payload)))
+    structure = read(*cloudpickle.loads(payload))
+    listed = elements(structure)
+    supports = list(map(Support, listed["floor"], listed["ceiling"]))
+    return Simulator(structure), listed["position"].tolist(), supports
 
 
 @dataclass(frozen=True)
@@ -135,24 +122,28 @@ class _Refits:
 
     def __call__(self, rng: np.random.Generator) -> np.ndarray:
         """By method: whether the fit is on the boundary, then `_scores`. NaN for a failure."""
-        simulator = _simulator(self.payload)
+        simulator, positions, _ = _prepared(self.payload)
         source = simulator.structure
         replicate = simulator(np.linalg.solve(source.inputs.basis, self.raw), rng)
-        truth = Natural(source)(replicate.theta)
-        found = np.full((len(self.methods), 1 + 3 * (len(truth) + len(source.user_effects))), np.nan)
         structure = bind(source.graphs, replicate.data)
+        width = 1 + 3 * (len(positions) + len(source.user_effects))
+        found = np.full((len(self.methods), width), np.nan)
         for row, method in zip(found, self.methods, strict=True):
             if is_usable(solution := solve(structure, method)):
                 row[0] = solution.verdict.status == "boundary"
-                row[1:] = self._scores(solution, replicate, truth).ravel()
-        return found.ravel()
+                row[1:] = np.ravel(list(self._scores(solution, replicate)))
+        return found
 
-    def _scores(self, solution: Solution, replicate: Replicate, truth: np.ndarray) -> np.ndarray:
+    def _scores(self, solution: Solution, replicate: Replicate) -> Iterator[tuple[Any, Any, Any]]:
         """For each quantity: its error, its squared error, and whether its interval covers."""
-        error = solution.verdict.values - truth
-        rows = list(zip(error, error**2, abs(error) <= normal_quantile(self.prob) * solution.se, strict=True))
+        _, positions, supports = _prepared(self.payload)
+        truths, z = Natural(replicate.structure)(replicate.theta), normal_quantile(self.prob)
+        for at, support in zip(positions, supports, strict=True):
+            estimate, truth = solution.verdict.values[at], truths[at]
+            lower, upper = support.wald(estimate, z * solution.se[at])
+            error = estimate - truth
+            yield error, error**2, lower <= truth <= upper or abs(error) < 1e-12
         intervals = of_effects(solution, "propagated", self.prob)
         for interval, effect in zip(intervals, replicate.effects.values(), strict=True):
             error = interval.mean - effect
-            rows.append((error.mean(), (error**2).mean(), interval.covers(effect).mean()))
-        return np.array(rows)
+            yield error.mean(), (error**2).mean(), interval.covers(effect).mean()

@@ -36,7 +36,7 @@ _turn = Lock()
 
 @dataclass(frozen=True)
 class Cell:
-    """Replicates of one design. ``replicate`` gives a row of numbers, and can be pickled."""
+    """Replicates of one design. ``replicate`` gives an array of numbers, and can be pickled."""
 
     replicate: Callable[[np.random.Generator], np.ndarray]
     rows: int
@@ -60,8 +60,10 @@ class Runner:
             )
 
     def run(self, settings: Mapping[str, Any], cells: Mapping[Key, Cell]) -> dict[Key, np.ndarray]:
-        """Each cell's results, (replicate, number). ``settings`` identify the study."""
-        store = _Store(self.folder, {**settings, "replicates": int(self.replicates)}, self.random_seed)
+        """Each cell's results, (replicate, ...). ``settings`` identify the study."""
+        store = _Store(
+            self.folder, {**settings, "replicates": int(self.replicates)}, self.random_seed
+        )
         costs = {key: cell.rows + _OVERHEAD for key, cell in cells.items()}
         tasks: dict[Key, range] = {}
         for key, cost in costs.items():
@@ -76,7 +78,7 @@ class Runner:
                 store.put(task, found)
                 done[task] = found
                 advance(work[task])
-        return {key: np.vstack([done[t] for t in tasks if t[:-1] == key]) for key in cells}
+        return {key: np.concatenate([done[t] for t in tasks if t[:-1] == key]) for key in cells}
 
     def _finished(self, calls: dict[Key, tuple[Any, ...]]) -> Iterator[tuple[Key, np.ndarray]]:
         """Results as they arrive. A lost local worker takes its pool down, so another is started."""
