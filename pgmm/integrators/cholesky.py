@@ -173,7 +173,8 @@ def _takahashi(
             k = rows[p]
             total = inverse[stored + k] * lower[p]
             for q in range(starts[k], starts[k + 1]):
-                if at := place[rows[q]]:
+                at = place[rows[q]]
+                if at > 0:
                     inverse[at - 1] -= inverse[q] * lower[p]
                     total += inverse[q] * lower[at - 1]
             inverse[p] -= total

@@ -17,7 +17,7 @@ from pgmm.kernel.mode import MAX_ITERATIONS, NEAR
 from pgmm.kernel.rows import RowKernel
 from pgmm.structure.structure import Structure
 
-_FOUND = 1e-15  # the Newton decrement at the mode
+_FOUND = 1e-20  # the Newton decrement at the mode; the log determinant's error is its root
 
 
 def repeats(thetas: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -37,34 +37,33 @@ class Conditioned:
 
     def __init__(self, structure: Structure, inner: Clusters) -> None:
         self.inner, is_inner = inner, inner.of >= 0
-        terms, owners, marks = [], [], []
-        for whole in structure.terms:
-            kinds = sum((is_inner[e] << j for j, e in enumerate(whole.effects)), np.zeros(1, int))
-            distinct = np.flatnonzero(np.bincount(kinds))
-            for kind in distinct:
-                term = whole if len(distinct) == 1 else whole.select(np.flatnonzero(kinds == kind))
-                part = _with_columns(term, is_inner)
-                terms.append(part)
-                # Rows without an inner effect make one more cluster in each of the structure's.
-                loose = inner.count + structure.cluster_of(term)
-                owners.append(inner.of[part.effects[0]] if part.effects else loose)
-                marks.append(slice(len(term.columns), len(part.columns)))
+        terms = [part for term in structure.terms for part in _by_kinds(term, is_inner)]
+        # Rows without an inner effect make one more cluster in each of the structure's.
+        owners = []
+        for term in terms:
+            own = [inner.of[e] for e in term.effects if is_inner[e[0]]]
+            owners.append(own[0] if own else inner.count + structure.cluster_of(term))
         self.parent = np.concatenate([np.zeros(inner.count, int), range(structure.cluster_count)])
         self.parent[inner.of[is_inner]] = structure.clusters.of[is_inner]
         filled = np.zeros((len(self.parent), max(1, inner.dimension)), bool)
         filled[inner.of[is_inner], inner.slot[is_inner]] = True
-        slots = inner.slot.clip(0)
-        self.kernel = Kernel(Packs(terms, owners, slots, filled, structure.inputs.scalars))
-        # The columns were packed with the effects' indices, which say where each draw goes.
-        packs, self._columns = self.kernel.packs, []
-        for number, source in enumerate(packs.sources):
-            view = packs.arguments[f"data {number}"][:, marks[source]]
-            self._columns.append((view, view.astype(np.intp)))
+
+        def pack(values: np.ndarray) -> Packs:
+            known = [_with_columns(term, is_inner, values) for term in terms]
+            return Packs(known, owners, inner.slot.clip(0), filled, structure.inputs.scalars)
+
+        # Packing the effects' own indices, and then a number that is none, shows where each goes.
+        packs, blank = pack(np.arange(len(is_inner), dtype=float)), pack(-np.ones(len(is_inner)))
+        self.kernel, self._cells = Kernel(packs), []
+        for name in (f"data {number}" for number in range(len(packs.form.terms))):
+            data = packs.arguments[name].reshape(-1)
+            cells = np.flatnonzero(data > blank.arguments[name].ravel())
+            self._cells.append((data, cells, data[cells].astype(np.intp)))
 
     def frames(self, inputs: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """Fix the border at these effects, and search for the inner frames from the rest."""
-        for view, index in self._columns:
-            view[...] = effects.take(index)
+        for data, cells, index in self._cells:
+            data[cells] = effects.take(index)
         inner, own = self.inner, self.inner.of >= 0
         centres = np.zeros((1, len(self.parent), self.kernel.form.dimension))
         centres[0, inner.of[own], inner.slot[own]] = effects[own]
@@ -72,7 +71,15 @@ class Conditioned:
         return self.kernel.adapt(inputs, self.kernel.packs.spread(start), _ROUGH)
 
 
-def _with_columns(term: Term, is_inner: np.ndarray) -> Term:
+def _by_kinds(term: Term, is_inner: np.ndarray) -> list[Term]:
+    """The term in parts, in each of which every slot is wholly inner or wholly in the border."""
+    kinds = sum((is_inner[e] << j for j, e in enumerate(term.effects)), np.zeros(1, int))
+    if kinds.min() == kinds.max():
+        return [term]
+    return [term.select(np.flatnonzero(kinds == kind)) for kind in np.unique(kinds)]
+
+
+def _with_columns(term: Term, is_inner: np.ndarray, values: np.ndarray) -> Term:
     effects, columns, names = [], list(term.columns), {}
     for j, index in enumerate(term.effects):
         if is_inner[index[0]]:
@@ -80,7 +87,7 @@ def _with_columns(term: Term, is_inner: np.ndarray) -> Term:
             effects.append(index)
         else:
             names[symbol("effect", j)] = symbol("column", len(columns))
-            columns.append(index.astype(float))
+            columns.append(values[index])
     density = substitute(term.density, names)
     return replace(term, density=density, effects=tuple(effects), columns=tuple(columns))
 
