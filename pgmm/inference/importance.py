@@ -11,6 +11,7 @@ from arviz_stats.base import array_stats
 from rich.progress import Progress
 from scipy.special import logsumexp, softmax
 
+from pgmm.inference.evidence import improper
 from pgmm.inference.mode import Approximation, approximate, reflections, require_decay
 from pgmm.inference.proposal import Mirrored, Proposal
 from pgmm.integrators.base import Integral
@@ -122,9 +123,11 @@ class Importance:
 
     def __init__(self, target: Target, rng: np.random.Generator) -> None:
         self.target, self.rng, integral = target, rng, target.integral
+        structure = integral.structure
         self.mode = mode = approximate(integral)
-        require_decay(integral, mode)
-        gaussian = Proposal.gaussian(mode.mean, mode.root, ~integral.structure.plain)
+        if improper(structure.model, list(structure.effects.shapes)):
+            require_decay(integral, mode)
+        gaussian = Proposal.gaussian(mode.mean, mode.root, ~structure.plain)
         self.proposal = Mirrored(gaussian, reflections(integral, mode))
         self._runs: list[tuple[Weighted, Mirrored, float]] = []
 

@@ -115,7 +115,8 @@ def require_decay(integral: Integral, mode: Approximation) -> None:
     basis, plain = structure.inputs.basis, structure.plain
     axes = np.linalg.inv(basis).T
     axes *= (np.where(plain, 1e3, 10) / np.linalg.norm(axes, axis=1))[:, None]
-    rays = np.vstack([axes, -axes, 1e3 * plain * (mode.mean - structure.start)])
+    onward = plain * (mode.mean - structure.start)
+    rays = np.vstack([axes, -axes, 1e3 * onward * (np.linalg.norm(onward) > 1)])
     with np.errstate(all="ignore"):
         near, far = (structure.log_prior(mode.mean + k * rays) for k in (1, 2))
         for ray in rays[(far > near - 1e-6) & np.isfinite(far) & rays.any(axis=1)]:

@@ -17,7 +17,7 @@ from pgmm.structure.trace import Tracer
 
 FEWEST = 2000  # proposals, however few draws are asked for, so that the checks have power
 MAX_PROPOSED = 150  # parameters; with more, NUTS is used at once
-DRIFT = 0.02  # how far finer rules may move a draw's log likelihood before the run is repeated
+ACCURACY = 0.01  # if finer rules move a draw's log likelihood by more, the run is repeated
 _ATTEMPTS = 3
 _BRIDGED = 500  # draws a chain that bridge sampling gets, however few are asked for
 
@@ -88,7 +88,7 @@ def _rules_hold(target: Target, thetas: np.ndarray) -> bool:
     before = target(points)
     if not sum(integral.refine(theta) for theta in points):
         return True
-    return bool(abs(target(points) - before).max() <= DRIFT)
+    return bool(abs(target(points) - before).max() <= ACCURACY)
 
 
 def by_nuts(target: Target, shape: tuple[int, int], rng: np.random.Generator) -> Draws:

@@ -16,9 +16,10 @@ from pgmm.inference.evidence import improper, require_proper
 from pgmm.inference.importance import Target, extremes
 from pgmm.inference.marginal import Effects, Seed
 from pgmm.inference.methods import applies, resolve
-from pgmm.inference.parameters import FEWEST, draw_parameters, encode_draws
+from pgmm.inference.parameters import ACCURACY, FEWEST, draw_parameters, encode_draws
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method, check_count
+from pgmm.integrators.control import allowance
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
@@ -26,7 +27,6 @@ from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 
-ACCURACY = 0.01  # of the total log likelihood under ``AGHQ()``: a weight is good to 1%
 AFFORDABLE = 1e10  # draws times rows times nodes, for the log likelihood of NUTS's or ADVI's draws
 
 
@@ -127,7 +127,9 @@ def _clock() -> tuple[float, float]:
 
 def _bind(method: Method, structure: Structure) -> Integral:
     if method == AGHQ():
-        method = AGHQ(tol=max(AGHQ().tol, ACCURACY / max(1, structure.clusters.count / 1000)))
+        # The margin is for draws farther out than those at which the rules were chosen.
+        loose = ACCURACY / 2 / allowance(1, structure.clusters.count)
+        method = AGHQ(tol=max(AGHQ().tol, loose))
     return method.bind(structure)
 
 
