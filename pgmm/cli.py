@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, NoReturn
 import pgmm
 
 if TYPE_CHECKING:
+    import pymc as pm
+
     from pgmm.integrators.base import Method
 
 FAMILIES = ("bernoulli", "binomial", "poisson", "nb2", "zip", "gaussian", "gamma", "ordinal")
@@ -121,7 +123,7 @@ def _run(options: argparse.Namespace) -> int:
             options.out.mkdir(parents=True, exist_ok=True)
         result = _answer(model, options)
     text = str(result)
-    remarks = [*model.formula.notes, *(str(warning.message) for warning in caught)]  # type: ignore[attr-defined]
+    remarks = [str(warning.message) for warning in caught]
     unsaid = [_line(r) for r in remarks if not all(_line(x) in _line(text) for x in r.splitlines())]
     print("\n".join([text, *dict.fromkeys(unsaid)]), flush=True)
     if options.out:
@@ -132,10 +134,11 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _answer(model: object, options: argparse.Namespace) -> pgmm.Fit | pgmm.Comparison:
+def _answer(model: pm.Model, options: argparse.Namespace) -> pgmm.Fit | pgmm.Comparison:
+    shown = sys.stdout.isatty() and not options.quiet
     if options.command == "fit":
         method = options.method and _method(options.method)
-        return pgmm.fit(model, method, progressbar=not options.quiet)
+        return pgmm.fit(model, method, progressbar=shown)
     return pgmm.compare(
         model,
         options.method and [_method(choice) for choice in options.method],
@@ -144,7 +147,7 @@ def _answer(model: object, options: argparse.Namespace) -> pgmm.Fit | pgmm.Compa
         draws=options.draws,
         anatomy=bool(options.out),
         random_seed=options.seed,
-        progressbar=not options.quiet,
+        progressbar=shown,
     )
 
 

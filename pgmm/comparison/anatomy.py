@@ -34,7 +34,7 @@ _MOST_NODES = 700  # in a product rule
 
 @dataclass(frozen=True)
 class View:
-    """A method's distribution of the effects, and its log integral for each cluster if it has one."""
+    """A method's distribution of the effects, with each cluster's log integral if it has one."""
 
     belief: Belief
     values: ArrayLike | None

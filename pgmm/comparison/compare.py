@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +27,7 @@ from pgmm.integrators.gva import GVA
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.nuts import MIN_BRIDGE_DRAWS, NUTS
 from pgmm.integrators.sampler import Sampler
+from pgmm.kernel.kernel import Kernel
 from pgmm.results.progress import track
 from pgmm.results.storage import from_frame
 from pgmm.structure.checks import explain_infinite
@@ -105,6 +108,8 @@ def compare(
     if level == "posterior" and (loose := improper(model, list(structure.effects.shapes))):
         notes.append(f"There is no log_evidence, as the prior of {quote(loose)} is not proper.")
     task = Task(structure, theta, draws, chains, keep_effects, progressbar)
+    if has_shapes(structure):
+        Kernel.of(structure)  # All methods share the packed rows, so none is timed for them.
     streams = dict(zip(chosen, np.random.default_rng(random_seed).spawn(len(chosen)), strict=True))
     runs = {
         name: _attempt(level, task, chosen[name], streams[name])
@@ -138,12 +143,12 @@ def _choose(
     if methods is None:
         usual = (AGHQ(), Laplace(), GVA(), ADVI())
         methods = [m for m in usual if level not in m.refuses and applies(m, structure)]
-    methods = [methods] if isinstance(methods, Method | str | type) else list(methods)
-    if not methods:
+    given: list[Any] = [methods] if isinstance(methods, Method | str | type) else list(methods)
+    if not given:
         raise ValueError("methods is empty. List some, such as [pgmm.Laplace()], or leave it out.")
-    for method in (method for method in methods if not isinstance(method, Method)):
+    for method in (method for method in given if not isinstance(method, Method)):
         raise TypeError(f"methods must be values such as pgmm.Laplace(), not {method!r}.")
-    return {repr(method): method for method in (reference, *methods)}
+    return {repr(method): method for method in (reference, *given)}
 
 
 def _parameters(structure: Structure, at: Mapping[str, Any] | None, notes: list[str]) -> np.ndarray:
@@ -176,33 +181,36 @@ def _attempt(level: str, task: Task, method: Method, rng: np.random.Generator) -
     except ValueError as refusal:
         return Run("not applicable", (str(refusal),))
     try:
-        return LEVELS[level](task, method, rng)
+        with warnings.catch_warnings(record=True) as caught:
+            run = LEVELS[level](task, method, rng)
     except Exception as error:  # Whatever stops one method must not cost the others' results.
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         return Run("failed", (kind + " ".join(str(error).split()),))
+    warned = (line for warning in caught for line in str(warning.message).splitlines())
+    return replace(run, messages=tuple(dict.fromkeys([*run.messages, *filter(None, warned)])))
 
 
 def _elements(level: str, task: Task, runs: Mapping[str, Run]) -> list[xr.Dataset]:
     """The tables of parameters and of effects. A reference that failed leaves a row of NaN."""
     structure, first = task.structure, next(iter(runs))
     variables = {
-        "parameters": {} if level == "conditional" else structure.estimands,
-        "effects": task.effects(is_drawn=level != "fit"),
+        "parameters": (task.parameters, task.listed),
+        "effects": (task.effects(is_drawn=level != "fit"), None),
     }
     found = []
-    for part, named in variables.items():
+    for part, (named, only) in variables.items():
         blank = np.full((len(STATISTICS), sum(x.size for x in named.values())), np.nan)
         rows = {
             name: blank if getattr(run, part) is None else getattr(run, part)
             for name, run in runs.items()
             if run.tree is not None or name == first
         }
-        found.append(tables.elements(rows, named, structure.labels))
+        found.append(tables.elements(rows, named, structure.labels, only))
     return found
 
 
 def _alike(trees: dict[str, xr.DataTree]) -> dict[str, xr.DataTree]:
-    """Trees with equally many draws, since ArviZ pads the shorter with NaN and then draws nothing."""
+    """Trees with equally many draws. ArviZ would pad the shorter with NaN and draw nothing."""
     least = {
         dim: slice(min(tree["posterior"].sizes[dim] for tree in trees.values()))
         for dim in ("chain", "draw")

@@ -90,7 +90,8 @@ class Comparison:
 
 def restore(tree: xr.DataTree) -> Comparison:
     """The comparison that `Comparison.save` wrote."""
-    trees = {name: tree[f"trees/{i}"].copy() for i, name in enumerate(tree.attrs["trees"])}
+    stored = tree.children["trees"].children
+    trees = {name: stored[str(i)].copy() for i, name in enumerate(tree.attrs["trees"])}
     for each in trees.values():
         each.name = None
     tables = {name: node.to_dataset() for name, node in tree["tables"].children.items()}

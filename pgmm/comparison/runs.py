@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import perf_counter
 
 import numpy as np
@@ -13,10 +14,14 @@ import xarray as xr
 from pgmm.comparison import moments
 from pgmm.comparison.anatomy import View
 from pgmm.inference import sampled
+from pgmm.inference.facts import elements
 from pgmm.inference.fit import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
+from pgmm.inference.methods import applies
 from pgmm.inference.posterior import posterior
 from pgmm.inference.solution import against_exact, solve
+from pgmm.inference.verdict import Natural
+from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
 from pgmm.integrators.belief import Belief
 from pgmm.integrators.nuts import NUTS
@@ -42,6 +47,20 @@ class Task:
     chains: int
     keep_effects: bool
     progressbar: bool
+
+    @cached_property
+    def listed(self) -> dict[str, list[int]]:
+        """The elements of each parameter that are compared: those of a fit's summary."""
+        found: dict[str, list[int]] = {}
+        if self.theta is None:
+            vector = Natural(self.structure).vector
+            for name, index in map(vector.owner, elements(self.structure)["position"]):
+                found.setdefault(name, []).append(index)
+        return found
+
+    @property
+    def parameters(self) -> dict[str, Traced]:
+        return {name: self.structure.estimands[name] for name in self.listed}
 
     def effects(self, is_drawn: bool) -> dict[str, Traced]:
         """The effects on the user's scale. Draws exist only of the model's own variables."""
@@ -119,7 +138,8 @@ def at_conditional(task: Task, method: Method, rng: np.random.Generator) -> Run:
     draws = task.draws if task.keep_effects else _TOKEN
     _, drawn = integral.sample(np.broadcast_to(theta, (task.chains * draws, len(theta))), rng)
     return Run(
-        status="unsound" if value.messages else "ok",
+        # Without quadrature, a message only says that the error is uncertain.
+        status="unsound" if value.messages and applies(AGHQ(), structure) else "ok",
         messages=value.messages,
         likelihood=value,
         effects=_known({name: found[name] for name in task.effects(is_drawn=True)}),
@@ -188,7 +208,7 @@ def at_fit(task: Task, method: Method, rng: np.random.Generator) -> Run:
     )
     dataset = structure.labels.dataset
     groups = {
-        "posterior": dataset(structure.values(wald), ("chain", "draw")),
+        "posterior": dataset(structure.values(wald, None, task.parameters), ("chain", "draw")),
         "estimates": fit.estimates,
         "se": fit.se,
         "mean": dataset({name: mean for name, (mean, _) in found.items()}),
@@ -203,7 +223,9 @@ def at_fit(task: Task, method: Method, rng: np.random.Generator) -> Run:
         status="ok" if fit.status == "converged" else fit.status,
         messages=fit.messages,
         likelihood=fit.log_marginal,
-        parameters=moments.known({"all": (solution.verdict.values, solution.se)}),
+        parameters=moments.known(
+            {k: (fit.estimates[k].values, fit.se[k].values) for k in task.listed}
+        ),
         effects=_known(found),
         tree=tree,
         clock=clock,
@@ -225,21 +247,21 @@ def at_posterior(task: Task, method: Method, rng: np.random.Generator) -> Run:
         random_seed=rng,
         progressbar=task.progressbar,
     )
-    group = tree["posterior"]
+    group = tree["posterior"].to_dataset()
     attrs, worth = group.attrs, group.attrs.get("effective_draws", np.inf)
-    parameters = {name: group[name].values for name in structure.estimands}
+    parameters = {name: group[name].values for name in (*structure.parameters.shapes, *task.listed)}
     effects = moments.drawn({name: group[name].values for name in task.effects(True)}, worth)
     value = NO_LIKELIHOOD
     if "log_evidence" in attrs:
         parts = (attrs[f"log_evidence{part}"] for part in ("", "_error", "_mcse", "_kind"))
         value = Estimate(*parts)
     if not task.keep_effects:
-        tree["posterior"] = group.to_dataset()[list(parameters)]
+        tree["posterior"] = group[list(parameters)]
     return Run(
         status="ok" if attrs.get("sound", 1) else "unsound",
         messages=tuple(attrs["messages"].splitlines()),
         likelihood=value,
-        parameters=moments.drawn(parameters, worth),
+        parameters=moments.drawn({name: parameters[name] for name in task.listed}, worth),
         effects=effects,
         tree=tree,
         clock=Clock(attrs["compile_seconds"], attrs["run_seconds"]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,33 +22,41 @@ INEXACT = 0.1  # an error in the reference's own likelihood past which it is no 
 
 
 def elements(
-    found: Mapping[str, np.ndarray], variables: Mapping[str, Traced], labels: Labels
+    found: Mapping[str, np.ndarray],
+    variables: Mapping[str, Traced],
+    labels: Labels,
+    only: Mapping[str, list[int]] | None = None,
 ) -> xr.Dataset:
-    """A (method, element) table from each method's statistics."""
-    places = [
-        (name, x.shape, i) for name, x in variables.items() for i in range(math.prod(x.shape))
-    ]
+    """A (method, element) table from each method's statistics, or of ``only`` some elements."""
+    places = [(name, x.shape, i) for name, x in variables.items() for i in range(x.size)]
     values = np.reshape(list(found.values()), (len(found), len(STATISTICS), len(places)))
     series = [each for name, x in variables.items() for each in _series(name, x.shape, labels)]
+    texts = {
+        "variable": [name for name, _, _ in places],
+        "series": [name for name, _ in series],
+        "level": [level for _, level in series],
+        "label": [labels.element(*place) for place in places],
+    }
+    coords = {name: ("element", np.array(x, object)) for name, x in texts.items()}
     table = xr.Dataset(
         {name: (("method", "element"), values[:, i]) for i, name in enumerate(STATISTICS)},
-        {
-            "method": list(found),
-            "variable": ("element", np.array([name for name, _, _ in places], object)),
-            "series": ("element", np.array(series, object)),
-            "label": ("element", np.array([labels.element(*place) for place in places], object)),
-        },
+        {"method": list(found), "position": ("element", [i for _, _, i in places]), **coords},
     )
+    if only:
+        table = table.isel(element=[i in only[name] for name, _, i in places])
     return verdict.differences(table)
 
 
-def _series(name: str, shape: tuple[int, ...], labels: Labels) -> list[str]:
-    """For each element, a name for those on its scale, such as all clusters' slopes."""
-    if len(shape) != 2:
-        return [name] * math.prod(shape)
-    axis = int(shape[1] <= shape[0])
-    terms = labels.coords(labels.dims(name, shape)[axis], shape[axis])
-    return [f"{name}: {terms[at[axis]]}" for at in np.ndindex(shape)]
+def _series(name: str, shape: tuple[int, ...], labels: Labels) -> list[tuple[str, str]]:
+    """For each element: a name for those on its scale, such as all slopes, and its own label."""
+    if not shape:
+        return [(name, name)]
+    coords = [labels.coords(d, n) for d, n in zip(labels.dims(name, shape), shape, strict=True)]
+    axis, found = int(np.argmax(shape)), []
+    for place in product(*([str(label) for label in each] for each in coords)):
+        rest = ", ".join(place[:axis] + place[axis + 1 :])
+        found.append((f"{name}[{rest}]" if rest else name, place[axis]))
+    return found
 
 
 def summarise(
@@ -83,7 +92,7 @@ def summarise(
             is_bound = value.kind == "lower_bound"
             found += verdict.likelihood_finding(name, row["difference"], mcse, is_bound)
             limits = np.concatenate([own["shift_limit"], theirs["shift_limit"]])
-            text = verdict.verdict(found, float(np.median(limits)), unit)
+            text = verdict.verdict(found, float(limits.max()), unit)
             if run.status not in SOUND:
                 text = f"{run.status}, and {text}"
             if doubt:
@@ -103,8 +112,8 @@ def doubt_in(reference: Run, name: str) -> str:
         return " ".join(reference.messages) or reference.status
     if value.error > INEXACT:
         return f"its own {name} is off by {value.error:.2g}"
-    if value.kind == "lower_bound" and np.isnan(value.error):
-        return f"its {name} is only a bound"
+    if np.isfinite(value.value) and np.isnan(value.error):
+        return f"the error in its {name} could not be measured"
     return ""
 
 

@@ -99,11 +99,13 @@ def likelihood_finding(name: str, difference: float, mcse: float, is_bound: bool
 def verdict(found: list[Finding], resolution: float, unit: str) -> str:
     """One line that starts with a word of `GRADES`.
 
-    ``resolution`` is the shift that Monte Carlo error could hide in a typical element.
+    ``resolution`` is the largest shift that Monte Carlo error could hide.
     """
     if not found:
         if resolution < SHIFT[0]:
             return GRADES[0]
-        return f"{GRADES[0]}: within Monte Carlo error, which could hide {resolution:.2g} {unit}"
+        return (
+            f"{GRADES[0]}: within Monte Carlo error, which could hide up to {resolution:.2g} {unit}"
+        )
     grade = max(finding.grade for finding in found)
     return f"{GRADES[grade]}: " + "; ".join(f.text for f in found if f.grade == grade)

@@ -24,14 +24,14 @@ COLOURS = {
     "MQL": "#8c564b",
 }
 SPARE = ("#56b4e9", "#999933", "#882255", "#44aa99", "#332288", "#888888", "#ee3377", "#117733")
-GUIDE = {"color": "0.6", "linewidth": 0.8, "zorder": 0}
+GUIDE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8, "zorder": 0}
 _LONGEST = 40  # characters in a label
 
 
 def colours(methods: Iterable[str]) -> dict[str, str]:
     """Each kind of method has its own colour. A second of the same kind takes a spare one."""
     own, spare = dict(COLOURS), cycle(SPARE)
-    return {name: own.pop(name.partition("(")[0], None) or next(spare) for name in methods}
+    return {name: own.pop(name.partition("(")[0], "") or next(spare) for name in methods}
 
 
 def plain(label: object) -> str:

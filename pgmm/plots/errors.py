@@ -29,7 +29,7 @@ def _stored(result: Compared, name: str) -> xr.Dataset:
 def clusters(
     result: Compared, count: int = 6, *, figure_kwargs: Mapping[str, Any] | None = None
 ) -> PlotCollection:
-    """The exact densities of up to 12 clusters, the worst first, and what each method makes of them.
+    """The exact densities of up to 12 clusters, the worst first, under each method's view of them.
 
     A Gaussian approximation is a line. A rule's nodes, or a chain's draws, are a row of dots whose
     areas are their shares of the integral. The parameters are the reference's for every method.
@@ -79,7 +79,7 @@ def nodes(result: Compared, *, figure_kwargs: Mapping[str, Any] | None = None) -
     colour, floor = colours(table["rule"].values), table.attrs["floor"]
     for rule, errors in zip(table["rule"].values, table["error"].values, strict=True):
         width = 2.2 if rule.endswith("GHQ") else 1.1
-        style = {"color": colour[rule], "linewidth": width, "markersize": 2 * width}
+        style: dict[str, Any] = {"color": colour[rule], "linewidth": width, "markersize": 2 * width}
         ax.plot(table["nodes"], np.maximum(errors, floor), "o-", label=rule, **style)
     ax.axhline(floor, linestyle=":", label="limit of the check", **GUIDE)
     ax.set(yscale="log", xlabel="nodes along each axis", ylabel="error in log_marginal")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import batched
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 MOST_PARAMETERS = 24
 MOST_SERIES = 6
 _LABELLED = 30  # effects up to which each has its own label and intervals
+_CROWD = 1000  # effects past which a vector image holds them as pixels
 
 type Names = str | Sequence[str] | None
 
@@ -31,15 +33,12 @@ def parameters(
 
     Of more than 24 parameters, those that the methods shift the most are shown.
     """
-    table = _select(_table(result, "parameters"), var_names)
+    table = _select(result.tables["parameters"], var_names)
     if result.level == "conditional":
         raise ValueError(
             "The conditional level holds the parameters the same. Use pgmm.plots.effects, or "
             "compare at level='fit'."
         )
-    varies = (table["sd"] > 1e-12 * abs(table["mean"])).any("method") | table["shift"].any("method")
-    if varies.any():  # This leaves out constants, such as the diagonal of a correlation matrix.
-        table = table.isel(element=varies.values)
     size = abs(table["shift"]).fillna(0).max("method").values
     shown = np.sort(np.argsort(-size, kind="stable")[:MOST_PARAMETERS])
     if not len(shown):
@@ -60,11 +59,6 @@ def parameters(
     return collection
 
 
-def _table(result: Compared, part: str) -> xr.Dataset:
-    table = result.tables[part]
-    return table.assign_coords(element=np.arange(table.sizes["element"]))
-
-
 def _select(table: xr.Dataset, var_names: Names) -> xr.Dataset:
     if var_names is None:
         return table
@@ -76,14 +70,10 @@ def _select(table: xr.Dataset, var_names: Names) -> xr.Dataset:
 
 
 def _densities(ax: Axes, result: Compared, element: xr.Dataset, colour: Mapping[str, str]) -> None:
-    variable = element["variable"].item()
-    first = (result.tables["parameters"]["variable"] == variable).values.argmax()
-    ends = []
+    variable, position, ends = element["variable"].item(), element["position"].item(), []
     for k, (name, tree) in enumerate(result.trees.items()):
-        draws = tree["posterior"][variable].values
-        draws = draws.reshape(draws.shape[0] * draws.shape[1], -1)[
-            :, int(element["element"]) - first
-        ]
+        draws = np.asarray(tree["posterior"][variable])
+        draws = draws.reshape(draws.shape[0] * draws.shape[1], -1)[:, position]
         ends += list(np.quantile(draws, [0.001, 0.999]))
         if np.ptp(draws) == 0:
             ax.axvline(draws[0], color=colour[name])
@@ -124,11 +114,11 @@ def effects(
     """
     if not isinstance(result, Compared):
         return _fitted_effects(result, figure_kwargs)
-    table = _select(_table(result, "effects"), var_names)
+    table = _select(result.tables["effects"], var_names)
     colour, names = colours(result.summary().index), list(result.trees)
     series = list(dict.fromkeys(table["series"].values))[:MOST_SERIES]
     collection, axes = panels(3 * len(series), 3, (4.2, 3.4), figure_kwargs)
-    for name, (left, middle, right) in zip(series, np.reshape(axes, (-1, 3)), strict=True):
+    for name, (left, middle, right) in zip(series, batched(axes, 3), strict=True):
         part = table.isel(element=(table["series"] == name).values)
         part = part.sortby(part["mean"].sel({"method": names[0]}, drop=True))
         _caterpillar(left, part.sel({"method": names}), colour)
@@ -144,34 +134,33 @@ def effects(
 def _dots(count: int) -> dict[str, Any]:
     """Markers that shrink and fade as they crowd."""
     size, alpha = np.clip(30 / count**0.4, 1.5, 5), np.clip(15 / count**0.5, 0.3, 0.9)
-    style = {"markersize": size, "alpha": alpha, "rasterized": count > 1000}
+    style = {"markersize": size, "alpha": alpha, "rasterized": count > _CROWD}
     return style | {"marker": "o", "linestyle": "none", "markeredgewidth": 0}
 
 
-def _ranks(ax: Axes, labels: Sequence[object], name: str) -> None:
+def _ranks(ax: Axes, labels: Collection[object]) -> None:
     if len(labels) > _LABELLED:
         ax.set_xlabel("rank")
         return
-    short = [plain(str(label).removeprefix(f"{name}[").removesuffix("]")) for label in labels]
-    ax.set_xticks(range(len(labels)), short, rotation=90, fontsize="small")
+    ax.set_xticks(range(len(labels)), list(map(plain, labels)), rotation=90, fontsize="small")
 
 
 def _caterpillar(ax: Axes, part: xr.Dataset, colour: Mapping[str, str]) -> None:
     names, count = part["method"].values, part.sizes["element"]
     ax.axhline(0, **GUIDE)
-    _ranks(ax, part["label"].values, part["variable"].values[0])
+    _ranks(ax, part["level"].values)
     for k, (name, mean, sd) in enumerate(zip(names, part["mean"], part["sd"], strict=True)):
-        x, style = np.arange(count, dtype=float), {"color": colour[name]}
+        x, low, high = np.arange(count, dtype=float), mean - 2 * sd, mean + 2 * sd
+        style: dict[str, Any] = {"color": colour[name], "rasterized": count > _CROWD}
         if count <= _LABELLED:
             x += 0.7 * ((k + 0.5) / len(names) - 0.5)
-            ax.vlines(x, mean - 2 * sd, mean + 2 * sd, linewidth=1, **style)
+            ax.vlines(x, low, high, linewidth=1, **style)
             ax.plot(x, mean, "o", markersize=2.5, **style)
         elif k == 0:
-            band = {"alpha": 0.15, "linewidth": 0, "step": "mid", "rasterized": count > 1000}
-            ax.fill_between(x, mean - 2 * sd, mean + 2 * sd, **band, **style)
+            ax.fill_between(x, low, high, alpha=0.15, linewidth=0, step="mid", **style)
             ax.plot(x, mean, linewidth=1, zorder=3, **style)
         else:
-            ax.plot(x, mean, **_dots(count), **style)
+            ax.plot(x, mean, **_dots(count) | style)
 
 
 def _against(ax: Axes, part: xr.Dataset, quantity: str, colour: Mapping[str, str]) -> None:
@@ -189,15 +178,14 @@ def _against(ax: Axes, part: xr.Dataset, quantity: str, colour: Mapping[str, str
 
 
 def _fitted_effects(fit: Fit, figure_kwargs: Mapping[str, Any] | None) -> PlotCollection:
-    table, method = fit.effects(), repr(fit.method)
-    groups = list(table.groupby(table.index.str.partition("[").get_level_values(0), sort=False))
+    groups = list(fit.effects().groupby("effect", sort=False))[:MOST_SERIES]
     collection, axes = panels(len(groups), 2, (5.5, 3.4), figure_kwargs)
-    style = {"color": colours([method])[method]}
+    (colour,) = colours([repr(fit.method)]).values()
     for ax, (name, part) in zip(axes, groups, strict=True):
         part, x = part.sort_values("mean"), np.arange(len(part))
         ax.axhline(0, **GUIDE)
-        ax.vlines(x, part["lower"], part["upper"], alpha=0.35, rasterized=len(x) > 1000, **style)
-        ax.plot(x, part["mean"], **_dots(len(x)), **style)
+        ax.vlines(x, part["lower"], part["upper"], colour, alpha=0.3, rasterized=len(x) > _CROWD)
+        ax.plot(x, part["mean"], color=colour, **_dots(len(x)))
         ax.set(title=plain(name), ylabel="mean and 90% interval")
-        _ranks(ax, list(part.index), str(name))
+        _ranks(ax, part.index.get_level_values("label"))
     return collection

@@ -23,7 +23,7 @@ from pgmm.results.storage import PathLike
 if TYPE_CHECKING:
     from pgmm.inference.fit import Fit
 
-_WORST = 10  # effects that are listed
+_WORST, _LISTED = 10, 5000  # effects in the table of a comparison, and in that of a fit
 _PAGE = """<!doctype html>
 <html lang="en">
 <head>
@@ -37,7 +37,7 @@ body {{ font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max
   margin: 2rem auto; padding: 0 1rem; }}
 h1 {{ font-size: 1.5rem; }}
 h2 {{ font-size: 1.15rem; margin: 2.2rem 0 0.4rem; }}
-table, pre {{ display: block; overflow-x: auto; }}
+table {{ display: block; overflow-x: auto; }}
 table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 0.8rem 0; }}
 th, td {{ padding: 0.2rem 0.7rem; border-bottom: 1px solid #ddd; text-align: right; }}
 tbody th {{ text-align: left; vertical-align: top; }}
@@ -90,7 +90,7 @@ def figures(result: Compared) -> list[Callable[..., PlotCollection]]:
 
 
 def report(result: Compared | Fit, path: PathLike) -> None:
-    """Write a `Comparison` or a `Fit` as one HTML file, which holds no script and needs no network."""
+    """Write a `Comparison` or a `Fit` as one HTML file, with no script and no outside link."""
     if isinstance(result, Compared):
         title, parts = text.title(result), _comparison(result)
     else:
@@ -114,11 +114,12 @@ def _comparison(result: Compared) -> Iterator[str]:
 
 
 def _fit(fit: Fit) -> Iterator[str]:
-    yield f"<pre>{escape(str(fit))}</pre>"
+    yield fit._repr_html_()
     if fit.status in ("converged", "boundary"):
         caption = "The intervals allow for the uncertainty of the parameters."
         yield _section("Effects", caption) + _image(effects, fit, "Effects")
-        yield _folded("Each effect", table(fit.effects())) if len(fit.effects()) <= 5000 else ""
+        if len(found := fit.effects()) <= _LISTED:
+            yield _folded("Each effect", table(found))
 
 
 def _section(heading: str, caption: str) -> str:

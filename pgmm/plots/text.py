@@ -18,7 +18,7 @@ HELD = {
 WIDTH = 100
 _WORDS = ["status", "verdict", "messages"]
 _FORMATS = {"log_marginal": ".3f", "log_evidence": ".3f", "error": ".2g", "mcse": ".2g"}
-_FORMATS |= {"difference": "z.3f", "likelihood_lost": "z.3f"}
+_FORMATS |= {"difference": "z.3f", "likelihood_lost": "z.3f", "seconds": ".3g"}
 _MISSING = "-"
 
 

@@ -1,0 +1,115 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pgmm.models.families import LINKS
+
+import pgmm
+from pgmm import cli
+
+FORMULA = "cbind(incidence, size - incidence) ~ period + (1 | herd)"
+FAMILY = ["--family", "binomial"]
+
+
+@pytest.fixture
+def cbpp(tmp_path):
+    pgmm.models.load("cbpp").to_csv(tmp_path / "cbpp.csv", index=False)
+    return str(tmp_path / "cbpp.csv")
+
+
+def run(capsys, *arguments):
+    try:
+        status = cli.main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        status = stop.code
+    return status, *capsys.readouterr()
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "pgmm", "compare", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--family" in done.stdout
+    assert "numpy" not in done.stderr
+
+
+def test_every_family_is_offered():
+    assert set(cli.FAMILIES) == set(LINKS)
+
+
+def test_fit_writes_its_result_and_overwrites_nothing(cbpp, tmp_path, capsys, reference):
+    out, case = tmp_path / "new" / "folder", reference["cbpp_binomial"]
+    status, printed, _ = run(capsys, "fit", cbpp, FORMULA, *FAMILY, "--out", out)
+    assert status == 0
+    assert str(pgmm.load(out / "fit.nc")) in printed
+    before = (out / "fit.html").read_bytes()
+    _, printed, _ = run(capsys, "fit", cbpp, FORMULA, *FAMILY, "--method", "Laplace", "--out", out)
+    assert "fit-2.html, and kept the earlier files" in printed
+    assert (out / "fit.html").read_bytes() == before
+    for name, method in (("fit.nc", "exact"), ("fit-2.nc", "laplace")):
+        value = pgmm.load(out / name).log_marginal.value
+        assert value == pytest.approx(case[method]["loglik"], abs=1e-4)
+
+
+def test_compare_takes_several_methods(cbpp, tmp_path, capsys):
+    methods = ["--method", "laplace,aghq:3", "--method", "simpson:8", "--method", "GHQ(nodes=5)"]
+    options = [*FAMILY, *methods, "--level", "fit", "--draws", 20, "--out", tmp_path]
+    status, printed, _ = run(capsys, "compare", cbpp, FORMULA, *options)
+    result = pgmm.load(tmp_path / "comparison.nc")
+    names = ["Laplace()", "AGHQ(nodes=3)", "Quadrature(rule=simpson(8))", "GHQ(nodes=5)"]
+    assert (status, list(result.summary().index)) == (0, ["AGHQ()", *names])
+    assert str(result) in printed
+    assert (tmp_path / "comparison.html").read_text(encoding="utf-8").count("<img") == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["fit", "absent.csv", FORMULA, *FAMILY], 1, "absent.csv"),
+        (["fit", "{}", "incidence ~ perod + (1 | herd)", "--family", "poisson"], 1, "perod"),
+        (["fit", "{}", "incidence ~ period", "--family", "poisson"], 1, "no random term"),
+        (["fit", "{}", FORMULA, *FAMILY, "--link", "log"], 1, "logit"),
+        (["fit", "{}", FORMULA, *FAMILY, "--method", "nuts"], 1, "Use AGHQ()"),
+        (["fit", "{}", FORMULA, *FAMILY, "--method", "aghq:0"], 1, "nodes"),
+        (["fit", "{}", FORMULA, *FAMILY, "--out", "{}"], 1, "cbpp.csv"),
+        (["fit", "{}", FORMULA, *FAMILY, "--method", "magic"], 2, "laplace"),
+        (["compare", "{}", FORMULA, *FAMILY, "--level", "all"], 2, "posterior"),
+        (["fit", "{}", FORMULA], 2, "--family"),
+        ([], 2, "command"),
+    ],
+)
+def test_failure_is_one_line(arguments, status, cause, cbpp, capsys):
+    found, printed, error = run(capsys, *(cbpp if x == "{}" else x for x in arguments))
+    assert (found, printed, error.count("\n")) == (status, "", 1)
+    assert cause in error
+
+
+def test_a_fit_without_a_maximum_is_a_failure(capsys):
+    path = Path(__file__).parent / "data" / "hard" / "complete_separation.csv"
+    status, printed, error = run(capsys, "fit", path, "y ~ x + (1 | g)", "--family", "bernoulli")
+    assert status == cli.NO_MAXIMUM
+    assert "diverged" in printed
+    assert "Separation" in error
+
+
+def test_notes_and_accents_survive_an_ascii_locale(tmp_path):
+    data = pgmm.models.load("toenail").head(300).rename(columns={"time": "durée"})
+    data["severe"] = data["severe"].map({0: "no", 1: "yes"})
+    data.loc[3, "durée"] = None
+    data.to_csv(tmp_path / "data.csv", sep=";", decimal=",", index=False)
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    arguments = ["data.csv", "severe ~ durée + (1 | patient)", "--family", "bernoulli"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pgmm", "fit", *arguments, "--out", "."],
+        capture_output=True,
+        cwd=tmp_path,
+        env=os.environ | ascii_only,
+    )
+    printed = done.stdout.decode("ascii")
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert r"beta[dur\xe9e]" in printed
+    page = (tmp_path / "fit.html").read_text(encoding="utf-8")
+    assert "beta[durée]" in page
+    for text in (printed, page):
+        assert text.count("success") == text.lower().count("dropped") == 1
