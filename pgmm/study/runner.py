@@ -81,7 +81,7 @@ class Runner:
         return {key: np.concatenate([done[t] for t in tasks if t[:-1] == key]) for key in cells}
 
     def _finished(self, calls: dict[Key, tuple[Any, ...]]) -> Iterator[tuple[Key, np.ndarray]]:
-        """Results as they arrive. A lost local worker takes its pool down, so another is started."""
+        """Results as they arrive. A lost local worker takes its pool down, so another starts."""
         for attempts_left in reversed(range(_ATTEMPTS if calls else 0)):
             parallel = joblib.Parallel(self.n_jobs, return_as="generator_unordered", batch_size=1)
             try:
