@@ -292,6 +292,12 @@ def _switch(condition: Expr, yes: Expr, no: Expr) -> Expr | None:
     # lost its digits. Ours has not (see `stable_gamma`), so one branch serves.
     if condition.op == "lt" and condition.args[0] is constant(1e10) and _has_gammaln(no):
         return no
+    # PyMC's normal tail, whose two branches are one function.
+    if condition.op == "lt" and condition.args[1] is ZERO and yes.op == "log1p":
+        z = condition.args[0]
+        scaled_tail = apply("erfcx", switch(condition, -z, z) / ROOT2)
+        if no is log(scaled_tail) - z**2 / 2 - math.log(2):
+            return apply("log_ndtr", -z)
     # One call of an expensive function instead of two, as in a Bernoulli density.
     (a, f), (b, g) = scaled(yes), scaled(no)
     if a == b and f.op == g.op and f.op in ("softplus", "log_ndtr") and f.args[0] is -g.args[0]:

@@ -130,7 +130,8 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
     """The exact likelihood's verdict and standard errors, by the least work that settles them."""
     theta, verdict, covariance = solution.theta, solution.verdict, solution.covariance
     exact.refine(theta)
-    if verdict.status == "converged":
+    is_vague = (covariance.diagonal()[~solution.structure.plain] > 1).any()
+    if verdict.status == "converged" and not is_vague:
         gradient = exact.expand(theta, False).gradient
         step = covariance @ gradient
         is_sharp = max(np.abs(step).max(initial=0), covariance.max(initial=0) ** 0.5) < _QUADRATIC

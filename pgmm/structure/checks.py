@@ -37,7 +37,23 @@ def bad_index(
     )
 
 
+def bad_shapes(graphs: Graphs, subject: str) -> ValueError:
+    arrays = {x.name: v.shape for x, v in graphs.data.items() if x.name and np.ndim(v)}
+    shapes = ", ".join(f"{name!r} {shape}" for name, shape in arrays.items())
+    return ValueError(
+        f"{subject} combines arrays whose shapes do not match. If pm.set_data changed the number "
+        f"of rows, give it every container that has them: {shapes}."
+    )
+
+
 def bad_data(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> ValueError:
+    return _not_a_number(graphs, data) or ValueError(
+        f"A covariate of {quote(graphs.roles.likelihood)} becomes NaN or infinite when it is "
+        "transformed, as the log of zero does. Drop those rows, or change the transformation."
+    )
+
+
+def _not_a_number(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> ValueError | None:
     """Names the first array behind the likelihood that holds a NaN or an infinity."""
     tracer, roles = Tracer(data), graphs.roles
     for test in (np.isnan, np.isinf):
@@ -53,10 +69,7 @@ def bad_data(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> ValueError:
                         f"{what} has {len(bad)} NaN or infinite value(s), the first at position "
                         f"{', '.join(map(str, bad[0]))}. Drop those rows, or fill them in."
                     )
-    return ValueError(
-        f"A covariate of {quote(roles.likelihood)} becomes NaN or infinite when it is transformed, "
-        "as the log of zero does. Drop those rows, or change the transformation."
-    )
+    return None
 
 
 def of_data(structure: Structure) -> None:
@@ -88,11 +101,10 @@ def explain_infinite(structure: Structure, theta: np.ndarray, terms: Any = None)
         values = term.log_density(inputs, structure.origin)
         bad = np.flatnonzero(~np.isfinite(values))
         if bad.size and term.role == "likelihood":
-            if any(not np.isfinite(column[bad]).all() for column in term.columns):
-                raise bad_data(structure.graphs, structure.data)
-            raise _outside(
-                structure, term.source, bad if term.positions is None else term.positions[bad]
-            )
+            rows = bad if term.positions is None else term.positions[bad]
+            is_odd = any(not np.isfinite(column[bad]).all() for column in term.columns)
+            odd = _not_a_number(structure.graphs, structure.data) if is_odd else None
+            raise odd or _outside(structure, term.source, rows)
 
 
 def observed(structure: Structure, rv: Variable) -> np.ndarray:
@@ -109,8 +121,8 @@ def _outside(structure: Structure, name: str, rows: np.ndarray) -> ValueError:
         shown = f" ({y.flat[rows[0]]:g})"
     return ValueError(
         f"{name!r} has {len(rows)} value(s) outside the support of its distribution, the first at "
-        f"position {rows[0]}{shown}. Correct them, or choose another distribution. If the support "
-        "depends on the parameters, give them an initval at which the data are possible."
+        f"position {rows[0]}{shown}. Correct them or their rows' covariates, or choose another "
+        "distribution. If the support depends on the parameters, give them a possible initval."
     )
 
 

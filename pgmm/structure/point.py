@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
@@ -75,17 +77,24 @@ def _checked(structure: Structure, at: Mapping[str, Any]) -> dict[str, np.ndarra
         raise ValueError(
             f"at names {quote(unknown)}, which is not a parameter.{effect} It needs {quote(needed)}."
         )
-    given = {}
-    for name in (name for name in at if name not in ignored):
-        shape = structure.estimands[name].shape
-        value = at[name]
-        dims = structure.labels.dims(name, shape)
-        if list(getattr(value, "coords", ())) and set(dims) == set(value.dims):  # go by labels
-            labels = {d: structure.labels.coords(d, n) for d, n in zip(dims, shape, strict=True)}
-            value = value.transpose(*dims).reindex(labels) if value.shape == shape else value
-        given[name] = np.asarray(value, float)
-        if given[name].shape != shape:
-            raise ValueError(
-                f"at[{name!r}] has the shape {given[name].shape}, and must have {shape}."
-            )
-    return given
+    return {name: _array(structure, name, at[name]) for name in at if name not in ignored}
+
+
+def _array(structure: Structure, name: str, value: Any) -> np.ndarray:
+    """A value as numbers. One that has labels is matched by them."""
+    shape = structure.estimands[name].shape
+    dims = structure.labels.dims(name, shape)
+    if np.shape(value) != shape:
+        raise ValueError(f"at[{name!r}] has the shape {np.shape(value)}, and must have {shape}.")
+    if isinstance(value, pd.Series) and not isinstance(value.index, pd.RangeIndex):
+        value = xr.DataArray(value.to_numpy(), {dims[0]: value.index.to_numpy()})
+    if isinstance(value, xr.DataArray) and set(dims) == set(value.dims):
+        labels = {d: structure.labels.coords(d, n) for d, n in zip(dims, shape, strict=True)}
+        for dim in (d for d in dims if d in value.coords):
+            if set(value[dim].values) != set(labels[dim]):
+                raise ValueError(f"at[{name!r}] must have the labels {labels[dim].tolist()}.")
+            value = value.reindex({dim: labels[dim]})
+        value = value.transpose(*dims)
+    if np.asarray(value).dtype.kind not in "biuf":
+        raise _outside(name, value)
+    return np.asarray(value, float)

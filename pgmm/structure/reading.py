@@ -169,6 +169,10 @@ def _explained(graphs: Graphs, subject: str) -> Iterator[None]:
         yield
     except BadIndex as error:
         raise checks.bad_index(graphs, *error.args) from None
+    except ValueError as error:
+        if "broadcast" not in str(error):
+            raise
+        raise checks.bad_shapes(graphs, subject) from error
     except Untraceable as error:
         raise StructureError(
             f"The effects {quote(graphs.roles.effects)} cannot be split into independent "

@@ -1,0 +1,110 @@
+"""What pgmm sees in a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+
+from pgmm.inference.marginal import Effects
+from pgmm.integrators.advi import ADVI
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.ghq import GHQ
+from pgmm.integrators.gva import GVA
+from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.nuts import NUTS
+from pgmm.integrators.quasi import MQL, PQL
+from pgmm.structure.errors import StructureError
+from pgmm.structure.reading import read
+from pgmm.structure.structure import Structure
+
+
+@dataclass(frozen=True)
+class Description:
+    """The record that `describe` returns.
+
+    Attributes
+    ----------
+    effects, parameters
+        The shape of each variable, by name. Those of parameters are on the natural scale.
+    design
+        ``"independent"``, ``"nested"`` or ``"crossed"``; the last stands for any other linking.
+    clusters, dimension
+        The number of independent clusters, and the most effects in one.
+    sizes
+        The rows in each cluster.
+    methods
+        For each method, ``None`` if it applies, or else why it does not.
+    """
+
+    effects: dict[str, tuple[int, ...]]
+    parameters: dict[str, tuple[int, ...]]
+    likelihood: tuple[str, ...]
+    design: str
+    clusters: int
+    dimension: int
+    sizes: np.ndarray
+    methods: dict[str, str | None]
+
+    @property
+    def rows(self) -> int:
+        return int(self.sizes.sum())
+
+    def __repr__(self) -> str:
+        def listed(shapes: dict[str, tuple[int, ...]]) -> str:
+            return ", ".join(f"{name}{list(shape) or ''}" for name, shape in shapes.items())
+
+        low, middle, high = np.quantile(self.sizes, [0, 0.5, 1])
+        lines = {
+            "Likelihood": f"{', '.join(self.likelihood)} ({self.rows} rows)",
+            "Effects": f"{listed(self.effects)} ({self.design})",
+            "Parameters": listed(self.parameters),
+            "Clusters": f"{self.clusters}, with up to {self.dimension} effect(s) each",
+            "Rows in one": f"{low:g} to {high:g}, median {middle:g}",
+            "Methods": ", ".join(name for name, why in self.methods.items() if why is None),
+        }
+        lines |= {f"Not {name}": why for name, why in self.methods.items() if why}
+        return "\n".join(f"{label:<13}{text}" for label, text in lines.items())
+
+
+def describe(model: pm.Model, *, effects: Effects = None) -> Description:
+    """The effects, parameters and clusters that pgmm finds, and the methods that apply.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> pgmm.describe(pgmm.models.toenail()).clusters
+    294
+    """
+    structure = read(model, effects)
+    methods: dict[str, str | None] = {}
+    for method in (AGHQ(), Laplace(), GHQ(), GVA(), ADVI(), NUTS(), PQL(), MQL()):
+        try:
+            method.check(structure)
+            methods[type(method).__name__] = None
+        except StructureError as error:
+            methods[type(method).__name__] = str(error)
+    return Description(
+        effects=dict(structure.effects.shapes),
+        parameters={name: structure.named[name].shape for name in structure.parameters.shapes},
+        likelihood=tuple(x.name for x in structure.roles.likelihood),
+        design=_design(structure),
+        clusters=structure.clusters.count,
+        dimension=structure.clusters.dimension,
+        sizes=_sizes(structure),
+        methods=methods,
+    )
+
+
+def _design(structure: Structure) -> str:
+    if structure.clusters.dimension <= max(len(term.effects) for term in structure.terms):
+        return "independent"
+    return "nested" if structure.nesting else "crossed"
+
+
+def _sizes(structure: Structure) -> np.ndarray:
+    sizes = np.zeros(structure.cluster_count, int)
+    for term in (term for term in structure.terms if term.role == "likelihood"):
+        sizes += np.bincount(structure.cluster_of(term), minlength=len(sizes))
+    return sizes

@@ -1,0 +1,160 @@
+"""Data that break GLMM software: the right answer, or the named cause."""
+
+import json
+
+import numpy as np
+import oracle
+import pandas as pd
+import pymc as pm
+import pytest
+from conftest import DATA
+
+import pgmm
+from pgmm.models import glmm
+
+CASES = {case["name"]: case for case in json.loads((DATA / "hard/cases.json").read_text())}
+STATUS = {
+    "mle": "converged",
+    "boundary": "boundary",
+    "no_finite_mle": "diverged",
+    "not_identified": "unidentified",
+}
+NAMED = {
+    "zero_variance": "sd_g = 0",
+    "nb_is_poisson": "alpha = inf",
+    "complete_separation": "'beta[x]'",
+    "constant_clusters": "'sd_g' diverges",
+    "collinear_columns": "'beta[total]' is aliased",
+    "singleton_bernoulli": "'sd_g' is not identified",
+}
+pytestmark = pytest.mark.filterwarnings("ignore:Dropped")
+
+
+def declare(case):
+    data = pd.read_csv(DATA / "hard" / case["file"], dtype={"g": str})
+    return glmm(case["formula"], data, case["family"], case["link"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_default_fit_is_right(name):
+    case = CASES[name]
+    model = declare(case)
+    fit = pgmm.fit(model)
+    assert fit.status == STATUS[case["expect"]]
+    assert NAMED[name] in " ".join(fit.messages) if name in NAMED else not fit.messages
+    assert fit.log_marginal.value == pytest.approx(case["loglik"], abs=2e-4)
+    if case["estimates"] is None:
+        assert not np.isfinite(fit.estimates.to_stacked_array("all", [])).any()
+        return
+    for term, expected in case["estimates"].items():
+        found, se = (float(x["beta"].sel(term=term.strip("()"))) for x in (fit.estimates, fit.se))
+        if expected is None:
+            assert np.isnan(found)
+        else:
+            assert found == pytest.approx(expected, abs=0.02 * case["se"][term])
+            assert se == pytest.approx(case["se"][term], rel=5e-3)
+    assert float(fit.estimates["sd_g"]) == pytest.approx(case["sigma"], rel=1e-3, abs=0)
+    if case["dispersion"]:
+        assert float(fit.estimates["alpha"]) == pytest.approx(float(case["dispersion"]), rel=1e-3)
+    again = pgmm.log_marginal(model, at=fit.estimates)
+    assert again.value == pytest.approx(case["loglik"], abs=2e-4)
+
+
+@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("method", [pgmm.Laplace(), pgmm.AGHQ(nodes=7), pgmm.GVA()], ids=repr)
+def test_approximations_name_the_same_trouble(name, method):
+    fit = pgmm.fit(declare(CASES[name]), method)
+    assert fit.status == STATUS[CASES[name]["expect"]]
+    assert NAMED[name] in " ".join(fit.messages)
+
+
+@pytest.mark.parametrize("level", ["a", "c"])
+@pytest.mark.parametrize(("family", "link"), [("poisson", "log"), ("bernoulli", "probit")])
+def test_a_level_of_zeros_diverges_and_leaves_the_rest(rng, family, link, level):
+    frame, _ = oracle.simulate(rng, family, link, [9] * 30, [0.3, 0.5], 0.8)
+    frame["arm"] = np.tile(["a", "b", "c"], 90)
+    frame.loc[frame["arm"] == level, "y"] = 0
+    formula = "y ~ x + arm + (1 | g)"
+    fit = pgmm.fit(glmm(formula, frame, family, link))
+    rest = pgmm.fit(glmm(formula, frame[frame["arm"] != level], family, link))
+    assert fit.status == "diverged"
+    assert "'beta[arm[c]]'" in fit.messages[0]
+    assert "'beta[x]'" not in fit.messages[0]
+    assert float(fit.estimates["beta"].sel(term="arm[c]")) == (np.inf if level == "a" else -np.inf)
+    assert fit.log_marginal.value == pytest.approx(rest.log_marginal.value, abs=2e-4)
+    for table in ("estimates", "se"):
+        ours, theirs = (getattr(f, table) for f in (fit, rest))
+        assert ours["beta"].values[1] == pytest.approx(theirs["beta"].values[1], rel=1e-3)
+        assert float(ours["sd_g"]) == pytest.approx(float(theirs["sd_g"]), rel=1e-3)
+
+
+def gaussian(rng, sizes, slope_sd=0.0):
+    g = np.repeat(np.arange(len(sizes)), sizes)
+    x = rng.normal(size=len(g))
+    u, v = rng.normal(size=(2, len(sizes)))
+    y = 1 + x + u[g] + slope_sd * v[g] * x + rng.normal(size=len(g))
+    return pd.DataFrame({"g": g, "x": x, "y": y, "u": u[g]})
+
+
+def test_gaussian_singletons_cannot_split_their_variance(rng):
+    fit = pgmm.fit(glmm("y ~ x + (1 | g)", gaussian(rng, [1] * 80), "gaussian"))
+    assert fit.status == "unidentified"
+    assert np.isnan([fit.estimates["sd_g"], fit.estimates["sigma"]]).all()
+    assert np.isfinite(fit.se["beta"]).all()
+
+
+def test_a_correlation_of_one_is_a_boundary(rng):
+    frame = gaussian(rng, [6] * 30)
+    frame["x"] = np.tile(np.linspace(-1, 1, 6), 30)
+    noise = np.tile([1, -1, 0, 0, -1, 1], 30) * np.repeat(rng.normal(size=30), 6)
+    frame["y"] = frame["u"] * (1 - 0.5 * frame["x"]) + noise
+    model = glmm("y ~ x + (1 + x | g)", frame, "gaussian")
+    fit = pgmm.fit(model)
+    assert fit.status == "boundary"
+    assert fit.estimates["corr_g"].values[0, 1] == -1
+    assert "corr_g" in fit.messages[0]
+    assert np.isfinite(fit.se["sd_g"]).all()
+    assert pgmm.log_marginal(model, at=fit.estimates).value == pytest.approx(fit.log_marginal.value)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_the_unit_of_a_gaussian_response_raises_no_alarm(rng, unit):
+    frame = gaussian(rng, [5] * 30)
+
+    def fit(y):
+        with pm.Model() as model:
+            u = pm.Normal("u", pm.Flat("a"), pm.HalfNormal("sd"), shape=30)
+            mean = u[frame["g"].to_numpy()] + pm.Flat("b") * frame["x"].to_numpy()
+            pm.Normal("y", mean, pm.HalfNormal("noise"), observed=y)
+        return pgmm.fit(model)
+
+    plain, scaled = fit(frame["y"]), fit(frame["y"] * unit)
+    assert scaled.status == "converged"
+    for name in ("a", "b", "sd", "noise"):
+        assert float(scaled.estimates[name]) / unit == pytest.approx(
+            float(plain.estimates[name]), rel=1e-4
+        )
+
+
+def test_parameters_that_only_enter_together_are_unidentified(rng):
+    frame, _ = oracle.simulate(rng, "poisson", "log", [6] * 30, [0.3, 0.5], 0.8)
+    with pm.Model() as model:
+        u = pm.Normal("u", 0, pm.HalfNormal("sd"), shape=30)
+        rate = pm.LogNormal("dose") * pm.math.exp(pm.Normal("a") + u[frame["g"].factorize()[0]])
+        pm.Poisson("y", rate, observed=frame["y"])
+    fit = pgmm.fit(model)
+    assert fit.status == "unidentified"
+    assert np.isnan([fit.estimates["a"], fit.estimates["dose"]]).all()
+    assert np.isfinite(fit.se["sd"])
+
+
+def test_frailty_without_variation_is_a_boundary():
+    y = np.tile([1, 3, 2, 2], 20)
+    with pm.Model() as model:
+        kappa = pm.Gamma("kappa", 2, 1)
+        frailty = pm.Gamma("frailty", kappa, kappa, shape=20)
+        pm.Poisson("y", frailty[np.arange(80) // 4] * pm.math.exp(pm.Normal("a")), observed=y)
+    fit = pgmm.fit(model)
+    assert (fit.status, float(fit.estimates["kappa"])) == ("boundary", np.inf)
+    expected = oracle.row_density("poisson", "log", np.log(2), y).sum()
+    assert fit.log_marginal.value == pytest.approx(expected, abs=2e-4)
