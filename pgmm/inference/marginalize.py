@@ -154,9 +154,11 @@ def _unconstrained(marginal: MarginalModel) -> Any:
     for name in marginal.integral.structure.parameters.shapes:
         rv = marginal[name]
         transform = marginal.rvs_to_transforms[rv]
-        x = transform.forward(rv, *rv.owner.inputs) if transform else rv
-        if hasattr(x.type, "dims"):  # from pymc.dims
-            x = x.transpose(*marginal.rvs_to_values[rv].type.dims).values
+        if hasattr(rv.type, "dims"):
+            # PyMC cannot differentiate a Potential through a transform of pymc.dims.
+            x = (marginal.rvs_to_values[rv] if transform else rv).values
+        else:
+            x = transform.forward(rv, *rv.owner.inputs) if transform else rv
         parts.append(x.ravel())
     return pt.concatenate(parts)
 
