@@ -222,10 +222,14 @@ def test_fits_that_share_a_boundary_agree():
     assert list(result.summary()["verdict"]) == ["reference", "agrees", "agrees"]
 
 
-def test_separation_is_no_ground_for_a_comparison():
+def test_separation_is_no_ground_for_a_comparison(tmp_path):
     model = hard("complete_separation", "bernoulli")
-    verdict = pgmm.compare(model, [Laplace()], level="fit", **QUIET).summary()["verdict"]
+    result = pgmm.compare(model, [Laplace()], level="fit", **QUIET)
+    verdict = result.summary()["verdict"]
+    assert verdict["Laplace()"].startswith("diverged: Separation")
+    assert result.effects()["mean"].isna().all()
     assert verdict["AGHQ()"].startswith("reference, unsound: Separation")
+    result.report(tmp_path / "report.html")
     with pytest.raises(ValueError, match="give at="):
         pgmm.compare(model, level="conditional")
 

@@ -119,6 +119,11 @@ def compare(
         reasons = " ".join(f"{name}: {' '.join(run.messages)}" for name, run in runs.items())
         raise ValueError(f"No method gave an answer. {reasons}")
     parameters, found = _elements(level, task, runs)
+    extras = {}
+    try:
+        extras = _anatomy(structure, chosen, runs, progressbar) if anatomy else {}
+    except (ValueError, MemoryError) as error:  # Two figures are not worth the methods' results.
+        notes.append(f"There are no figures of clusters and nodes: {error}")
     return Comparison(
         level=level,
         trees=_alike({name: run.tree for name, run in runs.items() if run.tree is not None}),
@@ -127,7 +132,7 @@ def compare(
             "summary": from_frame(tables.summarise(level, runs, parameters, found)),
             "parameters": parameters,
             "effects": found,
-            **(_anatomy(structure, chosen, runs, progressbar) if anatomy else {}),
+            **extras,
         },
     )
 

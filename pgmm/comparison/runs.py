@@ -202,13 +202,17 @@ def at_fit(task: Task, method: Method, rng: np.random.Generator) -> Run:
     if fit.status == "boundary":  # Each search stops at its own small variance.
         theta = encode(structure, {k: fit.estimates[k] for k in structure.parameters.shapes})
     found = _moments(solution.integral.belief(theta), structure, theta, task.effects(False))
+    if fit.status != "boundary" and any(limit.kind != "aliased" for limit in solution.limits):
+        # The search stopped at an arbitrary point, so the effects there mean nothing.
+        found = {name: (np.nan * mean, np.nan * mean) for name, (mean, _) in found.items()}
     errors = fit.log_marginal.error_by_cluster
     wald = rng.multivariate_normal(
         solution.theta, solution.covariance, (task.chains, task.draws), check_valid="ignore"
     )
-    dataset = structure.labels.dataset
+    dataset, drawn = structure.labels.dataset, structure.values(wald, None, task.parameters)
+    drawn = {k: np.where(np.isfinite(fit.estimates[k].values), x, np.nan) for k, x in drawn.items()}
     groups = {
-        "posterior": dataset(structure.values(wald, None, task.parameters), ("chain", "draw")),
+        "posterior": dataset(drawn, ("chain", "draw")),
         "estimates": fit.estimates,
         "se": fit.se,
         "mean": dataset({name: mean for name, (mean, _) in found.items()}),

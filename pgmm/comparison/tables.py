@@ -18,6 +18,7 @@ from pgmm.structure.arrays import Traced
 from pgmm.structure.variables import Labels
 
 SOUND = ("ok", "boundary")
+NO_ANSWER = ("not applicable", "failed", "diverged")
 INEXACT = 0.1  # an error in the reference's own likelihood past which it is no yardstick
 
 
@@ -80,19 +81,19 @@ def summarise(
             row |= _parameter_columns(own)
         row |= _effect_columns(theirs)
         row |= {"seconds": run.clock.running, "compile_seconds": run.clock.compiling}
-        if run.tree is None:
-            text = f"{run.status}: {' '.join(run.messages)}"
-        elif run is reference:
+        if run is reference and run.tree is not None:
             text = f"reference, unsound: {doubt}" if doubt else "reference"
-        elif reference.tree is None:
-            text = "not compared: the reference failed"
+        elif run.status in NO_ANSWER:
+            text = f"{run.status}: {' '.join(run.messages)}"
+        elif reference.status in NO_ANSWER:
+            text = f"not compared: the reference {reference.status}"
         else:
             found = verdict.findings(own, unit) + verdict.findings(theirs, "sd", "effects")
             mcse = math.hypot(value.mcse, base.mcse)
             is_bound = value.kind == "lower_bound"
             found += verdict.likelihood_finding(name, row["difference"], mcse, is_bound)
             limits = np.concatenate([own["shift_limit"], theirs["shift_limit"]])
-            text = verdict.verdict(found, float(limits.max()), unit)
+            text = verdict.verdict(found, float(limits.max(initial=0)), unit)
             if run.status not in SOUND:
                 text = f"{run.status}, and {text}"
             if doubt:

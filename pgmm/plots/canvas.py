@@ -25,6 +25,7 @@ COLOURS = {
 }
 SPARE = ("#56b4e9", "#999933", "#882255", "#44aa99", "#332288", "#888888", "#ee3377", "#117733")
 GUIDE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8, "zorder": 0}
+_LAYOUT = {"layout": "constrained", "gridspec_kw": {"hspace": 0.1, "wspace": 0.05}}
 _LONGEST = 40  # characters in a label
 
 
@@ -56,7 +57,7 @@ def panels(
         cols=["panel"],
         col_wrap=columns,
         backend="matplotlib",
-        figure_kwargs={"figsize": figsize, "layout": "constrained", **(figure_kwargs or {})},
+        figure_kwargs={"figsize": figsize, **_LAYOUT, **(figure_kwargs or {})},
     )
     axes = list(collection.viz["plot"].values)
     for ax in axes:
