@@ -52,7 +52,7 @@ def percentiles(draws: np.ndarray, names: Sequence[str], prob: float) -> np.ndar
     if missing.any():
         warnings.warn(
             f"Up to {missing.max()} of {len(draws)} refits gave no estimate of "
-            f"{quote([names[i] for i in np.flatnonzero(missing)[:5]])}. The intervals leave them out.",
+            f"{quote([names[i] for i in np.flatnonzero(missing)[:5]])}. They are left out.",
             stacklevel=3,
         )
     return ends

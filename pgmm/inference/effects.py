@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from pgmm.inference.facts import group_sizes
 from pgmm.inference.intervals import Interval, Kind, of_effects
 from pgmm.inference.solution import Solution
+from pgmm.results.facts import Facts
 
 
 def is_usable(solution: Solution) -> bool:
@@ -36,15 +36,16 @@ def undetermined(
     return moved
 
 
-def effect_table(solution: Solution, interval: Kind, prob: float) -> pd.DataFrame:
+def effect_table(solution: Solution, facts: Facts, interval: Kind, prob: float) -> pd.DataFrame:
     structure = solution.structure
-    if is_usable(solution):
+    spread = facts.table["estimate"][facts.table["role"] == "random"]
+    if usable := is_usable(solution) and spread.notna().all():
         intervals = of_effects(solution, interval, prob)
     else:
         intervals = [
             Interval(*np.full((3, *x.shape), np.nan)) for x in structure.user_effects.values()
         ]
-    parts, sizes = [], group_sizes(structure)
+    parts, sizes = [], facts.groups
     for (name, x), found in zip(structure.user_effects.items(), intervals, strict=True):
 
         def mean(theta: np.ndarray, name: str = name) -> np.ndarray:
@@ -53,7 +54,7 @@ def effect_table(solution: Solution, interval: Kind, prob: float) -> pd.DataFram
 
         columns = {key: getattr(found, key).ravel() for key in ("mean", "sd", "lower", "upper")}
         part = pd.DataFrame(columns, _index(solution, name, x.shape or (1,), sizes[name][0]))
-        if is_usable(solution):
+        if usable:
             part[undetermined(solution, mean, found.sd).ravel()] = np.nan
         parts.append(part)
     table = pd.concat(parts)

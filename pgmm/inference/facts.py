@@ -56,7 +56,7 @@ def gather(solution: Solution) -> Facts:
         notes=formula.notes if formula else (),
         rows=rows,
         parameters=structure.parameters.size - lost,
-        groups=group_sizes(structure),
+        groups=_group_sizes(structure),
         icc=_icc(solution),
         effects=tuple(structure.effects.shapes),
         response=response,
@@ -180,7 +180,7 @@ def _response(structure: Structure) -> tuple[float, dict[str, Any]]:
     }
 
 
-def group_sizes(structure: Structure) -> dict[str, tuple[int, int, int]]:
+def _group_sizes(structure: Structure) -> dict[str, tuple[int, int, int]]:
     """For each effect: its levels, and the fewest and the most rows in one that has any."""
     sizes = {}
     for shown, (name, at) in zip(

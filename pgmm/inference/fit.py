@@ -22,13 +22,14 @@ from pgmm.inference.methods import applies, resolve
 from pgmm.inference.predict import Cluster, Scale, predict
 from pgmm.inference.profile import Profiles
 from pgmm.inference.solution import Solution, against_exact, solve
-from pgmm.inference.verdict import Status
+from pgmm.inference.verdict import Status, Verdict
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method, check_count
-from pgmm.results import storage, summary
+from pgmm.results import storage
 from pgmm.results.estimate import Estimate
 from pgmm.results.facts import Facts
 from pgmm.results.progress import progress, track
+from pgmm.results.summary import Page, parameter_tables, sizes
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import read
 
@@ -170,7 +171,7 @@ class Fit:
         check_choice("interval", interval, KINDS)
         z = normal_quantile(prob)
         if self.has_model or interval != "propagated":
-            return effect_table(self.solution, interval, prob)
+            return effect_table(self.solution, self.facts, interval, prob)
         table = storage.to_frame(self._saved["/effects"])
         table.attrs = table.attrs | {"prob": prob}
         half = z * table["sd"]
@@ -248,7 +249,7 @@ class Fit:
         storage.write(groups | self.facts.to_groups(), path, "fit")
 
     def _usable(self, subject: str) -> Solution:
-        if self.status == "failed" or not is_usable(self.solution):
+        if not is_usable(self.solution):
             raise self._refusal(subject)
         return self.solution
 
@@ -261,7 +262,7 @@ class Fit:
         why = " ".join(self.messages)
         return ValueError(f"{subject} needs estimates, and the fit has {self.status}. {why}")
 
-    def _page(self) -> summary.Page:
+    def _page(self) -> Page:
         facts, value = self.facts, self.log_marginal
         error = "not measured" if np.isnan(value.error) else f"{value.error:.2g}"
         remark = f"integration error {error}"
@@ -272,8 +273,8 @@ class Fit:
         lines = facts.heading | {"Method": repr(self.method), "Status": self.status}
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
         lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({facts.parameters} parameters)"
-        tables, notes = summary.parameter_tables(facts), (*self.messages, *facts.notes)
-        return summary.Page("Mixed model fit", lines | summary.sizes(facts), tables, notes)
+        tables, notes = parameter_tables(facts), (*self.messages, *facts.notes)
+        return Page("Mixed model fit", lines | sizes(facts), tables, notes)
 
     def __repr__(self) -> str:
         return self._page().text()
@@ -312,10 +313,17 @@ def labelled(solution: Solution, exact: Integral) -> Fit:
     verdict, split = solution.verdict, solution.natural.vector.split
     dataset = solution.structure.labels.dataset
     value = estimate(solution.method, solution.integral, solution.theta, exact)
+    for supremum, error in (limit.supremum for limit in solution.limits if limit.supremum):
+        value = Estimate(supremum, error, kind=value.kind, method=value.method)
     status, messages = verdict.status, verdict.messages
-    if value.messages and status in ("converged", "boundary"):
+    is_sound = status in ("converged", "boundary")
+    # Where no quadrature applies, a message only says that Laplace's error is uncertain.
+    if value.messages and is_sound and applies(AGHQ(), solution.structure):
         status = "failed"
-    messages += value.messages * (status == "failed")
+    messages += value.messages * (is_sound or status == "failed")
+    if status != verdict.status:
+        failed = Verdict(verdict.values, np.nan * verdict.jacobian, status, messages)
+        solution = replace(solution, verdict=failed)
     estimates, se = dataset(split(verdict.values.copy())), dataset(split(solution.se.copy()))
     return Fit(value, estimates, se, solution.method, status, messages, solution)
 
@@ -345,5 +353,5 @@ def restore(groups: Mapping[str, xr.Dataset], model: pm.Model | None) -> Fit:
     if ours["digest"] != theirs["digest"] or not is_close:
         raise different
     with progress("Restoring the fit"):
-        solution = against_exact(solve(structure, resolve(method, structure, "fit")))[0]
-    return replace(saved, _solution=solution)
+        again = labelled(*against_exact(solve(structure, resolve(method, structure, "fit"))))
+    return replace(saved, _solution=again.solution)

@@ -14,6 +14,7 @@ from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pgmm.algebra.calculus import is_affine
 from pgmm.inference.simulate import numbers
@@ -53,6 +54,7 @@ class Link:
     ) -> np.ndarray:
         """The mean where the predictor is ``eta``."""
         tracer = numbers(structure, theta, data)
+        assert self.predictor is not None
         tracer.known[self.predictor] = eta
         return np.asarray(tracer(self.mean), float)
 
@@ -68,17 +70,21 @@ def find_link(structure: Structure, name: str | None = None) -> Link:
     if formula and name in (None, structure.roles.likelihood[0].name):
         mean, predictor = graphs.over_values([formula.mean, formula.predictor])
         family = distribution(formula.response)[0]
-        return Link(structure.roles.likelihood[0].name, family, mean, predictor)
+        return Link(str(structure.roles.likelihood[0].name), family, mean, predictor)
     choices = [*responses, *(x.name for x in model.deterministics if x.name in structure.named)]
     if name is None and len(responses) == 1:
         name = responses[0]
-    if name not in choices:
+    if name is None or name not in choices:
         offer = f"one of {quote(choices)}" if choices else "a pm.Deterministic, once there is one"
         raise StructureError(f"Say what to predict: var_name must name {offer}.")
     variable, family = model[name], None
     if name in responses:
         size, rv = observed(structure, variable).size, _as_tensor(variable)
         variable, family = _mean(rv, name), distribution(rv)[0]
+        has_gaps = f"{name.removesuffix('_observed')}_unobserved" in model.named_vars
+        if has_gaps and isinstance(getattr(variable.owner, "op", None), AdvancedSubtensor):
+            variable = variable.owner.inputs[0]  # the rows with no response are predicted too
+            size = structure.trace(variable).size
     else:
         size = structure.named[name].size
     (mean,) = graphs.over_values([variable])
@@ -89,16 +95,16 @@ def _as_tensor(rv: Variable) -> Variable:
     """A distribution of ``pymc.dims`` as an ordinary one."""
     if not hasattr(rv.type, "dims"):
         return rv
-    arguments = distribution(rv)[1]
+    arguments: list[Any] = distribution(rv)[1]
     dims = [dim for dim in rv.type.dims if any(dim in x.type.dims for x in arguments)]
     aligned = [
         x.expand_dims([dim for dim in dims if dim not in x.type.dims]).transpose(*dims, ...).values
         for x in arguments
     ]
-    return rv.owner.op.core_op(*aligned)
+    return rv.owner.op.core_op.make_node(rv.owner.inputs[0], None, *aligned).outputs[-1]
 
 
-def _mean(rv: Variable, name: str) -> Variable:
+def _mean(rv: Variable, name: str) -> Any:
     """The mean without the response's own shape, which new data need not have."""
     op, (family, arguments) = rv.owner.op, distribution(rv)
     if family in _PROBABILITIES or isinstance(op, DiracDeltaRV):

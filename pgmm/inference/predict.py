@@ -10,7 +10,9 @@ import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.subtensor import AdvancedSubtensor
 
+from pgmm.algebra.expression import Expr
 from pgmm.algebra.functions import log, log1p
 from pgmm.inference.effects import undetermined
 from pgmm.inference.intervals import STEP, Interval, check_choice, normal_quantile, nudged
@@ -27,6 +29,7 @@ from pgmm.structure.trace import BadIndex, Tracer
 Scale = Literal["response", "link"]
 Cluster = Literal["known", "new", "either", "population", "zero"]
 _MAX_NODES = 400
+_HINT = "For a new cluster, use cluster='new' with the index of any fitted one."
 
 type Moments = tuple[np.ndarray, np.ndarray]
 type Data = dict[Variable, Any]
@@ -92,8 +95,8 @@ def _encoded(structure: Structure, tracer: Tracer, frame: pd.DataFrame, cluster:
         if cluster == "known" and unseen.any():
             raise ValueError(
                 f"Row {frame.index[unseen.argmax()]} has no fitted level of "
-                f"{structure.labels.dims(name, shape)[0]!r}. Use cluster='either' to treat such rows "
-                "as from new clusters, or cluster='new' or 'population' for all rows."
+                f"{structure.labels.dims(name, shape)[0]!r}. Use cluster='either' to treat such "
+                "rows as from new clusters, or cluster='new' or 'population' for all rows."
             )
         arrays[container] = np.where(unseen, levels, arrays[container])
         own = np.arange(at.start, at.stop)
@@ -125,8 +128,18 @@ def _given(structure: Structure, link: Link, new: Any) -> Data:
             raise ValueError(f"{name!r} was fitted with the shape {old.shape}, not {values.shape}.")
         if is_whole and (values != values.astype(old.dtype)).any():
             raise ValueError(f"{name!r} holds whole numbers. Declare it as floats to give others.")
+        # pandas codes an unseen label as -1, which as an index would pick the last level.
+        if values.min() < 0 <= old.min() and containers[name] in _indices(link.mean):
+            raise ValueError(f"The index {name!r} holds {values.min()}, which is no level. {_HINT}")
         data[containers[name]] = values.astype(old.dtype)
     return data
+
+
+def _indices(graph: Variable) -> set[Variable]:
+    nodes = (x.owner for x in ancestors([graph]) if x.owner)
+    return {
+        x for n in nodes if isinstance(n.op, AdvancedSubtensor) for x in ancestors(n.inputs[1:])
+    }
 
 
 def _containers(structure: Structure, graph: Variable) -> list[str]:
@@ -142,8 +155,7 @@ def _traced(structure: Structure, tracer: Tracer, graph: Variable) -> Traced:
         _, source, value, size = error.args
         raise ValueError(
             f"The index {quote(_containers(structure, source)[:1])} holds {value}, and only {size} "
-            "levels were fitted. For a new cluster, use cluster='new' with the index of any "
-            "fitted one."
+            f"levels were fitted. {_HINT}"
         ) from None
     except ValueError as error:
         names = _containers(structure, graph)
@@ -241,7 +253,7 @@ class _Prediction:
         def average(theta: np.ndarray) -> np.ndarray:
             mean, variance = self.moments(x, theta, False)
             sd, pairs = np.sqrt(variance), zip(nodes, weights, strict=True)
-            return sum(weight * self.inverse(theta, mean + node * sd) for node, weight in pairs)
+            return np.asarray(sum(w * self.inverse(theta, mean + node * sd) for node, w in pairs))
 
         return average
 
@@ -268,9 +280,11 @@ class _Prediction:
 
         mean = average(self.solution.theta)
         support = self.support(mean)
-        if not support.is_line:
-            x = tracer.arrays.map(lambda m: log(m) - (log1p(-m) if support.ceiling == 1 else 0), x)
-        free = self.linear(x)
+
+        def freed(m: Expr) -> Expr:
+            return log(m) - log1p(-m) if self.link.is_probability else log(m)
+
+        free = self.linear(x if support.is_line else tracer.arrays.map(freed, x))
         mean = mean + 0 * free["mean"]
         if self.cluster == "population":
             return self.around(average, mean, support)

@@ -121,16 +121,16 @@ class Profiles:
                 ends[i] = end if reached else support.back(self._end(element, side, scale, z))
             except _Lost:
                 warnings.warn(
-                    f"The profile of {name!r} could not be followed {('down', 'up')[i]}ward, so that "
-                    "end is NaN. Use method='bootstrap'.",
+                    f"The profile of {name!r} could not be followed {('down', 'up')[i]}ward, so "
+                    "that end is NaN. Use method='bootstrap'.",
                     stacklevel=4,
                 )
         return ends
 
     def _tracer(
-        self, element: _Element, scale: float, points: dict[float, tuple[float, float]]
+        self, element: _Element, scale: float, z: float, points: dict[float, tuple[float, float]]
     ) -> Callable[[float], float]:
-        """Gives the root of the deviance for a target, and keeps it in ``points`` with its ``h``."""
+        """Gives the root of the deviance at a target, and keeps it in ``points`` with ``h``."""
         plain, thetas = self.solution.structure.plain, {element(self.anchor): self.anchor}
         slope = element.derivatives(self.anchor)[0]
         path = self.solution.covariance @ slope
@@ -145,9 +145,10 @@ class Profiles:
                 # Far out, a transformed coordinate feels no slope and could not come back.
                 start = np.where(plain, start, start.clip(self.anchor - 2, self.anchor + 2))
                 pulled: Any = _Pulled(self.integral, element, target, _STIFF / scale**2)
-                summit = search(pulled, np.nan_to_num(start), self.directions, 1e-5)
+                summit = search(pulled, np.nan_to_num(start), self.directions, 1e-4)
                 fall = self.top - summit.value - pulled.penalty(summit.theta)
-                if not summit.converged or not fall > -0.05:
+                # A search that stalls high enough still shows that its point is inside.
+                if not (summit.converged or 2 * fall < z**2) or not fall > -0.05:
                     raise _Lost
                 thetas[target] = summit.theta
                 points[target] = element(summit.theta), np.sqrt(2 * max(fall, 0))
@@ -157,7 +158,7 @@ class Profiles:
 
     def _end(self, element: _Element, side: int, scale: float, z: float) -> float:
         points: dict[float, tuple[float, float]] = {}
-        root, centre = self._tracer(element, scale, points), element(self.anchor)
+        root, centre = self._tracer(element, scale, z, points), element(self.anchor)
         is_line = element.support.is_line
 
         def miss(distance: float) -> float:
@@ -167,11 +168,15 @@ class Profiles:
         inside, distance = 0.0, z * scale * (1 + 1 / _STIFF)
         while miss(distance) < 0:
             here = miss(distance) + z
-            is_level = inside >= 4 * scale and abs(miss(distance) - miss(inside)) < 1e-4
+            # Toward the end of a range the profile levels off, as it does not on the way in.
+            is_level = inside >= 3 * scale and abs(miss(distance) - miss(inside)) < min(
+                1e-2 * here, 1e-1 * (z - here)
+            )
             if is_level or distance > (1e4 * scale if is_line else _REACH):
                 return side * np.inf
-            inside, factor = distance, min(z / max(here, 1e-9), 3)
-            distance = min(distance * (1 + 1.1 * (factor - 1)), np.inf if is_line else distance + 3)
+            straight = 1.1 * distance * min(z / max(here, 1e-9) - 1, 2)
+            step = max(straight, 2 * (distance - inside) * bool(inside))
+            inside, distance = distance, distance + (step if is_line else min(step, 3))
         if miss(distance):
             if np.array_equal(self.anchor, self.solution.theta):
                 points[centre] = centre, 0.0

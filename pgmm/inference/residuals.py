@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -65,7 +65,7 @@ def residuals(
     check_count("draws", draws)
     check_choice("cluster", cluster, ("new", "known"))
     structure, model = solution.structure, solution.structure.model
-    names = [x.name for x in structure.roles.likelihood]
+    names = [str(x.name) for x in structure.roles.likelihood]
     if name is not None or len(names) > 1:
         check_choice("var_name", name, names)
     name, effects = name or names[0], None
@@ -82,11 +82,11 @@ def residuals(
         y = observed(structure, model[name])
     if np.shape(expected) != y.shape:
         raise ValueError(f"{quote([name])} is simulated in another shape than it was observed in.")
-    below, equal = np.zeros((2, *y.shape), np.int32)
+    below, equal = np.zeros(y.shape, int), np.zeros(y.shape, int)
     for replicate in replicates:
         below += replicate.responses[name] < y
         equal += replicate.responses[name] == y
     rank = (below + rng.random(y.shape) * (equal + 1)) / (draws + 1)
-    columns = {"observed": y, "expected": expected, "residual": rank}
+    columns: dict[str, Any] = {"observed": y, "expected": expected, "residual": rank}
     index = flat_index(row_index(structure, name, y.shape or (1,), True))
     return pd.DataFrame({key: np.ravel(values) for key, values in columns.items()}, index)

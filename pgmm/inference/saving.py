@@ -38,7 +38,7 @@ def pack_method(value: Any) -> dict[str, Any]:
 
 def unpack_method(packed: dict[str, Any]) -> Any:
     name = packed["class"]
-    kind = Rule if name == "Rule" else getattr(pgmm, name) if name in pgmm.__all__ else None
+    kind = Rule if name == "Rule" else getattr(pgmm, name) if name in dir(pgmm) else None
     if not (isinstance(kind, type) and issubclass(kind, Method | Rule)):
         return Foreign(packed["text"])
     return kind(**packed["plain"], **{k: unpack_method(x) for k, x in packed["nested"].items()})

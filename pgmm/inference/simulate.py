@@ -10,7 +10,9 @@ import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, walk
+from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.type_other import NoneConst
 
 from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import distribution, quote
@@ -115,21 +117,26 @@ class Simulator:
         tracer.known.update(zip(self._streams, map(np.random.default_rng, seeds), strict=True))
         flat = np.empty(structure.effects.size) if effects is None else np.asarray(effects, float)
         for rv, graph in self._effects.items():
-            form, at = structure.graphs.standard[rv], structure.effects.slices[rv.name]
+            name, form = str(rv.name), structure.graphs.standard[rv]
+            at = structure.effects.slices[name]
             if effects is None:
-                flat[at] = _draw(tracer, rv.name, graph).ravel()
+                flat[at] = _draw(tracer, name, graph).ravel()
             tracer.known[structure.graphs.value(rv)] = form.value
-            tracer.known[form.variable] = flat[at].reshape(structure.effects.shapes[rv.name])
+            tracer.known[form.variable] = flat[at].reshape(structure.effects.shapes[name])
         return tracer, flat
 
     def _given_values(self, rv: Variable) -> Variable:
         """A draw of ``rv`` given the values of its parents."""
         inputs = self.structure.model.replace_rvs_by_values(rv.owner.inputs)
+        if isinstance(rv.owner.op, CategoricalRV):  # whose own draw loops over the rows in Python
+            _, size, p = inputs
+            chance = pm.Uniform.dist(shape=p.shape[:-1] if size.type == NoneConst.type else size)
+            return (chance[..., None] > p.cumsum(axis=-1)[..., :-1]).sum(axis=-1)
         return rv.owner.op.make_node(*inputs).outputs[rv.index]
 
     def _effect(self, rv: Variable) -> Variable:
         """A draw of the effect's part of the flat vector."""
-        graphs, shape = self.structure.graphs, self.structure.effects.shapes[rv.name]
+        graphs, shape = self.structure.graphs, self.structure.effects.shapes[str(rv.name)]
         name, arguments = distribution(rv)
         if graphs.standard[rv].variable is graphs.value(rv):
             draw, transform = self._given_values(rv), graphs.model.rvs_to_transforms[rv]
@@ -143,9 +150,8 @@ class Simulator:
 def numbers(structure: Structure, theta: np.ndarray, data: dict[Variable, Any]) -> Tracer:
     """A tracer in which the parameters are numbers."""
     raw = structure.parameters.split(structure.inputs.basis @ theta)
-    return Tracer(
-        data | {structure.graphs.value(rv): raw[rv.name] for rv in structure.roles.parameters}
-    )
+    values = map(structure.graphs.value, structure.roles.parameters)
+    return Tracer(data | dict(zip(values, raw.values(), strict=True)))
 
 
 def _draw(tracer: Tracer, name: str, graph: Variable) -> np.ndarray:

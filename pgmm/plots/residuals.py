@@ -15,6 +15,7 @@ from pgmm.plots.canvas import COLOURS, GUIDE, panels
 
 _POINTS = 3000  # more would hide each other
 _QUARTILES = (0.25, 0.5, 0.75)
+_DOTS: dict[str, Any] = {"color": COLOURS["AGHQ"], "linewidths": 0, "s": 7}
 
 
 def residuals(
@@ -38,15 +39,15 @@ def residuals(
     collection, (left, right) = panels(2, 2, (4, 3.2), figure_kwargs)
     count, values = len(table), table["residual"].to_numpy()
     shown = np.unique(np.linspace(0, count - 1, _POINTS).astype(int))
-    uniform, dots = (shown + 1) / (count + 1), {"color": COLOURS["AGHQ"], "linewidths": 0, "s": 7}
+    uniform = (shown + 1) / (count + 1)
     band = beta.interval(0.95, shown + 1, count - shown)
     left.fill_between(uniform, *band, color="0.88", linewidth=0)
     left.plot([0, 1], [0, 1], **GUIDE | {"zorder": 1})
-    left.scatter(uniform, np.sort(values)[shown], zorder=2, **dots)
+    left.scatter(uniform, np.sort(values)[shown], zorder=2, **_DOTS)
     left.set(xlabel="Uniform quantile", ylabel="Residual")
 
     rank = (table["expected"].rank(method="first").to_numpy() - 0.5) / count
-    right.scatter(rank[shown], values[shown], alpha=0.35, **dots)
+    right.scatter(rank[shown], values[shown], alpha=0.35, **_DOTS)
     bins = int(np.clip(count // 50, 2, 12))
     quartiles = pd.Series(values).groupby(((rank * bins).astype(int) + 0.5) / bins)
     for level in _QUARTILES:
