@@ -15,7 +15,7 @@ from pgmm.inference.importance import Target, extremes
 from pgmm.inference.marginal import Seed, find_truth
 from pgmm.inference.marginalize import MarginalModel
 from pgmm.inference.methods import applies
-from pgmm.inference.parameters import DRIFT, Draws, encode_draws
+from pgmm.inference.parameters import Draws, encode_draws
 from pgmm.inference.solution import MATTERS
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
@@ -25,6 +25,7 @@ from pgmm.structure.structure import Structure
 
 _TYPICAL = 32  # draws at which the integral is checked, besides the extreme ones
 _FEW = 4  # where the truth needs sampling
+_HARMLESS = 0.02  # an error in log_marginal that changes the weight of a draw by 2%
 
 
 def recover(
@@ -105,7 +106,9 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
     error, messages = float((abs(gaps) + doubts).max()), [*truths[doubts.argmax()].messages]
     spread = np.sqrt(np.maximum(gaps[:count].var() - (doubts[:count] ** 2).mean(), 0))
     if isinstance(method, AGHQ) and method.nodes is None:
-        if abs(gaps).max() > max(DRIFT, allowance(method.tol, integral.structure.clusters.count)):
+        if abs(gaps).max() > max(
+            _HARMLESS, allowance(method.tol, integral.structure.clusters.count)
+        ):
             messages.append(
                 f"The marginal model's rules were not good enough: log_marginal was off by up to "
                 f"{abs(gaps).max():.2g} at the draws. Use pgmm.posterior, which refines them as it "

@@ -68,7 +68,7 @@ def freeze(kernel: Kernel, size: int, options: Mapping[str, Any]) -> tuple[Layou
 
 
 class Stage(Op):
-    """One program. The columns of ``given`` are its `reads`, and those of the result its `writes`."""
+    """One program. The columns of ``given`` are its `reads`, and the result's its `writes`."""
 
     __props__ = ("layout",)
     write: ClassVar[Callable[[Sweep], None]]

@@ -12,7 +12,7 @@ from pytensor.graph.traversal import graph_inputs
 
 
 def copy_into[M: pm.Model](target: M, model: pm.Model, names: Collection[str]) -> M:
-    """Give an empty model copies of the named variables, of the data behind them, and the coords."""
+    """Give an empty model copies of the named variables, the data behind them, and the coords."""
     named = [x for name, x in model.named_vars.items() if name in names]
     values = {x: model.rvs_to_values[x] for x in named if x in model.rvs_to_values}
     starts = {x: model.rvs_to_initial_values.get(x) for x in values}

@@ -156,7 +156,7 @@ def _converge(
 
 
 def hypercube(size: int, rng: np.random.Generator) -> np.ndarray:
-    """An antithetic Latin hypercube of standard normals (draw, size). Means over it are unbiased."""
+    """An antithetic Latin hypercube of standard normals (draw, size), for unbiased means."""
     z = special.ndtri(stats.qmc.LatinHypercube(size, rng=rng).random(128))
     return np.concatenate([z, -z])
 

@@ -104,7 +104,7 @@ class ClusterDensity:
         return bridge(points, log_density, random_seed=rng)
 
     def shifted(self, mean: Arrays, sd: Arrays, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`standardise` for the draws of independent normals that ``noise`` (draw, effect) makes."""
+        """`standardise` for draws of independent normals that ``noise`` (draw, effect) makes."""
         parts = self.structure.effects.split(noise)
         return self.standardise({name: mean[name] + sd[name] * z for name, z in parts.items()})
 
