@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pgmm.inference.artefact import hidden_runaway
 from pgmm.inference.limits import Limit, find_maximum
 from pgmm.inference.methods import applies, exact_integral
 from pgmm.inference.newton import Summit, maximise
@@ -99,7 +100,13 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     """
     method, structure, theta = solution.method, solution.structure, solution.theta
     is_exact = isinstance(method, AGHQ) and method.nodes is None
-    if is_exact or not applies(AGHQ(), structure) or not np.isfinite(solution.summit.value):
+    if is_exact or not np.isfinite(solution.summit.value):
+        return solution, solution.integral
+    if not applies(AGHQ(), structure):
+        is_sound = solution.verdict.status in ("converged", "boundary")
+        if is_sound and (limit := hidden_runaway(solution.integral, theta)):
+            limits = [*solution.limits, limit]
+            solution = _judged(method, solution.integral, solution.summit, limits)
         return solution, solution.integral
     exact = exact_integral(solution.integral, theta)
     own, other, se = solution.verdict, *_exact_verdict(solution, exact)

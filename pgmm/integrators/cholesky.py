@@ -82,10 +82,10 @@ class Pattern:
     def whiteners(self, entries: np.ndarray) -> np.ndarray:
         """The inverse Cholesky factor of each inner cluster's block: (cluster, slot, slot)."""
         at, cluster, i, j = self.in_blocks
+        if self.inner.dimension == 1 and entries[at].min() > 0:
+            return 1 / np.sqrt(entries[at, None, None])
         blocks = np.tile(np.eye(self.inner.dimension), (self.inner.count, 1, 1))
         blocks[cluster, i, j] = entries[at]
-        if self.inner.dimension == 1 and blocks.min() > 0:
-            return blocks**-0.5
         return np.linalg.inv(np.linalg.cholesky(blocks))
 
     @cached_property
@@ -257,7 +257,8 @@ class Bordered:
     def inverse(self) -> np.ndarray:
         (n, m), d = self._shape, max(self.pattern.inner.dimension, 1)
         corner = lapack.dpotri(self._lower, lower=True)[0].T
-        corner += np.triu(corner, 1).T
+        corner = corner + corner.T  # LAPACK leaves one triangle zero
+        corner.flat[:: m + 1] /= 2
         result = np.empty(len(self.pattern.keys))
         result[self._corner[0]] = corner[self._corner[1]]
         if not n:

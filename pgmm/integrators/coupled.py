@@ -17,6 +17,7 @@ from pgmm.kernel.mode import MAX_ITERATIONS, NEAR
 from pgmm.kernel.rows import RowKernel
 from pgmm.structure.structure import Structure
 
+_EMPTY = np.zeros(1)  # what an empty slot holds
 _FOUND = 1e-20  # the Newton decrement at the mode; the log determinant's error is its root
 
 
@@ -28,7 +29,7 @@ def repeats(thetas: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 @dataclass(frozen=True)
 class Point:
-    """``h`` by cluster, ``h'`` and the entries of ``-h''``, at ``effects`` and one row of inputs."""
+    """``h`` by cluster, ``h'`` and the entries of ``-h''``, for one row of inputs."""
 
     inputs: np.ndarray
     effects: np.ndarray
@@ -87,7 +88,7 @@ class Coupled:
         return np.bincount(self.structure.clusters.of, x, self.count)
 
     def _spread(self, x: np.ndarray) -> np.ndarray:
-        return np.append(x, 0).take(self.kernel.effects)
+        return np.concatenate([x, _EMPTY]).take(self.kernel.effects)
 
     def at(self, inputs: np.ndarray, effects: np.ndarray) -> Point:
         lanes, edge = self._spread(effects), self.count + len(effects)
@@ -98,12 +99,12 @@ class Coupled:
     def pull(
         self, mode: Point, factor: Factor, height: float, of_mode: np.ndarray, matrix: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's part of the gradient in the inputs of ``height h + of_mode . u + matrix : h''``.
+        """Each row's gradient in the inputs of ``height h + of_mode . u + matrix : h''``.
 
         The mode ``u`` moves with the inputs. By the implicit function theorem that adds ``v . h'``,
         and ``v`` is returned too. The gradient is in lanes.
         """
-        matrix = np.append(matrix, 0).take(self._entries)
+        matrix = np.concatenate([matrix, _EMPTY]).take(self._entries)
         third = self._by_effect @ self.kernel.bend(mode.inputs, mode.lanes, matrix).ravel()
         v = factor.solve((of_mode + third)[:, None])[:, 0]
         return self.kernel.pull(mode.inputs, mode.lanes, height, self._spread(v), matrix), v
@@ -125,7 +126,7 @@ class Coupled:
 
 
 class ModeSearch:
-    """Newton's method for the joint mode, with its warm start and its factorisation's work space."""
+    """Newton's method for the joint mode, with its warm start and its work space."""
 
     def __init__(self, structure: Structure) -> None:
         self.coupled = Coupled.of(structure)
@@ -134,7 +135,9 @@ class ModeSearch:
         self.drift: np.ndarray | None = None
 
     def __call__(self, inputs: np.ndarray, keep: bool = True) -> tuple[Point, Factor] | None:
-        """The mode for one row of inputs, and the factor of ``-h''`` there. None if there is none."""
+        """The mode for one row of inputs and the factor of ``-h''`` there, if there is a mode."""
+        if self.warm is not None and np.array_equal(inputs, self.warm.inputs):
+            return self.warm, self.factorise(self.warm.entries)
         found = None
         with np.errstate(all="ignore"):
             if self.warm is not None:
@@ -183,7 +186,7 @@ class ModeSearch:
         return None
 
     def _damped(self, entries: np.ndarray) -> tuple[Factor, bool]:
-        """The factor, with the diagonal raised until there is one; and whether it was left as is."""
+        """The factor, with the diagonal raised until there is one; and whether it was not."""
         diagonal, damping, raised = self.coupled.pattern.diagonal, 0.0, entries
         while True:
             try:

@@ -20,6 +20,7 @@ from pgmm.structure.structure import Structure
 
 _STEP = 1e-6  # of the forward differences of the gradient
 _TOP = 1e-9  # a Newton decrement at which the search is about to end
+_FAR = 10.0  # one at which a quadratic is a poor picture
 _FIRM = 1e-2  # the least information that forward differences are trusted to measure
 _COLUMNS = 64  # of the inverse, solved for at once
 
@@ -97,7 +98,11 @@ class SparseLaplace(Integral):
         for j in np.flatnonzero(spreads):
             hessian[j] = hessian[:, j] = column(j)
         values, vectors = np.linalg.eigh(-hessian)
-        if not (values[0] > _FIRM and ((slope @ vectors) ** 2 / values).sum() < _TOP):
+        decrement = ((slope @ vectors) ** 2 / np.abs(values)).sum()
+        if decrement > _FAR:
+            # Out here the mixed terms all but cancel the others, and would make the step wild.
+            hessian[spreads != spreads[:, None]] = 0
+        if not (values[0] > _FIRM and decrement < _TOP):
             return False
         for j in np.flatnonzero(~spreads):
             hessian[j] = hessian[:, j] = column(j)

@@ -137,9 +137,9 @@ def importance_truth(
     messages = []
     if not share > _UNEVEN:
         messages.append(
-            f"The error of Laplace() is only a rough guess, because the importance weights that "
-            f"measure it are uneven: {2 * len(weights)} draws are worth {2 * len(weights) * share:.0f}. "
-            "Check the result with NUTS()."
+            "The error of Laplace() is only a rough guess, because the importance weights that "
+            f"measure it are uneven: {2 * len(weights)} draws are worth "
+            f"{2 * len(weights) * share:.0f}. Check the result with NUTS()."
         )
     return Truth(values, doubt + float(control.doubt.sum()), tuple(messages))
 

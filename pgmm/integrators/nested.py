@@ -21,7 +21,7 @@ from pgmm.kernel.rules import Plan, hermite_rule
 from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4  # of an outer and an inner cluster together
-_DEAD = 1e-100  # a node's share below which its derivatives, which may overflow, are not asked for
+_DEAD = 1e-30  # a node's share below which its derivatives, which may overflow, are not asked for
 _PROPOSALS = 1 << 21  # proposals times inner clusters that are weighed at once
 
 
@@ -35,7 +35,7 @@ def is_nested(structure: Structure) -> bool:
 
 @dataclass(frozen=True)
 class Sum:
-    """An outer rule's points (node, cluster, slot), their ``shares`` and the clusters' ``values``."""
+    """An outer rule's points (node, cluster, slot), their shares and the clusters' values."""
 
     z: np.ndarray
     shares: np.ndarray
@@ -59,11 +59,14 @@ class Nested(Integral):
         self.rule = hermite_rule(nodes, shape[1])
         inner = hermite_rule(nodes, self.kernel.form.dimension)
         self.plan = Plan.uniform(inner, len(self.packs.cluster))
+        self._outer: Outer | None = None
         self._kept: tuple[Outer, np.ndarray, list] | None = None
 
     def outer(self, theta: np.ndarray, keep: bool = True) -> Outer | None:
         found = self.search(self.structure.inputs(theta[None]), keep)
-        return found and self.levels.frame(*found)
+        if found and not (self._outer and self._outer.mode is found[0]):
+            self._outer = self.levels.frame(*found)
+        return found and self._outer
 
     def runs(self, outer: Outer, z: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """`Levels.runs`. A single run is kept, since the next pass is often at the same points."""
@@ -92,7 +95,8 @@ class Nested(Integral):
             values, shares = top + np.log(total), shares / total
         live = shares > _DEAD
         heaviest = z[shares.argmax(axis=0), np.arange(len(top))]
-        return Sum(np.where(live[..., None], z, heaviest), shares * live, values)
+        used = live.any(axis=1) | ~live.any()
+        return Sum(np.where(live[..., None], z, heaviest)[used], (shares * live)[used], values)
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
         values = np.full((len(thetas), self.levels.count), -np.inf)
@@ -224,7 +228,7 @@ class Nested(Integral):
     def _draw_outer(
         self, outer: Outer, nodes: Sum, count: int, rng: np.random.Generator
     ) -> np.ndarray:
-        """The ends of independence Metropolis chains, as in the kernel's draws: (draw, cluster, slot)."""
+        """The ends of independence Metropolis chains with t proposals: (draw, cluster, slot)."""
         mean = np.einsum("kc,kci->ci", nodes.shares, nodes.z)
         sd = np.sqrt(np.einsum("kc,kci->ci", nodes.shares, (nodes.z - mean) ** 2))
         length, chains = round(10 * mean.shape[1] ** 1.5), []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -16,9 +17,11 @@ from pgmm.kernel.rules import Plan
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 
+_MOST = 2000  # nodes for one outer effect, each of which costs all the inner integrals
 _STRAINED = 250  # nodes along one axis
 _WIDE = 20.0  # the reach, in sds, of an outer rule for an integrand that may have several modes
 _STENCIL = 0.25  # of the differences that find the outer mode, in sds
+_MOVES = 16
 _ASIDE = 0.3  # how far a rule may lie from that mode, in sds, and its width from theirs, in log
 
 
@@ -39,8 +42,9 @@ class NestedControlled(Nested):
     def __init__(self, structure: Structure, tol: float) -> None:
         super().__init__(structure, 1)
         self.budget = allowance(tol, structure.clusters.count)
-        self.rules, self.level = ladder(self.shift.shape[1]), 0
-        self.rule = self.rules[0]
+        d = self.shift.shape[1]
+        self.rules = list(takewhile(lambda rule: len(rule) <= _MOST * d**3, ladder(d)))
+        self.rule, self.level = self.rules[0], 0
         self.plan = Plan(ladder(self.kernel.form.dimension), self.plan.levels)
         self._checked: tuple[np.ndarray, Truth] | None = None
 
@@ -60,7 +64,7 @@ class NestedControlled(Nested):
             moved |= (inner.levels > levels + 1).any() and self._centre(outer)
             above, level = self._climb_outer(outer), self.level
             self.level, self.rule = above.levels[0], self.rules[above.levels[0]]
-            # The inner errors are an average over the outer nodes, which a like rule leaves as it is.
+            # The inner errors are a mean over the outer nodes, which a like rule hardly changes.
             if self.level <= level + 2:
                 break
         doubt = above.doubt + np.bincount(self.levels.parent, inner.doubt) + missed
@@ -107,9 +111,9 @@ class NestedControlled(Nested):
         The joint mode ignores the skew of each inner cluster. Over thousands of them that adds up
         to many sds.
         """
-        d, moved = self.shift.shape[1], False
+        d, before = self.shift.shape[1], (self.shift.copy(), self.stretch.copy())
         stencil = _STENCIL * np.vstack([np.zeros(d), np.eye(d), -np.eye(d)])[:, None]
-        for _ in range(20):
+        for _ in range(_MOVES):
             here, up, down = np.split(
                 self.heights(outer, self.shift + self.stretch * stencil), [1, 1 + d]
             )
@@ -122,8 +126,10 @@ class NestedControlled(Nested):
                 break
             self.shift[aside] += (self.stretch * step.clip(-8, 8))[aside]
             self.stretch[aside] /= np.sqrt(curvature[aside].clip(0.5, 2))
-            moved = True
-        return moved
+        # On a cliff the steps go in circles. There the joint mode is as good a place as any.
+        lost = aside.any(axis=1)
+        self.shift[lost], self.stretch[lost] = before[0][lost], before[1][lost]
+        return not np.array_equal((self.shift, self.stretch), before)
 
     def _climb_inner(self, outer: Outer) -> Climb:
         """An inner cluster's error reaches the total as its mean over the outer nodes."""
