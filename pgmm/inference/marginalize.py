@@ -110,7 +110,7 @@ def marginalize(
     >>> [rv.name for rv in marginal.free_RVs]
     ['beta', 'sd_herd']
     """
-    names = [rv.name for rv in find_roles(model, effects).effects]
+    names = [str(rv.name) for rv in find_roles(model, effects).effects]
     structure = read(copy_into(pm.Model(model=None), model, model.named_vars), names)
     method = resolve(method, structure, "marginalize")
     method.require("log_marginal")
@@ -136,9 +136,9 @@ def marginal_model(integral: Integral, method: Method | None = None) -> Marginal
     others = [
         x for x in (*model.potentials, *model.deterministics) if gone.isdisjoint(ancestors([x]))
     ]
-    names = {x.name for x in (*roles.parameters, *others)}
+    names = {str(x.name) for x in (*roles.parameters, *others)}
     marginal = copy_into(MarginalModel(model=None), model, names)
-    marginal.recipe = Recipe(model, [rv.name for rv in roles.effects], method, integral)
+    marginal.recipe = Recipe(model, list(integral.structure.effects.shapes), method, integral)
     name = "log_marginal"
     while name in model.named_vars:
         name += "_"

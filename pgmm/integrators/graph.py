@@ -43,7 +43,7 @@ def log_marginal_graph(source: Source, raw: Any) -> Any:
     inputs = integral.structure.inputs
     if isinstance(integral, Framed) and type(integral) in _COMPILED:
         return _by_cluster(integral, inputs_graph(inputs, raw))
-    return Expand(source)(pt.dot(np.linalg.inv(inputs.basis), raw), return_list=True)[0]
+    return Expand(source).make_node(pt.dot(np.linalg.inv(inputs.basis), raw)).outputs[0]
 
 
 def _by_cluster(integral: Any, inputs: Any) -> Any:

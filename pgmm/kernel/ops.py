@@ -56,7 +56,8 @@ class Layout:
 def freeze(kernel: Kernel, size: int, options: Mapping[str, Any]) -> tuple[Layout, Any]:
     """The layout and the memory for a kernel with ``size`` inputs, and its rules and settings."""
     packs = kernel.packs
-    arguments = kernel.arguments(size) | {"with hessian": 0, "weight": packs.real, **options}
+    arguments: dict[str, Any] = {"with hessian": 0, "weight": packs.real}
+    arguments |= {**kernel.arguments(size), **options}
     arguments |= {"cluster in lane": packs.cluster.astype(np.int64)}
     arrays = {k: np.ascontiguousarray(x) for k, x in arguments.items() if np.ndim(x)}
     numbers = {name: x for name, x in arguments.items() if name not in arrays}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from copy import deepcopy
+from typing import Any
 
 import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
@@ -19,8 +20,8 @@ def copy_into[M: pm.Model](target: M, model: pm.Model, names: Collection[str]) -
     roots = [*named, *values.values(), *model.dim_lengths.values(), *starts.values()]
     roots = [x for x in roots if isinstance(x, Variable)]
     inputs = list(graph_inputs(roots))
-    copies = {x: _unshared(x) for x in inputs if isinstance(x, SharedVariable)}
-    copies = clone_get_equiv([], roots, copy_orphans=True, memo=copies)  # type: ignore[arg-type,assignment]
+    copies: Any = {x: _unshared(x) for x in inputs if isinstance(x, SharedVariable)}
+    copies = clone_get_equiv([], roots, copy_orphans=True, memo=copies)
 
     target.check_bounds = model.check_bounds
     target._coords = dict(model.coords)

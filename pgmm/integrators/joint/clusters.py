@@ -53,11 +53,12 @@ class ClusterDensity:
         effects, log_slopes = np.zeros((2, *batch, structure.effects.size))
         views, slope_views = map(structure.effects.split, (effects, log_slopes))
         for rv, form in structure.graphs.standard.items():
-            z, given = views[rv.name], drawn[rv.name]
+            name = str(rv.name)
+            z, given = views[name], drawn[name]
             if form.variable is form.value:
                 z[...] = given
                 continue
-            value = partial(structure.evaluate, structure.named[rv.name], self.theta, effects)
+            value = partial(structure.evaluate, structure.named[name], self.theta, effects)
             is_vector = getattr(rv.owner.op, "ndim_supp", 0)
             for at in [np.s_[..., j] for j in range(z.shape[-1])] if is_vector else [np.s_[...]]:
                 location = value()[at]
@@ -65,10 +66,10 @@ class ClusterDensity:
                 scale = value()[at] - location
                 if not (scale > 1e-9 * np.abs(location)).all():
                     raise ValueError(
-                        f"{rv.name!r} has no spread at these parameters, so it cannot be sampled. "
+                        f"{name!r} has no spread at these parameters, so it cannot be sampled. "
                         "Write it in the non-centred form, or use AGHQ() or Laplace()."
                     )
-                z[at], slope_views[rv.name][at] = (given[at] - location) / scale, np.log(scale)
+                z[at], slope_views[name][at] = (given[at] - location) / scale, np.log(scale)
         return effects, log_slopes
 
     def bridge(self, draws: np.ndarray, rng: np.random.Generator) -> Bridge:
