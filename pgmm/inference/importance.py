@@ -25,6 +25,7 @@ MAX_K = 0.7  # the Pareto k beyond which weights cannot be trusted (Vehtari et a
 EFFICIENT = 0.6  # effective draws for each draw that was asked for
 _PILOT_GUARD = 0.4
 _PILOTS = 9
+_HOPELESS = 1e3  # a fall in the log prior that no likelihood makes up for
 _NEGLIGIBLE = 5e-4  # the share of the heaviest draw, below which a long run has no tail to fear
 _FITTED = 6000  # about the most draws to which a proposal is fitted
 _MOST = 25  # proposals for each draw that was asked for
@@ -41,7 +42,8 @@ class Target:
     def chunks(self, size: int, label: str) -> Iterator[slice]:
         structure = self.integral.structure
         step = max(1, _CHUNK // structure.effects.size)
-        step = min(step, 25) if structure.clusters.count == 1 else step  # crossed effects are slow
+        if structure.clusters.dimension > max(len(term.effects) for term in structure.terms):
+            step = min(step, 200)  # nested and crossed effects are slow, and the bar must move
         task = self.progress.add_task(label, total=size)
         for start in range(0, size, step):
             yield slice(start, start + step)
@@ -51,6 +53,10 @@ class Target:
     def prior(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log prior, and the rows where it leaves the likelihood anything to say."""
         total = self.integral.structure.log_prior(thetas)
+        total[~np.isfinite(total)] = -np.inf
+        # The wildest proposals are also the slowest to integrate.
+        typical = np.median(total)
+        total[total < typical - _HOPELESS - 10 * abs(typical)] = -np.inf
         return total, np.flatnonzero(np.isfinite(total))
 
     def __call__(self, thetas: np.ndarray, label: str = "Weighing") -> np.ndarray:

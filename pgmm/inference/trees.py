@@ -68,6 +68,7 @@ class Store:
         self.effects = np.zeros((len(thetas), self.keep.effects * structure.effects.size))
         with np.errstate(all="ignore"):
             total, live = self.target.prior(thetas)
+            self.values[np.isinf(total)] = -np.inf
             for at in (live[part] for part in self.target.chunks(len(live), "Sampling")):
                 if self.keep.effects:
                     values, self.effects[at] = integral.sample(thetas[at], self.rng)
