@@ -90,7 +90,8 @@ class Structure:
     def cluster_of(self, term: Term) -> np.ndarray:
         """The cluster of each row of a term."""
         if term.effects:
-            return self.clusters.of[term.effects[0]]
+            first = term.effects[0]
+            return first if self.clusters.dimension == 1 else self.clusters.of[first]
         return np.full(term.size, 0 if term.role == "check" else self.clusters.count)
 
     def thinned(self, step: int) -> Structure:

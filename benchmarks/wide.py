@@ -1,0 +1,94 @@
+"""Time every verb, method, family, structure and figure, on small and large inputs.
+
+python benchmarks/wide.py [LARGE_ROWS]
+
+Each entry is the second of two calls, so that compilation is left out.
+"""
+
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+from common import FORMULA, best, simulate, table
+
+import pgmm
+from pgmm.models import glmm
+from pgmm.quadrature import simpson
+
+
+def fits(rows):
+    rng = np.random.default_rng(1)
+    binary, counts = simulate(rows, "bernoulli"), simulate(rows, "nb2")
+    codes = binary["g"].factorize()[0]
+    binary["school"], binary["item"] = codes // 10, rng.integers(50, size=rows)
+    shift = rng.normal(size=rows)[binary["school"]] + rng.normal(size=50)[binary["item"]]
+    shift += rng.normal(size=rows)[codes] * binary["a"] + rng.normal(size=rows)[codes]
+    structured = binary.assign(y=(shift + rng.logistic(size=rows) > 0) * 1)
+    positive = counts.assign(y=(counts["y"] + 0.5) * rng.gamma(4, 0.25, rows))
+    names = [f"x{i}" for i in range(49)]
+
+    def fit(frame, family="bernoulli", method=None, formula=FORMULA, link=None):
+        return lambda: pgmm.fit(glmm(formula, frame, family, link), method, progressbar=False)
+
+    methods = [pgmm.AGHQ(), pgmm.Laplace(), pgmm.GVA(), pgmm.GHQ(), pgmm.Quadrature(simpson(16))]
+    work = {f"fit, {m!r}": fit(binary, method=m) for m in [*methods, pgmm.PQL(), pgmm.MQL()]}
+    work |= {f"fit, {link}": fit(binary, link=link) for link in ("probit", "cloglog")}
+    work |= {f"fit, {family}": fit(counts, family) for family in ("poisson", "nb2", "zip")}
+    work |= {f"fit, {family}": fit(positive, family) for family in ("gaussian", "gamma")}
+    giant = binary.assign(g=binary["g"].where(np.arange(rows) % 10 == 0, "giant"))
+    return work | {
+        "fit, ordinal": fit(counts.assign(y=counts["y"].clip(upper=4)), "ordinal"),
+        "fit, 50 coefficients": fit(
+            simulate(rows, "bernoulli", covariates=names), formula=f"y ~ {'+'.join(names)} + (1 | g)"
+        ),
+        "fit, one giant cluster": fit(giant),
+        "fit, all singletons (Poisson)": fit(simulate(rows, "poisson", rows), "poisson"),
+        "fit, correlated slopes": fit(structured, formula="y ~ a + b + (1 + a | g)"),
+        "fit, nested": fit(structured, formula="y ~ a + b + (1 | school) + (1 | g)"),
+        "fit, crossed": fit(structured, formula="y ~ a + b + (1 | item) + (1 | g)"),
+    }
+
+
+def verbs(rows, folder):
+    frame = simulate(rows, "bernoulli")
+    model = glmm(FORMULA, frame, "bernoulli")
+    fit, quiet = pgmm.fit(model, progressbar=False), {"progressbar": False}
+    few = {"draws": 250, "random_seed": 1} | quiet
+    methods = [pgmm.Laplace(), pgmm.GVA()]
+    result = pgmm.compare(model, methods, level="conditional", **quiet)
+
+    def draw(figure):
+        figure(result).savefig(folder / "figure.png")
+        plt.close("all")
+
+    return {
+        "describe": partial(pgmm.describe, model),
+        "log_marginal": partial(pgmm.log_marginal, model, at=fit.estimates),
+        "conditional, 1,000 draws": partial(pgmm.conditional, model, at=fit.estimates, **few),
+        "posterior, 1,000 draws": partial(pgmm.posterior, model, **few),
+        "log_evidence": partial(pgmm.log_evidence, model, random_seed=1, **quiet),
+        "variance_test": partial(pgmm.variance_test, model),
+        "Fit.effects": partial(fit.effects, prob=0.8),
+        "Fit.confint": partial(fit.confint, **quiet),
+        "Fit.predict": partial(fit.predict, frame),
+        "Fit.simulate": partial(fit.simulate, random_seed=1),
+        "Fit.save and load": lambda: (fit.save(folder / "fit.nc"), pgmm.load(folder / "fit.nc")),
+        "compare, conditional": partial(pgmm.compare, model, methods, level="conditional", **quiet),
+        "compare, fit": partial(pgmm.compare, model, methods, level="fit", **quiet),
+        "plots.effects": partial(draw, pgmm.plots.effects),
+        "Comparison.report": partial(result.report, folder / "report.html"),
+    }
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    plt.switch_backend("Agg")
+    sizes = (2000, int(sys.argv[1]) if sys.argv[1:] else 100_000)
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = (fits(rows) | verbs(rows, Path(folder)) for rows in sizes)
+        rows = ([name, best(small[name], 2)[0], best(large[name], 1)[0]] for name in small)
+        table(["seconds", *(f"{size:,} rows" for size in sizes)], rows)
