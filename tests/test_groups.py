@@ -7,7 +7,7 @@ import pymc as pm
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import pgmm
 from pgmm import AGHQ, GHQ, GVA, Laplace, StructureError
@@ -20,7 +20,7 @@ BETA = np.array([-0.3, 0.6])
 
 
 def table(seed, outer=6, inner=3, rows=4, family="bernoulli", sds=(1.0, 1.0, 0.0)):
-    """``b`` is nested in ``a``, and ``c`` is crossed with both. Sizes differ and rows are shuffled."""
+    """``b`` lies in ``a``, and ``c`` is crossed with both. Sizes differ; rows are shuffled."""
     rng = np.random.default_rng(seed)
     parent = np.repeat(np.arange(outer), rng.integers(1, 2 * inner, outer))
     b = rng.permutation(np.repeat(np.arange(len(parent)), rng.integers(1, 2 * rows, len(parent))))
@@ -62,7 +62,7 @@ def dense_laplace(y, offset, design, covariance):
 
 
 def grid_nested(data, sd_a, sd_b, prior=stats.norm, reach=9.0, points=(721, 241)):
-    """Trapezoid sums for Bernoulli rows. Returns the values, and ``E f(u_a, u_b)`` for each ``b``."""
+    """Trapezoid sums for Bernoulli rows. The values, and ``E f(u_a, u_b)`` for each ``b``."""
     v, u = (np.linspace(-r, r, n) for r, n in zip((reach, 9), points, strict=True))
     effects, inner = (sd_a * v[:, None], sd_b * u), {}
     for key, rows in data.groupby(["a", "b"]):
@@ -364,3 +364,28 @@ def test_a_maximum_that_only_laplace_has_is_a_divergence():
     fit = pgmm.fit(pgmm.models.glmm(CROSSED, data.assign(y=data["a"] % 2), "bernoulli"))
     assert fit.status == "diverged"
     assert fit.estimates["sd_a"] == np.inf
+
+
+def test_the_error_on_verbagg_agrees_with_plain_sums(rng):
+    """The oracle draws the 24 items, and sums over a grid for each person."""
+    data = pgmm.models.load("verbagg")
+    model = pgmm.models.glmm("yes ~ (1 | person) + (1 | item)", data, "bernoulli")
+    at = {"beta": [-0.16], "sd_person": 1.4, "sd_item": 1.1}
+    y = data.pivot(index="person", columns="item", values="yes").to_numpy()
+    z = np.linspace(-6, 6, 121)
+
+    def height(items):
+        eta = -0.16 + items[:, None] + 1.4 * z
+        rows = y @ special.log_expit(eta) + (1 - y) @ special.log_expit(-eta)
+        persons = np.log(np.exp(rows) @ stats.norm.pdf(z) * 0.1)
+        return persons.sum() + stats.norm.logpdf(items, 0, 1.1).sum()
+
+    centre = optimize.minimize(lambda v: -height(v), special.logit(y.mean(axis=0))).x
+    proposal = stats.multivariate_normal(centre, 0.021 * np.eye(24) + 0.0055)
+    draws = proposal.rvs(600, rng)
+    weights = np.array([height(v) for v in draws]) - proposal.logpdf(draws)
+    found = pgmm.log_marginal(model, at=at)
+    assert found.error == pytest.approx(
+        special.logsumexp(weights, b=1 / 600) - found.value, rel=0.1
+    )
+    assert not found.messages

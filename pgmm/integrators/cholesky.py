@@ -42,7 +42,7 @@ class Pattern:
         self.row, self.column = np.divmod(self.keys, n)
         self.diagonal = np.flatnonzero(self.row == self.column)
         chosen = np.zeros(n, bool)
-        self.inner = Clusters(*np.full((2, n), -1), 0, 0)
+        self.inner = Clusters(np.full(n, -1), np.full(n, -1), 0, 0)
         for at in sorted(structure.effects.slices.values(), key=lambda at: at.start - at.stop):
             chosen[at] = True
             found = components(structure.terms, chosen)

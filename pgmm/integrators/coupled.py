@@ -59,9 +59,9 @@ class Coupled:
         # All three at once, reading the kernel's result as it lies.
         widths = np.cumsum([1, effects.shape[1], len(i)])
         cells = np.arange(len(effects) * widths[-1] * effects.shape[2])
-        cells = np.split(cells.reshape(len(effects), widths[-1], -1), widths[:-1], axis=1)
-        parts = zip((self._by_cluster, self._by_effect, self._by_entry), cells, strict=True)
-        size = sum(c.size for c in cells)
+        places = np.split(cells.reshape(len(effects), widths[-1], -1), widths[:-1], axis=1)
+        parts = zip((self._by_cluster, self._by_effect, self._by_entry), places, strict=True)
+        size = cells.size
         self._sums = sparse.vstack(
             [
                 sparse.csr_array((s.data, c.take(s.indices), s.indptr), (s.shape[0], size))

@@ -87,7 +87,7 @@ class SparseLaplace(Integral):
         """
         inputs = self.structure.inputs
 
-        def column(j: int) -> np.ndarray:
+        def column(j: np.intp) -> np.ndarray:
             moved = theta + _STEP * (np.arange(len(theta)) == j)
             there = inputs(moved[None])
             point = self.coupled.at(there, self.search.predict(mode, there))

@@ -80,7 +80,8 @@ def _by_kinds(term: Term, is_inner: np.ndarray) -> list[Term]:
 
 
 def _with_columns(term: Term, is_inner: np.ndarray, values: np.ndarray) -> Term:
-    effects, columns, names = [], list(term.columns), {}
+    effects: list[np.ndarray] = []
+    columns, names = list(term.columns), {}
     for j, index in enumerate(term.effects):
         if is_inner[index[0]]:
             names[symbol("effect", j)] = symbol("effect", len(effects))

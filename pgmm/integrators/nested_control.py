@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -18,11 +19,16 @@ from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 
 _MOST = 2000  # nodes for one outer effect, each of which costs all the inner integrals
+_PAIRS = 400_000  # of an outer and an inner node, for one effect at each level
 _STRAINED = 250  # nodes along one axis
 _WIDE = 20.0  # the reach, in sds, of an outer rule for an integrand that may have several modes
 _STENCIL = 0.25  # of the differences that find the outer mode, in sds
 _MOVES = 16
 _ASIDE = 0.3  # how far a rule may lie from that mode, in sds, and its width from theirs, in log
+
+
+def _within(rules: Sequence[np.ndarray], nodes: float) -> list[np.ndarray]:
+    return list(takewhile(lambda rule: len(rule) <= nodes, rules))
 
 
 @dataclass
@@ -43,7 +49,7 @@ class NestedControlled(Nested):
         super().__init__(structure, 1)
         self.budget = allowance(tol, structure.clusters.count)
         d = self.shift.shape[1]
-        self.rules = list(takewhile(lambda rule: len(rule) <= _MOST * d**3, ladder(d)))
+        self.rules = _within(ladder(d), _MOST * d**3)
         self.rule, self.level = self.rules[0], 0
         self.plan = Plan(ladder(self.kernel.form.dimension), self.plan.levels)
         self._checked: tuple[np.ndarray, Truth] | None = None
@@ -54,7 +60,7 @@ class NestedControlled(Nested):
         if not (outer := self.outer(theta)):
             self._checked = theta.copy(), Truth(np.full(self.levels.count, -np.inf), np.inf)
             return False
-        before, missed = (self.level, self.plan.levels), 0.0
+        before, missed = (self.level, self.plan.levels), np.zeros(self.levels.count)
         if not is_concave(self.structure, theta):
             missed = self._survey(outer)
         moved = self._centre(outer)
@@ -143,7 +149,10 @@ class NestedControlled(Nested):
                 mean += (shares * np.where(shares > 0, values, 0)).sum(axis=0)
             return mean
 
-        return climb(evaluate, self.plan.rules, self.packs, 0.4 * self.budget, self.plan.levels)
+        most = _PAIRS * (self.shift.shape[1] * self.kernel.form.dimension) ** 2 / len(self.rule)
+        count = len(_within(self.plan.rules, most))
+        rules = [self.plan.rules[k] for k in range(max(count, self.plan.levels.max() + 1, 3))]
+        return climb(evaluate, rules, self.packs, 0.4 * self.budget, self.plan.levels)
 
     def _climb_outer(self, outer: Outer) -> Climb:
         count, constants = self.levels.count, np.bincount(self.levels.parent, self.packs.constants)
