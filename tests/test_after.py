@@ -12,10 +12,10 @@ import pymc as pm
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pgmm.models import glmm, load
 from scipy import optimize, special, stats
 
 import pgmm
-from pgmm.models import glmm, load
 from pgmm.results.facts import Support
 
 CBPP = "cbind(incidence, size - incidence) ~ period + (1 | herd)"

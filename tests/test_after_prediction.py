@@ -5,12 +5,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from pgmm.models import glmm, load
 from scipy import special, stats
 from test_after import cbpp
 
 import pgmm
 from pgmm.inference.simulate import Simulator
-from pgmm.models import glmm, load
 from pgmm.structure.point import encode
 from pgmm.structure.reading import bind, read
 
@@ -136,7 +136,7 @@ def test_a_frequency_stands_for_rows_of_their_own():
 @pytest.mark.parametrize("name", ["custom_dist", "weighted_potential"])
 def test_a_bare_density_cannot_be_simulated(name):
     structure = read(declarations.SUPPORTED[name]())
-    with pytest.raises(pgmm.StructureError, match="'y'.*cannot be simulated"):
+    with pytest.raises(pgmm.StructureError, match=r"'y'.*cannot be simulated"):
         Simulator(structure)(structure.start, np.random.default_rng(0))
 
 

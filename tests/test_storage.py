@@ -9,9 +9,9 @@ import pytest
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pgmm.models import glmm, load
 
 import pgmm
-from pgmm.models import glmm, load
 from pgmm.results import storage
 
 STORED = Path(__file__).parent / "data" / "fit-format-1.nc"

@@ -42,7 +42,7 @@ def residuals(
     uniform = (shown + 1) / (count + 1)
     band = beta.interval(0.95, shown + 1, count - shown)
     left.fill_between(uniform, *band, color="0.88", linewidth=0)
-    left.plot([0, 1], [0, 1], **GUIDE | {"zorder": 1})
+    left.plot([0, 1], [0, 1], color=GUIDE["color"], linewidth=GUIDE["linewidth"], zorder=1)
     left.scatter(uniform, np.sort(values)[shown], zorder=2, **_DOTS)
     left.set(xlabel="Uniform quantile", ylabel="Residual")
 
