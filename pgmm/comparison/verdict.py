@@ -75,7 +75,7 @@ def findings(row: xr.Dataset, unit: str, crowd: str | None = None) -> list[Findi
         i = int(np.abs(sizes).argmax())
         size, serious = abs(sizes[i]), np.abs(sizes) > matters
         if sizes is ratios:
-            text = f"the {unit} of {labels[i]} is {np.exp(sizes[i]):.2f} times the reference's"
+            text = f"the {unit} of {labels[i]} is {np.exp(sizes[i]):.3g} times the reference's"
         elif np.isinf(size):
             text = f"{labels[i]} is {row['mean'].values[i]:.3g}"
         else:
