@@ -121,9 +121,9 @@ class Simulator:
             at = structure.effects.slices[name]
             if effects is None:
                 flat[at] = _draw(tracer, name, graph).ravel()
-            value = form.value
+            value: Any = form.value
             if form.variable is not value:  # traced, since a singular covariance has no factor
-                value = structure.evaluate(structure.named[rv.name], theta, flat)
+                value = structure.evaluate(structure.named[name], theta, flat)
             tracer.known[structure.graphs.value(rv)] = value
             tracer.known[form.variable] = flat[at].reshape(structure.effects.shapes[name])
         return tracer, flat
