@@ -39,14 +39,11 @@ class Case:
     target: int
 
     def model(self, centred: bool) -> pm.Model:
-        count = self.cluster.max() + 1
+        count = int(self.cluster.max()) + 1
         with pm.Model() as model:
             beta = pm.Normal("beta", 0, 5, shape=self.design.shape[1])
             sd = pm.HalfNormal("sd", self.sd_prior)
-            if centred:
-                u = pm.Normal("u", 0, sd, shape=count)
-            else:
-                u = sd * pm.Normal("z", shape=count)
+            u = pm.Normal("u", 0, sd, shape=count) if centred else sd * pm.Normal("z", shape=count)
             eta = pm.math.dot(self.design, beta) + u[self.cluster]
             if self.family == "poisson":
                 pm.Poisson("y", pm.math.exp(eta), observed=self.y)

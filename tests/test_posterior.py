@@ -74,11 +74,11 @@ class Conjugate:
         assert np.abs(drawn.std(axis=(0, 1)) / sd - 1).max() < error
 
 
-def binomial(counts, trials, sd_prior=None, intercept_prior=None, **options):
+def binomial(counts, trials, sd_prior=None, intercept_prior=None):
     with pm.Model() as model:
         alpha = (intercept_prior or (lambda name: pm.Normal(name, 0, 3)))("alpha")
         sd = (sd_prior or (lambda name: pm.HalfNormal(name, 2)))("sd")
-        z = pm.Normal("z", shape=len(counts), **options)
+        z = pm.Normal("z", shape=len(counts))
         pm.Binomial("y", trials, logit_p=alpha + sd * z, observed=counts)
     return model
 
@@ -86,9 +86,9 @@ def binomial(counts, trials, sd_prior=None, intercept_prior=None, **options):
 def grid(counts, trials, sd_prior, intercept_prior):
     """The evidence and the marginal distribution functions of alpha and sd, by trapezoids."""
     a, log_sd = np.linspace(-13, 13, 261), np.linspace(-19, 5, 193)
-    alpha, z = np.sinh(a), np.linspace(-5.5, 5.5, 111)
+    alpha, z = np.sinh(a) / 5, np.linspace(-5.5, 5.5, 111)
     eta = alpha[:, None] + 0 * z
-    heights = np.add.outer(intercept_prior.logpdf(alpha) + np.log(np.cosh(a)), log_sd)
+    heights = np.add.outer(intercept_prior.logpdf(alpha) + np.log(np.cosh(a) / 5), log_sd)
     heights += sd_prior.logpdf(np.exp(log_sd))
     for j, sd in enumerate(np.exp(log_sd)):
         p = special.expit(eta + sd * z)
@@ -102,7 +102,7 @@ def grid(counts, trials, sd_prior, intercept_prior):
 
     of_a, of_log_sd = cdf(a, mass.sum(axis=1)), cdf(log_sd, mass.sum(axis=0))
     evidence = special.logsumexp(heights) + np.log(0.1 * 0.125)
-    return evidence, lambda x: of_a(np.arcsinh(x)), lambda x: of_log_sd(np.log(x))
+    return evidence, lambda x: of_a(np.arcsinh(5 * x)), lambda x: of_log_sd(np.log(x))
 
 
 @pytest.fixture(scope="module")
@@ -160,9 +160,9 @@ def test_stated_errors_are_calibrated():
     assert 0.75 < np.sqrt(np.mean(np.square(of_means))) < 1.2
 
 
-HALF, WIDE = stats.halfnorm(0, 2), stats.norm(0, 3)
+HALF, CAUCHY, WIDE = stats.halfnorm(0, 2), stats.halfcauchy(0, 2), stats.norm(0, 3)
 GRIDS = {
-    "five clusters": ([1, 2, 5, 7, 9], lambda n: pm.HalfCauchy(n), stats.halfcauchy(), None, WIDE),
+    "five clusters": ([1, 2, 5, 7, 9], lambda n: pm.HalfCauchy(n, 2), CAUCHY, None, WIDE),
     "sd near zero": ([4, 5, 5, 6] * 10, None, HALF, None, WIDE),
     "separation": ([0] * 8, None, HALF, lambda n: pm.Cauchy(n, 0, 2.5), stats.cauchy(0, 2.5)),
     "vague sd": ([2, 3, 5, 7, 8], lambda n: pm.LogNormal(n, 0, 5), stats.lognorm(5), None, WIDE),
@@ -210,7 +210,7 @@ def test_an_explicit_tolerance_is_honoured():
 
 
 def test_laplace_says_how_wrong_it_is(toenail):
-    with pytest.warns(UserWarning, match="would move by up to 2.* sds"):
+    with pytest.warns(UserWarning, match=r"would move by up to 2.* sds"):
         found = pgmm.log_evidence(pgmm.models.toenail(), pgmm.Laplace(), **QUIET)
     gap = abs(found.value - toenail.posterior.attrs["log_evidence"])
     assert gap > 1
@@ -277,7 +277,7 @@ def test_shapes_seeds_and_optional_parts():
 
 
 def test_too_many_draws_are_refused_with_the_keywords():
-    with pytest.raises(ValueError, match="GB.*keep_effects=False or log_likelihood=False"):
+    with pytest.raises(ValueError, match=r"GB.*keep_effects=False or log_likelihood=False"):
         pgmm.posterior(pgmm.models.toenail(), draws=10**6)
     with pytest.raises(ValueError, match="draws must be a whole number"):
         pgmm.posterior(pgmm.models.toenail(), draws=0)
@@ -383,9 +383,9 @@ def test_bounded_priors_are_proper(prior):
 
 
 def test_an_improper_posterior_is_refused():
-    with pytest.raises(ValueError, match="improper.*'alpha'"):
+    with pytest.raises(ValueError, match=r"improper.*'alpha'"):
         pgmm.posterior(binomial([0] * 8, 10, None, pm.Flat))
-    with pytest.raises(ValueError, match="improper.*'sd'"):
+    with pytest.raises(ValueError, match=r"improper.*'sd'"):
         pgmm.posterior(binomial([4, 5, 6], 10, lambda n: pm.math.exp(pm.Flat(n))))
 
 

@@ -113,10 +113,12 @@ def by_nuts(target: Target, shape: tuple[int, int], rng: np.random.Generator) ->
     if not messages:
         found = bridge.bridge(thetas[None], lambda x: target(x[0])[None], random_seed=rng)
         value, mcse = float(found.log_integral[0]), float(found.mcse[0])
-    attrs = dict(sample.tree["posterior"].attrs) | {"sampler": "nuts", "pareto_k": np.nan}
+    attrs: dict[str, Any] = {str(k): x for k, x in sample.tree["posterior"].attrs.items()}
+    attrs |= {"sampler": "nuts", "pareto_k": np.nan}
     attrs["effective_draws"] = attrs["min_ess"] * draws / thetas.shape[1]
     attrs["compile_seconds"] = sample.compile_seconds
-    stats = {str(k): x.values[:, :draws].ravel() for k, x in sample.tree["sample_stats"].items()}
+    found_stats = sample.tree["sample_stats"].to_dataset()
+    stats = {str(name): x.values[:, :draws].ravel() for name, x in found_stats.items()}
     if messages:
         text = (
             "Importance sampling could not cover the posterior, and NUTS on the integrated model "

@@ -122,7 +122,7 @@ def _completed(structure: Structure, drawn: xr.Dataset, rng: np.random.Generator
     dropped = with_effects(model, absent) if absent else []
 
     def wanted(variables: Sequence[Variable]) -> list[str]:
-        return [x.name for x in variables if x.name not in drawn and x.name not in dropped]
+        return [str(x.name) for x in variables if x.name not in drawn and x.name not in dropped]
 
     if names := wanted(structure.roles.bystanders):
         forward = pm.sample_posterior_predictive(
