@@ -98,8 +98,8 @@ def elements(structure: Structure, spread: np.ndarray | None = None) -> pd.DataF
     raw, rng = structure.inputs.basis @ anywhere(structure), np.random.default_rng(0)
     steps = np.vstack([0 * raw, np.diag(0.1 + 0.1 * np.abs(raw))])
     # Each coordinate is zero, moderate or far out, which finds the ends of a range.
-    extremes = rng.choice([0, 0, 1, -1, 40, -40, 1e9, -1e9], (500, len(raw)))
-    extremes = extremes * rng.uniform(1, 2, extremes.shape)  # ties give round values inside it
+    sizes = rng.choice([0, 0, 1, -1, 40, -40, 1e9, -1e9], (500, len(raw)))
+    extremes = sizes * rng.uniform(1, 2, sizes.shape)  # ties give round values inside it
     is_formula, rows = hasattr(structure.model, "formula"), {}
     for name, x in structure.estimands.items():
         is_factor = is_formula and name.startswith("chol_")  # its correlations are listed
