@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+import declarations
 import joblib
 import numpy as np
 import pandas as pd
@@ -87,6 +88,13 @@ def test_recovery_shows_the_bias_of_pql_and_compiles_once():
     bias = run(replicates=20, random_seed=1).set_index(["method", "parameter"])["bias"]
     assert compile_seconds() == before
     assert bias["PQL()", "sd_g"] < -0.6 and abs(bias["AGHQ()", "sd_g"]) < 0.2
+
+
+def test_recovery_can_simulate_from_a_singular_covariance():
+    at = {"beta0": 0.0, "beta1": 1.0, "chol": [1.0, 0.5, 0.0]}
+    model = declarations.correlated_slopes_centred()
+    table = recovery(model, pgmm.Laplace(), at=at, replicates=3, random_seed=1, n_jobs=1)
+    assert np.isfinite(table.set_index("parameter").loc["b", "rmse"])
 
 
 def test_a_cell_does_not_depend_on_the_rest_of_the_grid():

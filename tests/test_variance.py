@@ -125,7 +125,7 @@ def test_score_has_its_size():
 
 
 @pytest.mark.parametrize("kind", ["score", "lrt"])
-@pytest.mark.parametrize("name", ["non_centred", "mean_inside", "precision", "sparse_dot"])
+@pytest.mark.parametrize("name", ["non_centred", "mean_inside", "precision", "dims_module"])
 def test_spelling_does_not_matter(name, kind):
     found, plain = (
         variance_test(declarations.EQUIVALENT[k](), kind=kind) for k in (name, "centred")

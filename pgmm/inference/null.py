@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from pytensor.graph.replace import graph_replace
@@ -27,13 +28,13 @@ class Null:
 
     def graphs(self, structure: Structure) -> Graphs:
         graphs, rv = copy(structure.graphs), structure.model[self.name]
-        form = graphs.standard[rv]
-        value = graph_replace(form.value, {form.variable: 0 * form.variable})
+        form: Any = graphs.standard[rv]
+        value: Any = graph_replace(form.value, {form.variable: 0 * form.variable})
         if self.component is not None:
             axis = level_axis(structure, self.name)
             kept = np.arange(structure.effects.shapes[self.name][1 - axis]) != self.component
             value += np.expand_dims(1.0 * kept, axis) * (form.value - value)
-        graphs.standard = graphs.standard | {rv: replace(form, value=value)}
+        graphs.standard = graphs.standard | {rv: replace(form, value=graphs.plain([value])[0])}
         return graphs
 
     def held(self, reduced: Structure) -> Structure:

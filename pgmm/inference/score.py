@@ -123,7 +123,7 @@ def _averaged(structure: Structure, theta: np.ndarray, pairs: _Pairs) -> tuple[f
     lengths = np.sqrt(gram.diagonal()[:-1]) + 1e-150
     inverse = np.linalg.pinv(gram[:-1, :-1] / lengths / lengths[:, None], 1e-10, True)
     slopes = inverse @ (gram[:-1, -1] / lengths) / lengths
-    return totals[-1] - slopes @ totals[:-1], gram[-1, -1], slopes @ gram[:-1, -1]
+    return totals[-1] - slopes @ totals[:-1], gram[-1, -1], float(slopes @ gram[:-1, -1])
 
 
 def _weighted_chunks(structure: Structure) -> Iterator[tuple[Term, np.ndarray]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytensor.graph.basic import Variable
@@ -78,6 +79,7 @@ def _declared(graphs: Graphs) -> dict[str, tuple[str, list[Variable]]]:
     """By response: its family, and the graphs of its values, its weights and its arguments."""
     if graphs not in _DECLARED:
         declared = {}
+        y: Any
         for target in graphs.roles.likelihood:
             if target in graphs.model.observed_RVs:
                 rv, y = target, graphs.value(target)
@@ -94,7 +96,7 @@ def _declared(graphs: Graphs) -> dict[str, tuple[str, list[Variable]]]:
                 )
             if hasattr(y.type, "dims"):  # these broadcast by name
                 arguments = [(x + 0 * y).transpose(*y.type.dims) for x in arguments]
-            declared[target.name] = family, graphs.over_values([y, weights, *arguments])
+            declared[str(target.name)] = family, graphs.over_values([y, weights, *arguments])
         _DECLARED[graphs] = declared
     return _DECLARED[graphs]
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pymc as pm
 from scipy.special import expit
 
-from pgmm.inference.intervals import normal_quantile, of_effects
+from pgmm.inference.intervals import Kind, normal_quantile, of_effects
 from pgmm.inference.marginal import Seed
 from pgmm.inference.methods import resolve
 from pgmm.inference.solution import solve
@@ -21,10 +21,10 @@ from pgmm.integrators.gva import GVA
 from pgmm.structure.reading import bind, read
 from pgmm.structure.structure import Structure
 from pgmm.study.averages import average, is_usable
-from pgmm.study.runner import Cell, Folder, Runner
+from pgmm.study.runner import Cell, Folder, Key, Runner
 
 INTERCEPT, SLOPE, SIGMA = -1.0, 1.0, 1.0
-INTERVALS = ("naive", "adjusted", "mixture")
+INTERVALS: tuple[Kind, ...] = ("naive", "adjusted", "mixture")
 MAX_ROWS = 10_000_000
 _TARGETS = ("coverage", "coverage_all", "coverage_centred", "coverage_predictor")
 
@@ -78,9 +78,11 @@ def coverage(
         )
     method = resolve(method, _template(), "fit")
     settings = {"study": "coverage", "clusters": counts, "cluster_sizes": sizes}
-    cells = {(m, n): Cell(_Design(m, n, method, prob), m * n) for m, n in product(counts, sizes)}
-    results = runner.run(settings | {"prob": float(prob), "method": repr(method)}, dict(cells))
-    table = pd.DataFrame([row for key, found in results.items() for row in _rows(*key, found)])
+    cells: dict[Key, Cell] = {
+        (m, n): Cell(_Design(m, n, method, prob), m * n) for m, n in product(counts, sizes)
+    }
+    results = runner.run(settings | {"prob": float(prob), "method": repr(method)}, cells)
+    table = pd.DataFrame([row for (m, n), found in results.items() for row in _rows(m, n, found)])
     table.attrs = {"prob": float(prob), "replicates": int(replicates), "method": repr(method)}
     return table
 

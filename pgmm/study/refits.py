@@ -68,7 +68,7 @@ def recovery(
     runner = Runner(replicates, random_seed, n_jobs, folder, progressbar)
     normal_quantile(prob)
     structure = read(model, effects)
-    given = methods if isinstance(methods, list | tuple) else [methods]
+    given: Any = methods if isinstance(methods, list | tuple) else [methods]
     chosen = tuple(dict.fromkeys(resolve(method, structure, "fit") for method in given))
     if not chosen:
         raise ValueError("methods is empty. Give at least one, such as [pgmm.AGHQ()].")
@@ -78,7 +78,11 @@ def recovery(
     payload = cloudpickle.dumps((model, list(structure.effects.shapes)))
     rows = len(chosen) * sum(term.size for term in structure.terms)
     known = "{digest} {density:.10g}".format(**identity(structure))
-    settings = {"study": "recovery", "model": known, "at": [f"{x:.9g}" for x in raw.round(12)]}
+    settings: dict[str, Any] = {
+        "study": "recovery",
+        "model": known,
+        "at": [f"{x:.9g}" for x in raw.round(12)],
+    }
     settings |= {"methods": list(map(repr, chosen)), "prob": float(prob)}
     (found,) = runner.run(settings, {(): Cell(_Refits(payload, raw, chosen, prob), rows)}).values()
     truths = dict(zip(listed.index, Natural(structure)(theta)[listed["position"]], strict=True))

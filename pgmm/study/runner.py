@@ -105,12 +105,13 @@ def _batch(
 @contextmanager
 def _one_thread() -> Iterator[None]:
     """Workers already fill the cores. Threads of one worker share caches, so they take turns."""
+    config: Any = numba.config
     with _turn, threadpool_limits(1):
-        threads, numba.config.NUMBA_NUM_THREADS = numba.config.NUMBA_NUM_THREADS, 1
+        threads, config.NUMBA_NUM_THREADS = config.NUMBA_NUM_THREADS, 1
         try:
             yield
         finally:
-            numba.config.NUMBA_NUM_THREADS = threads
+            config.NUMBA_NUM_THREADS = threads
 
 
 class _Store:
@@ -147,7 +148,7 @@ class _Store:
     def get(self, task: Key) -> np.ndarray | None:
         """What was kept. An absent or damaged file is work to be done."""
         try:
-            return self.folder and np.load(self.folder / self._name(task))
+            return np.load(self.folder / self._name(task)) if self.folder else None
         except (FileNotFoundError, EOFError, ValueError):
             return None
 
