@@ -41,7 +41,7 @@ class _OnePack:
 
 
 class NestedControlled(Nested):
-    """Each level has half of the error that is allowed. Rules only ever get finer."""
+    """Each level has half of the error that is allowed. Short of strain, rules only get finer."""
 
     tolerance = LOOSE
 
@@ -61,6 +61,8 @@ class NestedControlled(Nested):
             self._checked = theta.copy(), Truth(np.full(self.levels.count, -np.inf), np.inf)
             return False
         before, missed = (self.level, self.plan.levels), np.zeros(self.levels.count)
+        if self.strained:  # inner rules that an earlier point needed would now cost too much
+            self.plan = Plan(self.plan.rules, 0 * self.plan.levels)
         if not is_concave(self.structure, theta):
             missed = self._survey(outer)
         moved = self._centre(outer)
