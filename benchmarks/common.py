@@ -10,7 +10,7 @@ FORMULA = "y ~ a + b + c + d + (1 | g)"
 
 
 def simulate(rows, family, clusters=None, seed=0, covariates="abcd"):
-    """Shuffled rows, text labels and unequal clusters, ten rows on average; the effects' sd is 1."""
+    """Shuffled rows, text labels and unequal clusters of ten on average, with an sd of 1."""
     rng = np.random.default_rng(seed)
     clusters = clusters or rows // 10
     g = rng.permutation(rows) if clusters == rows else rng.integers(clusters, size=rows)

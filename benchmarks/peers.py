@@ -51,7 +51,9 @@ def gpboost(frame, family):
 
     codes = frame["g"].factorize()[0]
     model = gpboost.GPModel(GPBOOST[family], group_data=codes, num_parallel_threads=1)
-    model.fit(frame["y"].to_numpy(float), np.column_stack([np.ones(len(frame)), frame[list("abcd")]]))
+    model.fit(
+        frame["y"].to_numpy(float), np.column_stack([np.ones(len(frame)), frame[list("abcd")]])
+    )
     model.get_coef(std_err=True)
     return -model.get_current_neg_log_likelihood()
 
@@ -81,14 +83,38 @@ def large():
         )
         theirs, check = best(lambda: glmm(FORMULA, frame, family, 11), 2)
         agree(value, check, 1e-2)
-        peers = [best(lambda: glmm(FORMULA, frame, family, 1), 2), best(lambda: gpboost(frame, family), 2)]
+        peers = [
+            best(lambda: glmm(FORMULA, frame, family, 1), 2),
+            best(lambda: gpboost(frame, family), 2),
+        ]
         for _, check in peers:
             agree(rough, check, 1e-5 * rows)
         fastest = min(seconds for seconds, _ in peers)
-        ratios = (f"{ratio:.1f}x" for ratio in (theirs / eleven, fastest / default, fastest / laplace))
-        return [f"{rows:,}", family, eleven, default, laplace, theirs, peers[0][0], peers[1][0], *ratios]
+        ratios = (
+            f"{ratio:.1f}x" for ratio in (theirs / eleven, fastest / default, fastest / laplace)
+        )
+        return [
+            f"{rows:,}",
+            family,
+            eleven,
+            default,
+            laplace,
+            theirs,
+            peers[0][0],
+            peers[1][0],
+            *ratios,
+        ]
 
-    header = ["rows", "family", "11 nodes", "default", "Laplace", "glmm 11", "glmm Laplace", "GPBoost"]
+    header = [
+        "rows",
+        "family",
+        "11 nodes",
+        "default",
+        "Laplace",
+        "glmm 11",
+        "glmm Laplace",
+        "GPBoost",
+    ]
     header += ["11 nodes: ratio", "default: ratio", "Laplace: ratio"]
     sizes = [(300_000, "bernoulli"), *((1_000_000, family) for family in FAMILIES)]
     table(header, (row(*size) for size in sizes))
@@ -101,8 +127,20 @@ def public():
         ("contraception", use + "(1 | district)", "bernoulli", "probit", 11),
         ("contraception", use + "(1 | district)", "bernoulli", "cloglog", 11),
         ("contraception", use + "(1 + urban | district)", "bernoulli", "logit", 7),
-        ("grouseticks", "ticks ~ year + height + (1 | location) + (1 | brood)", "poisson", "log", 1),
-        ("verbagg", "yes ~ anger + gender + btype + situ + (1 | person) + (1 | item)", "bernoulli", "logit", 1),
+        (
+            "grouseticks",
+            "ticks ~ year + height + (1 | location) + (1 | brood)",
+            "poisson",
+            "log",
+            1,
+        ),
+        (
+            "verbagg",
+            "yes ~ anger + gender + btype + situ + (1 | person) + (1 | item)",
+            "bernoulli",
+            "logit",
+            1,
+        ),
     ]
 
     def row(name, formula, family, link, nodes):
@@ -114,7 +152,10 @@ def public():
         effects = formula[formula.index("(") :].replace("|", "\\|")
         return [name, effects, link, nodes, 1e3 * seconds, 1e3 * theirs, f"{theirs / seconds:.2f}x"]
 
-    table(["data", "effects", "link", "nodes", "pgmm, ms", "glmm, ms", "ratio"], (row(*c) for c in cases))
+    table(
+        ["data", "effects", "link", "nodes", "pgmm, ms", "glmm, ms", "ratio"],
+        (row(*c) for c in cases),
+    )
 
 
 def timed(family):
@@ -126,7 +167,9 @@ def timed(family):
 def threads():
     def row(family):
         call = f"import peers; peers.timed({family!r})"
-        (one, first), (two, second) = (map(float, python("-c", call, threads=n).split()) for n in (1, 2))
+        (one, first), (two, second) = (
+            map(float, python("-c", call, threads=n).split()) for n in (1, 2)
+        )
         agree(first, second, 0)
         return [family, one, two, f"{one / two:.2f}x"]
 
@@ -142,7 +185,15 @@ def scale():
         peak = tracemalloc.get_traced_memory()[1] / 1e6
         tracemalloc.stop()
         data = frame.memory_usage(deep=True).sum() / 1e6
-        return [f"{rows:,}", f"{clusters:,}", seconds, 1e9 * seconds / rows, data, peak, f"{peak / data:.1f}x"]
+        return [
+            f"{rows:,}",
+            f"{clusters:,}",
+            seconds,
+            1e9 * seconds / rows,
+            data,
+            peak,
+            f"{peak / data:.1f}x",
+        ]
 
     header = ["rows", "clusters", "seconds", "ns a row", "data, MB", "peak of the fit, MB", "ratio"]
     table(header, (row(n, n // 10) for n in (10**5, 10**6, 10**7)))
@@ -194,15 +245,23 @@ def floor():
     inputs = structure.inputs(structure.start[None])
     arguments = inputs, integral.frames(inputs), integral.plan
     rows = [["one `exp` and one `log` alone, as the sweep computes them", 1e9 * alone]]
-    rows += [["the same by NumPy, `log1p(exp(x))`", best(lambda: np.log1p(np.exp(x)), 999)[0] / 1024e-9]]
-    for name, stage in {"value": "integrate", "value, gradient and Hessian": "differentiate"}.items():
+    rows += [
+        ["the same by NumPy, `log1p(exp(x))`", best(lambda: np.log1p(np.exp(x)), 999)[0] / 1024e-9]
+    ]
+    for name, stage in {
+        "value": "integrate",
+        "value, gradient and Hessian": "differentiate",
+    }.items():
         seconds, _ = best(lambda stage=stage: getattr(integral.kernel, stage)(*arguments), 5)
         rows.append([f"the sweep: {name}", seconds / 11e-3])
     table(["Bernoulli, 11 nodes", "ns a row and node"], rows)
 
 
 SECTIONS = {
-    **{f.__name__: ["-c", f"import peers; peers.{f.__name__}()"] for f in (large, public, threads, scale, waiting, floor)},
+    **{
+        f.__name__: ["-c", f"import peers; peers.{f.__name__}()"]
+        for f in (large, public, threads, scale, waiting, floor)
+    },
     "posterior": ["posterior.py"],
     "wide": ["wide.py"],
 }

@@ -4,7 +4,7 @@ python benchmarks/sweep.py [DATA_SETS] [FIRST_SEED]
 
 A fit marked `converged` or `boundary` is wrong if its log-likelihood is off by 2e-4, if the
 independent likelihood is higher by 1e-3 anywhere that SciPy's optimiser finds, or if it shows an
-estimate above 1e3. A fit marked `diverged` is a false alarm if that optimiser finds a clear maximum.
+estimate above 1e3. A fit marked `diverged` is a false alarm if SciPy finds a clear maximum.
 """
 
 import sys

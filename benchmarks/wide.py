@@ -14,9 +14,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 from common import FORMULA, best, simulate, table
+from pgmm.models import glmm
 
 import pgmm
-from pgmm.models import glmm
 from pgmm.quadrature import simpson
 
 
@@ -43,7 +43,8 @@ def fits(rows):
     return work | {
         "fit, ordinal": fit(counts.assign(y=counts["y"].clip(upper=4)), "ordinal"),
         "fit, 50 coefficients": fit(
-            simulate(rows, "bernoulli", covariates=names), formula=f"y ~ {'+'.join(names)} + (1 | g)"
+            simulate(rows, "bernoulli", covariates=names),
+            formula=f"y ~ {'+'.join(names)} + (1 | g)",
         ),
         "fit, one giant cluster": fit(giant),
         "fit, all singletons (Poisson)": fit(simulate(rows, "poisson", rows), "poisson"),

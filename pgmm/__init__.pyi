@@ -1,4 +1,4 @@
-from . import models as models
+from . import models as models  # type: ignore[attr-defined]
 from . import plots as plots
 from . import quadrature as quadrature
 from . import study as study

@@ -8,9 +8,9 @@ import pandas as pd
 import pymc as pm
 import pytest
 from conftest import DATA
+from pgmm.models import glmm
 
 import pgmm
-from pgmm.models import glmm
 
 CASES = {case["name"]: case for case in json.loads((DATA / "hard/cases.json").read_text())}
 STATUS = {

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pgmm.models import glmm
 from scipy import stats
 
 import pgmm
-from pgmm.models import glmm
 from pgmm.quadrature import legendre, simpson
 
 SEEDS = st.integers(0, 2**32)

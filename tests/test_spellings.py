@@ -6,7 +6,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from declarations import G, M, N, N_PER, X, Y
+from declarations import N_PER, G, M, N, X, Y
 
 import pgmm
 

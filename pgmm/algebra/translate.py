@@ -59,7 +59,7 @@ SAME = {
 }
 _NAMES = {type(op): name for name, op in SAME.items()}
 
-_SPELLED: dict[type, Callable[..., Expr]] = {
+_SPELLED: dict[type, Any] = {
     ps.Add: lambda *args: settle(add(*args)),
     ps.Sub: lambda a, b: settle(a - b),
     ps.Mul: multiply,

@@ -117,6 +117,9 @@ class _Walk:
         travel[np.diag(self.summit.directions @ self.summit.directions.T) < 0.5] = 0
         for j in np.argsort(-np.abs(travel))[: np.count_nonzero(np.abs(travel) > 1)]:
             sign = np.sign(travel[j])
+            now, then = self.structure.spread(self.theta + np.outer([0, sign], self.unit[j]))
+            if not (then > 1.2 * now).any():  # an sd on its way to zero is an edge
+                continue
             near, far = (self.profile(j, self.theta[j] - back * sign) for back in (0.5, 0))
             if far.value > near.value + _LEVEL:
                 inner = [self.profile(j, self.theta[j] - back * sign) for back in (1, 1.5, 2)]
@@ -195,7 +198,7 @@ class _Walk:
         return None
 
     def mirrored(self) -> np.ndarray | None:
-        """A new start, if an sd of zero has left a correlation idle, perhaps with the wrong sign."""
+        """A new start, if an sd of zero has left a correlation idle, with either sign."""
         edges = [limit.coordinate for limit in self.limits if limit.kind == "edge"]
         if not edges or self.structure.clusters.dimension == 1:
             return None

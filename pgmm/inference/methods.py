@@ -23,7 +23,7 @@ def applies(method: Method, structure: Structure) -> bool:
 
 
 def resolve(method: Method | None, structure: Structure, verb: str) -> Method:
-    """The method that was asked for; by default ``AGHQ()``, or ``Laplace()`` if it does not apply."""
+    """The method asked for; by default ``AGHQ()``, or ``Laplace()`` where that does not apply."""
     if method is None:
         method = AGHQ() if applies(AGHQ(), structure) else Laplace()
     if not isinstance(method, Method):

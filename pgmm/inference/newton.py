@@ -19,7 +19,7 @@ type Objective = Callable[[np.ndarray, bool], Expansion]
 
 @dataclass(frozen=True)
 class Summit:
-    """Where a search ended. ``gradient`` and ``hessian`` are along the columns of ``directions``."""
+    """Where a search ended. ``gradient`` and ``hessian`` are along its ``directions``."""
 
     theta: np.ndarray
     value: float
@@ -36,7 +36,7 @@ class Summit:
 
 
 def spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues of the matrix scaled to a unit diagonal, and its vectors in the original units."""
+    """Eigenvalues of the matrix scaled to a unit diagonal, and its vectors in its own units."""
     scale = 1 / np.sqrt(np.abs(matrix.diagonal()) + 1e-150)
     values, vectors = np.linalg.eigh(matrix * scale * scale[:, None])
     return values, vectors * scale[:, None]
@@ -115,10 +115,9 @@ def maximise(
         slope = span.T @ here.gradient
         if secant:
             matrix = _bfgs(positive_inverse(positive_inverse(matrix)), span.T @ moved, change)
-    exact = here.exact and here.hessian is not None
-    if exact:
+    if here.exact and here.hessian is not None:
         matrix = -span.T @ here.hessian @ span
-    return Summit(theta, here.value, span, slope, -matrix, exact, converged, here)
+    return Summit(theta, here.value, span, slope, -matrix, here.exact, converged, here)
 
 
 def _reach(theta: np.ndarray, bounded: np.ndarray, near_zero: float) -> np.ndarray:

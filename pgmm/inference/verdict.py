@@ -14,6 +14,7 @@ from pgmm.structure.structure import Structure
 from pgmm.structure.variables import Vector
 
 type Status = Literal["converged", "boundary", "diverged", "unidentified", "failed"]
+type Finding = tuple[Status, str]
 
 SEVERITY: tuple[Status, ...] = ("converged", "boundary", "unidentified", "diverged", "failed")
 _FAR = 1e9  # an unconstrained value at which every transform has reached its limit
@@ -53,115 +54,122 @@ class Verdict:
 
 
 def judge(natural: Natural, summit: Summit, limits: list[Limit]) -> Verdict:
-    structure, theta = natural.structure, summit.theta
-    far = theta.copy()
-    for limit in (limit for limit in limits if limit.kind in ("edge", "runaway")):
-        far[limit.coordinate] = _FAR * limit.direction[limit.coordinate]
-    near, values, jacobian = natural(theta), natural(far), natural.jacobian(theta)
-    values = np.where(np.isnan(values) | (np.abs(values) < 1 / _FAR) & (values != near), 0, values)
-    gone = np.zeros(len(values), bool)
-    findings: list[tuple[Status, str]] = []
-
-    def moved(directions: np.ndarray) -> np.ndarray:
-        """The elements that these directions move, as against their size in any direction."""
-        units = directions / np.linalg.norm(directions, axis=1, keepdims=True)
-        return np.linalg.norm(jacobian @ units.T, axis=1) > 1e-3 * np.linalg.norm(jacobian, axis=1)
-
-    def names(which: np.ndarray) -> str:
-        return quote([natural.name(i) for i in np.flatnonzero(which)[:8]])
-
-    # Once every response is predicted for certain, nothing else has any influence.
-    is_perfect = any(limit.kind == "separated" for limit in limits) and abs(summit.value) < 1e-4
-    if is_perfect:
-        limits = [limit for limit in limits if limit.kind in ("aliased", "separated")]
-        values[:], gone[:] = np.nan, True
-    for limit in limits:
-        name = structure.coordinate_name(limit.coordinate)
-        if limit.kind == "aliased":
-            own = np.array([natural.name(i) == name for i in range(len(values))])
-            column = np.linalg.norm(np.linalg.inv(structure.inputs.basis), axis=0)
-            share = (
-                np.abs(structure.inputs.basis[: limit.coordinate, limit.coordinate])
-                * column[: limit.coordinate]
-            )
-            others = [structure.coordinate_name(j) for j in np.flatnonzero(share > 1e-6)]
-            what = f"a combination of those of {quote(others)}" if others else "all zeros"
-            text = f"The column of {name!r} is aliased: it is {what}. The estimates are those without it."
-            values[own], gone = np.nan, gone | own
-            findings.append(("unidentified", text))
-        elif limit.kind == "separated":
-            loose, running = moved(limit.loose), moved(limit.direction[None])
-            values[loose], gone = np.nan, gone | loose
-            values[running] = np.copysign(np.inf, jacobian @ limit.direction)[running]
-            text = (
-                f"Separation: the likelihood keeps rising as {names(running)} grow(s) without limit, "
-                "because some responses are predicted perfectly, as those of a level with only zeros "
-                "are. Remove or merge the term, or use posterior(), whose priors keep it finite."
-            )
-            findings.append(("diverged", text))
-        elif limit.kind in ("ridge", "idle"):
-            own = moved(limit.direction[None])
-            loose = own | moved(limit.loose) if limit.kind == "ridge" else own
-            gone |= loose
-            if limit.kind == "idle" and any(
-                other.kind in ("edge", "separated") for other in limits
-            ):
-                values[own & any(other.kind == "separated" for other in limits)] = np.nan
-                findings.append(
-                    ("boundary", f"At that limit, {name!r} has no influence on the likelihood.")
-                )
-                continue
-            values[loose] = np.nan
-            rest = f", as {names(loose & ~own)} can make up for it" * bool((loose & ~own).any())
-            text = (
-                f"{name!r} is not identified by these data: all its values fit equally well{rest}."
-            )
-            findings.append(("unidentified", text))
-        else:
-            alone = theta.copy()
-            alone[limit.coordinate] = far[limit.coordinate]
-            back = theta.copy()
-            back[limit.coordinate] = structure.start[limit.coordinate]
-            ends = natural(alone)
-            with np.errstate(invalid="ignore"):
-                at_end = ~np.isclose(natural(back), ends, rtol=1e-9) & (
-                    np.isinf(ends) | _is_pinned(natural, alone)
-                )
-            gone |= at_end
-            if limit.kind == "runaway" or _spreads_effects(structure, theta, limit):
-                loose = (moved(limit.loose) if limit.loose.size else at_end) & ~at_end
-                values[loose], gone = np.nan, gone | loose
-                text = (
-                    f"{name!r} diverges: the likelihood keeps rising as it grows, as it does when each "
-                    "cluster's responses are all alike. Use posterior(), whose priors keep it finite."
-                )
-                findings.append(("diverged", text))
-            else:
-                shown = {natural.name(i): values[i] for i in np.flatnonzero(at_end)[:3]}
-                where = ", ".join(f"{key} = {value:g}" for key, value in shown.items()) or repr(
-                    name
-                )
-                text = (
-                    f"The maximum is on the boundary: {where}. The other estimates are those of the "
-                    "simpler model that this leaves."
-                )
-                findings.append(("boundary", text))
+    case = _Case(natural, summit, limits)
+    readers = {
+        "aliased": case.aliased,
+        "separated": case.separated,
+        "ridge": case.flat,
+        "idle": case.flat,
+        "edge": case.at_end,
+        "runaway": case.at_end,
+    }
+    findings = [readers[limit.kind](limit) for limit in case.limits]
     is_peak = np.isfinite(summit.value) and (spectrum(-summit.hessian)[0] > 0).all()
-    if not (summit.converged and is_peak) and not any(s == "diverged" for s, _ in findings):
+    if not (summit.converged and is_peak) and all(status != "diverged" for status, _ in findings):
         text = "The search did not reach a maximum. Give the parameters an initval nearer the data."
         findings.append(("failed", text))
-        gone[:] = True
-    jacobian[gone] = np.nan
-    status = max((s for s, _ in findings), key=SEVERITY.index, default="converged")
-    return Verdict(values, jacobian, status, tuple(dict.fromkeys(text for _, text in findings)))
+        case.gone[:] = True
+    status = SEVERITY[max((SEVERITY.index(status) for status, _ in findings), default=0)]
+    jacobian = np.where(case.gone[:, None], np.nan, case.jacobian)
+    return Verdict(case.values, jacobian, status, tuple(dict.fromkeys(t for _, t in findings)))
 
 
-def _is_pinned(natural: Natural, theta: np.ndarray) -> np.ndarray:
-    """The elements that no parameter can move, once one of them is at its limit."""
-    return np.nan_to_num(np.abs(natural.jacobian(theta))).max(axis=1) < 100 / _FAR
+class _Case:
+    """The estimates, as each limit strikes some out. Those ``gone`` have no standard error."""
 
+    def __init__(self, natural: Natural, summit: Summit, limits: list[Limit]) -> None:
+        self.natural, self.structure, self.theta = natural, natural.structure, summit.theta
+        self.limits, self.kinds = limits, {limit.kind for limit in limits}
+        near, far = natural(self.theta), natural(self._beyond(limits))
+        self.values = np.where(np.isnan(far) | (np.abs(far) < 1 / _FAR) & (far != near), 0, far)
+        self.jacobian, self.gone = natural.jacobian(self.theta), np.zeros(len(far), bool)
+        # Once every response is predicted for certain, nothing else has any influence.
+        if "separated" in self.kinds and abs(summit.value) < 1e-4:
+            self.limits = [limit for limit in limits if limit.kind in ("aliased", "separated")]
+            self._strike(~self.gone)
 
-def _spreads_effects(structure: Structure, theta: np.ndarray, limit: Limit) -> bool:
-    """Whether going further makes the effects larger without bound."""
-    before, after = structure.spread(theta + np.outer([0, 3], limit.direction))
-    return bool((after > 2 * before).any())
+    def _beyond(self, limits: list[Limit]) -> np.ndarray:
+        theta = self.theta.copy()
+        for limit in (limit for limit in limits if limit.kind in ("edge", "runaway")):
+            theta[limit.coordinate] = _FAR * limit.direction[limit.coordinate]
+        return theta
+
+    def _strike(self, which: np.ndarray) -> None:
+        self.values[which] = np.nan
+        self.gone |= which
+
+    def _moved(self, directions: np.ndarray) -> np.ndarray:
+        """The elements that these directions move, as against their size in any direction."""
+        units = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+        along, any_way = (
+            np.linalg.norm(x, axis=1) for x in (self.jacobian @ units.T, self.jacobian)
+        )
+        return along > 1e-3 * any_way
+
+    def _names(self, which: np.ndarray) -> str:
+        return quote([self.natural.name(int(i)) for i in np.flatnonzero(which)[:8]])
+
+    def aliased(self, limit: Limit) -> Finding:
+        j, basis, called = (
+            limit.coordinate,
+            self.structure.inputs.basis,
+            self.structure.coordinate_name,
+        )
+        self._strike(np.array([self.natural.name(i) == called(j) for i in range(len(self.values))]))
+        shares = np.abs(basis[:j, j]) * np.linalg.norm(np.linalg.inv(basis), axis=0)[:j]
+        others = [called(int(i)) for i in np.flatnonzero(shares > 1e-6)]
+        what = f"a combination of those of {quote(others)}" if others else "all zeros"
+        return "unidentified", (
+            f"The column of {called(j)!r} is aliased: it is {what}. "
+            "The estimates are those without it."
+        )
+
+    def separated(self, limit: Limit) -> Finding:
+        running = self._moved(limit.direction[None])
+        self._strike(self._moved(limit.loose))
+        self.values[running] = np.copysign(np.inf, self.jacobian @ limit.direction)[running]
+        return "diverged", (
+            f"Separation: there is no finite estimate of {self._names(running)}, because some "
+            "responses are predicted perfectly, as those of a level with only zeros are. Remove or "
+            "merge the term, or use posterior(), whose priors keep it finite."
+        )
+
+    def flat(self, limit: Limit) -> Finding:
+        name, own = (
+            self.structure.coordinate_name(limit.coordinate),
+            self._moved(limit.direction[None]),
+        )
+        if limit.kind == "idle" and self.kinds & {"edge", "separated"}:
+            self.gone |= own
+            self._strike(own & ("separated" in self.kinds))
+            return "boundary", f"At that limit, {name!r} has no influence on the likelihood."
+        others = self._moved(limit.loose) & ~own if limit.kind == "ridge" else own & False
+        self._strike(own | others)
+        rest = f", as {self._names(others)} can make up for it" if others.any() else ""
+        return "unidentified", (
+            f"{name!r} is not identified by these data: all its values fit equally well{rest}."
+        )
+
+    def at_end(self, limit: Limit) -> Finding:
+        structure, natural, j = self.structure, self.natural, limit.coordinate
+        name, beyond, back = structure.coordinate_name(j), self._beyond([limit]), self.theta.copy()
+        back[j], ends = structure.start[j], natural(beyond)
+        with np.errstate(invalid="ignore"):
+            # The elements that this coordinate has carried to where no parameter can move them.
+            pinned = np.nan_to_num(np.abs(natural.jacobian(beyond))).max(axis=1) < 100 / _FAR
+            ended = ~np.isclose(natural(back), ends, rtol=1e-9) & (np.isinf(ends) | pinned)
+        self.gone |= ended
+        before, after = structure.spread(self.theta + np.outer([0, 3], limit.direction))
+        if limit.kind == "runaway":
+            self._strike(self._moved(limit.loose) & ~ended)
+        if limit.kind == "runaway" or (after > 2 * before).any():
+            return "diverged", (
+                f"{name!r} diverges: the likelihood keeps rising as the effects' spread grows, as "
+                "it does when each cluster's responses are all alike. Use posterior(), whose "
+                "priors keep it finite."
+            )
+        shown = [f"{natural.name(int(i))} = {self.values[i]:g}" for i in np.flatnonzero(ended)[:3]]
+        return "boundary", (
+            f"The maximum is on the boundary: {', '.join(shown) or repr(name)}. The other "
+            "estimates are those of the simpler model that this leaves."
+        )

@@ -33,9 +33,9 @@ class AGHQ(Method):
     ----------
     nodes
         Exactly this Gauss-Hermite rule along each axis. By default each cluster gets the smallest
-        rule that is good enough, and one that suits a skewed shape where Hermite's converges slowly.
+        rule that is good enough, and one for skewed shapes where Hermite's converges slowly.
     tol
-        Without ``nodes``, ``log_marginal`` is within ``tol * max(1, clusters / 1000)`` of the truth.
+        Without ``nodes``, the total is within ``tol * max(1, clusters / 1000)`` of the truth.
 
     Examples
     --------
@@ -81,8 +81,8 @@ def check_rule(method: Method, structure: Structure, nodes: int) -> None:
 def check_budget(method: Method, nodes: int, size: int) -> None:
     if nodes**size > MAX_NODES:
         raise StructureError(
-            f"{method!r} needs {nodes**size:,} nodes for a cluster's {size} effects, and the budget "
-            f"is {MAX_NODES:,}. Use fewer nodes, Laplace() or GVA()."
+            f"{method!r} needs {nodes**size:,} nodes for a cluster's {size} effects, and the "
+            f"budget is {MAX_NODES:,}. Use fewer nodes, Laplace() or GVA()."
         )
 
 
@@ -150,6 +150,7 @@ class Controlled(RuleIntegral):
             cause = "has modes too far apart" if missed.sum() > self.budget else "is too abrupt"
             messages.append(
                 f"The integrand of {dim} {labels[doubt.argmax()]} {cause} for the finest rule, so "
-                f"the log marginal likelihood is uncertain by about {doubt.sum():.2g}. Check it with NUTS()."
+                f"the log marginal likelihood is uncertain by about {doubt.sum():.2g}. "
+                "Check it with NUTS()."
             )
         return Truth(exact, float(doubt.sum()), tuple(messages))

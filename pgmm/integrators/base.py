@@ -53,7 +53,7 @@ def check_independent(method: Method, structure: Structure, most: int, instead: 
     if size <= most:
         return
     if size <= max(len(term.effects) for term in structure.terms):
-        why = f"Each cluster has {size} effects in {quote(names)}, and {method!r} takes at most {most}"
+        why = f"A cluster has {size} effects in {quote(names)}, and {method!r} takes up to {most}"
     else:
         if structure.nesting:
             link = f"{quote(names)} are nested"
@@ -77,7 +77,7 @@ class Expansion:
 
 @dataclass(frozen=True)
 class Truth:
-    """Each cluster's exact log marginal likelihood, with the ``doubt`` that remains in the total."""
+    """Each cluster's exact log marginal likelihood, with the ``doubt`` left in the total."""
 
     values: np.ndarray
     doubt: float = 0.0

@@ -34,7 +34,7 @@ class Quadrature(Method):
         if not isinstance(self.rule, Rule) or not self.rule.is_plain:
             raise ValueError(
                 f"Quadrature needs a rule for a finite range with no weight function, such as "
-                f"simpson(16) or legendre(20), not {self.rule!r}. For Hermite's, use GHQ() or AGHQ()."
+                f"simpson(16) or legendre(20), not {self.rule!r}. For Hermite's, use GHQ()."
             )
 
     def check(self, structure: Structure) -> None:

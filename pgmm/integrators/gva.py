@@ -61,15 +61,16 @@ class Variational(Framed):
         self._cold = False
         return frames
 
+    def _bounds(self, inputs: np.ndarray, frames: np.ndarray, plan: Plan) -> np.ndarray:
+        return self.kernel.bound_values(inputs, frames, plan)[0]
+
     def refine(self, theta: np.ndarray) -> bool:
         inputs, first = self.structure.inputs(theta[None]), self.plan.levels
         budget = allowance(_TOL, self.structure.clusters.count)
         while True:
             frames, before = self.frames(inputs), self.plan.levels
-            evaluate = partial(self.kernel.bound_values, inputs, frames)
-            found = climb(
-                lambda plan: evaluate(plan)[0], self.plan.rules, self.packs, budget, before
-            )  # noqa: B023
+            evaluate = partial(self._bounds, inputs, frames)
+            found = climb(evaluate, self.plan.rules, self.packs, budget, before)
             self.plan = Plan(self.plan.rules, np.maximum(before, found.levels))
             self.known = theta[None].copy(), found.values[None]
             if (self.plan.levels == before).all():

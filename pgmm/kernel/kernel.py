@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
-import numba
 import numpy as np
 
 from pgmm.kernel import mode, nodes, variational
@@ -18,6 +16,7 @@ from pgmm.kernel.program import Program, build
 from pgmm.kernel.rules import Plan
 from pgmm.kernel.simd import LANES
 from pgmm.kernel.sweep import Sweep
+from pgmm.kernel.threads import run_all
 from pgmm.structure.structure import Structure
 
 TIGHT, LOOSE = 1e-16, 1e-8  # Newton decrements at which a mode is found
@@ -29,12 +28,6 @@ _MAX_JOBS = 16
 def program(stage: Callable[[Sweep], None], form: Form) -> Program:
     identity = f"{stage.__module__}.{stage.__name__} {form.identity}"
     return build(identity, lambda writer: stage(Sweep(writer, form)))
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "pgmm")
 
 
 @dataclass(frozen=True)
@@ -229,8 +222,7 @@ class Kernel:
             code.table(arguments | job | {"half hessian": half})
             for job, half in zip(jobs, halves, strict=True)
         ]
-        threaded = len(tables) > 1 and numba.config.NUMBA_NUM_THREADS > 1
-        list((_pool(os.getpid()).map if threaded else map)(code, tables))
+        run_all(code, tables)
         return found | {"half hessian": halves.sum(axis=0)}
 
     def _jobs(self, batch: int, cost: float) -> list[dict[str, int]]:
@@ -247,6 +239,4 @@ class Kernel:
                 "pack",
                 np.unique([0, *np.searchsorted(self._work, marks), len(self._work) - 1]),
             )
-        return [
-            {f"first {unit}": a, f"last {unit}": b} for a, b in zip(edges, edges[1:], strict=False)
-        ]
+        return [{f"first {unit}": a, f"last {unit}": b} for a, b in pairwise(edges)]

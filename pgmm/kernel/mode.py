@@ -195,10 +195,10 @@ def laplace(sweep: Sweep) -> None:
         through = _multiplier(sweep, scale, held(w, 0.5 * scale), vector([0] * d))
 
         def whole(row: Row) -> Expr:
-            return row.term.density + through(row)  # noqa: B023
+            return row.term.density + through(row)
 
         def bends(row: Row) -> list[Expr]:
-            columns = scale.T  # noqa: B023
+            columns = scale.T
             return [
                 _along(sweep, _along(sweep, row.varying, columns[i]), columns[j])
                 for i, j in pairs(d)
@@ -232,6 +232,6 @@ def laplace(sweep: Sweep) -> None:
             a, b = (
                 vector(work[k * (2 * d + count) + n] for n in range(2 * d + count)) for k in (i, j)
             )
-            return a[:d] @ b[d : 2 * d] + a[d : 2 * d] @ b[:d] + (a[2 * d :] * b[2 * d :]) @ doubled  # noqa: B023
+            return a[:d] @ b[d : 2 * d] + a[d : 2 * d] @ b[:d] + (a[2 * d :] * b[2 * d :]) @ doubled
 
         sweep.curve_clusters(entry)

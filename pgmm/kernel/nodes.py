@@ -203,8 +203,8 @@ def differentiate(sweep: Sweep) -> None:
 
             def mean(*which: Int) -> Expr:
                 total = Cell(w)
-                for k in w.range(count):  # noqa: B023
-                    total.add(math.prod(slopes[k + i * BLOCK] for i in which) * share[k])  # noqa: B023
+                for k in w.range(count):
+                    total.add(math.prod(slopes[k + i * BLOCK] for i in which) * share[k])
                 return total.get()
 
             for i in w.range(inputs):
@@ -212,7 +212,7 @@ def differentiate(sweep: Sweep) -> None:
             with w.when(wanted):
                 sweep.curve_clusters(mean)
         with w.when(wanted):
-            sweep.curve_clusters(lambda i, j: -scores[i] * scores[j])  # noqa: B023
+            sweep.curve_clusters(lambda i, j: -scores[i] * scores[j])
         of_volume = [0] * d + [1 / scale[i, i] if i == j else 0 for i, j in pairs(d)]
         store(
             sweep.lanes("cotangents", form.frame),

@@ -22,6 +22,7 @@ from pgmm.algebra.expression import Expr, symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.kernel.program import fingerprint
 from pgmm.kernel.simd import LANES
+from pgmm.kernel.threads import run_all
 from pgmm.structure.terms import Design, Term
 
 LARGE = 256  # rows from which a cluster has its own pack
@@ -120,7 +121,7 @@ class Packs:
         self._assign_lanes(np.sum(counts, axis=0))
         self.arguments: dict[str, Any] = {"shared": self._shared.astype(np.int64), "steps": 1}
         self.work = np.zeros(len(self.cluster))  # steps in each pack
-        forms = []
+        forms: list[TermForm] = []
         for (term, owner, density), rows in zip(parts, counts, strict=True):
             if density.op != "constant":
                 self._pack(len(forms), term, owner, rows)
@@ -164,7 +165,8 @@ class Packs:
             order = marks.tocsr().indices
             first = (np.cumsum(rows) - rows)[self.cluster] + shared * lane
             packs = np.repeat(np.arange(len(steps), dtype=np.int32), steps)
-            for start in range(0, len(data), _STEPS):
+
+            def fill(start: int) -> None:
                 block, pack = data[start : start + _STEPS], packs[start : start + _STEPS]
                 step = (np.arange(start, start + len(pack)) - ends[pack])[:, None]
                 chosen = order.take(
@@ -175,6 +177,8 @@ class Packs:
                 for design, offset in zip(term.designs, offsets, strict=False):
                     values = design.rows(chosen.ravel()).reshape(len(pack), LANES, design.width)
                     block[:, offset : offset + design.width] = values.transpose(0, 2, 1)
+
+            run_all(fill, range(0, len(data), _STEPS))
         own = {"data": data, "ends": ends, "counts": counts.astype(float), "stride": offsets[-1]}
         for j, design in enumerate(term.designs):
             own |= {f"offset{j}": offsets[j], f"start{j}": design.start, f"width{j}": design.width}

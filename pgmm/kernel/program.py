@@ -79,7 +79,8 @@ def build(identity: str, write: Callable[[Writer], None]) -> Program:
         key = sha256(f"{_environment()}{identity}".encode()).hexdigest()
         name, path = f"pgmm_{key}", cache_folder() / f"{key}.kernel"
         if stored := _load(path):
-            library, slots, foreign = _codegen().unserialize_library(stored[0]), *stored[1:]
+            code, slots, foreign = stored
+            library = _codegen().unserialize_library(code)
         else:
             writer = Writer(name)
             with np.errstate(over="ignore"):  # the bounds of expressions saturate by design
@@ -126,7 +127,7 @@ def _load(path: Path) -> Any:
 
 
 def _store(path: Path, record: Any) -> None:
-    """Whole or not at all, as other processes may be reading. A read-only folder only costs time."""
+    """Whole or not at all, as others may be reading. A read-only folder only costs time."""
     body = pickle.dumps(record)
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

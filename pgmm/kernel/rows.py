@@ -49,7 +49,7 @@ def bend(sweep: Sweep) -> None:
     for _ in sweep.packs():
         _bind(sweep)
         matrix = _load(sweep, "matrix", len(pairs(len(u))))
-        sums = sweep.total(lambda row: gradient(_contracted(sweep, row, matrix), u))  # noqa: B023
+        sums = sweep.total(lambda row: gradient(_contracted(sweep, row, matrix), u))
         store(sweep.lanes("result", len(u)), sums)
 
 
@@ -62,8 +62,8 @@ def pull(sweep: Sweep) -> None:
         a = sweep.writer.number("height")
 
         def whole(row: Row) -> list[Expr]:
-            along = v @ vector(gradient(row.varying, u))  # noqa: B023
-            return [a * row.term.density + along + _contracted(sweep, row, matrix)]  # noqa: B023
+            along = v @ vector(gradient(row.varying, u))
+            return [a * row.term.density + along + _contracted(sweep, row, matrix)]
 
         sweep.total(lambda row: (), pulled=whole, into=sweep.lanes("result", sweep.inputs))
 

@@ -62,7 +62,7 @@ class Plan:
 
     def __init__(self, rules: Sequence[np.ndarray], levels: np.ndarray) -> None:
         self.rules, self.levels = rules, levels
-        used = np.flatnonzero(np.bincount(levels + 1)[1:])
+        used = np.flatnonzero(np.bincount(levels + 1)[1:]).tolist()
         spans = np.zeros((len(rules) + 1, 2), np.int64)
         spans[used, 1] = [len(rules[level]) for level in used]
         spans[:, 0] = np.cumsum(spans[:, 1]) - spans[:, 1]

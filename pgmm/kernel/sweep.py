@@ -75,11 +75,11 @@ class Sweep:
         if hessian:
             self._hessian = w.scratch("inputs size", "inputs size")
             self._hessian.fill(size * size)
-        for self.batch in w.range(w.argument("last batch"), w.argument("first batch")):  # noqa: B020
+        for self.batch in w.range(w.argument("last batch"), w.argument("first batch")):
             start = self.batch * w.argument("inputs stride")
             for i in range(self.form.scalars):
                 w.bind(symbol("input", i), w.number("inputs", start + i))
-            for self.pack in w.range(w.argument("last pack"), w.argument("first pack")):  # noqa: B020
+            for self.pack in w.range(w.argument("last pack"), w.argument("first pack")):
                 self.shared = w.whole("shared", self.pack)
                 for j in range(self.form.given):
                     value = self.lanes("given", self.form.given)[j]
@@ -91,8 +91,8 @@ class Sweep:
                     self.share = w.hold(self.weight * switch(w.real(self.shared), 1 / 8, 1))
                 yield
         if self._hessian is not None:
-            for i in w.range(size * size):
-                w.set_number("half hessian", i, w.across(self._hessian[i]))
+            for at in w.range(size * size):
+                w.set_number("half hessian", at, w.across(self._hessian[at]))
 
     def lanes(self, name: str, width: Index) -> Array:
         """This pack's part of an array of shape (batch or 1, pack, width, lane)."""

@@ -113,7 +113,7 @@ def maximise(sweep: Sweep) -> None:
             sweep.bind(frame, point)
             sums = sweep.total(
                 lambda row: derivatives(_at_node(row.varying, form), frame),
-                average=average,  # noqa: B023
+                average=average,
             )
             return held(w, vector(sums) + vector(_entropy(form)))
 

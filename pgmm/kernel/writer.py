@@ -247,8 +247,8 @@ class Writer:
             if x.value == (-1,):
                 return 1 / self.emit(x.args[0])
             ordered = sorted(factors(x), key=self._depth)
-            bases = [(self.emit(b if p > 0 else b**-1), abs(p)) for b, p in ordered]
-            return reduce(mul, (base for base, power in bases for _ in range(power)))
+            bases = (b if p > 0 else b**-1 for b, p in ordered for _ in range(abs(p)))
+            return reduce(mul, map(self.emit, bases))
         if x.op in LOWERED:
             return self.emit(LOWERED[x.op](*x.args))
         if x.op == "symbol":

@@ -318,12 +318,12 @@ class Arrays:
             self.rows(x if x.size == 1 and not has_effects(x) else self.broadcast(x, shape))
             for x in (self.tidy(x) if isinstance(x, Rows) and x.size == 1 else x for x in args)
         ]
-        split = [x for x in wide if x.which is not None]
+        split = [(len(x.pieces), x.which) for x in wide if x.which is not None]
         if not split:
             return self.tidy(Rows(shape, (function(*(x.pieces[0] for x in wide)),)))
         which = np.zeros(size, np.intp)
-        for x in split:
-            codes = which * len(x.pieces) + x.which
+        for length, own in split:
+            codes = which * length + own
             which = (np.cumsum(np.bincount(codes) > 0) - 1)[codes]
         locals_ = [None if x.which is None else x.local() for x in wide]
         pieces = []
@@ -344,7 +344,7 @@ class Arrays:
         kept = np.flatnonzero(~zeros(x))
         kept = kept[np.argsort(segments[kept], kind="stable")]
         counts = np.bincount(segments[kept], minlength=size)
-        most = counts.max(initial=0)
+        most = int(counts.max(initial=0))
         if has_effects(x) and most > MAX_SUMMANDS:
             raise Untraceable(f"adds up {most} of them")
         starts = np.cumsum(counts) - counts

@@ -145,8 +145,8 @@ def against_pymc(structure: Structure) -> None:
                 return
     if gaps:
         raise StructureError(
-            f"pgmm's reading of {quote(structure.roles.likelihood)} differs from PyMC's log density "
-            f"by {min(gaps):.3g}, so it will not integrate it. Use posterior(model, NUTS())."
+            f"pgmm's reading of {quote(structure.roles.likelihood)} differs from PyMC's log "
+            f"density by {min(gaps):.3g}, so it is refused. Use posterior(model, NUTS())."
         )
 
 

@@ -36,7 +36,7 @@ class Inputs:
 
     @cached_property
     def _derivatives(self) -> list[tuple[np.ndarray, Evaluator]]:
-        """For orders one and two: the indices of the entries that are not zero, and their values."""
+        """For orders one and two: the indices and the values of the entries that are not zero."""
         entries: dict[tuple[int, ...], Expr] = {(i,): x for i, x in enumerate(self.expressions)}
         orders = []
         for order in (1, 2):

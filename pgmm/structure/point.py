@@ -75,7 +75,8 @@ def _checked(structure: Structure, at: Mapping[str, Any]) -> dict[str, np.ndarra
     if unknown := [name for name in at if name not in structure.estimands and name not in ignored]:
         effect = " Effects are integrated out." * any(name in structure.named for name in unknown)
         raise ValueError(
-            f"at names {quote(unknown)}, which is not a parameter.{effect} It needs {quote(needed)}."
+            f"at names {quote(unknown)}, which is not a parameter.{effect} "
+            f"It needs {quote(needed)}."
         )
     return {name: _array(structure, name, at[name]) for name in at if name not in ignored}
 

@@ -33,7 +33,7 @@ MAX_FORMS = 200  # different expressions among the rows, each of which is compil
 
 
 def read(model: pm.Model, effects: str | Sequence[str] | None = None) -> Structure:
-    """Find the effects, the parameters and each row's log density, with the data as they are now."""
+    """Find the effects, the parameters and each row's log density, with the present data."""
     structure = bind(Graphs(model, find_roles(model, effects)))
     checks.against_pymc(structure)
     return structure

@@ -109,7 +109,9 @@ class Structure:
             terms += [replace(part, effects=tuple(renumbered[e] for e in part.effects))] * bool(
                 rows.size
             )
-        shapes = {name: (int(kept[at].sum()),) for name, at in self.effects.slices.items()}
+        shapes: dict[str, tuple[int, ...]] = {
+            name: (int(kept[at].sum()),) for name, at in self.effects.slices.items()
+        }
         return replace(
             self, terms=tuple(terms), effects=Vector(shapes), origin=self.origin[kept], memo={}
         )
@@ -219,7 +221,7 @@ class Structure:
         return chosen
 
     def spread(self, theta: np.ndarray) -> np.ndarray:
-        """About how large each of `user_effects` is: (..., effect variable) from (..., parameter)."""
+        """About how large each of `user_effects` is: (..., variable) from (..., parameter)."""
         sizes = []
         for x in self.user_effects.values():
             change = self.evaluate(x, theta, self.origin + 1) - self.evaluate(x, theta, self.origin)

@@ -66,7 +66,7 @@ class Templates:
     def _signature(self, model: pm.Model) -> Hashable:
         """Equal for two models only if their graphs are, whatever their containers hold."""
         numbers: dict[Variable, int] = {}
-        parts: list[Hashable] = []
+        parts: list[Any] = []
 
         def number(x: Variable) -> int:
             if x not in numbers:

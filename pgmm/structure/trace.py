@@ -61,7 +61,7 @@ _MOVES = {"AdvancedSubtensor", "ExtractDiag", "Repeat", "Split", "Subtensor"}
 class Guard:
     """A check inside a density: where ``holds`` is false, the density is zero."""
 
-    holds: Traced
+    holds: Any  # a traced array
     message: str
 
 

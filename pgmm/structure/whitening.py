@@ -20,13 +20,13 @@ def whiten(designs: Sequence[Design], size: int) -> tuple[np.ndarray, list[int]]
     A unit step in a coordinate moves the predictors by 1 in root mean square, or by nothing if
     its column is a combination of earlier ones.
     """
-    basis, aliased = np.eye(size), []
+    basis, aliased = np.eye(size), list[int]()
     if not designs:
         return basis, aliased
     rows = max(len(design.blocks[0]) for design in designs)
     root = np.vstack([_root(design) @ design.mixing for design in designs]) / np.sqrt(rows)
     kept: list[int] = []
-    for j in np.flatnonzero(np.any([d.mixing.any(axis=0) for d in designs], axis=0)):
+    for j in np.flatnonzero(np.any([d.mixing.any(axis=0) for d in designs], axis=0)).tolist():
         length = np.linalg.norm(root[:, j])
         for _ in range(2):  # Gram-Schmidt, twice for accuracy
             overlap = root[:, kept].T @ root[:, j]
@@ -34,7 +34,7 @@ def whiten(designs: Sequence[Design], size: int) -> tuple[np.ndarray, list[int]]
             basis[:, j] -= basis[:, kept] @ overlap
         left = np.linalg.norm(root[:, j])
         if left <= ALIASED * length:
-            aliased.append(int(j))
+            aliased.append(j)
             left = length or 1.0
         else:
             kept.append(j)
