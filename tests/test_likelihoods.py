@@ -178,6 +178,7 @@ def test_modes_beyond_every_rule_are_reported():
     with pm.Model() as model:
         u = pm.Normal("u", 0, pm.HalfNormal("sigma"), shape=M)
         pm.Normal("y", u**2, 1e-5, observed=np.linspace(1, 6, M))
-    found = pgmm.log_marginal(model, at={"sigma": 1.5})
+    with pytest.warns(UserWarning, match="modes too far apart"):
+        found = pgmm.log_marginal(model, at={"sigma": 1.5})
     assert "modes too far apart" in found.messages[0]
     assert found.error > M * np.log(2) / 2

@@ -19,6 +19,7 @@ _FLAT = 1e-4  # the information on a unit change in the predictor
 _SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
 _LEVEL = 2e-5  # a fall in the log likelihood that does not count
 _RIDGE = 1e-3  # the same, once the other parameters have moved and the rules' errors with them
+_RETREATS = (0, 0.5, 1, 1.5, 2)  # steps back along a runaway's profile
 
 
 @dataclass(frozen=True)
@@ -120,11 +121,10 @@ class _Walk:
             now, then = self.structure.spread(self.theta + np.outer([0, sign], self.unit[j]))
             if not (then > 1.2 * now).any():  # an sd on its way to zero is an edge
                 continue
-            near, far = (self.profile(j, self.theta[j] - back * sign) for back in (0.5, 0))
-            if far.value > near.value + _LEVEL:
-                inner = [self.profile(j, self.theta[j] - back * sign) for back in (1, 1.5, 2)]
-                along = (far.theta - near.theta)[None]
-                return Limit("runaway", sign * self.unit[j], along, self._supremum([near, *inner]))
+            far, *inner = (self.profile(j, self.theta[j] - back * sign) for back in _RETREATS)
+            if far.value > max(inner[0].value + _LEVEL, inner[-1].value + _RIDGE):
+                along = (far.theta - inner[0].theta)[None]
+                return Limit("runaway", sign * self.unit[j], along, self._supremum(inner))
         return None
 
     def _supremum(self, profile: list[Summit]) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import xarray as xr
 
 from pgmm.inference import sampled
 from pgmm.inference.methods import exact_integral, resolve
+from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method, Truth, check_count
 from pgmm.integrators.sampler import Sampler
 from pgmm.results.estimate import Estimate
@@ -45,7 +47,7 @@ def log_marginal(
     Examples
     --------
     >>> import pgmm
-    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sigma": 0.65}
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sd_herd": 0.65}
     >>> round(pgmm.log_marginal(pgmm.models.cbpp(), at=at).value, 2)
     -91.99
     """
@@ -55,7 +57,14 @@ def log_marginal(
         return sampled.at_parameters(structure, method, theta, random_seed, progressbar).estimate()
     integral = method.bind(structure)
     integral.refine(theta)
-    return estimate(method, integral, theta)
+    found = estimate(method, integral, theta)
+    _warn(found.messages)
+    return found
+
+
+def _warn(messages: Sequence[str]) -> None:
+    if messages:
+        warnings.warn("\n".join(messages), stacklevel=3)
 
 
 def estimate(
@@ -122,6 +131,8 @@ def conditional(
         return tree
     integral = method.bind(structure)
     integral.refine(theta)
+    if isinstance(method, AGHQ) and (truth := integral.truth(theta)):
+        _warn(truth.messages)
     belief = integral.belief(theta)
     moments = {name: belief.moments(structure, x, theta) for name, x in variables.items()}
     thetas = np.broadcast_to(theta, (chains * draws, len(theta)))

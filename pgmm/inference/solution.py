@@ -144,6 +144,6 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
         is_sharp = max(np.abs(step).max(initial=0), covariance.max(initial=0) ** 0.5) < _QUADRATIC
         if is_sharp or step @ gradient < (MATTERS / 2) ** 2:
             return replace(verdict, values=solution.natural(theta + step)), solution.se
-    is_interior = all(limit.kind == "aliased" for limit in solution.limits)
+    is_interior = not is_vague and all(limit.kind == "aliased" for limit in solution.limits)
     best = _solve(AGHQ(), AGHQ().bind(solution.structure), theta if is_interior else None)
     return best.verdict, np.where(np.isnan(best.se), solution.se, best.se)

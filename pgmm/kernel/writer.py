@@ -246,8 +246,8 @@ class Writer:
         if x.op == "product":
             if x.value == (-1,):
                 return 1 / self.emit(x.args[0])
-            ordered = sorted(factors(x), key=self._depth)
-            bases = (b if p > 0 else b**-1 for b, p in ordered for _ in range(abs(p)))
+            powers = sorted(factors(x), key=self._depth)
+            bases = (b if p > 0 else b**-1 for b, p in powers for _ in range(abs(p)))
             return reduce(mul, map(self.emit, bases))
         if x.op in LOWERED:
             return self.emit(LOWERED[x.op](*x.args))
