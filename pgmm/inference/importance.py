@@ -20,10 +20,10 @@ __all__ = ["Approximation", "Importance", "Target", "Weighted", "approximate"]
 
 type Density = Callable[[np.ndarray], np.ndarray]
 
-GUARD = 0.1  # the share of proposals with heavy tails
+GUARD = 0.08  # the share of proposals with heavy tails
 MAX_K = 0.7  # the Pareto k beyond which weights cannot be trusted (Vehtari et al., 2024)
 EFFICIENT = 0.6  # effective draws for each draw that was asked for
-_PILOT_GUARD = 0.4
+_PILOT_GUARD, _RETRY_GUARD = 0.4, 0.2
 _PILOTS = 9
 _HOPELESS = 1e3  # a fall in the log prior that no likelihood makes up for
 _NEGLIGIBLE = 5e-4  # the share of the heaviest draw, below which a long run has no tail to fear
@@ -195,7 +195,7 @@ class Importance:
             needed = min(size / run.effective_size * count, 4 * count)
             if run.pareto_k > MAX_K or run.effective_size < count / 10:
                 self.refit()
-                run = self.run(round(min(max(needed, 1.5 * count), budget / 3)))
+                run = self.run(round(min(max(needed, 1.5 * count), budget / 3)), _RETRY_GUARD)
                 spent += len(run.thetas)
             else:
                 run = run.join(self.run(round(needed) - count))

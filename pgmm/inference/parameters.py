@@ -17,7 +17,9 @@ from pgmm.structure.trace import Tracer
 
 FEWEST = 2000  # proposals, however few draws are asked for, so that the checks have power
 MAX_PROPOSED = 150  # parameters; with more, NUTS is used at once
-ACCURACY = 0.01  # if finer rules move a draw's log likelihood by more, the run is repeated
+# If finer rules move the log likelihood of a typical draw by more than ACCURACY, or that of the
+# most extreme by more than EXTREME, the run is repeated.
+ACCURACY, EXTREME = 0.01, 0.1
 _ATTEMPTS = 3
 _BRIDGED = 500  # draws a chain that bridge sampling gets, however few are asked for
 
@@ -84,11 +86,13 @@ def _resampled(run: Weighted, rows: np.ndarray, is_first: bool) -> Draws:
 def _rules_hold(target: Target, thetas: np.ndarray) -> bool:
     """Refine the rules at the extreme draws and some others, and see whether that mattered."""
     integral = target.integral
-    points = np.vstack([thetas[:: 1 + len(thetas) // 4], extremes(integral, thetas)])
+    typical, ends = thetas[:: 1 + len(thetas) // 4], extremes(integral, thetas)
+    points = np.vstack([typical, ends])
+    limits = np.repeat([ACCURACY, EXTREME], [len(typical), len(ends)])
     before = target(points)
     if not sum(integral.refine(theta) for theta in points):
         return True
-    return bool(abs(target(points) - before).max() <= ACCURACY)
+    return bool((abs(target(points) - before) <= limits).all())
 
 
 def by_nuts(target: Target, shape: tuple[int, int], rng: np.random.Generator) -> Draws:

@@ -16,7 +16,7 @@ from pgmm.inference.evidence import improper, require_proper
 from pgmm.inference.importance import Target, extremes
 from pgmm.inference.marginal import Effects, Seed
 from pgmm.inference.methods import applies, resolve
-from pgmm.inference.parameters import ACCURACY, FEWEST, draw_parameters, encode_draws
+from pgmm.inference.parameters import EXTREME, FEWEST, draw_parameters, encode_draws
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method, check_count
 from pgmm.integrators.control import allowance
@@ -52,8 +52,9 @@ def posterior(
     Parameters
     ----------
     method
-        At its default ``tol``, ``AGHQ()`` keeps the total log likelihood within 0.01 here, which is
-        all that a weight needs. Any other ``tol`` is used as given.
+        At its default ``tol``, ``AGHQ()`` is checked to keep the total log likelihood within 0.01
+        at typical draws and 0.1 at the most extreme, which is all that a weight needs. Any other
+        ``tol`` is used as given.
     effects
         The free variables to integrate out. By default, the arrays whose spread is set by another.
     keep_effects
@@ -127,8 +128,8 @@ def _clock() -> tuple[float, float]:
 
 def _bind(method: Method, structure: Structure) -> Integral:
     if method == AGHQ():
-        # The margin is for draws farther out than those at which the rules were chosen.
-        loose = ACCURACY / 2 / allowance(1, structure.clusters.count)
+        # The rules are chosen in the tails, so they are far better than this at typical draws.
+        loose = EXTREME / 2 / allowance(1, structure.clusters.count)
         method = AGHQ(tol=max(AGHQ().tol, loose))
     return method.bind(structure)
 

@@ -13,7 +13,9 @@ _LEADERS = 8  # the most, and so few parameters all lead
 _REACH = 6.0  # standard deviations beyond which a coordinate stops bending the later ones
 _RIDGE = 0.5  # the precision of each coefficient's prior, in effective draws
 _STEPS = 40
-_SLACK = 0.025  # the noise is wider than the fit asks, at about twice this cost in efficiency
+# The noise is wider than the fit asks. With a guard g, that costs about 2 * _SLACK * g**2 in
+# efficiency, and keeps the largest weights near the centre.
+_SLACK = 0.8
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Proposal:
         every, one = chance < guard / 2, np.flatnonzero(chance > 1 - guard / 2)
         noise[every] /= np.sqrt(rng.chisquare(_FREEDOM, (every.sum(), 1)) / _FREEDOM)
         noise[one, rng.integers(len(self.mean), size=len(one))] = rng.standard_cauchy(len(one))
-        noise *= self._width
+        noise *= self._width(guard)
         locations, scales, powers = self._split(self.coefficients)
         power = np.exp(np.where(noise < 0, *powers))
         shaped = np.sign(noise) * np.expm1(power * np.log1p(abs(noise))) / power
@@ -70,7 +72,7 @@ class Proposal:
     def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray:
         z, d = self._whiten(thetas), len(self.mean)
         noise, volume, *_ = self._invert(self.coefficients, z, *self._features(z))
-        noise, volume = noise / self._width, volume + d * np.log(self._width)
+        noise, volume = noise / self._width(guard), volume + d * np.log(self._width(guard))
         square, half = (noise**2).sum(axis=1), _FREEDOM / 2
         student = special.gammaln(half + d / 2) - special.gammaln(half) - d / 2 * np.log(half)
         student = student - (half + d / 2) * np.log1p(square / _FREEDOM)
@@ -129,9 +131,8 @@ class Proposal:
             )
         return replace(self, coefficients=fill(found.x)) if np.isfinite(found.fun) else self
 
-    @property
-    def _width(self) -> float:
-        return 1 + (_SLACK / len(self.mean)) ** 0.5
+    def _width(self, guard: float) -> float:
+        return 1 + min(guard, 0.2) * (_SLACK / len(self.mean)) ** 0.5
 
     def _whiten(self, thetas: np.ndarray) -> np.ndarray:
         offsets = (thetas[:, self.order] - self.mean).T
