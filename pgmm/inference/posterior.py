@@ -82,8 +82,8 @@ def posterior(
     --------
     >>> import pgmm
     >>> tree = pgmm.posterior(pgmm.models.cbpp(), random_seed=1, progressbar=False)
-    >>> round(float(tree.posterior["sd_herd"].mean()), 1)
-    0.8
+    >>> round(float(tree.posterior["sd_herd"].median()), 1)
+    0.7
     """
     check_count("draws", draws)
     check_count("chains", chains)
