@@ -5,7 +5,10 @@ A flat Hessian only raises a suspicion. Each one is settled by walking along the
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -15,6 +18,8 @@ from pgmm.inference.search import free_directions, search, with_hessian
 from pgmm.integrators.base import Integral
 
 _VAGUE = 8.0  # the standard error of a transformed coordinate, such as a log sd
+_WIDE = 0.4  # such a standard error that leaves room for a second maximum
+_FEW = 200  # clusters that do, beside a maximum on the boundary
 _FLAT = 1e-4  # the information on a unit change in the predictor
 _SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
 _LEVEL = 2e-5  # a fall in the log likelihood that does not count
@@ -65,7 +70,7 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
     summit = climb(theta, limits)
     while np.isfinite(summit.value):
         walk = _Walk(integral, summit, limits)
-        tests = (walk.separation, walk.runaway, walk.transformed, walk.singular, walk.mirrored)
+        tests = (walk.separation, walk.runaway, walk.transformed, walk.singular, walk.rival)
         found = next((result for test in tests if (result := test()) is not None), None)
         if isinstance(found, Limit):
             limits.append(found)
@@ -86,15 +91,15 @@ class _Walk:
     def __init__(self, integral: Integral, summit: Summit, limits: list[Limit]) -> None:
         self.integral, self.summit, self.limits = integral, summit, limits
         self.structure, self.theta = integral.structure, summit.theta
-        self.unit = np.eye(len(self.theta))
+        self.unit, self.strained = np.eye(len(self.theta)), integral.strained
         self.held = [row for limit in limits for row in limit.held]
         self.sd = np.sqrt(summit.covariance().diagonal())
 
     def fall(self, theta: np.ndarray) -> float:
         return self.summit.value - self.integral.values(theta[None]).sum()
 
-    def profile(self, j: int, value: float) -> Summit:
-        theta = self.theta.copy()
+    def profile(self, j: int, value: float, stretch: np.ndarray | float = 1.0) -> Summit:
+        theta = self.theta * stretch
         theta[j] = value
         directions = free_directions(len(theta), [*self.held, self.unit[j]])
         return search(self.integral, theta, directions, 1e-6)
@@ -111,8 +116,9 @@ class _Walk:
             return Limit("separated", run, loose)
         return None
 
-    def runaway(self) -> Limit | None:
-        if self.summit.converged or not self.integral.strained:
+    def runaway(self) -> Limit | np.ndarray | None:
+        """Where the rules are at their limit, the curvature says nothing: go by the profile."""
+        if not self.strained:
             return None
         travel = np.where(self.structure.plain, 0, self.theta - self.structure.start)
         travel[np.diag(self.summit.directions @ self.summit.directions.T) < 0.5] = 0
@@ -121,11 +127,25 @@ class _Walk:
             now, then = self.structure.spread(self.theta + np.outer([0, sign], self.unit[j]))
             if not (then > 1.2 * now).any():  # an sd on its way to zero is an edge
                 continue
-            far, *inner = (self.profile(j, self.theta[j] - back * sign) for back in _RETREATS)
-            if far.value > max(inner[0].value + _LEVEL, inner[-1].value + _RIDGE):
-                along = (far.theta - inner[0].theta)[None]
+            here, *inner = (self._scaled_profile(j, -sign * back) for back in _RETREATS)
+            best = max([here, *inner], key=lambda point: point.value)
+            if here.value < best.value - _RIDGE:
+                return best.theta
+            if (
+                self.summit.converged
+                and self._scaled_profile(j, sign / 2).value < best.value - _RIDGE
+            ):
+                return None
+            if self.profile(j, self.structure.start[j]).value < best.value - _RIDGE:
+                along = (here.theta - inner[0].theta)[None]
                 return Limit("runaway", sign * self.unit[j], along, self._supremum(inner))
         return None
+
+    def _scaled_profile(self, j: int, step: float) -> Summit:
+        """From a start whose coefficients have grown with the effects, as a runaway's do."""
+        moved = self.theta + step * self.unit[j]
+        before, after = self.structure.spread(np.array([self.theta, moved])).max(axis=1)
+        return self.profile(j, moved[j], np.where(self.structure.plain, after / before, 1))
 
     def _supremum(self, profile: list[Summit]) -> tuple[float, float]:
         """Extrapolate a profile in one over the effects' spread, to zero."""
@@ -197,13 +217,32 @@ class _Walk:
                 return Limit("ridge", self.unit[j], (reached.theta - self.theta)[None])
         return None
 
-    def mirrored(self) -> np.ndarray | None:
-        """A new start, if an sd of zero has left a correlation idle, with either sign."""
+    def rival(self) -> np.ndarray | None:
+        """A higher maximum elsewhere, as a small data set can have."""
+        aliased = [limit.direction for limit in self.limits if limit.kind == "aliased"]
+        span = free_directions(len(self.theta), aliased)
+        for start in self._starts():
+            other = search(copy(self.integral), start, span, 1e-4)
+            if other.value > self.summit.value + _RIDGE / 4:
+                return other.theta
+        return None
+
+    def _starts(self) -> Iterator[np.ndarray]:
+        structure, kinds = self.structure, {limit.kind for limit in self.limits}
+        if kinds - {"aliased", "edge", "idle"}:
+            return
         edges = [limit.coordinate for limit in self.limits if limit.kind == "edge"]
-        if not edges or self.structure.clusters.dimension == 1:
-            return None
-        theta = self.theta.copy()
-        theta[edges] = self.structure.start[edges]
-        for j in (limit.coordinate for limit in self.limits if limit.kind == "idle"):
-            theta[j] = -np.sign(theta[j])
-        return theta
+        if edges and (structure.clusters.dimension > 1 or structure.clusters.count < _FEW):
+            # An sd of zero may have left a correlation idle, with either sign.
+            theta = self.theta.copy()
+            theta[edges] = structure.start[edges] + 0.5
+            for j in (limit.coordinate for limit in self.limits if limit.kind == "idle"):
+                theta[j] = -np.sign(theta[j])
+            yield theta
+        # Two vague spreads can trade against each other, with a maximum at each end of the trade.
+        vague = np.flatnonzero(~structure.plain & (self.sd > _WIDE))
+        covariance = self.summit.covariance()
+        for j, sign in product(vague if len(vague) > 1 else (), (-1, 1)):
+            theta = self.theta + sign * covariance[j] / self.sd[j] ** 2 * min(2 * self.sd[j], 2)
+            if self.sd[j] > 1 or self.fall(theta) < 1.5:
+                yield theta
