@@ -205,7 +205,9 @@ class Kernel:
         options: dict[str, Any],
     ) -> dict[str, np.ndarray]:
         code, size, packs = program(stage, self.form), inputs.shape[1], len(self._work) - 1
-        arrays = {name: x for name, x in options.items() if np.ndim(x) == 4} | {"inputs": inputs}
+        arrays = {name: x for name, x in options.items() if getattr(x, "ndim", 0) == 4} | {
+            "inputs": inputs
+        }
         arrays = {name: np.ascontiguousarray(x, float) for name, x in arrays.items()}
         batch = max(map(len, arrays.values()))
         found = {name: np.zeros((batch, packs, n, LANES)) for name, n in outputs.items()}
@@ -218,8 +220,9 @@ class Kernel:
         halves = np.zeros(
             (len(jobs), size, size) if "half hessian" in code.slots else (len(jobs), 0)
         )
+        table = code.table(arguments | {"half hessian": halves})
         tables = [
-            code.table(arguments | job | {"half hessian": half})
+            code.changed(table, job | {"half hessian": half})
             for job, half in zip(jobs, halves, strict=True)
         ]
         run_all(code, tables)

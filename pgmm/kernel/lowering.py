@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from pgmm.algebra.expression import Expr, node
+from pgmm.algebra.expression import Expr, add, node, summands
 from pgmm.algebra.functions import ROOT2, absolute, less, maximum, switch
 from pgmm.kernel import simd
 
@@ -64,6 +64,16 @@ def _erfcx(x: Expr) -> Expr:
 
 def _log1mexp(x: Expr) -> Expr:
     return _raw("log", -_raw("expm1", x))
+
+
+def as_product(x: Expr) -> tuple[Expr, list[Expr]]:
+    """``x`` as ``rest - log(product of parts)``, each part between 1 and 2.
+
+    A sum of logs is the log of a product, so a cluster's rows can share one ``log``.
+    """
+    logs = [term for term, weight in summands(x) if term.op == "softplus" and weight == -1]
+    rest = x + add(*(term - maximum(term.args[0], 0) for term in logs))
+    return rest, [1 + _decay(term.args[0]) for term in logs]
 
 
 LOWERED: dict[str, Callable[..., Expr]] = {

@@ -14,6 +14,7 @@ import numpy as np
 from pgmm.algebra.calculus import derivative, gradient
 from pgmm.algebra.expression import ZERO, Expr
 from pgmm.algebra.functions import exp, less, log, maximum, sqrt, switch
+from pgmm.kernel.lowering import as_product
 from pgmm.kernel.matrices import (
     cholesky,
     held,
@@ -58,6 +59,7 @@ class _Integrand:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, self.d = sweep, sweep.form.dimension
         self.points = sweep.writer.scratch(BLOCK * self.d)
+        self.products = sweep.writer.scratch(BLOCK)
 
     def blocks(
         self, rule: Rule, centre: np.ndarray, scale: np.ndarray
@@ -80,10 +82,30 @@ class _Integrand:
 
     def evaluate(self, count: Int, into: Array) -> None:
         """The part of the log density that varies with the effects. An overflow counts as zero."""
+        w, products = self.sweep.writer, self.products
         into.fill(count)
+        products.fill(count, 1)
+        factors, is_used = Cell(w), False
+
+        def take_logs() -> None:
+            for k in w.range(count):
+                into[k] -= log(products[k])
+                products[k] = 1
+            factors.set(0)
+
         for row in self.sweep.rows():
+            rest, parts = as_product(row.varying)
             for k in self.each(count) if row.varying is not ZERO else ():
-                into[k] += row.masked(row.varying)
+                into[k] += row.masked(rest)
+                for part in parts:
+                    products[k] *= switch(row.present, part, 1)
+            if parts:
+                is_used = True
+                factors.add(len(parts))
+                with w.when(less(900, factors.get())):  # each is at most 2, so none has overflowed
+                    take_logs()
+        if is_used:
+            take_logs()
         self.sweep.gather(into, count)
         for k in self.sweep.writer.range(count):
             value = into[k]

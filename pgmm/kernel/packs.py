@@ -1,6 +1,6 @@
 """Lay the rows out for the sweep.
 
-Clusters of like size go into packs of eight, one to a lane, and a pack's rows are stored step by
+Clusters of like size and shape go into packs of eight, one to a lane, and a pack's rows are stored step by
 step: the first row of each cluster, then the second, and so on. So the same instruction serves
 eight clusters, in the rows' densities and in each cluster's own algebra alike. A large cluster
 has a pack to itself, with its rows dealt to all lanes.
@@ -118,7 +118,10 @@ class Packs:
             self.constants += (
                 np.bincount(owner, term.constant, self.count) if varies else term.constant * rows
             )
-        self._assign_lanes(np.sum(counts, axis=0))
+        # The sum of a cluster's responses tells much of its shape, and so of the rule it needs.
+        term, owner, _ = max(parts, key=lambda part: part[0].size * bool(part[0].columns))
+        totals = np.bincount(owner, term.columns[0], self.count) if term.columns else self.constants
+        self._assign_lanes(np.sum(counts, axis=0), totals)
         self.arguments: dict[str, Any] = {"shared": self._shared.astype(np.int64), "steps": 1}
         self.work = np.zeros(len(self.cluster))  # steps in each pack
         forms: list[TermForm] = []
@@ -131,10 +134,11 @@ class Packs:
                 self.constants += density.value * rows
         self.form = Form(dimension, given, scalars, tuple(forms))
 
-    def _assign_lanes(self, sizes: np.ndarray) -> None:
+    def _assign_lanes(self, sizes: np.ndarray, totals: np.ndarray) -> None:
         large = sizes >= (LARGE if self.count >= LANES else 2 * LANES)
         small = np.flatnonzero(~large)
-        small = small[np.argsort(-sizes[small].astype(np.int16), kind="stable")]
+        for key in (np.nan_to_num(totals).clip(-3e4, 3e4), -sizes):  # short integers sort fastest
+            small = small[np.argsort(key[small].astype(np.int16), kind="stable")]
         spare = -len(small) % LANES
         lanes = [np.repeat(np.flatnonzero(large), LANES), small, np.repeat(small[-1:], spare)]
         self.cluster = np.concatenate(lanes).reshape(-1, LANES)

@@ -50,6 +50,14 @@ class Program:
         values = (self.functions.get(name) or arguments[name] for name in self.slots)
         return np.array([address(x) if isinstance(x, np.ndarray) else x for x in values], np.int64)
 
+    def changed(self, table: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
+        """A copy of a table with those of these arguments that the program reads."""
+        table = table.copy()
+        for name, x in arguments.items():
+            if name in self.slots:
+                table[self.slots.index(name)] = address(x) if isinstance(x, np.ndarray) else x
+        return table
+
     def __call__(self, table: np.ndarray) -> None:
         if _SIGNATURE(self.address)(address(table)):  # ctypes releases the interpreter's lock
             raise MemoryError("There is not enough memory for the kernel's work space.")

@@ -16,7 +16,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs, toposort
 
 _KEPT = 64
-_LARGEST_CONSTANT = 256  # elements; more is data, which no cache should hold
+_LARGEST_CONSTANT = 20_000  # elements; constants are compared by value, and so are held here
 
 type Template = tuple[list[Variable], list[Variable]]
 _templates: OrderedDict[Hashable, dict[Hashable, Template]] = OrderedDict()
