@@ -317,3 +317,20 @@ def test_a_file_of_the_first_format_is_still_read(reference):
     np.testing.assert_allclose(loaded.summary()["log_marginal"], expected, atol=1e-3)
     assert "Laplace()" in str(loaded)
     assert len(loaded.effects()) == 2 * 15
+
+
+@pytest.mark.parametrize("declare", [declarations.zero_sum, declarations.mean_subtracted])
+def test_samplers_are_compared_where_no_clusters_can_be_read(declare, tmp_path):
+    model = declare()
+    result = pgmm.compare(model, [Laplace(), ADVI()], draws=200, **QUIET)
+    summary = result.summary()
+    assert list(result.trees) == ["NUTS()", "ADVI()"]
+    assert summary.at["Laplace()", "status"] == "not applicable"
+    assert "'u'" in summary.at["Laplace()", "verdict"]
+    ours, theirs = (tree["posterior"]["u"] for tree in result.trees.values())
+    lead = ("chain", "draw")
+    shifts = (theirs.mean(lead) - ours.mean(lead)) / ours.std(lead)
+    assert result.effects().loc["ADVI()", "shift"].to_numpy() == pytest.approx(shifts.values)
+    result.report(tmp_path / "report.html")
+    with pytest.raises(pgmm.StructureError, match="NUTS"):
+        pgmm.compare(model, level="fit")

@@ -13,6 +13,7 @@ import xarray as xr
 
 from pgmm.comparison import tables
 from pgmm.comparison.anatomy import View, has_shapes, node_errors, shapes
+from pgmm.comparison.joint import JointTask, at_joint
 from pgmm.comparison.moments import STATISTICS
 from pgmm.comparison.result import Comparison
 from pgmm.comparison.runs import Run, Task, at_conditional, at_fit, at_posterior
@@ -31,6 +32,7 @@ from pgmm.kernel.kernel import Kernel
 from pgmm.results.progress import track
 from pgmm.results.storage import from_frame
 from pgmm.structure.checks import explain_infinite
+from pgmm.structure.errors import StructureError
 from pgmm.structure.point import encode
 from pgmm.structure.reading import read
 from pgmm.structure.roles import quote
@@ -40,6 +42,7 @@ type Level = Literal["conditional", "fit", "posterior"]
 
 # Each level is also the name of the verb that a method must answer.
 LEVELS = {"conditional": at_conditional, "fit": at_fit, "posterior": at_posterior}
+_USUAL = (AGHQ(), Laplace(), GVA(), ADVI())
 KEPT = 2000  # effects up to which their draws are kept by default: 64 MB for a variable and method
 
 
@@ -97,19 +100,28 @@ def compare(
     check_count("draws", draws)
     if draws < MIN_BRIDGE_DRAWS:
         raise ValueError(f"draws must be at least {MIN_BRIDGE_DRAWS}, not {draws}.")
-    structure = read(model, effects)
-    chosen = _choose(structure, level, methods, reference)
     notes = list(getattr(getattr(model, "formula", None), "notes", ()))
-    theta = _parameters(structure, at, notes) if level == "conditional" else None
+    structure: Structure | None = None
+    task: Task | JointTask
+    try:
+        structure = read(model, effects)
+    except StructureError as refusal:
+        if level != "posterior" or not isinstance(reference or NUTS(), Sampler):
+            raise
+        task = JointTask(model, effects, str(refusal), draws, chains, progressbar)
+    chosen = _choose(structure, level, methods, reference)
+    if structure is not None:
+        theta = _parameters(structure, at, notes) if level == "conditional" else None
+        task = Task(structure, theta, draws, chains, progressbar)
+        if has_shapes(structure):
+            Kernel.of(structure)  # All methods share the packed rows, so none is timed for them.
     if keep_effects is None:
-        keep_effects = structure.effects.size <= KEPT
+        keep_effects = sum(x.size for x in task.effects(is_drawn=True).values()) <= KEPT
         if not keep_effects and level != "fit":
             notes.append("There are too many effects to keep their draws. See keep_effects.")
-    if level == "posterior" and (loose := improper(model, list(structure.effects.shapes))):
+    task.keep_effects = keep_effects
+    if level == "posterior" and (loose := improper(model, effects)):
         notes.append(f"There is no log_evidence, as the prior of {quote(loose)} is not proper.")
-    task = Task(structure, theta, draws, chains, keep_effects, progressbar)
-    if has_shapes(structure):
-        Kernel.of(structure)  # All methods share the packed rows, so none is timed for them.
     streams = dict(zip(chosen, np.random.default_rng(random_seed).spawn(len(chosen)), strict=True))
     runs = {
         name: _attempt(level, task, chosen[name], streams[name])
@@ -121,7 +133,7 @@ def compare(
     parameters, found = _elements(level, task, runs)
     extras = {}
     try:
-        extras = _anatomy(structure, chosen, runs, progressbar) if anatomy else {}
+        extras = _anatomy(structure, chosen, runs, progressbar) if anatomy and structure else {}
     except (ValueError, MemoryError) as error:  # Two figures are not worth the methods' results.
         notes.append(f"There are no figures of clusters and nodes: {error}")
     return Comparison(
@@ -138,16 +150,22 @@ def compare(
 
 
 def _choose(
-    structure: Structure, level: str, methods: Sequence[Method] | None, reference: Method | None
+    structure: Structure | None,
+    level: str,
+    methods: Sequence[Method] | None,
+    reference: Method | None,
 ) -> dict[str, Method]:
     """The methods by name, the reference first and none twice."""
-    if reference is None and level != "fit":
-        is_exact = level == "conditional" and applies(AGHQ(), structure)
-        reference = AGHQ() if is_exact else NUTS()
-    reference = resolve(reference, structure, level)
-    if methods is None:
-        usual = (AGHQ(), Laplace(), GVA(), ADVI())
-        methods = [m for m in usual if level not in m.refuses and applies(m, structure)]
+    usual: list[Method]
+    if structure is None:
+        reference, usual = reference or NUTS(), [ADVI()]
+    else:
+        if reference is None and level != "fit":
+            is_exact = level == "conditional" and applies(AGHQ(), structure)
+            reference = AGHQ() if is_exact else NUTS()
+        reference = resolve(reference, structure, level)
+        usual = [m for m in _USUAL if level not in m.refuses and applies(m, structure)]
+    methods = usual if methods is None else methods
     given: list[Any] = [methods] if isinstance(methods, Method | str | type) else list(methods)
     if not given:
         raise ValueError("methods is empty. List some, such as [pgmm.Laplace()], or leave it out.")
@@ -180,14 +198,17 @@ def _parameters(structure: Structure, at: Mapping[str, Any] | None, notes: list[
     return theta
 
 
-def _attempt(level: str, task: Task, method: Method, rng: np.random.Generator) -> Run:
+def _attempt(level: str, task: Task | JointTask, method: Method, rng: np.random.Generator) -> Run:
     try:
-        resolve(method, task.structure, level)
+        task.check(method, level)
     except ValueError as refusal:
         return Run("not applicable", (str(refusal),))
     try:
         with warnings.catch_warnings(record=True) as caught:
-            run = LEVELS[level](task, method, rng)
+            if isinstance(task, JointTask):
+                run = at_joint(task, method, rng)
+            else:
+                run = LEVELS[level](task, method, rng)
     except Exception as error:  # Whatever stops one method must not cost the others' results.
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         return Run("failed", (kind + " ".join(str(error).split()),))
@@ -195,9 +216,9 @@ def _attempt(level: str, task: Task, method: Method, rng: np.random.Generator) -
     return replace(run, messages=tuple(dict.fromkeys([*run.messages, *filter(None, warned)])))
 
 
-def _elements(level: str, task: Task, runs: Mapping[str, Run]) -> list[xr.Dataset]:
+def _elements(level: str, task: Task | JointTask, runs: Mapping[str, Run]) -> list[xr.Dataset]:
     """The tables of parameters and of effects. A reference that failed leaves a row of NaN."""
-    structure, first = task.structure, next(iter(runs))
+    first = next(iter(runs))
     variables = {
         "parameters": (task.parameters, task.listed),
         "effects": (task.effects(is_drawn=level != "fit"), None),
@@ -210,7 +231,7 @@ def _elements(level: str, task: Task, runs: Mapping[str, Run]) -> list[xr.Datase
             for name, run in runs.items()
             if run.tree is not None or name == first
         }
-        found.append(tables.elements(rows, named, structure.labels, only))
+        found.append(tables.elements(rows, named, task.labels, only))
     return found
 
 

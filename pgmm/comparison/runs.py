@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from time import perf_counter
 
@@ -17,7 +17,7 @@ from pgmm.inference import sampled
 from pgmm.inference.facts import elements
 from pgmm.inference.fit import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
-from pgmm.inference.methods import applies
+from pgmm.inference.methods import applies, resolve
 from pgmm.inference.posterior import posterior
 from pgmm.inference.solution import against_exact, solve
 from pgmm.inference.verdict import Natural
@@ -31,13 +31,14 @@ from pgmm.results.estimate import Estimate
 from pgmm.structure.arrays import Traced
 from pgmm.structure.point import encode
 from pgmm.structure.structure import Structure
+from pgmm.structure.variables import Labels
 
 NO_LIKELIHOOD = Estimate(np.nan, np.nan, np.nan)
 _TOKEN = 10  # draws a chain that stand in a conditional tree when the effects are not kept
 _NO_SPREAD = 1e-30  # an effect's sd that stands for a variance of zero
 
 
-@dataclass(frozen=True)
+@dataclass
 class Task:
     """What all methods are given. ``theta`` is for the conditional level alone."""
 
@@ -45,8 +46,8 @@ class Task:
     theta: np.ndarray | None
     draws: int
     chains: int
-    keep_effects: bool
     progressbar: bool
+    keep_effects: bool = True
 
     @cached_property
     def listed(self) -> dict[str, list[int]]:
@@ -61,6 +62,13 @@ class Task:
     @property
     def parameters(self) -> dict[str, Traced]:
         return {name: self.structure.estimands[name] for name in self.listed}
+
+    @property
+    def labels(self) -> Labels:
+        return self.structure.labels
+
+    def check(self, method: Method, level: str) -> None:
+        resolve(method, self.structure, level)
 
     def effects(self, is_drawn: bool) -> dict[str, Traced]:
         """The effects on the user's scale. Draws exist only of the model's own variables."""
@@ -251,25 +259,32 @@ def at_posterior(task: Task, method: Method, rng: np.random.Generator) -> Run:
         random_seed=rng,
         progressbar=task.progressbar,
     )
+    names = [*structure.parameters.shapes, *task.listed]
+    run = of_posterior(tree, task.listed, task.effects(True), None if task.keep_effects else names)
+    draws = {name: np.asarray(tree["posterior"][name]) for name in names}
+    return replace(run, theta=encode(structure, _central(draws, structure)))
+
+
+def of_posterior(
+    tree: xr.DataTree, parameters: Iterable[str], effects: Iterable[str], kept: list[str] | None
+) -> Run:
+    """The run that a posterior tree tells of. Given ``kept``, the tree loses all other draws."""
     group = tree["posterior"].to_dataset()
     attrs, worth = group.attrs, group.attrs.get("effective_draws", np.inf)
-    parameters = {name: group[name].values for name in (*structure.parameters.shapes, *task.listed)}
-    effects = moments.drawn({name: group[name].values for name in task.effects(True)}, worth)
     value = NO_LIKELIHOOD
     if "log_evidence" in attrs:
         parts = (attrs[f"log_evidence{part}"] for part in ("", "_error", "_mcse", "_kind"))
         value = Estimate(*parts)
-    if not task.keep_effects:
-        tree["posterior"] = group[list(parameters)]
+    if kept is not None:
+        tree["posterior"] = group[list(dict.fromkeys(kept))]
     return Run(
         status="ok" if attrs.get("sound", 1) else "unsound",
         messages=tuple(attrs["messages"].splitlines()),
         likelihood=value,
-        parameters=moments.drawn({name: parameters[name] for name in task.listed}, worth),
-        effects=effects,
+        parameters=moments.drawn({name: group[name].values for name in parameters}, worth),
+        effects=moments.drawn({name: group[name].values for name in effects}, worth),
         tree=tree,
         clock=Clock(attrs["compile_seconds"], attrs["run_seconds"]),
-        theta=encode(structure, _central(parameters, structure)),
     )
 
 
