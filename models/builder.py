@@ -127,7 +127,7 @@ def glmm(
         text=formula,
         family=family,
         link=link,
-        notes=tuple(note for note in (dropped, design.response.note) if note),
+        notes=tuple(filter(None, (dropped, design.response.note, *encoder.doubts()))),
         index=index,
         predictor=eta,
         mean=mean,

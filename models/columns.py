@@ -180,6 +180,22 @@ def stray_cell(values: pd.Categorical) -> int | None:
     return int(np.isin(values.codes, np.flatnonzero(stray)).argmax()) if stray.any() else None
 
 
+def lookalikes(label: str, levels: pd.Index) -> str | None:
+    """A note on levels that differ only in letter case or surrounding blanks."""
+    if levels.inferred_type != "string":
+        return None
+    keys = levels.str.strip().str.lower()
+    if keys.is_unique:
+        return None
+    repeated = keys[keys.duplicated()].unique()
+    alike = " and ".join(map(repr, levels[keys == repeated[0]]))
+    more = f" It has {len(repeated)} such sets." * (len(repeated) > 1)
+    return (
+        f"In {label!r}, {alike} differ only in case or blanks, and count as different levels."
+        f"{more} If they are the same, spell them alike."
+    )
+
+
 def check(valid: np.ndarray, values: Any, index: pd.Index, rule: str) -> None:
     """Raise, naming the first row that breaks the rule."""
     if not valid.all():

@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .columns import Values, check, convert, drop_unused, evaluate, factor, plain_columns, require
+from .columns import (
+    Values,
+    check,
+    convert,
+    drop_unused,
+    evaluate,
+    factor,
+    lookalikes,
+    plain_columns,
+    require,
+)
 from .families import Response, read_response
 from .matrix import Column, fill, layout
 from .syntax import Syntax
@@ -76,6 +86,14 @@ class Encoder:
         response = self._response(columns, index)
         self.response_levels = response.levels
         return self._design(columns, index, response, weights), index, note
+
+    def doubts(self) -> list[str]:
+        """Notes on the levels and the clusters that may be misspelt."""
+        found = (
+            lookalikes(self.syntax.variables[key].label, levels)
+            for key, levels in (self.levels | self.labels).items()
+        )
+        return list(filter(None, found))
 
     def apply(self, data: pd.DataFrame) -> Design:
         """The design of new rows, which need no response, weights or clusters."""

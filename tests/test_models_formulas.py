@@ -212,3 +212,12 @@ def test_bad_option(options, message):
 def test_one_text_cell_among_a_few_numbers_is_refused():
     with pytest.raises(ValueError, match="row 11 has the text '2'"):
         build(x=pd.Series([*DATA.k[:11], "2"]))
+
+
+def test_levels_that_differ_in_case_or_blanks_get_a_note():
+    data = pd.DataFrame({"y": range(6), "arm": ["drug", "none"] * 3, "g": list("aabbcc")})
+    assert glmm("y ~ arm + (1 | g)", data, "poisson").formula.notes == ()
+    data.loc[0, ["arm", "g"]] = "Drug", "a "
+    arm, g = glmm("y ~ arm + (1 | g)", data, "poisson").formula.notes
+    assert "'arm', 'Drug' and 'drug'" in arm
+    assert "'g', 'a' and 'a '" in g
