@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from pgmm.comparison import Comparison
 
 
-def load(path: PathLike, model: pm.Model | None = None) -> Fit | Comparison:
+def load(
+    path: PathLike, model: pm.Model | None = None, *, progressbar: bool = True
+) -> Fit | Comparison:
     """Read what ``save`` wrote.
 
     Parameters
@@ -27,7 +29,7 @@ def load(path: PathLike, model: pm.Model | None = None) -> Fit | Comparison:
     kind, groups = read_groups(path)
     try:
         if kind == "fit":
-            return restore(groups, model)
+            return restore(groups, model, progressbar)
         from pgmm import comparison
 
         return comparison.restore(xr.DataTree.from_dict(groups))

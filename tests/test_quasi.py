@@ -207,3 +207,13 @@ def test_verbs_that_need_a_likelihood_are_refused(method, verb):
     options = {"at": declarations.REFERENCE_POINT} if verb == "log_marginal" else {}
     with pytest.raises(ValueError, match="AGHQ"):
         getattr(pgmm, verb)(declarations.centred(), method, **options)
+
+
+def test_a_crossed_fit_does_not_call_its_likelihood_exact():
+    rng = np.random.default_rng(0)
+    a, b = np.divmod(np.arange(120), 10)
+    y = rng.poisson(np.exp(1 + rng.normal(size=12)[a] / 2 + rng.normal(size=10)[b] / 2))
+    model = pgmm.models.glmm("y ~ (1 | a) + (1 | b)", {"y": y, "a": a, "b": b}, "poisson")
+    text = repr(pgmm.fit(model, pgmm.PQL()))
+    assert "Laplace's approximation" in text
+    assert "exact value" not in text

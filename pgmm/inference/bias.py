@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from pgmm.inference.parameters import MAX_PROPOSED, Draws
 from pgmm.inference.solution import MATTERS
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method, Truth
+from pgmm.results.progress import track
 
 _TYPICAL = 32  # draws at which an approximate method is checked
 _FEW = 4  # and one that controls its error, or whose truth needs sampling
@@ -26,6 +28,33 @@ class Bias:
     messages: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Gaps:
+    """The exact log likelihood less the method's at some draws, and the doubt in the former."""
+
+    values: np.ndarray
+    doubts: np.ndarray
+    messages: tuple[str, ...]
+
+    @classmethod
+    def at(cls, target: Target, points: np.ndarray, truth: Callable[[np.ndarray], Truth]) -> Gaps:
+        own = target.integral.values(points).sum(axis=1)
+        truths = [truth(theta) for theta in track(list(points), "Checking", target.progressbar)]
+        doubts = np.array([found.doubt for found in truths])
+        exact = np.array([found.values.sum() for found in truths])
+        return cls(exact - own, doubts, truths[doubts.argmax()].messages)
+
+    def spread(self, count: int | None = None) -> float:
+        """The sd of the first ``count`` gaps, without what the truth's own doubt explains."""
+        variance = self.values[:count].var(ddof=1) - (self.doubts[:count] ** 2).mean()
+        return float(np.sqrt(np.maximum(variance, 0)))
+
+
+def typical(thetas: np.ndarray, is_many: bool) -> np.ndarray:
+    """Evenly spaced draws at which to check an integral."""
+    return thetas[np.linspace(0, len(thetas) - 1, _TYPICAL if is_many else _FEW).astype(int)]
+
+
 def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generator) -> Bias:
     """Compare with the exact integral at some of the draws.
 
@@ -36,24 +65,15 @@ def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generat
     integral, structure = target.integral, target.integral.structure
     has_exact = applies(AGHQ(), structure)
     is_exact = isinstance(method, AGHQ) and method.nodes is None
-    count = _TYPICAL if has_exact and not is_exact else _FEW
-    points = draws.thetas[np.linspace(0, len(draws.thetas) - 1, count).astype(int)]
-    values = integral.values(points).sum(axis=1)
     exact = integral if is_exact or not has_exact else exact_integral(integral)
-    truths = [
-        exact.truth(theta) or Truth(np.array([np.nan]))
-        for theta in target.progress.track(points, description="Checking")
-    ]
-    gaps = np.array([truth.values.sum() for truth in truths]) - values
-    doubts = np.array([truth.doubt for truth in truths])
-    # What the truth's own doubt explains is no evidence of a gap that varies.
-    spread = np.sqrt(np.maximum(gaps.var(ddof=1) - (doubts**2).mean(), 0))
-    error = float(abs(gaps.mean() + spread**2 / 2) + doubts.mean())
-    messages = truths[doubts.argmax()].messages
+    points = typical(draws.thetas, has_exact and not is_exact)
+    gaps = Gaps.at(target, points, lambda theta: exact.truth(theta) or Truth(np.array([np.nan])))
+    spread, messages = gaps.spread(), gaps.messages
+    error = float(abs(gaps.values.mean() + spread**2 / 2) + gaps.doubts.mean())
     if not spread > MATTERS:
         return Bias(error, messages)
     if has_exact and not is_exact and structure.parameters.size <= MAX_PROPOSED:
-        rough = Target(AGHQ(tol=1e-2).bind(structure), target.progress)
+        rough = Target(AGHQ(tol=1e-2).bind(structure), target.progressbar)
         if found := _against_exact(rough, draws, rng):
             return Bias(found.error, messages + found.messages)
     text = (

@@ -12,8 +12,10 @@ from scipy.special import expit, ndtr
 
 from pgmm.inference.intervals import anywhere
 from pgmm.inference.link import find_link
+from pgmm.inference.methods import applies
 from pgmm.inference.solution import Solution
 from pgmm.inference.verdict import Natural
+from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.belief import Belief
 from pgmm.results.facts import Facts
 from pgmm.structure.arrays import evaluate
@@ -48,12 +50,15 @@ def gather(solution: Solution) -> Facts:
         heading = {"Likelihood": ", ".join(f"{x.name} ({family})" for x, family in pairs)}
     lost = sum(limit.kind in ("aliased", "ridge") for limit in solution.limits)
     width = max(len(term.effects) for term in structure.terms if term.role == "likelihood")
+    notes = formula.notes if formula else ()
+    if "log_marginal" in solution.method.refuses and not applies(AGHQ(), structure):
+        notes += ("No quadrature applies, so the log likelihood is Laplace's approximation.",)
     return Facts(
         table=table,
         covariance=jacobian @ solution.covariance @ jacobian.T,
         robust=None if robust is None else jacobian @ robust @ jacobian.T,
         heading=heading,
-        notes=formula.notes if formula else (),
+        notes=notes,
         rows=rows,
         parameters=structure.parameters.size - lost,
         groups=_group_sizes(structure),
@@ -61,7 +66,6 @@ def gather(solution: Solution) -> Facts:
         effects=tuple(structure.effects.shapes),
         response=response,
         extent={"effects": width, "bounded": int((~structure.plain & ~spread).sum())},
-        identity=identity(structure),
     )
 
 

@@ -246,7 +246,8 @@ class Fit:
             "/se": self.se,
             "/effects": storage.from_frame(self.effects()),
         }
-        storage.write(groups | self.facts.to_groups(), path, "fit")
+        known = self.facts.identity or identity(self.solution.structure)
+        storage.write(groups | replace(self.facts, identity=known).to_groups(), path, "fit")
 
     def _usable(self, subject: str) -> Solution:
         if not is_usable(self.solution):
@@ -267,7 +268,7 @@ class Fit:
         error = "not measured" if np.isnan(value.error) else f"{value.error:.2g}"
         remark = f"integration error {error}"
         if "log_marginal" in self.method.refuses:
-            remark = "the exact value at these estimates, not a maximum"
+            remark = f"at these estimates, not a maximum; {remark}"
         elif value.kind == "lower_bound":
             remark = f"a lower bound, {remark}"
         lines = facts.heading | {"Method": repr(self.method), "Status": self.status}
@@ -328,7 +329,7 @@ def labelled(solution: Solution, exact: Integral) -> Fit:
     return Fit(value, estimates, se, solution.method, status, messages, solution)
 
 
-def restore(groups: Mapping[str, xr.Dataset], model: pm.Model | None) -> Fit:
+def restore(groups: Mapping[str, xr.Dataset], model: pm.Model | None, progressbar: bool) -> Fit:
     """A saved fit. With its model, the maximum is found again, which no file could hold."""
     about, value = groups["/"].attrs, saving.unpack_estimate(groups["/log_marginal"])
     method, estimates, se = (
@@ -352,6 +353,6 @@ def restore(groups: Mapping[str, xr.Dataset], model: pm.Model | None) -> Fit:
     is_close = np.isclose(ours["density"], theirs["density"], rtol=1e-11, atol=1e-7)
     if ours["digest"] != theirs["digest"] or not is_close:
         raise different
-    with progress("Restoring the fit"):
+    with progress("Restoring the fit", show=progressbar):
         again = labelled(*against_exact(solve(structure, resolve(method, structure, "fit"))))
     return replace(saved, _solution=again.solution)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
 from arviz_stats.base import array_stats
-from rich.progress import Progress
 from scipy.special import logsumexp, softmax
 
 from pgmm.inference.evidence import improper
 from pgmm.inference.mode import Approximation, approximate, reflections, require_decay
 from pgmm.inference.proposal import Mirrored, Proposal
 from pgmm.integrators.base import Integral
+from pgmm.results.progress import track
 
 __all__ = ["Approximation", "Importance", "Target", "Weighted", "approximate"]
 
@@ -37,18 +37,15 @@ class Target:
     """The parameters' unnormalised posterior, evaluated in chunks under a progress bar."""
 
     integral: Integral
-    progress: Progress = field(default_factory=lambda: Progress(disable=True))
+    progressbar: bool = False
 
     def chunks(self, size: int, label: str) -> Iterator[slice]:
         structure = self.integral.structure
         step = max(1, _CHUNK // structure.effects.size)
         if structure.clusters.dimension > max(len(term.effects) for term in structure.terms):
             step = min(step, 200)  # nested and crossed effects are slow, and the bar must move
-        task = self.progress.add_task(label, total=size)
-        for start in range(0, size, step):
+        for start in track(range(0, size, step), label, self.progressbar):
             yield slice(start, start + step)
-            self.progress.advance(task, step)
-        self.progress.remove_task(task)
 
     def prior(self, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log prior, and the rows where it leaves the likelihood anything to say."""

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pgmm.inference import sampled
 from pgmm.inference.methods import exact_integral, resolve
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method, Truth, check_count
 from pgmm.integrators.sampler import Sampler
 from pgmm.results.estimate import Estimate
+from pgmm.results.progress import progress
 from pgmm.structure.arrays import Traced
 from pgmm.structure.checks import explain_infinite
 from pgmm.structure.point import encode
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
+
+if TYPE_CHECKING:
+    from pgmm.inference.sampled import Run
 
 type Effects = str | Sequence[str] | None
 type Seed = int | np.random.Generator | None
@@ -54,12 +57,19 @@ def log_marginal(
     structure = read(model, effects)
     method, theta = resolve(method, structure, "log_marginal"), encode(structure, at)
     if isinstance(method, Sampler):
-        return sampled.at_parameters(structure, method, theta, random_seed, progressbar).estimate()
-    integral = method.bind(structure)
-    integral.refine(theta)
-    found = estimate(method, integral, theta)
+        return _sample(structure, method, theta, random_seed, progressbar).estimate()
+    with progress("Integrating", show=progressbar):
+        integral = method.bind(structure)
+        integral.refine(theta)
+        found = estimate(method, integral, theta)
     _warn(found.messages)
     return found
+
+
+def _sample(*arguments: Any) -> Run:
+    from pgmm.inference.sampled import at_parameters  # which loads nutpie and ArviZ
+
+    return at_parameters(*arguments)
 
 
 def _warn(messages: Sequence[str]) -> None:
@@ -122,21 +132,20 @@ def conditional(
     method, theta = resolve(method, structure, "conditional"), encode(structure, at)
     variables = effect_variables(structure)
     if isinstance(method, Sampler):
-        run = sampled.at_parameters(
-            structure, method, theta, random_seed, progressbar, draws, chains
-        )
+        run = _sample(structure, method, theta, random_seed, progressbar, draws, chains)
         tree = conditional_tree(structure, method, theta, run.moments(variables), run.effects)
         tree["sample_stats"] = run.tree["sample_stats"]
         tree["posterior"].attrs |= run.tree["posterior"].attrs
         return tree
-    integral = method.bind(structure)
-    integral.refine(theta)
-    if isinstance(method, AGHQ) and (truth := integral.truth(theta)):
-        _warn(truth.messages)
-    belief = integral.belief(theta)
-    moments = {name: belief.moments(structure, x, theta) for name, x in variables.items()}
-    thetas = np.broadcast_to(theta, (chains * draws, len(theta)))
-    _, drawn = integral.sample(thetas, np.random.default_rng(random_seed))
+    with progress("Drawing the effects", show=progressbar):
+        integral = method.bind(structure)
+        integral.refine(theta)
+        if isinstance(method, AGHQ) and (truth := integral.truth(theta)):
+            _warn(truth.messages)
+        belief = integral.belief(theta)
+        moments = {name: belief.moments(structure, x, theta) for name, x in variables.items()}
+        thetas = np.broadcast_to(theta, (chains * draws, len(theta)))
+        _, drawn = integral.sample(thetas, np.random.default_rng(random_seed))
     return conditional_tree(structure, method, theta, moments, drawn.reshape(chains, draws, -1))
 
 

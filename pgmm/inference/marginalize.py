@@ -19,6 +19,7 @@ from pgmm.inference.methods import resolve
 from pgmm.inference.mode import approximate
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.graph import log_marginal_graph
+from pgmm.results.progress import progress
 from pgmm.structure.copies import copy_into
 from pgmm.structure.reading import read
 from pgmm.structure.roles import find_roles, quote
@@ -90,7 +91,11 @@ class MarginalModel(pm.Model):
 
 
 def marginalize(
-    model: pm.Model, method: Method | None = None, *, effects: str | Sequence[str] | None = None
+    model: pm.Model,
+    method: Method | None = None,
+    *,
+    effects: str | Sequence[str] | None = None,
+    progressbar: bool = True,
 ) -> pm.Model:
     """The same model without its effects, for ``pm.sample``, nutpie and ``pm.find_MAP``.
 
@@ -119,8 +124,9 @@ def marginalize(
             f"With {quote(names)} integrated out, the model has no free variable left. "
             "Use log_marginal(model, at={})."
         )
-    integral = method.bind(structure)
-    approximate(integral)
+    with progress("Choosing the rules", show=progressbar):
+        integral = method.bind(structure)
+        approximate(integral)
     marginal = marginal_model(integral, method)
     marginal.sources = [(x, _digest(x)) for x in model.data_vars if isinstance(x, SharedVariable)]
     return marginal

@@ -101,14 +101,13 @@ def by_nuts(target: Target, shape: tuple[int, int], rng: np.random.Generator) ->
     from pgmm.integrators.joint import bridge, nuts
 
     structure, (chains, draws) = target.integral.structure, shape
-    target.progress.stop()  # nutpie shows a bar of its own
     for _ in range(2):
         sample = nuts.sample(
             marginal_model(target.integral),
             draws=max(draws, _BRIDGED),
             chains=chains,
             random_seed=rng,
-            progressbar=not target.progress.disable,
+            progressbar=target.progressbar,
         )
         thetas = encode_draws(structure, sample.tree["posterior"].to_dataset())
         if sample.messages or _rules_hold(target, thetas.reshape(-1, thetas.shape[-1])):

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from rich.progress import Progress
 
 from pgmm.inference import bias, trees
 from pgmm.inference.evidence import improper, require_proper
@@ -95,12 +94,11 @@ def posterior(
     structure = read(model, effects)
     method = resolve(method, structure, "posterior")
     keep.check(structure, max(chains * draws, FEWEST))
-    with Progress(disable=not progressbar, transient=True) as progress:
-        target = Target(_bind(method, structure), progress)
-        store = trees.Store(target, keep, rng)
-        found = draw_parameters(target, shape, rng, store)
-        tree, drawn = trees.build(store, found, shape), _clock()
-        error = bias.measure(method, target, found, rng)
+    target = Target(_bind(method, structure), progressbar)
+    store = trees.Store(target, keep, rng)
+    found = draw_parameters(target, shape, rng, store)
+    tree, drawn = trees.build(store, found, shape), _clock()
+    error = bias.measure(method, target, found, rng)
     messages, ended = found.messages + error.messages, _clock()
     compiling = found.attrs.get("compile_seconds", 0.0)
     attrs: dict[str, Any] = found.attrs | {
@@ -143,7 +141,7 @@ def _joint(
     rng: np.random.Generator,
     progressbar: bool,
 ) -> xr.DataTree:
-    from pgmm.inference import sampled
+    from pgmm.inference import sampled  # which loads nutpie and ArviZ
 
     try:
         structure = read(model, effects)
@@ -158,11 +156,11 @@ def _joint(
     drawn = tree["posterior"].to_dataset()
     if with_values and structure is not None:
         thetas = encode_draws(structure, drawn).reshape(size, -1)
-        with Progress(disable=not progressbar, transient=True) as progress:
-            store = trees.Store(Target(_bind(AGHQ(), structure), progress), trees.Keep(False), rng)
-            for theta in [*extremes(store.target.integral, thetas), np.median(thetas, axis=0)]:
-                store.target.integral.refine(theta)
-            store(thetas)
+        exact = _bind(AGHQ(), structure)
+        for theta in [*extremes(exact, thetas), np.median(thetas, axis=0)]:
+            exact.refine(theta)
+        store = trees.Store(Target(exact, progressbar), trees.Keep(False), rng)
+        store(thetas)
         tree["log_likelihood"] = trees.by_cluster(structure, store.values.reshape(*shape, -1))
     if not keep.effects:
         tree["posterior"] = drawn.drop_vars(trees.with_effects(model, effects), errors="ignore")

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy  # whose submodules load on first use
 
 from pgmm.inference.search import free_directions, search
 from pgmm.inference.solution import Solution
@@ -184,7 +184,7 @@ class Profiles:
                 inside -= scale
                 if inside < -_REACH * scale:
                     raise _Lost
-            distance = brentq(miss, inside, distance, xtol=1e-4 * scale)
+            distance = scipy.optimize.brentq(miss, inside, distance, xtol=1e-4 * scale)
         target = centre + side * distance
         h, reached = points[target]
         # The penalty's pull is the profile's slope there.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import warnings
 from copy import copy
+from functools import partial
 
 import numpy as np
 import pymc as pm
 import xarray as xr
-from rich.progress import Progress
 
-from pgmm.inference import trees
+from pgmm.inference import bias, trees
 from pgmm.inference.importance import Target, extremes
 from pgmm.inference.marginal import Seed, find_truth
 from pgmm.inference.marginalize import MarginalModel
@@ -23,8 +23,6 @@ from pgmm.integrators.control import allowance
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 
-_TYPICAL = 32  # draws at which the integral is checked, besides the extreme ones
-_FEW = 4  # where the truth needs sampling
 _HARMLESS = 0.02  # an error in log_marginal that changes the weight of a draw by 2%
 
 
@@ -63,13 +61,12 @@ def recover(
     thetas, keep = _thetas(integral.structure, tree), trees.Keep()
     given = tree["posterior"].to_dataset()
     keep.check(integral.structure, len(thetas), optional=False)
-    with Progress(disable=not progressbar, transient=True) as progress:
-        # Checking makes the rules finer, and the model's own must stay those that were sampled.
-        target = Target(copy(integral), progress)
-        error, messages = _check(method, target, thetas)
-        store = trees.Store(target, keep, np.random.default_rng(random_seed))
-        shape = given.sizes["chain"], given.sizes["draw"]
-        found = trees.build(store, Draws(thetas, np.nan, np.nan, {}), shape)
+    # Checking makes the rules finer, and the model's own must stay those that were sampled.
+    target = Target(copy(integral), progressbar)
+    error, messages = _check(method, target, thetas)
+    store = trees.Store(target, keep, np.random.default_rng(random_seed))
+    shape = given.sizes["chain"], given.sizes["draw"]
+    found = trees.build(store, Draws(thetas, np.nan, np.nan, {}), shape)
 
     lead = {dim: given[dim] for dim in trees.LEAD}
     drawn = found["posterior"].to_dataset().assign_coords(lead)
@@ -93,34 +90,25 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
     order no mean is off by more posterior sds than the error's own sd.
     """
     integral = target.integral
-    count = _TYPICAL if applies(AGHQ(), integral.structure) else _FEW
-    typical = thetas[np.linspace(0, len(thetas) - 1, count).astype(int)]
+    has_exact = applies(AGHQ(), integral.structure)
+    typical = bias.typical(thetas, has_exact)
     points = np.vstack([typical, extremes(integral, thetas)])
-    values = integral.values(points).sum(axis=1)
-    truths = [
-        find_truth(integral, theta)
-        for theta in target.progress.track(points, description="Checking")
-    ]
-    gaps = np.array([truth.values.sum() for truth in truths]) - values
-    doubts = np.array([truth.doubt for truth in truths])
-    error, messages = float((abs(gaps) + doubts).max()), [*truths[doubts.argmax()].messages]
-    spread = np.sqrt(np.maximum(gaps[:count].var() - (doubts[:count] ** 2).mean(), 0))
+    gaps = bias.Gaps.at(target, points, partial(find_truth, integral))
+    sizes, spread, messages = abs(gaps.values), gaps.spread(len(typical)), [*gaps.messages]
     if isinstance(method, AGHQ) and method.nodes is None:
-        if abs(gaps).max() > max(
-            _HARMLESS, allowance(method.tol, integral.structure.clusters.count)
-        ):
+        if sizes.max() > max(_HARMLESS, allowance(method.tol, integral.structure.clusters.count)):
             messages.append(
                 f"The marginal model's rules were not good enough: log_marginal was off by up to "
-                f"{abs(gaps).max():.2g} at the draws. Use pgmm.posterior, which refines them as it "
+                f"{sizes.max():.2g} at the draws. Use pgmm.posterior, which refines them as it "
                 "goes, or marginalize with a smaller tol."
             )
     elif spread > MATTERS:
-        instead = "AGHQ()" if applies(AGHQ(), integral.structure) else "NUTS()"
+        instead = "AGHQ()" if has_exact else "NUTS()"
         messages.append(
             f"The error of {method!r} varies by {spread:.2g} across the draws, so under the exact "
             f"likelihood a mean could move by about that many posterior sds. Use {instead}."
         )
-    return error, messages
+    return float((sizes + gaps.doubts).max()), messages
 
 
 def _thetas(structure: Structure, tree: xr.DataTree) -> np.ndarray:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from scipy import differentiate, optimize, special, stats
+import scipy  # whose submodules load on first use
+from scipy import special
 
 from pgmm.quadrature.gauss import hermite
 from pgmm.quadrature.panels import newton_cotes
@@ -122,7 +123,7 @@ def adaptive_hermite(
     if np.isnan(heights).any():
         raise ValueError("log_f is NaN at a node. Return -inf where the function is zero.")
     # The rule's weights contain the N(0, 1) density, so it is divided out again.
-    terms = heights + rule.log_weights - stats.norm.logpdf(rule.points)
+    terms = heights + rule.log_weights - scipy.stats.norm.logpdf(rule.points)
     return HermiteIntegral(float(special.logsumexp(terms) + np.log(scale)), mode, scale)
 
 
@@ -134,7 +135,7 @@ def _peak(log_f: Function, start: float) -> tuple[float, float]:
 
     if not np.isfinite(height(np.array(start))):
         raise ValueError(f"log_f is not finite at {start}. Pass a start where it is.")
-    found = optimize.minimize_scalar(
+    found = scipy.optimize.minimize_scalar(
         lambda x: -height(x), bracket=(start, start + 1), options={"xtol": 1e-14}
     )
     # Differences need steps on the function's own scale, whatever its units.
@@ -143,11 +144,11 @@ def _peak(log_f: Function, start: float) -> tuple[float, float]:
     width = widths[np.argmax(~(fall < 0.1))]
 
     def slope(t: np.ndarray) -> np.ndarray:
-        return differentiate.derivative(
+        return scipy.differentiate.derivative(
             lambda s: height(found.x + width * s), t, initial_step=0.25, maxiter=2
         ).df
 
-    curvature = -differentiate.derivative(slope, 0.0, initial_step=0.25, maxiter=2).df
+    curvature = -scipy.differentiate.derivative(slope, 0.0, initial_step=0.25, maxiter=2).df
     if not (found.success and 1e-6 < curvature < 10):
         raise ValueError(
             "log_f has no smooth, curved maximum that can be found from "

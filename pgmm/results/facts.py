@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,8 @@ class Facts:
     extent
         The ``effects`` in a row, and the ``bounded`` parameters that are not of their spread.
     identity
-        A ``digest`` of names and labels, and the joint log ``density`` at a fixed point.
+        A ``digest`` of names and labels, and the joint log ``density`` at a fixed point. It
+        takes a pass over the rows, so only a saved fit has it.
     """
 
     table: pd.DataFrame
@@ -91,7 +92,7 @@ class Facts:
     effects: tuple[str, ...]
     response: dict[str, Any]
     extent: dict[str, int]
-    identity: dict[str, Any]
+    identity: dict[str, Any] = field(default_factory=dict)
 
     def cov(self, robust: bool) -> np.ndarray:
         if not robust:

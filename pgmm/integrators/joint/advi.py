@@ -10,12 +10,12 @@ import pymc as pm
 import xarray as xr
 from arviz_stats.base import array_stats
 from numpy.typing import ArrayLike
-from rich.progress import Progress
 from scipy import special, stats
 
 from pgmm.integrators.joint.density import Density, joint_density
 from pgmm.integrators.joint.meanfield import Frame, draw_noise, first_frame, maximise
 from pgmm.integrators.joint.tree import build_tree, check_counts
+from pgmm.results.progress import progress
 
 SAMPLE_SIZES = (64, 256, 1024, 4096, 16384)
 # Each sample is four times the last, so the error left is a third to a half of the last move.
@@ -76,9 +76,8 @@ def sample(
     density = joint_density(model, fixed)
     compiled = perf_counter()
     mean, sd = _starting_values(density, *(start or ({}, {})))
-    with Progress(disable=not progressbar, transient=True) as progress:
-        task = progress.add_task("ADVI", total=None)
-        frame, messages = _converge(density, mean, sd, rng, lambda: progress.advance(task))
+    with progress("ADVI", show=progressbar) as advance:
+        frame, messages = _converge(density, mean, sd, rng, advance)
         log_ratios = np.array([_log_ratios(density, frame, rng) for _ in range(REPLICATES)])
     if not np.isfinite(log_ratios).all():
         raise ValueError(

@@ -18,6 +18,7 @@ from pgmm.integrators.joint.density import Density, joint_density
 from pgmm.integrators.joint.diagnostics import ESS_PER_CHAIN, mixing
 from pgmm.integrators.joint.meanfield import Frame, first_frame
 from pgmm.integrators.joint.tree import build_tree, check_counts
+from pgmm.results.progress import progress
 
 MAX_THIN = 8
 LONG_TRAJECTORY = 200  # steps; beyond it the geometry is at fault, and a repeat only wastes time
@@ -134,6 +135,7 @@ def _run(
         numbers = count(1 - tune)
 
         def keep(z: np.ndarray) -> dict[str, np.ndarray]:
+            advance()
             number, row = next(numbers), -1
             if number > 0 and number % thin == 0:
                 row = next(next_row)
@@ -149,17 +151,18 @@ def _run(
         size, lambda: logp, keeper, [np.dtype(float)], [()], ["row"], make_initial_point_fn=start
     )
     is_slow = min(repeat(lambda: density(frame.mean), number=1, repeat=5)) > WORTH_THREADS
-    trace = nutpie.sample(
-        target,
-        draws=draws * thin,
-        tune=tune,
-        chains=chains,
-        cores=None if is_slow else 1,
-        seed=int(rng.integers(2**32)),
-        target_accept=target_accept,
-        save_warmup=False,
-        progress_bar=progressbar,
-    )
+    with progress("NUTS", chains * (tune + draws * thin), progressbar) as advance:
+        trace = nutpie.sample(
+            target,
+            draws=draws * thin,
+            tune=tune,
+            chains=chains,
+            cores=None if is_slow else 1,
+            seed=int(rng.integers(2**32)),
+            target_accept=target_accept,
+            save_warmup=False,
+            progress_bar=False,
+        )
     if next(next_row) < len(pool):
         raise KeyboardInterrupt  # which nutpie swallows, returning what it has
     rows = trace["posterior"]["row"].values[:, thin - 1 :: thin].astype(int)
