@@ -1,0 +1,75 @@
+"""What is installed, and what a first fit loads."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+
+import pgmm
+
+ROOT = Path(__file__).parent.parent
+FOLDERS = {"pgmm": "pgmm", "models": "pgmm/models"}
+
+
+def run(code, folder):
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_wheel_holds_every_module_and_data_file(tmp_path):
+    expected = set()
+    for folder, place in FOLDERS.items():
+        copy = tmp_path / folder
+        shutil.copytree(ROOT / folder, copy, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        files = (path for path in copy.rglob("*") if path.is_file())
+        expected |= {f"{place}/{path.relative_to(copy).as_posix()}" for path in files}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    run("from setuptools import build_meta; build_meta.build_wheel('dist')", tmp_path)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
+    assert {"pgmm/py.typed", "pgmm/__init__.pyi", "pgmm/models/data/epil.csv"} <= expected
+
+
+def test_every_imported_package_is_a_dependency():
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = {re.match(r"[\w-]+", line)[0] for line in required}
+    imported = set()
+    for path in (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.split(".")[0])
+    owners = packages_distributions()
+    foreign = imported - sys.stdlib_module_names - {"pgmm"}
+    assert {owners[name][0].lower().replace("_", "-") for name in foreign} <= declared
+
+
+def test_a_fit_loads_no_sampler_and_no_plotting(tmp_path):
+    code = """
+import sys
+import pgmm
+data = pgmm.models.load("epil")
+repr(pgmm.fit(pgmm.models.glmm("seizures ~ lbase + (1 | subject)", data, "poisson")))
+print(*sys.modules)
+"""
+    loaded = set(run(code, tmp_path).split())
+    assert "pgmm.inference.fit" in loaded
+    slow = {"arviz", "arviz_stats", "arviz_plots", "nutpie", "matplotlib", "joblib", "h5netcdf"}
+    assert not loaded & {*slow, "scipy.stats", "scipy.optimize"}
+
+
+@pytest.mark.parametrize("module", ["", "plots.", "study.", "models."])
+def test_the_manual_lists_every_public_name(module):
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    names = (getattr(pgmm, module[:-1]) if module else pgmm).__all__
+    assert [name for name in names if not re.search(rf"`(pgmm\.)?{module}{name}\b", page)] == []
