@@ -3,11 +3,12 @@
 import numpy as np
 import oracle
 import pandas as pd
+import pymc as pm
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pgmm.models import glmm
-from scipy import stats
+from scipy import special, stats
 
 import pgmm
 from pgmm.quadrature import legendre, simpson
@@ -84,6 +85,31 @@ def test_a_random_slope_does_not_mind_its_origin(shift, unit):
     for table in ("estimates", "se"):
         ours, theirs = (float(getattr(f, table)["sd_subject"][1]) for f in (second, first))
         assert ours * unit == pytest.approx(theirs, rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("response", "density"),
+    [
+        (
+            lambda u: pm.Binomial("y", 8, logit_p=10 * u, observed=[0] * 8),
+            lambda u: 8 * special.log_expit(-10 * u),
+        ),
+        (
+            lambda u: pm.Normal("y", u**2, 0.3, observed=[4.0] * 8),
+            lambda u: stats.norm.logpdf(4, u**2, 0.3),
+        ),
+    ],
+    ids=["half a Gaussian", "two modes"],
+)
+def test_draws_have_the_exact_shape(response, density):
+    with pm.Model() as model:
+        response(pm.Normal("u", 0.2, pm.HalfNormal("sd"), shape=8))
+    draws = pgmm.conditional(model, at={"sd": 1.5}, random_seed=1)["posterior"]["u"].values
+    grid = np.linspace(-15, 15, 300_001)
+    cumulative = np.cumsum(np.exp(density(grid)) * stats.norm.pdf(grid, 0.2, 1.5))
+    chances = np.interp(draws, grid, cumulative / cumulative[-1])
+    assert stats.kstest(chances.ravel(), "uniform").statistic < 0.012
+    assert abs(np.corrcoef(chances[..., 0].ravel(), chances[..., 1].ravel())[0, 1]) < 0.06
 
 
 def test_labels_that_read_as_one_number_are_apart():

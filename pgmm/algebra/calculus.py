@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -72,7 +71,6 @@ def gradient(x: Expr, wrt: Iterable[Expr]) -> list[Expr]:
     return [derivative(x, w) for w in wrt]
 
 
-@lru_cache(maxsize=200_000)
 def tangent(x: Expr, seeds: tuple[tuple[Expr, Expr], ...]) -> Expr:
     """The derivative of ``x`` when each symbol moves at the rate paired with it.
 
@@ -80,6 +78,12 @@ def tangent(x: Expr, seeds: tuple[tuple[Expr, Expr], ...]) -> Expr:
     """
     if x.op in ("lt", "le", "eq", "and", "or") or all(s.value not in x.symbols for s, _ in seeds):
         return ZERO
+    if seeds not in x.rates:
+        x.rates[seeds] = _tangent(x, seeds)
+    return x.rates[seeds]
+
+
+def _tangent(x: Expr, seeds: tuple[tuple[Expr, Expr], ...]) -> Expr:
     if x.op == "symbol":
         return dict(seeds)[x]
     if x.op == "sum":

@@ -38,7 +38,7 @@ class Expr:
     of a sum, the integer powers of a product, or the PyTensor op of a foreign function.
     """
 
-    __slots__ = ("__weakref__", "args", "high", "low", "op", "rank", "symbols", "value")
+    __slots__ = ("__weakref__", "args", "high", "low", "op", "rank", "rates", "symbols", "value")
     op: str
     args: tuple[Expr, ...]
     value: Any
@@ -46,6 +46,7 @@ class Expr:
     high: float
     rank: int  # orders arguments, the same way in every process
     symbols: frozenset[Symbol]
+    rates: dict[Any, Expr]  # derivatives found so far, which go when the node does
 
     def __add__(self, other: Operand) -> Expr:
         return add(self, other) if _is_scalar(other) else NotImplemented
@@ -114,7 +115,7 @@ def node(op: str, args: tuple[Expr, ...], value: Any, bounds: Bounds) -> Expr:
     if found is None:
         found = _NODES[key] = Expr()
         found.op, found.args, found.value = op, args, value
-        found.low, found.high = bounds
+        (found.low, found.high), found.rates = bounds, {}
         if op == "symbol":
             found.symbols = frozenset([value])
             text = f"{value.kind}{value.index}"

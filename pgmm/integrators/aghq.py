@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgmm.integrators.base import Integral, Method, Truth, check_count, check_independent
-from pgmm.integrators.control import MAX_NODES, Climb, allowance, climb, ladder
+from pgmm.integrators.control import MAX_NODES, Climb, allowance, climb, jittered, ladder
 from pgmm.integrators.framed import RuleIntegral
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.modes import survey
@@ -103,6 +103,16 @@ class Controlled(RuleIntegral):
         self.budget = allowance(tol, structure.clusters.count)
         self.plan = Plan(ladder(self.kernel.form.dimension), np.zeros(len(self.packs.cluster), int))
         self._checked: tuple[np.ndarray, Climb, np.ndarray] | None = None
+        self._is_multimodal = False
+
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        if not self._is_multimodal:
+            return super().draw(inputs, rng)
+        # A short Metropolis chain would miss narrow modes.
+        plans = (jittered(self.plan, self.kernel.form.dimension, rng) for _ in inputs)
+        pairs = [self.draw_nodes(x[None], plan, rng) for x, plan in zip(inputs, plans, strict=True)]
+        values, effects = map(np.concatenate, zip(*pairs, strict=True))
+        return values, effects
 
     def _is_checked(self, theta: np.ndarray) -> bool:
         """Whether every cluster's integrand is all but the one whose error was last measured."""
@@ -123,6 +133,7 @@ class Controlled(RuleIntegral):
             frames, needed, missed = survey(self.kernel, inputs, frames, rules)
             self.warm = np.where(np.isfinite(frames), frames, self.warm)
             lowest = np.maximum(before, needed)
+            self._is_multimodal |= bool(needed.any())
 
         def evaluate(plan: Plan) -> np.ndarray:
             return self.kernel.integrate(inputs, frames, plan)[0][0]

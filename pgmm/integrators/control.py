@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
 import numpy as np
 
-from pgmm.kernel.rules import Plan, hermite_rule, sinh_rule
+from pgmm.kernel.rules import Plan, hermite_rule, shifted_sinh_rule, sinh_rule
 
 MAX_NODES = 200_000  # for one cluster
 
@@ -35,19 +35,34 @@ class Ladder(Sequence[np.ndarray]):
         return self._makers[level]()
 
 
+def _rungs(dimension: int) -> tuple[list[int], list[tuple[float, float]]]:
+    """The Hermite rules and the sinh rules that are within the budget."""
+    counts = [k for k in _HERMITE.get(dimension, _MANY) if k**dimension <= 2 * MAX_NODES]
+    sizes = {(step, reach): 4 * np.arcsinh(reach / 2) / step for step, reach in _SINH}
+    return counts, [pair for pair, size in sizes.items() if size**dimension <= MAX_NODES]
+
+
 @cache
 def ladder(dimension: int) -> Ladder:
-    """Gauss-Hermite rules, then the sinh rules that are finer than those and within the budget."""
-    counts = [k for k in _HERMITE.get(dimension, _MANY) if k**dimension <= 2 * MAX_NODES]
-    steps = [
-        (step, reach)
-        for step, reach in _SINH
-        if (4 * np.arcsinh(reach / 2) / step) ** dimension <= MAX_NODES
-    ]
+    """Gauss-Hermite rules, then the finer sinh rules."""
+    counts, pairs = _rungs(dimension)
     return Ladder(
-        [lambda k=k: hermite_rule(k, dimension, prune=True) for k in counts]  # type: ignore[misc]
-        + [lambda pair=pair: sinh_rule(*pair, dimension) for pair in steps]  # type: ignore[misc]
+        [partial(hermite_rule, k, dimension, prune=True) for k in counts]
+        + [partial(sinh_rule, *pair, dimension) for pair in pairs]
     )
+
+
+def jittered(plan: Plan, dimension: int, rng: np.random.Generator) -> Plan:
+    """Sinh rules at least as fine as the plan's, on a grid that is shifted at random.
+
+    The integral does not depend on the shift, so a node that is picked by its share is a draw from
+    the integrand itself, whatever its shape. Without sinh rules, the plan stays as it is.
+    """
+    (counts, pairs), shift = _rungs(dimension), rng.random(dimension) - 0.5
+    if not pairs:
+        return plan
+    rules = Ladder([cache(partial(shifted_sinh_rule, *pair, shift)) for pair in pairs])
+    return Plan(rules, np.maximum(plan.levels - len(counts), min(1, len(pairs) - 1)))
 
 
 def allowance(tol: float, clusters: int) -> float:

@@ -155,20 +155,27 @@ class RuleIntegral(Framed):
         values, moments = self.kernel.integrate(inputs, self.frames(inputs), self.plan, "moments")
         return values, self.kernel.draw(inputs, moments, rng)
 
+    def draw_nodes(
+        self, inputs: np.ndarray, plan: Plan, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `draw`, by picking a node of each cluster's rule in proportion to its share."""
+        first = plan.arguments["spans"][self.packs.pack_of, 0]
+        values, effects = [], []
+        for part in np.array_split(inputs, min(len(inputs), 1 + plan.most // 4)):
+            frames = self.placed(self.frames(part))
+            value, shares = self.kernel.integrate(part, frames, plan, "shares")
+            cumulative = self.packs.collect(shares).clip(0).cumsum(axis=-1)
+            chances = rng.random(value.shape) * cumulative[..., -1]
+            centres, scales = self.kernel.unpack(frames)
+            picked = first + (cumulative < chances[..., None]).sum(axis=-1)
+            points = plan.arguments["rules"][picked, : centres.shape[-1]]
+            values.append(value)
+            effects.append(centres + np.einsum("bcij,bcj->bci", scales, points))
+        return np.concatenate(values), np.concatenate(effects)
+
 
 class OnNodes(RuleIntegral):
     """A rule whose effects take the values of its nodes, so that a poor rule shows in its draws."""
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        (rule,) = self.plan.rules
-        values, effects = [], []
-        for part in np.array_split(inputs, min(len(inputs), 1 + len(rule) // 4)):
-            frames = self.placed(self.frames(part))
-            value, shares = self.kernel.integrate(part, frames, self.plan, "shares")
-            cumulative = self.packs.collect(shares).clip(0).cumsum(axis=-1)
-            chances = rng.random(value.shape) * cumulative[..., -1]
-            centres, scales = self.kernel.unpack(frames)
-            points = rule[(cumulative < chances[..., None]).sum(axis=-1), : centres.shape[-1]]
-            values.append(value)
-            effects.append(centres + np.einsum("bcij,bcj->bci", scales, points))
-        return np.concatenate(values), np.concatenate(effects)
+        return self.draw_nodes(inputs, self.plan, rng)

@@ -41,10 +41,16 @@ def sinh_rule(step: float, reach: float, dimension: int) -> np.ndarray:
     It converges geometrically for any smooth integrand, however skewed or heavy-tailed, and more
     nodes refine its centre, where Hermite's would mostly go to the tails.
     """
-    half = int(np.ceil(2 * np.arcsinh(reach / 2) / step))
-    t = step * np.arange(-half, half + 1)
-    table = tensor_rule(2 * np.sinh(t / 2), np.log(step * np.cosh(t / 2)), 1, dimension)
-    return table[(table[:, :dimension] ** 2).sum(axis=1) <= 1.001 * table[-1, 0] ** 2]
+    return shifted_sinh_rule(step, reach, np.zeros(dimension))
+
+
+def shifted_sinh_rule(step: float, reach: float, shift: np.ndarray) -> np.ndarray:
+    """`sinh_rule` with each axis moved by a part of a step, which leaves it just as good."""
+    half, dimension = int(np.ceil(2 * np.arcsinh(reach / 2) / step)), len(shift)
+    t = step * (np.indices([2 * half + 1] * dimension).reshape(dimension, -1).T - half + shift)
+    points, log_weights = 2 * np.sinh(t / 2), np.log(step * np.cosh(t / 2)).sum(axis=1)
+    inside = np.linalg.norm(points, axis=1) <= 2.001 * np.sinh(step * half / 2)
+    return np.column_stack([points, log_weights, np.ones(len(t))])[inside]
 
 
 @cache
@@ -69,7 +75,11 @@ class Plan:
         table = np.ascontiguousarray(np.vstack([rules[level] for level in used]))
         self.counts = spans[levels, 1]
         self.most, self.mean = int(self.counts.max()), float(self.counts.mean())
-        self.arguments = {"rules": table, "spans": spans[levels], "most nodes": self.most}
+        self.arguments: dict[str, Any] = {
+            "rules": table,
+            "spans": spans[levels],
+            "most nodes": self.most,
+        }
 
     @classmethod
     def uniform(cls, rule: np.ndarray, packs: int) -> Plan:
