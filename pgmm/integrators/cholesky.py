@@ -7,6 +7,7 @@ two factors are crossed, eliminating the larger leaves a dense matrix, which goe
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from itertools import combinations
 from typing import Any, Protocol
@@ -159,7 +160,7 @@ class General:
         return _takahashi(lower.indptr, lower.indices, lower.data, self._pivots)[self._places]
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(nogil=True)
 def _takahashi(
     starts: np.ndarray, rows: np.ndarray, lower: np.ndarray, pivots: np.ndarray
 ) -> np.ndarray:
@@ -183,6 +184,10 @@ def _takahashi(
             inverse[stored + j] -= inverse[p] * lower[p]
             place[rows[p]] = 0
     return inverse
+
+
+with suppress(RuntimeError):  # With no folder to write to, each process compiles it again.
+    _takahashi.enable_caching()
 
 
 class Bordered:
