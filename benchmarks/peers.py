@@ -264,6 +264,7 @@ SECTIONS = {
     },
     "posterior": ["posterior.py"],
     "wide": ["wide.py"],
+    "sweep": ["sweep.py"],
 }
 warnings.simplefilter("ignore")
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from joblib import Parallel, delayed
+from rich.console import Console
 from rich.progress import track
 from scipy import optimize, special
 
@@ -98,7 +99,7 @@ if __name__ == "__main__":
     jobs = Parallel(n_jobs=-1, return_as="generator")(
         map(delayed(trial), range(first, first + count))
     )
-    results = list(track(jobs, "Fitting", count))
+    results = list(track(jobs, "Fitting", count, console=Console(stderr=True)))
     statuses, faults = Counter(r[1] for r in results), Counter(r[1] for r in results if r[2])
     print("| status | data sets | wrong |\n|---|---|---|")
     for status, number in statuses.most_common():

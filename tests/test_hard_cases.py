@@ -88,6 +88,29 @@ def test_a_level_of_zeros_diverges_and_leaves_the_rest(rng, family, link, level)
         assert float(ours["sd_g"]) == pytest.approx(float(theirs["sd_g"]), rel=1e-3)
 
 
+@pytest.mark.parametrize("rows", [1, 25])
+def test_a_rare_level_of_zeros_in_a_large_data_set(rng, rows):
+    frame, _ = oracle.simulate(rng, "bernoulli", "logit", [10] * 20000, [0.3, 0.5], 0.8)
+    frame["rare"] = frame.index.isin(frame.index[frame["y"] == 0][:rows]) * 1.0
+    fit = pgmm.fit(glmm("y ~ x + rare + (1 | g)", frame, "bernoulli"))
+    assert fit.status == "diverged"
+    assert np.isfinite(fit.estimates["beta"]).values.tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("log_mean", [10, 14, 18])
+def test_huge_counts_have_the_standard_errors_of_known_effects(rng, log_mean):
+    u = rng.normal(size=50)
+    frame = pd.DataFrame({"g": np.arange(2000) % 50})
+    frame["y"] = rng.poisson(np.exp(log_mean + u[frame["g"]]))
+    fit = pgmm.fit(glmm("y ~ 1 + (1 | g)", frame, "poisson"))
+    assert fit.status == "converged"
+    assert float(fit.estimates["sd_g"]) == pytest.approx(u.std(), rel=1e-3)
+    assert float(fit.se["beta"][0]) == pytest.approx(u.std() / np.sqrt(50), rel=2e-3)
+    assert float(fit.se["sd_g"]) == pytest.approx(u.std() / 10, rel=2e-3)
+    with pytest.raises(ValueError, match=r"'y' has counts up to.*32 bits"):
+        pgmm.fit(glmm("y ~ 1 + (1 | g)", frame.assign(y=frame["y"] + 2**32), "poisson"))
+
+
 def gaussian(rng, sizes, slope_sd=0.0):
     g = np.repeat(np.arange(len(sizes)), sizes)
     x = rng.normal(size=len(g))

@@ -108,12 +108,19 @@ class _Walk:
         span = free_directions(len(self.theta), [*self.held, *self.unit[~self.structure.plain]])
         inner = self.summit.directions.T @ span
         values, vectors = np.linalg.eigh(-inner.T @ self.summit.hessian @ inner)
-        loose = (span @ vectors[:, values < _FLAT]).T
-        run = loose.T @ loose @ (self.theta - self.structure.start)
-        if run.any() and self.fall(self.theta + run) < _LEVEL < _RIDGE < self.fall(
-            self.theta - run
-        ):
-            return Limit("separated", run, loose)
+        # A unit step moves the few rows of a rare level far, so its information is the larger.
+        flat = _FLAT * (1 + sum(term.size for term in self.structure.terms) / 10)
+        for count in range(np.count_nonzero(values < flat), 0, -1):
+            loose = (span @ vectors[:, :count]).T
+            run = loose.T @ loose @ (self.theta - self.structure.start)
+            if (
+                -_RIDGE
+                < self.fall(self.theta + run)
+                < _LEVEL
+                < _RIDGE
+                < self.fall(self.theta - run)
+            ):
+                return Limit("separated", run, loose)
         return None
 
     def runaway(self) -> Limit | np.ndarray | None:

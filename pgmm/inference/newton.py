@@ -48,6 +48,7 @@ def positive_inverse(matrix: np.ndarray) -> np.ndarray:
     return (vectors / np.maximum(np.abs(values), 1e-14)) @ vectors.T
 
 
+@np.errstate(over="ignore", invalid="ignore")  # a wild trial point is simply turned down
 def maximise(
     objective: Objective,
     start: np.ndarray,
@@ -141,7 +142,7 @@ def _line_search(
             continue
         rise = there.value - here.value
         # Where rounding hides the rise, a fall in the slope shows the progress.
-        hidden = gain < 1e-5 and rise > -1e-5 and abs(there.gradient @ step) < 0.9 * gain
+        hidden = gain < 1e-3 and rise > -1e-3 and abs(there.gradient @ step) < 0.9 * gain
         if rise >= 1e-4 * gain or hidden:
             return step, there
         if gain < 1e-12:

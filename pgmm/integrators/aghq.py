@@ -121,7 +121,7 @@ class Controlled(RuleIntegral):
         before, found, _ = self._checked
         if np.abs(theta - before).max(initial=0) > _SAME:
             return False
-        return bool(np.abs(self.values(theta[None]) - found.values).max() < _SAME)
+        return np.allclose(self.values(theta[None]), found.values, rtol=0, atol=_SAME)
 
     def refine(self, theta: np.ndarray) -> bool:
         if self._is_checked(theta):

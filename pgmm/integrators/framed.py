@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,18 @@ _BATCH = 1 << 20  # clusters times parameter values at once, which bounds the wo
 # Louis's Hessian is exact once moving the frames no longer moves the value. Up to this mean rate
 # for a cluster, it gives standard errors to about 0.1%.
 STILL = 3e-5
+_LOST = 0.3  # from this rate on, Laplace's Hessian is the better guide
 
 
 def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
-    """How fast the value moves with each number of a frame, in units of the frame's own scale."""
+    """How fast the value moves with each number of a frame, in units of the frame's own scale.
+
+    Louis's Hessian is a difference of two terms that grow as a frame narrows, so a narrow frame's
+    rates count for more.
+    """
     rows = np.concatenate([np.arange(d), np.tril_indices(d)[0]])
-    return np.abs(cotangents * frames[:, :, d + rows * (rows + 3) // 2])
+    scales = frames[:, :, d + rows * (rows + 3) // 2]
+    return np.abs(cotangents) * np.maximum(scales, 0.3 / scales)
 
 
 class Framed(Integral):
@@ -130,7 +137,9 @@ class RuleIntegral(Framed):
         with np.errstate(invalid="ignore", over="ignore"):
             found.scores[...] += self.kernel.pull_frames(inputs, frames, cotangents, **self.options)
             rates = frame_rates(self.kernel.form.dimension, frames, cotangents)
-            return found, bool(rates.mean() < STILL)
+        if hessian and rates.mean() > _LOST and not self.options:
+            found = replace(found, hessian=self.kernel.laplace(inputs, frames).hessian)
+        return found, bool(rates.mean() < STILL)
 
     def belief(self, theta: np.ndarray) -> Belief:
         inputs, clusters = self.structure.inputs(theta[None]), self.structure.clusters
