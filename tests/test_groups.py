@@ -366,6 +366,29 @@ def test_a_maximum_that_only_laplace_has_is_a_divergence():
     assert fit.estimates["sd_a"] == np.inf
 
 
+@pytest.mark.parametrize("level", ["a", "b"])
+def test_nested_responses_that_are_all_alike_are_a_divergence(level):
+    data = table(1, outer=16)
+    fit = pgmm.fit(pgmm.models.glmm(NESTED, data.assign(y=data[level] % 2), "bernoulli"))
+    assert fit.status == "diverged"
+    assert fit.estimates[f"sd_{level}"] == np.inf
+    assert f"'sd_{level}' diverges" in fit.messages[0]
+    if level == "a":  # in the limit, each outer group is one toss of a fair coin
+        assert fit.log_marginal.value == pytest.approx(-16 * np.log(2), abs=0.05)
+
+
+@pytest.mark.parametrize("method", [AGHQ(), Laplace()], ids=repr)
+@pytest.mark.parametrize("family", ["bernoulli", "gaussian"])
+@pytest.mark.parametrize("formula", [NESTED, "y ~ x + (1 | a/b)"])
+def test_two_names_for_one_factor_are_unidentified(formula, family, method):
+    data = table(2, outer=10, family=family, sds=(1.5, 0, 0)).assign(b=lambda rows: rows["a"])
+    fit = pgmm.fit(pgmm.models.glmm(formula, data, family), method)
+    simple = pgmm.fit(pgmm.models.glmm("y ~ x + (1 | a)", data, family), method)
+    assert fit.status == "unidentified"
+    assert np.isnan(fit.estimates["sd_a"])
+    np.testing.assert_allclose(fit.estimates["beta"], simple.estimates["beta"], atol=1e-3)
+
+
 def test_the_error_on_verbagg_agrees_with_plain_sums(rng):
     """The oracle draws the 24 items, and sums over a grid for each person."""
     data = pgmm.models.load("verbagg")

@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 
 from pgmm.inference.newton import Summit, spectrum
-from pgmm.inference.search import free_directions, search, with_hessian
+from pgmm.inference.search import free_directions, nested_runaway, search, with_hessian
 from pgmm.integrators.base import Integral
 
 _VAGUE = 8.0  # the standard error of a transformed coordinate, such as a log sd
@@ -33,7 +33,8 @@ class Limit:
 
     - ``aliased``: a column that is a combination of earlier ones;
     - ``separated``: coefficients that grow without end, within the subspace ``loose``;
-    - ``edge``: a transformed coordinate whose best value is at the end of its range;
+    - ``edge``: a transformed coordinate whose best value is at the end of its range, alone or
+      in a fixed ratio to others (``loose``), as in a row of a singular correlation factor;
     - ``runaway``: the same, with the coefficients in ``loose`` growing along with it;
     - ``ridge``: other parameters make up for this one, along ``loose``;
     - ``idle``: it has no influence where the others stand.
@@ -65,15 +66,26 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
 
     def climb(theta: np.ndarray, limits: list[Limit]) -> Summit:
         held = [row for limit in limits for row in limit.held]
-        return with_hessian(integral, search(integral, theta, free_directions(len(unit), held)))
+        summit = search(integral, theta, free_directions(len(unit), held))
+        is_lost = nested_runaway(integral, summit.theta) is not None
+        return summit if is_lost else with_hessian(integral, summit)
 
     summit = climb(theta, limits)
     while np.isfinite(summit.value):
         walk = _Walk(integral, summit, limits)
-        tests = (walk.separation, walk.runaway, walk.transformed, walk.singular, walk.rival)
+        tests = (
+            walk.separation,
+            walk.runaway,
+            walk.ray,
+            walk.transformed,
+            walk.singular,
+            walk.rival,
+        )
         found = next((result for test in tests if (result := test()) is not None), None)
         if isinstance(found, Limit):
             limits.append(found)
+            if found.supremum and structure.nesting:  # any further walk would take minutes
+                break
             summit = climb(summit.theta, limits)
             continue
         if found is None or not restarts:
@@ -127,6 +139,11 @@ class _Walk:
         """Where the rules are at their limit, the curvature says nothing: go by the profile."""
         if not self.strained:
             return None
+        if (way := nested_runaway(self.integral, self.theta)) is not None:
+            j = int(np.abs(way).argmax())
+            inner = [self._scaled_profile(j, -way[j] * (1 + back)) for back in _RETREATS[1:]]
+            # The search stopped early, so none of the other parameters has an estimate either.
+            return Limit("runaway", way, self.unit, self._supremum(inner))
         travel = np.where(self.structure.plain, 0, self.theta - self.structure.start)
         travel[np.diag(self.summit.directions @ self.summit.directions.T) < 0.5] = 0
         for j in np.argsort(-np.abs(travel))[: np.count_nonzero(np.abs(travel) > 1)]:
@@ -167,10 +184,34 @@ class _Walk:
         column = self.summit.covariance()[j]
         return column[None] / column[j]
 
+    def _suspects(self) -> np.ndarray:
+        """The vague transformed coordinates, from the furthest travelled."""
+        is_vague = ~self.structure.plain & (self.sd > _VAGUE)
+        for limit in (limit for limit in self.limits if limit.kind == "edge" and limit.loose.size):
+            is_vague &= limit.loose[0] == 0
+        suspects = np.flatnonzero(is_vague)
+        return suspects[np.argsort(-np.abs(self.theta - self.structure.start)[suspects])]
+
+    def ray(self) -> Limit | None:
+        """An edge that several coordinates reach only by growing together."""
+        for j in self._suspects():
+            together = self.structure.companions(j)
+            run = np.where(together, self.theta, 0)
+            if together.sum() < 2 or abs(run[j]) < max(np.abs(run).max(), _VAGUE):
+                continue
+            if abs(self.fall(self.theta + 1e3 * run)) < _RIDGE / 10 < self.fall(self.theta - run):
+                return Limit("edge", np.sign(run[j]) * self.unit[j], run[None] / abs(run[j]))
+        return None
+
+    def _is_trade(self, other: Summit) -> bool:
+        """Whether the way there only shifts variance among the effects, and adds none."""
+        here, there = self.structure.loadings(np.array([self.theta, other.theta]))
+        size, change = np.linalg.norm(here), np.linalg.norm(there - here)
+        return bool(np.linalg.norm(there) - size < change / 2 > 1e-3 * size)
+
     def transformed(self) -> Limit | np.ndarray | None:
-        suspects = np.flatnonzero(~self.structure.plain & (self.sd > _VAGUE))
         idle = None
-        for j in suspects[np.argsort(-np.abs(self.theta - self.structure.start)[suspects])]:
+        for j in self._suspects():
             sides = {sign: self._side(j, sign) for sign in (-1, 1)}
             for side in sides.values():
                 if isinstance(side, np.ndarray):
@@ -179,7 +220,7 @@ class _Walk:
             if higher := [s.theta for s in reached if s.value > self.summit.value + _RIDGE]:
                 return higher[0]
             open_ = [sign for sign, side in sides.items() if side is not False]
-            if len(open_) == 2 and reached:
+            if reached and (len(open_) == 2 or self._is_trade(reached[0])):
                 return Limit("ridge", self.unit[j], (reached[0].theta - self.theta)[None])
             if len(open_) == 2:
                 idle = idle or Limit("idle", self.unit[j])

@@ -21,7 +21,7 @@ from pgmm.inference.simulate import numbers
 from pgmm.structure.arrays import Traced, has_effects, is_data
 from pgmm.structure.checks import observed
 from pgmm.structure.errors import StructureError
-from pgmm.structure.roles import distribution, quote
+from pgmm.structure.roles import distribution, quote, untransposed
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
 
@@ -101,7 +101,8 @@ def _as_tensor(rv: Variable) -> Variable:
         x.expand_dims([dim for dim in dims if dim not in x.type.dims]).transpose(*dims, ...).values
         for x in arguments
     ]
-    return rv.owner.op.core_op.make_node(rv.owner.inputs[0], None, *aligned).outputs[-1]
+    node = untransposed(rv).owner
+    return node.op.core_op.make_node(node.inputs[0], None, *aligned).outputs[-1]
 
 
 def _mean(rv: Variable, name: str) -> Any:

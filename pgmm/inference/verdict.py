@@ -83,6 +83,7 @@ class _Case:
         near, far = natural(self.theta), natural(self._beyond(limits))
         self.values = np.where(np.isnan(far) | (np.abs(far) < 1 / _FAR) & (far != near), 0, far)
         self.jacobian, self.gone = natural.jacobian(self.theta), np.zeros(len(far), bool)
+        self.se = np.sqrt(((self.jacobian @ summit.covariance()) * self.jacobian).sum(axis=1))
         # Once every response is predicted for certain, nothing else has any influence.
         if "separated" in self.kinds and abs(summit.value) < 1e-4:
             self.limits = [limit for limit in limits if limit.kind in ("aliased", "separated")]
@@ -91,7 +92,8 @@ class _Case:
     def _beyond(self, limits: list[Limit]) -> np.ndarray:
         theta = self.theta.copy()
         for limit in (limit for limit in limits if limit.kind in ("edge", "runaway")):
-            theta[limit.coordinate] = _FAR * limit.direction[limit.coordinate]
+            way = limit.loose[0] if limit.kind == "edge" and limit.loose.size else limit.direction
+            theta = np.where(way == 0, theta, _FAR * way)
         return theta
 
     def _strike(self, which: np.ndarray) -> None:
@@ -144,11 +146,26 @@ class _Case:
             self._strike(own & ("separated" in self.kinds))
             return "boundary", f"At that limit, {name!r} has no influence on the likelihood."
         others = self._moved(limit.loose) & ~own if limit.kind == "ridge" else own & False
+        if limit.kind == "ridge" and self._is_rotation(limit):
+            before, after = self.natural(self.theta + np.vstack([0 * limit.loose, limit.loose]))
+            self.gone |= np.abs(after - before) > 0.05 * self.se
+            return "boundary", (
+                f"The effects' covariance is singular, so other values of {name!r} give the same."
+            )
         self._strike(own | others)
         rest = f", as {self._names(others)} can make up for it" if others.any() else ""
         return "unidentified", (
             f"{name!r} is not identified by these data: all its values fit equally well{rest}."
         )
+
+    def _is_rotation(self, ridge: Limit) -> bool:
+        """Whether the ridge only turns a factor of the covariance, as a singular one allows."""
+        theta = self._beyond([limit for limit in self.limits if limit.kind == "edge"])
+        roots = self.structure.loadings(theta + np.vstack([0 * ridge.loose, ridge.loose]))
+        sds = np.linalg.norm(roots, axis=2, keepdims=True).max(axis=0)
+        here, there = roots / np.maximum(sds, 1e-8 * sds.max(initial=0))
+        change, turn = (np.linalg.norm(x) for x in (here @ here.T - there @ there.T, here - there))
+        return bool(change < 0.1 * turn and not self.structure.plain[ridge.coordinate])
 
     def at_end(self, limit: Limit) -> Finding:
         structure, natural, j = self.structure, self.natural, limit.coordinate

@@ -22,6 +22,9 @@ ALWAYS_COMPARED = 20_000  # rows; a larger model is compared once for each struc
 _compared: set[Any] = set()
 
 
+_MOST_ROWS = 0.9
+
+
 def bad_index(
     graphs: Graphs, array: Variable, index: Variable, value: int, size: int
 ) -> ValueError:
@@ -72,6 +75,33 @@ def _not_a_number(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> ValueE
     return None
 
 
+def of_guess(structure: Structure) -> None:
+    """Refuse to take regression coefficients with a shrinkage prior for effects, unasked."""
+    guessed = structure.roles.effects
+    if slopes := [rv for rv in guessed if _is_coefficients(structure, rv)]:
+        rest = [rv.name for rv in guessed if rv not in slopes]
+        keep = f"effects={rest} to keep it as a parameter, or " * bool(rest)
+        raise StructureError(
+            f"It is not clear which of {quote(guessed)} are random effects: {quote(slopes)} acts "
+            f"on all rows alike, as regression coefficients do. Pass {keep}"
+            f"effects={[rv.name for rv in guessed]} to integrate it out."
+        )
+
+
+def _is_coefficients(structure: Structure, rv: Variable) -> bool:
+    """Whether rows see several elements of a vector, and nearly all see the same one."""
+    at = structure.effects.slices[rv.name]
+    if rv.ndim != 1 or structure.model.rvs_to_transforms[rv] is not None:
+        return False
+    rows, uses = 0, np.zeros(at.stop - at.start)
+    for term in (t for t in structure.terms if t.role == "likelihood" and len(t.effects) > 1):
+        own = [e for e in term.effects if at.start <= e[0] < at.stop]
+        rows += term.size * bool(own)
+        if len(own) > 1:
+            uses += np.bincount(np.concatenate(own), minlength=at.stop)[at]
+    return bool(uses.max(initial=0) > _MOST_ROWS * max(rows, 2 * len(uses)))
+
+
 def of_data(structure: Structure) -> None:
     """Refuse a response outside its support, and covariates that are not numbers."""
     graphs = structure.graphs
@@ -79,6 +109,12 @@ def of_data(structure: Structure) -> None:
         y = observed(structure, rv)
         if np.dtype(rv.dtype).kind in "iu" and y.dtype.kind == "f" and (y != np.round(y)).any():
             raise _outside(structure, rv.name, np.flatnonzero(y != np.round(y)))
+        value = structure.graphs.value(rv)
+        if value.owner and np.dtype(rv.dtype).kind in "iu" and np.max(y, initial=0) >= 2**31:
+            raise ValueError(
+                f"{rv.name!r} has counts up to {y.max():g}, and PyMC holds those of a pm.Data in "
+                "32 bits. Count in larger units, or use a continuous family such as the gamma."
+            )
     for term in structure.terms:
         slopes = {b for x in walk([term.density]) if x.op == "product" for b, _ in factors(x)}
         for j, column in enumerate(term.columns):

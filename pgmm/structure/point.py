@@ -16,32 +16,32 @@ from pgmm.structure.trace import Tracer
 # Unconstrained values that stand for the edge of a support, such as an sd of zero. The first suits
 # an exponential transform, and the second an algebraic one.
 _EDGES = (100.0, 1e12)
+_INSIDE = 1e-12  # the part of the way from an edge to the initial point
 
 
 def encode(structure: Structure, at: Mapping[str, Any]) -> np.ndarray:
     """``theta`` from values on the natural scale. Deterministics among them must agree."""
     given = _checked(structure, at)
-    known: dict[Any, Any] = dict(structure.data)
-    parts = []
-    for rv, (natural, graph) in structure.graphs.forward.items():
-        with np.errstate(all="ignore"):
-            parts.append(np.asarray(Tracer(known | {natural: given[rv.name]})(graph), float))
-        known[structure.graphs.value(rv)] = parts[-1]
-    raw = np.concatenate([np.zeros(0), *(part.ravel() for part in parts)])
-    aliased = list(structure.aliased)
-    raw[aliased] = np.nan_to_num(raw[aliased])  # a fit shows a dropped column as NaN
+    raw = _unconstrained(structure, given)
+    parameters, candidates = structure.parameters.shapes, []
+    if not np.isfinite(raw).all():
+        # A row of a singular Cholesky factor has several infinite coordinates, whose ratios count.
+        start = structure.values(structure.start)
+        near = {name: (1 - _INSIDE) * given[name] + _INSIDE * start[name] for name in parameters}
+        inside = _unconstrained(structure, near)
+        raw, candidates = np.where(np.isnan(raw), inside, raw), [inside]
 
     def misfit(theta: np.ndarray) -> list[str]:
         found = structure.values(theta)
         return [name for name in given if not _agrees(given[name], found[name])]
 
-    parameters = structure.parameters.shapes
     for name, values in structure.parameters.split(raw).items():
         plain = structure.plain[structure.parameters.slices[name]].all()
         if np.isnan(values).any() or (plain and np.isinf(values).any()):
             raise _outside(name, given[name])
     thetas = [
-        np.linalg.solve(structure.inputs.basis, np.nan_to_num(raw, posinf=edge, neginf=-edge))
+        np.linalg.solve(structure.inputs.basis, np.nan_to_num(x, posinf=edge, neginf=-edge))
+        for x in [raw, *candidates]
         for edge in _EDGES[: 1 + np.isinf(raw).any()]
     ]
     theta, wrong = min(((theta, misfit(theta)) for theta in thetas), key=lambda pair: len(pair[1]))
@@ -53,6 +53,19 @@ def encode(structure: Structure, at: Mapping[str, Any]) -> np.ndarray:
             f"{structure.values(theta)[name]}. It is a Deterministic: leave it out."
         )
     return theta
+
+
+def _unconstrained(structure: Structure, given: Mapping[str, np.ndarray]) -> np.ndarray:
+    known: dict[Any, Any] = dict(structure.data)
+    parts = []
+    for rv, (natural, graph) in structure.graphs.forward.items():
+        with np.errstate(all="ignore"):
+            parts.append(np.asarray(Tracer(known | {natural: given[rv.name]})(graph), float))
+        known[structure.graphs.value(rv)] = parts[-1]
+    raw = np.concatenate([np.zeros(0), *(part.ravel() for part in parts)])
+    aliased = list(structure.aliased)
+    raw[aliased] = np.nan_to_num(raw[aliased])  # a fit shows a dropped column as NaN
+    return raw
 
 
 def _agrees(given: np.ndarray, found: np.ndarray) -> bool:

@@ -35,6 +35,8 @@ MAX_FORMS = 200  # different expressions among the rows, each of which is compil
 def read(model: pm.Model, effects: str | Sequence[str] | None = None) -> Structure:
     """Find the effects, the parameters and each row's log density, with the present data."""
     structure = bind(Graphs(model, find_roles(model, effects)))
+    if effects is None:
+        checks.of_guess(structure)
     checks.against_pymc(structure)
     return structure
 

@@ -53,8 +53,14 @@ def quote(variables: Iterable[Variable | str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
+def untransposed(rv: Variable) -> Variable:
+    """The draw itself, which ``pymc.dims`` transposes into the order of ``dims``."""
+    return rv.owner.inputs[0] if type(rv.owner.op).__name__ == "Transpose" else rv
+
+
 def distribution(rv: Variable) -> tuple[str | None, list[Variable]]:
     """The name and the arguments of a random variable's distribution."""
+    rv = untransposed(rv)
     op = rv.owner.op
     if hasattr(op, "core_op") and hasattr(op, "extra_dims"):  # from pymc.dims
         return getattr(op.core_op, "name", None), rv.owner.inputs[1 + len(op.extra_dims) :]
@@ -139,10 +145,13 @@ class _Graph:
         return any(self.sources[x] for i, x in enumerate(arguments) if i != _LOCATION.get(name))  # type: ignore[arg-type]
 
     def scaling(self, rv: Variable) -> tuple[Variable, Variable] | None:
-        """The first product of ``rv``, or of elements of it, with another free variable."""
+        """The first product of ``rv``, or of elements of it, with another free variable.
+
+        One with something like an sd comes before any other, such as one with a correlation.
+        """
         if self.model.rvs_to_transforms[rv] is not None and "ZeroSum" not in str(rv.owner.op):
             return None
-        pending, seen = [rv], {rv}
+        pending, seen, products = [rv], {rv}, []
         for x in pending:
             for node in self.clients[x]:
                 op = getattr(node.op, "core_op", node.op)
@@ -157,13 +166,14 @@ class _Graph:
                         i for i in node.inputs if self.sources[i] and rv not in self.sources[i]
                     ]
                     if others:
-                        return output, others[0]
+                        products.append((output, others[0]))
+                        continue
                 elif scalar is not None and not isinstance(scalar, _LINEAR):
                     continue
                 if self.sources[output] == {rv} and output not in seen:
                     seen.add(output)
                     pending.append(output)
-        return None
+        return max(products, key=lambda product: self.is_positive(product[1]), default=None)
 
     def is_positive(self, x: Variable) -> bool:
         """Whether ``x`` looks like a standard deviation or a Cholesky factor."""

@@ -33,7 +33,10 @@ class Element:
             a if is_data(a) else np.fromiter(rest, float, a.size).reshape(a.shape)
             for a in self.args
         ]
-        return np.ravel(perform(self.node, args)[self.output])[self.element]
+        try:
+            return np.ravel(perform(self.node, args)[self.output])[self.element]
+        except np.linalg.LinAlgError:  # a singular matrix, at the edge of the parameters' range
+            return np.nan
 
 
 def perform(node: Apply, args: list[Any]) -> list[Any]:

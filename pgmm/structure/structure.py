@@ -228,6 +228,27 @@ class Structure:
             sizes.append(np.abs(change).reshape(*theta.shape[:-1], -1).max(axis=-1))
         return np.stack(sizes, axis=-1)
 
+    def loadings(self, thetas: np.ndarray) -> np.ndarray:
+        """Roots of the covariance of one row's `user_effects`: (point, element, effect)."""
+        widest = max(self.terms, key=lambda term: (term.role == "likelihood", len(term.effects)))
+        seen = [effect[0] for effect in widest.effects]
+        effects = np.tile(self.origin, (1 + len(seen), 1))
+        effects[1 + np.arange(len(seen)), seen] += 1
+        roots = []
+        for theta in thetas:
+            values = self.values(theta, effects, self.user_effects).values()
+            flat = np.hstack([x.reshape(len(effects), -1) for x in values])
+            roots.append((flat[1:] - flat[0]).T)
+        return np.array(roots)[:, np.any(roots, axis=(0, 2))]
+
+    def companions(self, index: int) -> np.ndarray:
+        """The coordinates that move the same elements of a parameter as this one does."""
+        name, _ = self.parameters.owner(index)
+        thetas = self.start + 0.3 + np.eye(1 + len(self.start), len(self.start), -1)
+        values = self.evaluate(self.named[name], thetas).reshape(len(thetas), -1)
+        moves = values[1:] != values[0]
+        return (moves == moves[index]).all(axis=1) & ~self.plain
+
     def _scaled(self, rv: Variable, z: Traced) -> tuple[str, Traced]:
         at = self.effects.slices[rv.name]
         for name, x in self.named.items():

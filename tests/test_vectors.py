@@ -1,0 +1,145 @@
+"""Several effects in a cluster: singular covariances, and the ways to write a covariance."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pymc.dims as pmd
+import pytensor.tensor as pt
+import pytest
+from scipy import optimize, stats
+
+import pgmm
+from pgmm.structure.point import encode
+from pgmm.structure.reading import read
+
+M, ROWS = 12, 8
+G = np.repeat(np.arange(M), ROWS)
+
+
+def gaussian(seed, root):
+    """A design with an intercept and slopes, and responses whose effects are ``root @ z``."""
+    rng = np.random.default_rng(seed)
+    design = np.c_[np.ones(len(G)), rng.normal(size=(len(G), len(root) - 1))]
+    u = rng.normal(size=(M, len(root))) @ np.transpose(root)
+    return design, 0.5 + (design * u[G]).sum(axis=1) + rng.normal(size=len(G))
+
+
+def closed_form(design, y, mean, sigma, covariance):
+    whole = design @ covariance @ design.T * (G[:, None] == G) + sigma**2 * np.eye(len(G))
+    factored = stats.Covariance.from_cholesky(np.linalg.cholesky(whole))
+    return stats.multivariate_normal.logpdf(y - mean, cov=factored)
+
+
+def best(design, y):
+    """The maximum and its covariance, over free roots, among which a singular one is interior."""
+    d = design.shape[1]
+
+    def covariance(x):
+        return x[2:].reshape(d, d) @ x[2:].reshape(d, d).T
+
+    found = optimize.minimize(
+        lambda x: -closed_form(design, y, x[0], np.exp(x[1]), covariance(x)),
+        np.r_[0, 0, np.eye(d).ravel() / 2],
+    )
+    return -found.fun, covariance(found.x)
+
+
+def by_hand(effects, design, y):
+    with pm.Model() as model:
+        mean = pm.Normal("mean") + (effects()[G] * design).sum(axis=1)
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=y)
+    return model
+
+
+def lkj():
+    root, *_ = pm.LKJCholeskyCov("root", n=3, eta=2, sd_dist=pm.Exponential.dist(1))
+    return (root @ pm.Normal("z", shape=(3, M))).T
+
+
+ROOTS = {
+    "rank two": [[1, 0, 0], [0, 0.8, 0], [0.5, 0.5, 0]],
+    "rank one": [[1, 0, 0], [0.6, 0, 0], [-0.5, 0, 0]],
+    "one slope": [[0, 0, 0], [0, 0, 0], [0, 0, 0.8]],
+}
+
+
+@pytest.mark.parametrize(("truth", "seed"), [(name, seed) for name in ROOTS for seed in (0, 1)])
+def test_a_singular_covariance_is_a_boundary_whose_estimates_can_be_used(truth, seed):
+    design, y = gaussian(seed, ROOTS[truth])
+    value, covariance = best(design, y)
+    assert np.linalg.eigvalsh(covariance)[0] < 1e-6
+    data = pd.DataFrame({"y": y, "x": design[:, 1], "w": design[:, 2], "g": G})
+    formula = pgmm.models.glmm("y ~ 1 + (1 + x + w | g)", data, "gaussian")
+    for model in (formula, by_hand(lkj, design, y)):
+        fit = pgmm.fit(model)
+        assert fit.status == "boundary"
+        assert fit.log_marginal.value == pytest.approx(value, abs=1e-4)
+        assert pgmm.log_marginal(model, at=fit.estimates).value == pytest.approx(value, abs=1e-4)
+
+
+def stacked(sd, rho):
+    return pt.stack([[sd[0] ** 2, rho * sd.prod()], [rho * sd.prod(), sd[1] ** 2]])
+
+
+def mixed(sd, rho):
+    a, b = pm.Normal("a", shape=M), pm.Normal("b", shape=M)
+    return pt.stack([sd[0] * a, sd[1] * (rho * a + pt.sqrt(1 - rho**2) * b)], axis=1)
+
+
+SPELLINGS = {
+    "cov": lambda *both: pm.MvNormal("u", np.zeros(2), cov=stacked(*both), shape=(M, 2)),
+    "tau": lambda *both: pm.MvNormal(
+        "u", np.zeros(2), tau=pt.linalg.inv(stacked(*both)), shape=(M, 2)
+    ),
+    "mixed": mixed,
+}
+AT = {"mean": 0.4, "sigma": 1.1, "sd": [0.9, 0.5], "angle": 0.3}
+
+
+def spelled(name, design, y):
+    def effects():
+        return SPELLINGS[name](pm.HalfNormal("sd", shape=2), pt.tanh(pm.Normal("angle")))
+
+    return by_hand(effects, design, y)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_covariance_by_hand_has_the_closed_form(name):
+    design, y = gaussian(0, np.eye(2))
+    between = 0.45 * np.tanh(0.3)
+    expected = closed_form(design, y, 0.4, 1.1, np.array([[0.81, between], [between, 0.25]]))
+    assert pgmm.log_marginal(spelled(name, design, y), at=AT).value == pytest.approx(expected)
+
+
+def test_a_matrix_without_an_inverse_has_no_density():
+    structure = read(spelled("tau", *gaussian(0, np.eye(2))))
+    thetas = np.array([encode(structure, AT | {"angle": angle}) for angle in (0.3, 50)])
+    with np.errstate(all="ignore"):
+        values = pgmm.Laplace().bind(structure).values(thetas).sum(axis=1)
+    assert np.isfinite(values).tolist() == [True, False]
+
+
+def test_a_transposed_response_of_pymc_dims_has_its_shrunken_effects(rng):
+    y = rng.normal(size=(M, 1, 2)) + rng.normal(size=(M, ROWS, 2))
+    with pm.Model(coords={"g": range(M), "row": range(ROWS), "k": range(2)}) as model:
+        u = pmd.Normal("u", 0, pmd.HalfNormal("sd", dims="k"), dims=("g", "k"))
+        dims = ("g", "row", "k")
+        pmd.Normal("y", u, 1, observed=pmd.as_xtensor(y, dims=dims), dims=dims)
+    means = y.mean(axis=1)
+    shrunk = means * (1 - 1 / ROWS / (means**2).mean(axis=0))
+    found = pgmm.fit(model).effects()["mean"]
+    np.testing.assert_allclose(found, shrunk.ravel(), atol=1e-4)
+
+
+@pytest.mark.parametrize("columns", [2, 6])
+@pytest.mark.parametrize("centred", [True, False])
+def test_shrunken_coefficients_are_not_guessed_to_be_effects(columns, centred):
+    design, y = gaussian(0, np.eye(columns))
+    with pm.Model() as model:
+        scale = pm.HalfNormal("scale")
+        beta = pm.Normal("beta", 0, scale if centred else 1, shape=columns)
+        u = pm.Normal("u", 0, pm.HalfNormal("sd"), shape=M)
+        pm.Normal("y", design @ (beta if centred else scale * beta) + u[G], 1, observed=y)
+    with pytest.raises(pgmm.StructureError, match=r"not clear.*'beta'.*effects=\['u'\]"):
+        pgmm.describe(model)
+    assert list(pgmm.describe(model, effects="u").effects) == ["u"]
