@@ -188,7 +188,7 @@ def _parameters(structure: Structure, at: Mapping[str, Any] | None, notes: list[
         theta, source = solution.theta, f"at the maximum of {solution.method!r}"
         notes += found.messages
     if not np.isfinite(structure.log_joint(theta, structure.origin)):
-        explain_infinite(structure, theta)
+        explain_infinite(structure)
     values = structure.values(theta)
     shown = (
         f"{name} = {np.array2string(values[name].squeeze(), 10**6, 4, threshold=12)}"

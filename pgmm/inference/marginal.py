@@ -84,7 +84,7 @@ def estimate(
     structure = integral.structure
     values = integral.values(theta[None])[0]
     if not np.isfinite(values).all():
-        explain_infinite(structure, theta)
+        explain_infinite(structure)
         dim, labels = structure.cluster_labels
         text = f"No finite mode was found for {dim} {labels[np.isfinite(values).argmin()]}."
         return Estimate(-np.inf, np.nan, kind=method.kind, method=repr(method), messages=(text,))

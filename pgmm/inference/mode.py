@@ -43,7 +43,7 @@ def approximate(integral: Integral) -> Approximation:
     for _ in range(_ROUNDS):
         summit = maximise(objective, theta, bounded, tolerance=1e-3, iterations=20)
         if not np.isfinite(summit.value):
-            explain_infinite(structure, summit.theta)
+            explain_infinite(structure)
             raise ValueError("The likelihood is not finite at the model's initial point.")
         settled, theta = summit.converged or summit.theta is theta, summit.theta
         values, vectors = spectrum(-summit.hessian)

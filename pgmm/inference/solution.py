@@ -87,7 +87,7 @@ def _solve(method: Method, integral: Integral, start: np.ndarray | None) -> Solu
 def _judged(method: Method, integral: Integral, summit: Summit, limits: list[Limit]) -> Solution:
     structure = integral.structure
     if not np.isfinite(summit.value):
-        explain_infinite(structure, summit.theta)
+        explain_infinite(structure)
     natural = Natural(structure)
     return Solution(method, integral, summit, limits, natural, judge(natural, summit, limits))
 

@@ -123,16 +123,16 @@ def of_data(structure: Structure) -> None:
                 if is_slope or np.isnan(column).any():
                     raise bad_data(graphs, structure.data)
         if not np.isfinite(np.sum(term.constant)) or not _is_finite(term):
-            explain_infinite(structure, structure.start, [term])
+            explain_infinite(structure, [term])
 
 
 def _is_finite(term: Term) -> bool:
     return all(x.op != "constant" or x.finite for x in walk([term.density])) or term.role == "check"
 
 
-def explain_infinite(structure: Structure, theta: np.ndarray, terms: Any = None) -> None:
-    """Raise if the data give some row a density of zero at ``theta``."""
-    inputs = structure.inputs(theta)
+def explain_infinite(structure: Structure, terms: Any = None) -> None:
+    """Raise if the data give some row a density of zero even at the initial point."""
+    inputs = structure.inputs(structure.start)
     for term in terms or structure.terms:
         values = term.log_density(inputs, structure.origin)
         bad = np.flatnonzero(~np.isfinite(values))
