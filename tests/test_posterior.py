@@ -402,3 +402,8 @@ def test_a_proposal_draws_from_its_own_density(size, seed):
     other = stats.multivariate_normal(np.median(x, axis=0), 0.6 * root @ root.T)
     ratios = np.exp(other.logpdf(x) - proposal.log_density(x, 0.3))
     assert abs(ratios.mean() - 1) < 4.5 * stats.sem(ratios) < 0.2
+
+
+def test_nothing_is_printed_away_from_a_terminal(capfd):
+    pgmm.posterior(binomial([1, 2, 5, 7, 9], 10), random_seed=1)
+    assert tuple(capfd.readouterr()) == ("", "")

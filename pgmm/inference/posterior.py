@@ -15,7 +15,7 @@ from pgmm.inference.evidence import improper, require_proper
 from pgmm.inference.importance import Target, extremes
 from pgmm.inference.marginal import Effects, Seed
 from pgmm.inference.methods import applies, resolve
-from pgmm.inference.parameters import EXTREME, FEWEST, draw_parameters, encode_draws
+from pgmm.inference.parameters import ACCURACY, FEWEST, draw_parameters, encode_draws
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method, check_count
 from pgmm.integrators.control import allowance
@@ -126,8 +126,9 @@ def _clock() -> tuple[float, float]:
 
 def _bind(method: Method, structure: Structure) -> Integral:
     if method == AGHQ():
-        # The rules are chosen in the tails, so they are far better than this at typical draws.
-        loose = EXTREME / 2 / allowance(1, structure.clusters.count)
+        # The rules are chosen in the tails, so at typical draws they are some ten times better,
+        # which keeps the evidence's bias below its Monte Carlo error.
+        loose = ACCURACY / allowance(1, structure.clusters.count)
         method = AGHQ(tol=max(AGHQ().tol, loose))
     return method.bind(structure)
 
@@ -201,6 +202,8 @@ def log_evidence(
     >>> round(pgmm.log_evidence(pgmm.models.cbpp(), random_seed=1, progressbar=False).value, 1)
     -105.0
     """
+    if isinstance(method, Method):
+        method.require("log_evidence")
     require_proper(model, effects)
     attrs = posterior(
         model,
