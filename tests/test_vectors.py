@@ -143,3 +143,17 @@ def test_shrunken_coefficients_are_not_guessed_to_be_effects(columns, centred):
     with pytest.raises(pgmm.StructureError, match=r"not clear.*'beta'.*effects=\['u'\]"):
         pgmm.describe(model)
     assert list(pgmm.describe(model, effects="u").effects) == ["u"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_slope_on_a_calendar_year_has_the_maximum_of_the_centred_one(seed):
+    design, y = gaussian(seed, [[0.2, 0], [0.1, 0]])
+    data = pd.DataFrame({"y": y, "x": design[:, 1], "g": G})
+    centred, year = (
+        pgmm.fit(pgmm.models.glmm("y ~ x + (1 + x | g)", rows, "gaussian"))
+        for rows in (data, data.assign(x=data["x"] + 2000))
+    )
+    # A slope of all but zero leaves the sd at the year 0 free to within the tolerance of a ridge.
+    is_flat = centred.estimates["sd_g"][1] < 0.01
+    assert year.status == centred.status or (is_flat and year.status == "unidentified")
+    assert year.log_marginal.value == pytest.approx(centred.log_marginal.value, abs=2e-4)

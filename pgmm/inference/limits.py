@@ -24,6 +24,7 @@ _FLAT = 1e-4  # the information on a unit change in the predictor
 _SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
 _LEVEL = 2e-5  # a fall in the log likelihood that does not count
 _RIDGE = 1e-3  # the same, once the other parameters have moved and the rules' errors with them
+_FOLLOWED = 12  # unit steps along a profile
 _RETREATS = (0, 0.5, 1, 1.5, 2)  # steps back along a runaway's profile
 
 
@@ -247,9 +248,32 @@ class _Walk:
                 return theta
             if fall > 0.5:
                 reached = self.profile(j, theta[j])
-                return reached if reached.value > self.summit.value - _RIDGE else False
+                if reached.value > self.summit.value - _RIDGE:
+                    return self._valley(j, reached)
+                return False
             worst = max(worst, fall)
         return bool(worst < _LEVEL)
+
+    def _valley(self, j: int, reached: Summit) -> Summit | np.ndarray | bool:
+        """Follow a level profile further, if it has only led out of a covariance of zero.
+
+        With a slope's covariate far from zero, as a calendar year is, small intercepts and slopes
+        cancel. Their profile then looks like a ridge until they are large enough to matter.
+        """
+        roots = self.structure.loadings(np.array([self.theta, reached.theta]))
+        before, after = np.linalg.norm(roots, axis=2)
+        if self.theta[j] > self.structure.start[j] - 3 or len(after) < 2:
+            return reached
+        if reached.value > self.summit.value + _RIDGE or (after > 3 * before).sum() < 2:
+            return reached
+        span, last = free_directions(len(self.theta), [self.unit[j]]), reached
+        for _ in range(_FOLLOWED):
+            last = search(self.integral, last.theta + self.unit[j], span, 1e-8)
+            if last.value > self.summit.value + _RIDGE:
+                return last.theta
+            if last.value < self.summit.value - _RIDGE:
+                return False
+        return reached
 
     def singular(self) -> Limit | None:
         values, vectors = spectrum(-self.summit.hessian)

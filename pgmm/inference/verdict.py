@@ -81,7 +81,7 @@ class _Case:
         self.natural, self.structure, self.theta = natural, natural.structure, summit.theta
         self.limits, self.kinds = limits, {limit.kind for limit in limits}
         near, far = natural(self.theta), natural(self._beyond(limits))
-        self.values = np.where(np.isnan(far) | (np.abs(far) < 1 / _FAR) & (far != near), 0, far)
+        self.values = np.where(np.isnan(far) | (np.abs(far) < 2 / _FAR) & (far != near), 0, far)
         self.jacobian, self.gone = natural.jacobian(self.theta), np.zeros(len(far), bool)
         self.se = np.sqrt(((self.jacobian @ summit.covariance()) * self.jacobian).sum(axis=1))
         # Once every response is predicted for certain, nothing else has any influence.
@@ -175,6 +175,8 @@ class _Case:
             # The elements that this coordinate has carried to where no parameter can move them.
             pinned = np.nan_to_num(np.abs(natural.jacobian(beyond))).max(axis=1) < 100 / _FAR
             ended = ~np.isclose(natural(back), ends, rtol=1e-9) & (np.isinf(ends) | pinned)
+        if limit.kind == "edge" and limit.loose.size:  # the ratios along a ray are still estimates
+            ended &= np.abs(ends) < 2 / _FAR
         self.gone |= ended
         before, after = structure.spread(self.theta + np.outer([0, 3], limit.direction))
         if limit.kind == "runaway":
