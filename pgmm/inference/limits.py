@@ -312,7 +312,7 @@ class _Walk:
                 theta[j] = -np.sign(theta[j])
             yield theta
         # Two vague spreads can trade against each other, with a maximum at each end of the trade.
-        vague = np.flatnonzero(~structure.plain & (self.sd > _WIDE))
+        vague = np.flatnonzero(~structure.plain & (self.sd > _WIDE)).tolist()
         covariance = self.summit.covariance()
         for j, sign in product(vague if len(vague) > 1 else (), (-1, 1)):
             theta = self.theta + sign * covariance[j] / self.sd[j] ** 2 * min(2 * self.sd[j], 2)
