@@ -273,9 +273,15 @@ class Arrays:
         return self.tidy(Rows(ids.shape, pieces or (ZERO,), which))
 
     def tidy(self, x: Rows) -> Traced:
-        """A short vector or small matrix of parameters is kept element by element."""
+        """A short vector or small matrix of parameters is kept element by element.
+
+        Not so a few counts plus a parameter, whose gamma functions must stay in one expression.
+        """
         square = x.ndim > 1 and x.size == x.shape[-1] ** 2 == x.shape[-2] ** 2 <= 64
-        return self.small(x) if (x.size <= 4 or square) and not has_effects(x) else x
+        if not (x.size <= 4 or square) or has_effects(x):
+            return x
+        data = (c.array for piece in x.pieces for c in columns(piece) if c.kind == "data")
+        return x if any(array.dtype.kind == "i" for array in data) else self.small(x)
 
     def join(self, parts: Sequence[Traced]) -> Traced:
         """The flat elements of all parts, one part after another."""
