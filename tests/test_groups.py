@@ -377,6 +377,17 @@ def test_nested_responses_that_are_all_alike_are_a_divergence(level):
         assert fit.log_marginal.value == pytest.approx(-16 * np.log(2), abs=0.05)
 
 
+def test_one_conflicting_response_keeps_a_nested_sd_finite():
+    rows = np.arange(240)
+    data = pd.DataFrame({"a": rows // 12, "b": rows // 4, "y": (rows // 12 % 2) + (rows == 0)})
+    fit, simple = (
+        pgmm.fit(pgmm.models.glmm(f"y ~ 1 + (1 | a){inner}", data, "bernoulli"))
+        for inner in (" + (1 | b)", "")
+    )
+    assert fit.status == "boundary"
+    assert fit.log_marginal.value == pytest.approx(simple.log_marginal.value, abs=2e-4)
+
+
 @pytest.mark.parametrize("method", [AGHQ(), Laplace()], ids=repr)
 @pytest.mark.parametrize("family", ["bernoulli", "gaussian"])
 @pytest.mark.parametrize("formula", [NESTED, "y ~ x + (1 | a/b)"])

@@ -145,6 +145,8 @@ class _Walk:
             inner = [self._scaled_profile(j, -way[j] * (1 + back)) for back in _RETREATS[1:]]
             # The search stopped early, so none of the other parameters has an estimate either.
             return Limit("runaway", way, self.unit, self._supremum(inner))
+        if self.structure.nesting:
+            return None
         travel = np.where(self.structure.plain, 0, self.theta - self.structure.start)
         travel[np.diag(self.summit.directions @ self.summit.directions.T) < 0.5] = 0
         for j in np.argsort(-np.abs(travel))[: np.count_nonzero(np.abs(travel) > 1)]:

@@ -50,6 +50,8 @@ def search(
         now, then = integral.structure.spread(np.array([summit.theta, before])).max(axis=1)
         if now > 1.5 * then and nested_runaway(integral, summit.theta) is not None:
             break
+        if integral.structure.nesting and now < max(_STEEP, 1.5 * then):
+            continue  # nested rules are strained sooner, and well before they are wrong
         strained += integral.strained and not summit.converged
         if strained > 1:
             break
