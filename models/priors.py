@@ -1,6 +1,7 @@
 """Default priors, which follow the data's scale and location, and the user's own."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -109,11 +110,17 @@ class _NormalImageRV(SymbolicRandomVariable):
     @classmethod
     def rv_op(cls, start: Any, other: Any, *, size: Any = None, rng: Any = None) -> Any:
         start, other = pt.as_tensor(start), pt.as_tensor(other)
-        rng, size = normalize_rng_param(rng), normalize_size_param(size)
+        inputs = [normalize_rng_param(rng), normalize_size_param(size), start, other]
+        return cls._op(*(x.type for x in inputs))(*inputs)
+
+    @classmethod
+    @cache
+    def _op(cls, *types: Any) -> Any:
+        """Building the op takes longer than the rest of a small model."""
+        rng, size, start, other = inputs = [kind() for kind in types]
         shape = start.shape if rv_size_is_none(size) else (*size, start.shape[-1])
         next_rng, z = pt.random.normal(size=shape, rng=rng, return_next_rng=True)
-        inputs = [rng, size, start, other]
-        return cls(inputs=inputs, outputs=[next_rng, cls.image(z, start, other)])(*inputs)
+        return cls(inputs=inputs, outputs=[next_rng, cls.image(z, start, other)])
 
 
 class _NormalImage(Continuous):

@@ -18,7 +18,7 @@ from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 from pgmm.structure.trace import Tracer
 
-ALWAYS_COMPARED = 20_000  # rows; a larger model is compared once for each structure
+ALWAYS_COMPARED = 5000  # rows; a larger model is compared once for each structure
 _compared: set[Any] = set()
 
 
@@ -164,7 +164,8 @@ def _outside(structure: Structure, name: str, rows: np.ndarray) -> ValueError:
 
 def against_pymc(structure: Structure) -> None:
     """Compare the terms with the model's own log density, so that a misreading is a refusal."""
-    key = tuple((term.density, len(term.designs)) for term in structure.terms)
+    operations = (type(x.owner.op) for x in ancestors(structure.graphs.likelihood) if x.owner)
+    key = (*operations, *(term.density for term in structure.terms))
     if key in _compared and sum(term.size for term in structure.terms) > ALWAYS_COMPARED:
         return
     rng = np.random.default_rng(0)

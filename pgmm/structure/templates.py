@@ -88,9 +88,18 @@ class Templates:
             parts.append(tuple(map(number, group)))
         for rv in model.basic_RVs:
             transform = model.rvs_to_transforms[rv]
-            settings = tuple(vars(transform).items()) if transform else ()
+            settings = tuple(map(_setting, vars(transform).values())) if transform else ()
             parts.append((type(transform), settings, _content(model.rvs_to_initial_values.get(rv))))
         return tuple(parts)
+
+
+def _setting(x: Any) -> Hashable:
+    """A transform's setting. One that is a graph of constants is compared by what it says."""
+    if isinstance(x, Constant):
+        return _content(x.data)
+    if isinstance(x, Variable) and x.owner:
+        return x.owner.op, x.index, *map(_setting, x.owner.inputs)
+    return x
 
 
 def _content(value: Any) -> Hashable:
