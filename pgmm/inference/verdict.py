@@ -187,7 +187,8 @@ class _Case:
                 "it does when each cluster's responses are all alike. Use posterior(), whose "
                 "priors keep it finite."
             )
-        shown = [f"{natural.name(int(i))} = {self.values[i]:g}" for i in np.flatnonzero(ended)[:3]]
+        known = ended & ~np.isnan(self.values)
+        shown = [f"{natural.name(int(i))} = {self.values[i]:g}" for i in np.flatnonzero(known)[:3]]
         return "boundary", (
             f"The maximum is on the boundary: {', '.join(shown) or repr(name)}. The other "
             "estimates are those of the simpler model that this leaves."

@@ -1,9 +1,9 @@
 """Lay the rows out for the sweep.
 
-Clusters of like size and shape go into packs of eight, one to a lane, and a pack's rows are stored step by
-step: the first row of each cluster, then the second, and so on. So the same instruction serves
-eight clusters, in the rows' densities and in each cluster's own algebra alike. A large cluster
-has a pack to itself, with its rows dealt to all lanes.
+Clusters of like size and shape go into packs of eight, one to a lane, and a pack's rows are stored
+step by step: the first row of each cluster, then the second, and so on. So the same instruction
+serves eight clusters, in the rows' densities and in each cluster's own algebra alike. A large
+cluster has a pack to itself, with its rows dealt to all lanes.
 """
 
 from __future__ import annotations
