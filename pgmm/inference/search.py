@@ -72,7 +72,7 @@ def nested_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
     steps = np.vstack([unit, -unit]) * ~structure.plain
     spreads = structure.spread(theta + steps)
     growing = steps[(spreads > 2 * spread).any(axis=1)].sum(axis=0)
-    magnified = np.where(structure.plain, np.e * theta, theta + growing)
+    magnified = np.where(structure.plain, np.exp(1) * theta, theta + growing)
     rises = np.diff(integral.values(np.array([theta, magnified])), axis=0)
     if growing.any() and rises.sum() > 0 and rises.min() > -0.25:
         return steps[spreads.max(axis=1).argmax()]
