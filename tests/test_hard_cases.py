@@ -111,6 +111,18 @@ def test_huge_counts_have_the_standard_errors_of_known_effects(rng, log_mean):
         pgmm.fit(glmm("y ~ 1 + (1 | g)", frame.assign(y=frame["y"] + 2**32), "poisson"))
 
 
+@pytest.mark.parametrize("clusters", [60, 400])
+def test_one_conflicting_response_keeps_the_sd_finite(clusters):
+    y = np.repeat(np.arange(clusters) % 2, 5)
+    y[0] = 1
+    frame = pd.DataFrame({"g": np.arange(len(y)) // 5, "y": y})
+    fit = pgmm.fit(glmm("y ~ 1 + (1 | g)", frame, "bernoulli"))
+    assert fit.status != "diverged"
+    # By a trapezoid rule on the predictor's scale, with the normal tails in closed form.
+    expected = {60: 99.75, 400: 664.9}[clusters]
+    assert float(fit.estimates["sd_g"]) == pytest.approx(expected, rel=0.01)
+
+
 def gaussian(rng, sizes, slope_sd=0.0):
     g = np.repeat(np.arange(len(sizes)), sizes)
     x = rng.normal(size=len(g))

@@ -163,6 +163,10 @@ class _Walk:
                 and self._scaled_profile(j, sign / 2).value < best.value - _RIDGE
             ):
                 return None
+            # A cluster with conflicting responses loses the log of the sd, and so stops it at last.
+            near, far = self.integral.values(np.array([inner[2].theta, inner[0].theta]))
+            if (far - near).min() < -0.9:
+                return None if self.summit.converged else here.theta
             if self.profile(j, self.structure.start[j]).value < best.value - _RIDGE:
                 along = (here.theta - inner[0].theta)[None]
                 return Limit("runaway", sign * self.unit[j], along, self._supremum(inner))
