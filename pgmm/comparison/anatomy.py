@@ -201,7 +201,7 @@ def node_errors(structure: Structure, theta: np.ndarray, progressbar: bool) -> x
 
 
 def _rules(structure: Structure) -> Iterator[tuple[str, int, Method]]:
-    depth = max(len(term.effects) for term in structure.terms)
+    depth = structure.width
     for n in (n for n in NODE_COUNTS if n**depth <= _MOST_NODES):
         methods: dict[str, Method] = {"AGHQ": AGHQ(nodes=n), "GHQ": GHQ(n)}
         if n > 1:

@@ -20,7 +20,7 @@ from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
 from pgmm.inference.methods import applies, resolve
 from pgmm.inference.posterior import posterior
 from pgmm.inference.solution import against_exact, solve
-from pgmm.inference.verdict import Natural
+from pgmm.inference.verdict import SOUND, Natural
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
 from pgmm.integrators.belief import Belief
@@ -206,7 +206,7 @@ def at_fit(task: Task, method: Method, rng: np.random.Generator) -> Run:
     fit, theta = labelled(solution, exact), solution.theta
     if not np.isfinite(fit.log_marginal.value):
         return Run("failed", fit.messages)
-    is_sound = fit.status in ("converged", "boundary")
+    is_sound = fit.status in SOUND
     if fit.status == "boundary":  # Each search stops at its own small variance.
         theta = encode(structure, {k: fit.estimates[k] for k in structure.parameters.shapes})
     found = _moments(solution.integral.belief(theta), structure, theta, task.effects(False))

@@ -64,15 +64,14 @@ def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generat
     """
     integral, structure = target.integral, target.integral.structure
     has_exact = applies(AGHQ(), structure)
-    is_exact = isinstance(method, AGHQ) and method.nodes is None
-    exact = integral if is_exact or not has_exact else exact_integral(integral)
-    points = typical(draws.thetas, has_exact and not is_exact)
+    exact = integral if method.is_exact or not has_exact else exact_integral(integral)
+    points = typical(draws.thetas, has_exact and not method.is_exact)
     gaps = Gaps.at(target, points, lambda theta: exact.truth(theta) or Truth(np.array([np.nan])))
     spread, messages = gaps.spread(), gaps.messages
     error = float(abs(gaps.values.mean() + spread**2 / 2) + gaps.doubts.mean())
     if not spread > MATTERS:
         return Bias(error, messages)
-    if has_exact and not is_exact and structure.parameters.size <= MAX_PROPOSED:
+    if has_exact and not method.is_exact and structure.parameters.size <= MAX_PROPOSED:
         rough = Target(AGHQ(tol=1e-2).bind(structure), target.progressbar)
         if found := _against_exact(rough, draws, rng):
             return Bias(found.error, messages + found.messages)

@@ -98,7 +98,7 @@ def describe(model: pm.Model, *, effects: Effects = None) -> Description:
 
 
 def _design(structure: Structure) -> str:
-    if structure.clusters.dimension <= max(len(term.effects) for term in structure.terms):
+    if structure.is_independent:
         return "independent"
     return "nested" if structure.nesting else "crossed"
 

@@ -14,7 +14,7 @@ from pgmm.inference.intervals import anywhere
 from pgmm.inference.link import find_link
 from pgmm.inference.methods import applies
 from pgmm.inference.solution import Solution
-from pgmm.inference.verdict import Natural
+from pgmm.inference.verdict import SOUND, Natural
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.belief import Belief
 from pgmm.results.facts import Facts
@@ -237,7 +237,7 @@ def _icc(solution: Solution) -> dict[str, float]:
     """Each random intercept's share of the variance of a Gaussian or a latent response."""
     structure, theta = solution.structure, solution.theta
     is_normal = all(distribution(rv)[0] == "normal" for rv in structure.roles.effects)
-    if not is_normal or solution.verdict.status not in ("converged", "boundary"):
+    if not is_normal or solution.verdict.status not in SOUND:
         return {}
     try:
         link = find_link(structure)

@@ -22,7 +22,7 @@ from pgmm.inference.methods import applies, resolve
 from pgmm.inference.predict import Cluster, Scale, predict
 from pgmm.inference.profile import Profiles
 from pgmm.inference.solution import Solution, against_exact, solve
-from pgmm.inference.verdict import Status, Verdict
+from pgmm.inference.verdict import SOUND, Status, Verdict
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method, check_count
 from pgmm.results import storage
@@ -317,7 +317,7 @@ def labelled(solution: Solution, exact: Integral) -> Fit:
     for supremum, error in (limit.supremum for limit in solution.limits if limit.supremum):
         value = Estimate(supremum, error, kind=value.kind, method=value.method)
     status, messages = verdict.status, verdict.messages
-    is_sound = status in ("converged", "boundary")
+    is_sound = status in SOUND
     # Where no quadrature applies, a message only says that Laplace's error is uncertain.
     if value.messages and is_sound and applies(AGHQ(), solution.structure):
         status = "failed"

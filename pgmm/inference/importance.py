@@ -42,7 +42,7 @@ class Target:
     def chunks(self, size: int, label: str) -> Iterator[slice]:
         structure = self.integral.structure
         step = max(1, _CHUNK // structure.effects.size)
-        if structure.clusters.dimension > max(len(term.effects) for term in structure.terms):
+        if not structure.is_independent:
             step = min(step, 200)  # nested and crossed effects are slow, and the bar must move
         for start in track(range(0, size, step), label, self.progressbar):
             yield slice(start, start + step)

@@ -95,7 +95,7 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
     points = np.vstack([typical, extremes(integral, thetas)])
     gaps = bias.Gaps.at(target, points, partial(find_truth, integral))
     sizes, spread, messages = abs(gaps.values), gaps.spread(len(typical)), [*gaps.messages]
-    if isinstance(method, AGHQ) and method.nodes is None:
+    if isinstance(method, AGHQ) and method.is_exact:
         if sizes.max() > max(_HARMLESS, allowance(method.tol, integral.structure.clusters.count)):
             messages.append(
                 f"The marginal model's rules were not good enough: log_marginal was off by up to "

@@ -16,7 +16,6 @@ from scipy import stats
 from pgmm.inference.evidence import improper
 from pgmm.inference.methods import applies
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import check_count
 from pgmm.integrators.joint import advi, bridge, nuts
 from pgmm.integrators.joint.clusters import ClusterDensity
 from pgmm.integrators.nuts import MIN_BRIDGE_DRAWS, NUTS
@@ -73,8 +72,6 @@ def _run(
     rng: np.random.Generator,
     progressbar: bool,
 ) -> Result:
-    check_count("draws", draws)
-    check_count("chains", chains)
     options: dict[str, Any] = {"fixed": fixed, "draws": draws, "chains": chains}
     options |= {"random_seed": rng, "progressbar": progressbar}
     result: Result = (

@@ -47,11 +47,12 @@ def search(
         known = None if integral.refine(summit.theta) else summit.last
         if known and (summit.converged or summit.theta is before):
             return summit
-        now, then = integral.structure.spread(np.array([summit.theta, before])).max(axis=1)
-        if now > 1.5 * then and nested_runaway(integral, summit.theta) is not None:
-            break
-        if integral.structure.nesting and now < max(_STEEP, 1.5 * then):
-            continue  # nested rules are strained sooner, and well before they are wrong
+        if integral.structure.nesting:
+            now, then = integral.structure.spread(np.array([summit.theta, before])).max(axis=1)
+            if now > 1.5 * then and nested_runaway(integral, summit.theta) is not None:
+                break
+            if now < max(_STEEP, 1.5 * then):
+                continue  # nested rules are strained sooner, and well before they are wrong
         strained += integral.strained and not summit.converged
         if strained > 1:
             break
@@ -66,8 +67,10 @@ def nested_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
     and the total still rises, nothing will stop it.
     """
     structure, unit = integral.structure, np.eye(len(theta))
+    if not (integral.strained and structure.nesting):
+        return None
     spread = structure.spread(theta)
-    if not (integral.strained and structure.nesting and spread.max() > _STEEP):
+    if not spread.max() > _STEEP:
         return None
     steps = np.vstack([unit, -unit]) * ~structure.plain
     spreads = structure.spread(theta + steps)

@@ -13,7 +13,7 @@ from pgmm.inference.methods import applies, exact_integral
 from pgmm.inference.newton import Summit, maximise
 from pgmm.inference.quasi import fixed_point
 from pgmm.inference.search import free_directions
-from pgmm.inference.verdict import SEVERITY, Natural, Status, Verdict, judge
+from pgmm.inference.verdict import SEVERITY, SOUND, Natural, Status, Verdict, judge
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.quasi import Quasi
@@ -99,11 +99,10 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     returns the exact integral.
     """
     method, structure, theta = solution.method, solution.structure, solution.theta
-    is_exact = isinstance(method, AGHQ) and method.nodes is None
-    if is_exact or not np.isfinite(solution.summit.value):
+    if method.is_exact or not np.isfinite(solution.summit.value):
         return solution, solution.integral
     if not applies(AGHQ(), structure):
-        is_sound = solution.verdict.status in ("converged", "boundary")
+        is_sound = solution.verdict.status in SOUND
         if is_sound and (limit := hidden_runaway(solution.integral, theta)):
             limits = [*solution.limits, limit]
             solution = _judged(method, solution.integral, solution.summit, limits)

@@ -16,6 +16,7 @@ from pgmm.structure.variables import Vector
 type Status = Literal["converged", "boundary", "diverged", "unidentified", "failed"]
 type Finding = tuple[Status, str]
 
+SOUND = ("converged", "boundary")  # the statuses with which every estimate stands
 SEVERITY: tuple[Status, ...] = ("converged", "boundary", "unidentified", "diverged", "failed")
 _FAR = 1e9  # an unconstrained value at which every transform has reached its limit
 

@@ -52,10 +52,14 @@ class AGHQ(Method):
         if not 0 < self.tol < np.inf:
             raise ValueError(f"tol must be a positive number, not {self.tol!r}.")
 
+    @property
+    def is_exact(self) -> bool:
+        return self.nodes is None
+
     def check(self, structure: Structure) -> None:
         if not is_nested(structure):
             return check_rule(self, structure, self.nodes or 1)
-        check_budget(self, self.nodes or 1, max(len(term.effects) for term in structure.terms))
+        check_budget(self, self.nodes or 1, structure.width)
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
@@ -72,10 +76,9 @@ class AGHQ(Method):
 
 def check_rule(method: Method, structure: Structure, nodes: int) -> None:
     """Refuse a model without independent clusters, or a product rule past the budget of nodes."""
-    size = structure.clusters.dimension
-    is_vector = size <= max(len(term.effects) for term in structure.terms)
-    check_independent(method, structure, MAX_DIMENSION, "Laplace()" + " or GVA()" * is_vector)
-    check_budget(method, nodes, size)
+    instead = "Laplace() or GVA()" if structure.is_independent else "Laplace()"
+    check_independent(method, structure, MAX_DIMENSION, instead)
+    check_budget(method, nodes, structure.clusters.dimension)
 
 
 def check_budget(method: Method, nodes: int, size: int) -> None:

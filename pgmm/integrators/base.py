@@ -29,6 +29,11 @@ class Method:
         settings = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in given)
         return f"{type(self).__name__}({settings})"
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it controls its own error, so that no other method need check it."""
+        return False
+
     def require(self, verb: str) -> None:
         if verb in self.refuses:
             raise ValueError(f"{self!r} cannot answer {verb}. Use {self.refuses[verb]}.")
@@ -52,7 +57,7 @@ def check_independent(method: Method, structure: Structure, most: int, instead: 
     size, names = structure.clusters.dimension, list(structure.effects.shapes)
     if size <= most:
         return
-    if size <= max(len(term.effects) for term in structure.terms):
+    if structure.is_independent:
         why = f"A cluster has {size} effects in {quote(names)}, and {method!r} takes up to {most}"
     else:
         if structure.nesting:

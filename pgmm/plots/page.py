@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import matplotlib.pyplot as plt
 from arviz_plots import PlotCollection
 
+from pgmm.inference.verdict import SOUND
 from pgmm.plots import text
 from pgmm.plots.canvas import figure_of
 from pgmm.plots.errors import clusters, cost, nodes
@@ -115,7 +116,7 @@ def _comparison(result: Compared) -> Iterator[str]:
 
 def _fit(fit: Fit) -> Iterator[str]:
     yield fit._repr_html_()
-    if fit.status in ("converged", "boundary"):
+    if fit.status in SOUND:
         caption = "The intervals allow for the uncertainty of the parameters."
         yield _section("Effects", caption) + _image(effects, fit, "Effects")
         if len(found := fit.effects()) <= _LISTED:

@@ -74,10 +74,20 @@ class Structure:
         """The smallest groups of effects that are independent of each other."""
         return components(self.terms, np.ones(self.effects.size, bool))
 
+    @property
+    def width(self) -> int:
+        """The most effects that one row holds."""
+        return max(len(term.effects) for term in self.terms)
+
+    @property
+    def is_independent(self) -> bool:
+        """Whether no cluster holds more effects than a row does, as nested or crossed ones do."""
+        return self.clusters.dimension <= self.width
+
     @cached_property
     def nesting(self) -> Nesting | None:
         """Two levels, if the clusters hold more effects than any row sees and split that way."""
-        if self.clusters.dimension <= max(len(term.effects) for term in self.terms):
+        if self.is_independent:
             return None
         return find_nesting(self.terms, self.effects, self.clusters)
 

@@ -12,9 +12,10 @@ from arviz_stats.base import array_stats
 from numpy.typing import ArrayLike
 from scipy import special, stats
 
+from pgmm.integrators.base import check_count
 from pgmm.integrators.joint.density import Density, joint_density
 from pgmm.integrators.joint.meanfield import Frame, draw_noise, first_frame, maximise
-from pgmm.integrators.joint.tree import build_tree, check_counts
+from pgmm.integrators.joint.tree import build_tree
 from pgmm.results.progress import progress
 
 SAMPLE_SIZES = (64, 256, 1024, 4096, 16384)
@@ -70,7 +71,8 @@ def sample(
     start
         Means and sds on the unconstrained scale, by name, for any of the other variables.
     """
-    check_counts(draws=draws, chains=chains)
+    check_count("draws", draws)
+    check_count("chains", chains)
     rng = np.random.default_rng(random_seed)
     began = perf_counter()
     density = joint_density(model, fixed)

@@ -14,10 +14,11 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from nutpie.compiled_pyfunc import from_pyfunc
 
+from pgmm.integrators.base import check_count
 from pgmm.integrators.joint.density import Density, joint_density
 from pgmm.integrators.joint.diagnostics import ESS_PER_CHAIN, mixing
 from pgmm.integrators.joint.meanfield import Frame, first_frame
-from pgmm.integrators.joint.tree import build_tree, check_counts
+from pgmm.integrators.joint.tree import build_tree
 from pgmm.results.progress import progress
 
 MAX_THIN = 8
@@ -63,7 +64,9 @@ def sample(
     ``posterior.attrs`` has ``divergences``, ``max_r_hat``, ``min_ess``, ``thin`` and
     ``target_accept`` of the run returned.
     """
-    check_counts(draws=draws, chains=chains, tune=tune)
+    check_count("draws", draws)
+    check_count("chains", chains)
+    check_count("tune", tune)
     if target_accept is not None and not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept}.")
     rng = np.random.default_rng(random_seed)

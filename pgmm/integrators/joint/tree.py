@@ -1,6 +1,5 @@
 """Draws as an ArviZ tree in the model's own names."""
 
-from numbers import Integral
 from typing import Any
 
 import arviz as az
@@ -9,13 +8,6 @@ import pymc as pm
 import pytensor
 import xarray as xr
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_observations
-
-
-def check_counts(**counts: int) -> None:
-    """Refuse a count that is not a positive whole number."""
-    for name, value in counts.items():
-        if not isinstance(value, Integral) or value < 1:
-            raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
 
 
 def build_tree(
