@@ -228,7 +228,7 @@ def waiting():
 def floor():
     from pgmm.algebra.expression import symbol
     from pgmm.algebra.functions import softplus
-    from pgmm.kernel.program import build
+    from pgmm.kernel.program import build, words
     from pgmm.structure.reading import read
 
     def write(w):
@@ -239,7 +239,7 @@ def floor():
 
     x, y = np.random.default_rng(0).normal(size=(2, 1024))
     bare = build("softplus alone", write)
-    alone = best(lambda: bare(bare.table({"repeats": 10**4, "x": x, "y": y})))[0] / 1.024e7
+    alone = best(lambda: bare(words({"repeats": 10**4, "x": x, "y": y})))[0] / 1.024e7
     structure = read(pgmm.models.glmm(FORMULA, simulate(10**6, "bernoulli"), "bernoulli"))
     integral = pgmm.AGHQ(nodes=11).bind(structure)
     inputs = structure.inputs(structure.start[None])

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import mpmath as mp
-import numba
 import numpy as np
 import oracle
 import pymc as pm
@@ -19,7 +18,7 @@ import pgmm
 from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import symbol
 from pgmm.algebra.functions import apply
-from pgmm.kernel.program import build, fingerprint
+from pgmm.kernel.program import build, fingerprint, words
 from pgmm.structure.reading import read
 
 X = symbol("x", 0)
@@ -34,7 +33,7 @@ def compiled(expression, values):
     padded = np.resize(np.asarray(values, float), -len(values) // 8 * -8)
     result = np.empty_like(padded)
     program = build(f"test {fingerprint([expression])}", write)
-    program(program.table({"count": len(padded) // 8, "values": padded, "result": result}))
+    program(words({"count": len(padded) // 8, "values": padded, "result": result}))
     return result[: len(values)]
 
 
@@ -134,7 +133,7 @@ def test_the_answer_does_not_depend_on_the_threads(rng, monkeypatch, method):
     frame, formula = oracle.simulate(rng, "bernoulli", "logit", sizes, [-0.5, 0.5], 1)
     model, fits = pgmm.models.glmm(formula, frame, "bernoulli"), []
     for threads in (1, 2):
-        monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", threads)
+        monkeypatch.setenv("NUMBA_NUM_THREADS", str(threads))
         fits.append(pgmm.fit(model, method))
     assert fits[0].log_marginal == fits[1].log_marginal
     assert fits[0].estimates.equals(fits[1].estimates)

@@ -7,12 +7,10 @@ two factors are crossed, eliminating the larger leaves a dense matrix, which goe
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from itertools import combinations
 from typing import Any, Protocol
 
-import numba
 import numpy as np
 import qdldl
 from scipy import sparse
@@ -156,38 +154,10 @@ class General:
         return found[self._rank]
 
     def inverse(self) -> np.ndarray:
+        from pgmm.integrators.takahashi import selected_inverse  # Numba is slow to import
+
         lower = self._lower
-        return _takahashi(lower.indptr, lower.indices, lower.data, self._pivots)[self._places]
-
-
-@numba.njit(nogil=True)
-def _takahashi(
-    starts: np.ndarray, rows: np.ndarray, lower: np.ndarray, pivots: np.ndarray
-) -> np.ndarray:
-    """The inverse on the factor's pattern, then on the diagonal (Erisman and Tinney, 1975)."""
-    n, stored = len(pivots), len(lower)
-    inverse, place = np.zeros(stored + n), np.zeros(n, np.int64)
-    for j in range(n - 1, -1, -1):
-        for p in range(starts[j], starts[j + 1]):
-            place[rows[p]] = p + 1
-        for p in range(starts[j], starts[j + 1]):
-            k = rows[p]
-            total = inverse[stored + k] * lower[p]
-            for q in range(starts[k], starts[k + 1]):
-                at = place[rows[q]]
-                if at > 0:
-                    inverse[at - 1] -= inverse[q] * lower[p]
-                    total += inverse[q] * lower[at - 1]
-            inverse[p] -= total
-        inverse[stored + j] = 1 / pivots[j]
-        for p in range(starts[j], starts[j + 1]):
-            inverse[stored + j] -= inverse[p] * lower[p]
-            place[rows[p]] = 0
-    return inverse
-
-
-with suppress(RuntimeError):  # With no folder to write to, each process compiles it again.
-    _takahashi.enable_caching()
+        return selected_inverse(lower.indptr, lower.indices, lower.data, self._pivots)[self._places]
 
 
 class Bordered:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.belief import Belief
-from pgmm.kernel.kernel import TIGHT, Derivatives, Kernel
+from pgmm.kernel.kernel import TIGHT, Derivatives, Kernel, triangle
 from pgmm.kernel.rules import Plan
 from pgmm.structure.structure import Structure
 
@@ -28,7 +28,7 @@ def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarra
     Louis's Hessian is a difference of two terms that grow as a frame narrows, so a narrow frame's
     rates count for more.
     """
-    rows = np.concatenate([np.arange(d), np.tril_indices(d)[0]])
+    rows = np.concatenate([np.arange(d), triangle(d)[0]])
     scales = frames[:, :, d + rows * (rows + 3) // 2]
     return np.abs(cotangents) * np.maximum(scales, 0.3 / scales)
 

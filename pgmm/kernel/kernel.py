@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -12,16 +12,18 @@ import numpy as np
 
 from pgmm.kernel import mode, nodes, variational
 from pgmm.kernel.packs import Form, Packs
-from pgmm.kernel.program import Program, build
+from pgmm.kernel.program import Program, build, words
 from pgmm.kernel.rules import Plan
 from pgmm.kernel.simd import LANES
 from pgmm.kernel.sweep import Sweep
-from pgmm.kernel.threads import run_all
 from pgmm.structure.structure import Structure
+from pgmm.threads import share
 
 TIGHT, LOOSE = 1e-16, 1e-8  # Newton decrements at which a mode is found
 _JOB = 20_000  # steps times nodes: enough work to be worth a thread
 _MAX_JOBS = 16
+
+triangle = cache(np.tril_indices)  # the order of a frame's scale
 
 
 @cache
@@ -54,6 +56,7 @@ class Kernel:
         self.packs, self.form = packs, packs.form
         self._work = np.concatenate([[0], np.cumsum(packs.work)])
         self._real = packs.real[None, :, None, :]
+        self._table = words(self.arguments(0))
 
     @classmethod
     def of(cls, structure: Structure) -> Kernel:
@@ -70,16 +73,14 @@ class Kernel:
     def frames(self, centres: np.ndarray) -> np.ndarray:
         """Frames with a unit scale at ``centres`` (batch, cluster, dimension)."""
         d = self.form.dimension
-        unit = np.broadcast_to(
-            np.eye(d)[np.tril_indices(d)], (*centres.shape[:2], self.form.frame - d)
-        )
+        unit = np.broadcast_to(np.eye(d)[triangle(d)], (*centres.shape[:2], self.form.frame - d))
         return self.packs.spread(np.concatenate([centres, unit], axis=-1))
 
     def unpack(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Centres (batch, cluster, d) and scales (batch, cluster, d, d)."""
         d, flat = self.form.dimension, self.packs.collect(frames)
         scales = np.zeros((*flat.shape[:-1], d, d))
-        scales[(..., *np.tril_indices(d))] = flat[..., d:]
+        scales[(..., *triangle(d))] = flat[..., d:]
         return flat[..., :d], scales
 
     def adapt(
@@ -178,7 +179,7 @@ class Kernel:
         options: dict[str, Any],
     ) -> Derivatives:
         outputs = outputs | {"values": 1, "scores": inputs.shape[1]}
-        options["weight"] = self._real * options.get("weight", 1)
+        options["weight"] = self._real * options["weight"] if "weight" in options else self._real
         found = self._run(stage, inputs, outputs, cost, options)
         half = found["half hessian"]
         return Derivatives(
@@ -204,29 +205,25 @@ class Kernel:
         cost: float,
         options: dict[str, Any],
     ) -> dict[str, np.ndarray]:
-        code, size, packs = program(stage, self.form), inputs.shape[1], len(self._work) - 1
-        arrays = {name: x for name, x in options.items() if getattr(x, "ndim", 0) == 4} | {
-            "inputs": inputs
-        }
-        arrays = {name: np.ascontiguousarray(x, float) for name, x in arrays.items()}
-        batch = max(map(len, arrays.values()))
-        found = {name: np.zeros((batch, packs, n, LANES)) for name, n in outputs.items()}
-        arguments = self.arguments(size) | options | arrays | found | {"last batch": batch}
-        for name, x in (arrays | found).items():
-            arguments[f"{name} stride"] = (
-                (len(x) > 1) * x[0].size // (1 if name == "inputs" else LANES)
-            )
-        jobs = self._jobs(batch, cost)
-        halves = np.zeros(
-            (len(jobs), size, size) if "half hessian" in code.slots else (len(jobs), 0)
-        )
-        table = code.table(arguments | {"half hessian": halves})
-        tables = [
-            code.changed(table, job | {"half hessian": half})
-            for job, half in zip(jobs, halves, strict=True)
-        ]
-        run_all(code, tables)
-        return found | {"half hessian": halves.sum(axis=0)}
+        code, size, batch, given = program(stage, self.form), inputs.shape[1], 1, {}
+        for name, x in (options | {"inputs": inputs}).items():
+            if x is inputs or getattr(x, "ndim", 0) == 4:
+                x, batch = np.ascontiguousarray(x, float), max(batch, len(x))
+                given[f"{name} stride"] = _stride(x)
+            given[name] = x
+        found = {}
+        for name, n in outputs.items():
+            found[name] = given[name] = np.zeros((batch, len(self._work) - 1, n, LANES))
+            given[f"{name} stride"] = _stride(found[name])
+        table = self._table | {"inputs size": size, "last batch": batch} | words(given)
+        width = size * ("half hessian" in code.slots)
+
+        def run(job: dict[str, int]) -> np.ndarray:
+            half = np.zeros((width, width))
+            code(table | job | {"half hessian": half.ctypes.data if width else 0})
+            return half
+
+        return found | {"half hessian": reduce(np.add, share(run, self._jobs(batch, cost)))}
 
     def _jobs(self, batch: int, cost: float) -> list[dict[str, int]]:
         """Shares of the work. They do not depend on the number of threads, so nor does the sum."""
@@ -243,3 +240,8 @@ class Kernel:
                 np.unique([0, *np.searchsorted(self._work, marks), len(self._work) - 1]),
             )
         return [{f"first {unit}": a, f"last {unit}": b} for a, b in pairwise(edges)]
+
+
+def _stride(x: np.ndarray) -> int:
+    """From one batch to the next: in vectors for an array in lanes, and else in numbers."""
+    return x.strides[0] // (8 * LANES if x.ndim == 4 else 8) if len(x) > 1 else 0

@@ -103,9 +103,7 @@ class Stage(Op):
         code = self.program
 
         def call(table: np.ndarray) -> int:
-            for name, address in code.functions.items():
-                table[code.slots.index(name)] = address
-            code(table)
+            code(dict(zip(code.slots, table, strict=True)))
             return 0
 
         output_storage[0][0] = _runner(self, call)(*inputs)

@@ -22,8 +22,8 @@ from pgmm.algebra.expression import Expr, symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.kernel.program import fingerprint
 from pgmm.kernel.simd import LANES
-from pgmm.kernel.threads import run_all
 from pgmm.structure.terms import Design, Term
+from pgmm.threads import share
 
 LARGE = 256  # rows from which a cluster has its own pack
 _STEPS = 2048  # packed at once, which bounds the copies
@@ -182,7 +182,7 @@ class Packs:
                     values = design.rows(chosen.ravel()).reshape(len(pack), LANES, design.width)
                     block[:, offset : offset + design.width] = values.transpose(0, 2, 1)
 
-            run_all(fill, range(0, len(data), _STEPS))
+            share(fill, range(0, len(data), _STEPS))
         own = {"data": data, "ends": ends, "counts": counts.astype(float), "stride": offsets[-1]}
         for j, design in enumerate(term.designs):
             own |= {f"offset{j}": offsets[j], f"start{j}": design.start, f"width{j}": design.width}

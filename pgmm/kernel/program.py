@@ -1,4 +1,4 @@
-"""Compile a written function with Numba, and keep it in memory and on disk."""
+"""Compile a written function, and keep it in memory and on disk."""
 
 from __future__ import annotations
 
@@ -6,29 +6,28 @@ import ctypes
 import os
 import pickle
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from struct import Struct
+from threading import Lock
 from typing import Any
 
-import numba
 import numpy as np
 import platformdirs
 import pytensor
 import pytensor.scalar as ps
-from numba.core.codegen import JITCPUCodegen
-from numba.core.compiler_lock import global_compiler_lock
 
 from pgmm.algebra.expression import Expr, walk
+from pgmm.files import replacing
+from pgmm.kernel import machine
 from pgmm.kernel.writer import Writer
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_seconds = [0.0]
+_seconds, _lock = [0.0], Lock()
 
 
 def compile_seconds() -> float:
@@ -36,35 +35,24 @@ def compile_seconds() -> float:
     return _seconds[0]
 
 
-@dataclass(frozen=True)
 class Program:
-    """Machine code, and the names of the entries in its table."""
+    """Machine code, whose one argument is a table with an entry for each of its ``slots``."""
 
-    address: int
-    slots: tuple[str, ...]
-    functions: dict[str, int]  # the addresses of PyTensor's scalar functions, by slot
-    library: Any
+    def __init__(self, address: int, slots: tuple[str, ...], functions: dict[str, int]) -> None:
+        self.address, self.slots = address, slots
+        self.functions = functions  # the addresses of PyTensor's scalar functions, by slot
+        self._call, self._pack = _SIGNATURE(address), Struct(f"{len(slots)}q").pack
 
-    def table(self, arguments: Mapping[str, Any]) -> np.ndarray:
-        """Arrays are passed by address, so the caller must keep them alive."""
-        values = (self.functions.get(name) or arguments[name] for name in self.slots)
-        return np.array([address(x) if isinstance(x, np.ndarray) else x for x in values], np.int64)
-
-    def changed(self, table: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray:
-        """A copy of a table with those of these arguments that the program reads."""
-        table = table.copy()
-        for name, x in arguments.items():
-            if name in self.slots:
-                table[self.slots.index(name)] = address(x) if isinstance(x, np.ndarray) else x
-        return table
-
-    def __call__(self, table: np.ndarray) -> None:
-        if _SIGNATURE(self.address)(address(table)):  # ctypes releases the interpreter's lock
+    def __call__(self, entries: Mapping[str, int]) -> None:
+        """Run on a table of `words`. The interpreter's lock is released meanwhile."""
+        found = {**entries, **self.functions} if self.functions else entries
+        if self._call(self._pack(*map(found.__getitem__, self.slots))):
             raise MemoryError("There is not enough memory for the kernel's work space.")
 
 
-def address(x: np.ndarray) -> int:
-    return x.ctypes.data
+def words(arguments: Mapping[str, Any]) -> dict[str, int]:
+    """Whole numbers as they are, and arrays by address. The caller must keep those alive."""
+    return {k: x.ctypes.data if isinstance(x, np.ndarray) else x for k, x in arguments.items()}
 
 
 def cache_folder() -> Path:
@@ -83,31 +71,20 @@ def fingerprint(expressions: Iterable[Expr]) -> str:
 def build(identity: str, write: Callable[[Writer], None]) -> Program:
     """The program that ``write`` makes. ``identity`` must determine it."""
     began = time.perf_counter()
-    with global_compiler_lock:
-        key = sha256(f"{_environment()}{identity}".encode()).hexdigest()
-        name, path = f"pgmm_{key}", cache_folder() / f"{key}.kernel"
-        if stored := _load(path):
-            code, slots, foreign = stored
-            library = _codegen().unserialize_library(code)
-        else:
+    key = sha256(f"{_environment()}{identity}".encode()).hexdigest()
+    name, path = f"pgmm_{key}", cache_folder() / f"{key}.kernel"
+    with _lock:
+        if not (record := _load(path)):
             writer = Writer(name)
             with np.errstate(over="ignore"):  # the bounds of expressions saturate by design
                 write(writer)
-            library = _codegen().create_library(name)
-            library.enable_object_caching()
-            library.add_ir_module(writer.finish())
-            library.finalize()
-            slots, foreign = tuple(writer.slots), writer.foreign
-            _store(path, (library.serialize_using_object_code(), slots, foreign))
+            record = machine.compiled(writer.finish()), tuple(writer.slots), writer.foreign
+            _store(path, record)
+        code, slots, foreign = record
         functions = {slot: _scalar_function(*op).address for op, slot in foreign.items()}
-        program = Program(library.get_pointer_to_function(name), slots, functions, library)
+        program = Program(machine.load(code, name), slots, functions)
     _seconds[0] += time.perf_counter() - began
     return program
-
-
-@cache
-def _codegen() -> JITCPUCodegen:
-    return JITCPUCodegen("pgmm")
 
 
 @cache
@@ -116,9 +93,7 @@ def _environment() -> str:
     package = Path(__file__).parent.parent
     files = sorted(path for part in ("algebra", "kernel") for path in (package / part).glob("*.py"))
     source = sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    return (
-        f"{_codegen().magic_tuple()}{numba.__version__}{pytensor.__version__}{sys.version}{source}"
-    )
+    return f"{machine.identity()}{pytensor.__version__}{sys.version}{source}"
 
 
 def _digest(path: Path, body: bytes) -> bytes:
@@ -135,18 +110,18 @@ def _load(path: Path) -> Any:
 
 
 def _store(path: Path, record: Any) -> None:
-    """Whole or not at all, as others may be reading. A read-only folder only costs time."""
+    """A read-only folder only costs time."""
     body = pickle.dumps(record)
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_digest(path, body) + body)
-        os.replace(file.name, path)
+        with replacing(path) as draft:
+            draft.write_bytes(_digest(path, body) + body)
 
 
 @cache
 def _scalar_function(op: Any, arity: int) -> Any:
-    from pytensor.link.numba.dispatch import numba_funcify  # slow to import, and rarely needed
+    import numba  # slow to import, and rarely needed
+    from pytensor.link.numba.dispatch import numba_funcify
 
     inner = numba_funcify(op, node=op.make_node(*(ps.float64() for _ in range(arity))))
     wrappers = [

@@ -12,7 +12,6 @@ from functools import cache
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 from scipy import special
 
 LANES = 8
@@ -60,11 +59,7 @@ class Vector:
         return Vector(self.code, self.code.select(mask, self._of(yes), self._of(no)))
 
     def call(self, name: str) -> Vector:
-        kind = ir.FunctionType(DOUBLES, [DOUBLES])
-        function = cgutils.get_or_insert_function(
-            self.code.module, kind, f"llvm.{name}.v{LANES}f64"
-        )
-        return Vector(self.code, self.code.call(function, [self.value]))
+        return Vector(self.code, call(self.code, f"llvm.{name}.v{LANES}f64", DOUBLES, self.value))
 
     def permuted(self, lanes: Sequence[int]) -> Vector:
         order = ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(lanes))
@@ -87,6 +82,13 @@ class Vector:
                 value = value * square + coefficient
             halves.append(value)
         return halves[1] * self + halves[0]
+
+
+def call(code: ir.IRBuilder, name: str, result: ir.Type, argument: ir.Value) -> ir.Value:
+    """Call a function that is defined elsewhere."""
+    if name not in code.module.globals:
+        ir.Function(code.module, ir.FunctionType(result, [argument.type]), name)
+    return code.call(code.module.get_global(name), [argument])
 
 
 def splat(code: ir.IRBuilder, scalar: ir.Value) -> ir.Value:

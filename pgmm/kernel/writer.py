@@ -15,7 +15,6 @@ from typing import Any
 
 import pytensor.scalar as ps
 from llvmlite import ir
-from numba.core import cgutils
 
 from pgmm.algebra.expression import Expr, Operand, factors, intercept, lift, summands, symbol
 from pgmm.kernel import simd
@@ -80,7 +79,8 @@ class Cell:
     """A variable, kept in a register."""
 
     def __init__(self, writer: Writer, start: Operand = 0) -> None:
-        self._array = Array(writer, cgutils.alloca_once(writer.code, DOUBLES))
+        with writer.code.goto_entry_block():
+            self._array = Array(writer, writer.code.alloca(DOUBLES))
         self.set(start)
 
     def get(self) -> Expr:
@@ -111,11 +111,8 @@ class Writer:
         self._memory: list[ir.Value] = []
 
     def finish(self) -> ir.Module:
-        free = cgutils.get_or_insert_function(
-            self.module, ir.FunctionType(ir.VoidType(), [_BYTES]), "free"
-        )
         for block in self._memory:
-            self.code.call(free, [block])
+            simd.call(self.code, "free", ir.VoidType(), block)
         self.code.ret(INT(0))
         return self.module
 
@@ -157,13 +154,11 @@ class Writer:
         sizes = [self.argument(n) if isinstance(n, str) else n for n in lengths]
         with code.goto_entry_block():
             size = reduce(mul, sizes, Int(code, INT(8 * LANES))) + 64
-            kind = ir.FunctionType(_BYTES, [INT])
-            malloc = cgutils.get_or_insert_function(self.module, kind, "malloc")
-            block = code.call(malloc, [size.value])
+            block = simd.call(code, "malloc", _BYTES, size.value)
             gap = code.and_(code.neg(code.ptrtoint(block, INT)), INT(63))
             pointer = code.bitcast(code.gep(block, [gap]), DOUBLES.as_pointer())
         self._memory.append(block)
-        with code.if_then(cgutils.is_null(code, block), likely=False):
+        with code.if_then(code.icmp_unsigned("==", block, _BYTES(None)), likely=False):
             code.ret(INT(1))
         return Array(self, pointer)
 
@@ -176,9 +171,15 @@ class Writer:
 
     def range(self, stop: Index, start: Index = 0, step: int = 1) -> Iterator[Int]:
         """A loop: the body of a ``for`` over it is written once."""
-        loop = cgutils.for_range_slice(self.code, _int(start), _int(stop), INT(step))
-        with loop as (index, _), self.scope():
-            yield Int(self.code, index)
+        code, before, head = self.code, self.code.block, self.code.append_basic_block()
+        code.branch(head)
+        code.position_at_end(head)
+        index = code.phi(INT)
+        index.add_incoming(_int(start), before)
+        with code.if_then(code.icmp_signed("<", index, _int(stop))), self.scope():
+            yield Int(code, index)
+            index.add_incoming(code.add(index, INT(step), flags=["nsw"]), code.block)
+            code.branch(head)
 
     @contextmanager
     def when(self, condition: Int | Expr) -> Iterator[None]:

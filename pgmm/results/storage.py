@@ -12,13 +12,14 @@ import os
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+
+from pgmm.files import replacing
 
 FORMAT = 1
 
@@ -51,12 +52,10 @@ def write(tree: xr.DataTree | Mapping[str, xr.Dataset], path: PathLike, kind: Ki
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {str(target.parent)!r} to save into.")
-    with TemporaryDirectory(prefix=".pgmm-", dir=target.parent) as folder:
-        draft = Path(folder) / "draft.nc"
+    with replacing(target) as draft:
         stored.to_netcdf(draft, engine="h5netcdf")
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
-        draft.replace(target)
 
 
 def read_groups(path: PathLike) -> tuple[Kind, dict[str, xr.Dataset]]:

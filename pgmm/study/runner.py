@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from numbers import Integral as Whole
@@ -17,10 +14,11 @@ from threading import Lock
 from typing import Any
 
 import joblib
-import numba
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from pgmm import threads
+from pgmm.files import replacing
 from pgmm.inference.marginal import Seed
 from pgmm.integrators.base import check_count
 from pgmm.results.progress import progress
@@ -98,20 +96,9 @@ def _batch(
     task: Key, replicate: Callable[[np.random.Generator], np.ndarray], numbers: range, entropy: int
 ) -> tuple[Key, np.ndarray]:
     seeds = (np.random.SeedSequence(entropy, spawn_key=(*task[:-1], n)) for n in numbers)
-    with _one_thread():
+    # Workers already fill the cores. Threads of one worker share caches, so they take turns.
+    with _turn, threadpool_limits(1), threads.alone():
         return task, np.array([replicate(np.random.default_rng(seed)) for seed in seeds])
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Workers already fill the cores. Threads of one worker share caches, so they take turns."""
-    config: Any = numba.config
-    with _turn, threadpool_limits(1):
-        threads, config.NUMBA_NUM_THREADS = config.NUMBA_NUM_THREADS, 1
-        try:
-            yield
-        finally:
-            config.NUMBA_NUM_THREADS = threads
 
 
 class _Store:
@@ -128,7 +115,8 @@ class _Store:
         settings |= {"version": version("pgmm"), "random_seed": self.entropy}
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (path := self.folder / "study.json").exists():
-            _write(path, json.dumps(settings, indent=1).encode())
+            with replacing(path) as draft:
+                draft.write_text(json.dumps(settings, indent=1))
         try:
             stored = dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError):
@@ -154,12 +142,5 @@ class _Store:
 
     def put(self, task: Key, found: np.ndarray) -> None:
         if self.folder:
-            np.save(content := io.BytesIO(), found)
-            _write(self.folder / self._name(task), content.getvalue())
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Whole or not at all, whenever the process is killed."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file:
-        file.write(content)
-    os.replace(file.name, path)
+            with replacing(self.folder / self._name(task)) as draft, draft.open("wb") as file:
+                np.save(file, found)

@@ -1,0 +1,58 @@
+"""Machine code for this processor, by llvmlite, which is Numba's code generator.
+
+Numba itself takes longer to import than a small model takes to fit.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cache
+
+import llvmlite
+from llvmlite import binding, ir
+
+
+@cache
+def _processor() -> tuple[str, str, str]:
+    features = ""
+    with suppress(RuntimeError):  # LLVM cannot list them on every platform
+        features = binding.get_host_cpu_features().flatten()
+    return binding.get_process_triple(), binding.get_host_cpu_name(), features
+
+
+def identity() -> str:
+    """What machine code depends on, apart from its source."""
+    return f"{_processor()} {llvmlite.__version__}"
+
+
+def _target() -> binding.TargetMachine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    triple, name, features = _processor()
+    return binding.Target.from_triple(triple).create_target_machine(name, features, 3, jit=True)
+
+
+def compiled(module: ir.Module) -> bytes:
+    """An object file. The loops are vectors already, so LLVM need not look for more."""
+    target = _target()
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    parsed = binding.parse_assembly(str(module), binding.create_context())
+    parsed.verify()
+    tuning = binding.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = binding.create_pass_builder(target, tuning)
+    builder.getModulePassManager().run(parsed, builder)
+    return target.emit_object(parsed)
+
+
+@cache
+def _engine() -> binding.ExecutionEngine:
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), _target())
+
+
+def load(code: bytes, name: str) -> int:
+    """The address of a function in an object file, which stays loaded."""
+    engine = _engine()
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(name)

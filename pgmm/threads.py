@@ -1,0 +1,64 @@
+"""Share work among ``NUMBA_NUM_THREADS`` threads, by default one for each core."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import cache
+from typing import Any
+
+_alone = ContextVar("alone", default=False)
+
+
+def count() -> int:
+    if _alone.get():
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(os.environ.get("NUMBA_NUM_THREADS") or cores or 1)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Keep all work in the calling thread."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
+@cache
+def _pool(process: int, size: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(size, "pgmm")
+
+
+def share[Job, Result](work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+    """``work`` of each job, in order. The caller works too, so a job may itself share work."""
+    if len(jobs) < 2 or (spare := count() - 1) < 1:
+        return list(map(work, jobs))
+    results: list[Any] = [None] * len(jobs)
+    waiting = enumerate(jobs)
+
+    def take() -> None:
+        try:
+            for i, job in waiting:
+                results[i] = work(job)
+        finally:
+            deque(waiting, 0)  # after an error or an interrupt, no thread starts another job
+
+    pool = _pool(os.getpid(), spare)
+    helpers = [pool.submit(copy_context().run, take) for _ in range(min(spare, len(jobs) - 1))]
+    try:
+        take()
+    finally:
+        # Machine code may still be writing to arrays that the caller is about to free.
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
+    return results
