@@ -5,6 +5,7 @@ Nothing here calls ``eval``: a formula reaches only the operators and functions 
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import reduce
@@ -167,16 +168,20 @@ def stray_cell(values: pd.Categorical) -> int | None:
 
     Words, a few codes such as "1" and "2", and counts that end in a class such as "3+" are factors.
     """
-    levels = values.categories.astype(str).str.strip()
+    levels = [str(level).strip() for level in values.categories.tolist()]
+
+    def match(pattern: str) -> np.ndarray:
+        return np.array([bool(re.fullmatch(pattern, level, re.ASCII)) for level in levels], bool)
+
     rows = np.bincount(values.codes + 1, minlength=len(levels) + 1)[1:]
-    number = np.asarray(levels.str.fullmatch(NUMBER))
+    number = match(NUMBER)
     few = len(levels) <= FEW_LEVELS
     if number.all():
-        stray = np.asarray(levels.str.contains("[.,]")) & (not few)
+        stray = match(".*[.,].*") & (not few)
     elif rows[number].sum() < rows[~number].sum() and number.sum() <= FEW_LEVELS:
         return None
     else:
-        stray = ~number & ~(np.asarray(levels.str.fullmatch(RANGE)) & (rows > 1) & few)
+        stray = ~number & ~(match(RANGE) & (rows > 1) & few)
     return int(np.isin(values.codes, np.flatnonzero(stray)).argmax()) if stray.any() else None
 
 

@@ -9,6 +9,7 @@ import pymc as pm
 import pytest
 from conftest import DATA
 from pgmm.models import glmm
+from scipy import stats
 
 import pgmm
 
@@ -183,13 +184,24 @@ def test_parameters_that_only_enter_together_are_unidentified(rng):
     assert np.isfinite(fit.se["sd"])
 
 
-def test_frailty_without_variation_is_a_boundary():
-    y = np.tile([1, 3, 2, 2], 20)
+@pytest.mark.parametrize("kind", ["gamma", "inverse gamma", "beta"])
+@pytest.mark.parametrize(
+    ("pattern", "clusters"), [([1, 3, 2, 2], 20), ([0, 1, 1, 0], 50), ([5, 3, 2, 4], 200)]
+)
+def test_frailty_without_variation_is_a_boundary(kind, pattern, clusters):
+    y, g = np.tile(pattern, clusters), np.arange(4 * clusters) // 4
     with pm.Model() as model:
         kappa = pm.Gamma("kappa", 2, 1)
-        frailty = pm.Gamma("frailty", kappa, kappa, shape=20)
-        pm.Poisson("y", frailty[np.arange(80) // 4] * pm.math.exp(pm.Normal("a")), observed=y)
+        if kind == "beta":
+            mu = pm.Beta("mu", 1, 1)
+            chance = pm.Beta("chance", mu * kappa, (1 - mu) * kappa, shape=clusters)
+            pm.Binomial("y", 20, chance[g], observed=y)
+            expected = stats.binom.logpmf(y, 20, y.mean() / 20).sum()
+        else:
+            family = pm.Gamma if kind == "gamma" else pm.InverseGamma
+            frailty = family("frailty", kappa, kappa, shape=clusters)
+            pm.Poisson("y", frailty[g] * pm.math.exp(pm.Normal("a")), observed=y)
+            expected = stats.poisson.logpmf(y, y.mean()).sum()
     fit = pgmm.fit(model)
     assert (fit.status, float(fit.estimates["kappa"])) == ("boundary", np.inf)
-    expected = oracle.row_density("poisson", "log", np.log(2), y).sum()
-    assert fit.log_marginal.value == pytest.approx(expected, abs=2e-4)
+    assert fit.log_marginal.value == pytest.approx(expected, abs=1e-5 * clusters)

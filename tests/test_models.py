@@ -250,3 +250,19 @@ def test_example_data():
     assert {name: len(load(name)) for name in rows} == rows
     with pytest.raises(ValueError, match="Choose from cbpp"):
         load("iris")
+
+
+@pytest.mark.parametrize("weights", [None, "size"])
+def test_models_of_one_formula_share_nothing(weights):
+    data, formula = load("cbpp"), "incidence ~ period + (1 | herd)"
+    whole, part = (glmm(formula, rows, "poisson", weights=weights) for rows in (data, data[:30]))
+    before = pgmm.fit(whole).log_marginal.value
+    pm.set_data({"observed": np.ones(30, int)}, model=part)
+    with part:
+        pm.Normal("extra")
+    assert pgmm.fit(whole).log_marginal.value == before
+    assert "extra" not in glmm(formula, data, "poisson", weights=weights).named_vars
+    assert len(whole.coords["herd"]) == 15
+    assert part["u_herd"].eval(mode="FAST_COMPILE").shape == (data[:30]["herd"].nunique(),)
+    assert whole["sd_herd"].eval(mode="FAST_COMPILE") != part["sd_herd"].eval(mode="FAST_COMPILE")
+    assert whole["u_herd"].str_repr() == "u_herd ~ Normal(0, sd_herd)"

@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 from zlib import crc32
@@ -260,6 +261,7 @@ def _plus(a: float, b: float) -> float:
     return a + b if math.isinf(a) or math.isinf(b) else max(-BIG, min(BIG, a + b))
 
 
+@lru_cache(maxsize=1024)
 def _times(a: Bounds, b: Bounds) -> Bounds:
     ends = []
     for x in a:

@@ -338,7 +338,8 @@ def stable_gamma(x: Expr, is_data: Callable[[Expr], bool]) -> Expr:
         a, weight = gammas.popitem()
         b = next((b for b, c in gammas.items() if c == -weight and is_data(a - b)), None)
         if b is None:
-            parts.append(weight * ((a - 0.5) * log(a) - a + HALF_LOG_2PI + _remainder(a)))
+            # Term by term, so that each can cancel its like in the density.
+            parts.append(weight * (a * log(a) - 0.5 * log(a) - a + HALF_LOG_2PI + _remainder(a)))
             continue
         del gammas[b]
         if (a - b).high <= 0:

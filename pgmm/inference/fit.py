@@ -312,7 +312,6 @@ def fit(
 
 def labelled(solution: Solution, exact: Integral) -> Fit:
     verdict, split = solution.verdict, solution.natural.vector.split
-    dataset = solution.structure.labels.dataset
     value = estimate(solution.method, solution.integral, solution.theta, exact)
     for supremum, error in (limit.supremum for limit in solution.limits if limit.supremum):
         value = Estimate(supremum, error, kind=value.kind, method=value.method)
@@ -325,7 +324,8 @@ def labelled(solution: Solution, exact: Integral) -> Fit:
     if status != verdict.status:
         failed = Verdict(verdict.values, np.nan * verdict.jacobian, status, messages)
         solution = replace(solution, verdict=failed)
-    estimates, se = dataset(split(verdict.values.copy())), dataset(split(solution.se.copy()))
+    estimates = solution.structure.labels.dataset(split(verdict.values.copy()))
+    se = estimates.copy(data=split(solution.se.copy()))
     return Fit(value, estimates, se, solution.method, status, messages, solution)
 
 

@@ -24,6 +24,7 @@ _FLAT = 1e-4  # the information on a unit change in the predictor
 _SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
 _LEVEL = 2e-5  # a fall in the log likelihood that does not count
 _RIDGE = 1e-3  # the same, once the other parameters have moved and the rules' errors with them
+_FAR = 6  # travel in a transformed coordinate after which rounding error may lead the search
 _FOLLOWED = 12  # unit steps along a profile
 _RETREATS = (0, 0.5, 1, 1.5, 2)  # steps back along a runaway's profile
 
@@ -44,9 +45,8 @@ class Limit:
     kind: Literal["aliased", "separated", "edge", "runaway", "ridge", "idle"]
     direction: np.ndarray
     loose: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # (direction, coordinate)
-    supremum: tuple[float, float] | None = (
-        None  # of a runaway that no rule can follow, and its error
-    )
+    supremum: tuple[float, float] | None = None  # with its error, where no rule can follow
+    retreat: np.ndarray | None = None  # where to hold it, if the search has gone too far
 
     @property
     def held(self) -> list[np.ndarray]:
@@ -77,6 +77,7 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
         tests = (
             walk.separation,
             walk.runaway,
+            walk.overshoot,
             walk.ray,
             walk.transformed,
             walk.singular,
@@ -87,7 +88,7 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
             limits.append(found)
             if found.supremum and structure.nesting:  # any further walk would take minutes
                 break
-            summit = climb(summit.theta, limits)
+            summit = climb(summit.theta if found.retreat is None else found.retreat, limits)
             continue
         if found is None or not restarts:
             break
@@ -107,6 +108,8 @@ class _Walk:
         self.unit, self.strained = np.eye(len(self.theta)), integral.strained
         self.held = [row for limit in limits for row in limit.held]
         self.sd = np.sqrt(summit.covariance().diagonal())
+        is_free = ~self.structure.plain & ((summit.directions**2).sum(axis=1) > 0.5)
+        self.travel = np.where(is_free, self.theta - self.structure.start, 0)
 
     def fall(self, theta: np.ndarray) -> float:
         return self.summit.value - self.integral.values(theta[None]).sum()
@@ -147,8 +150,7 @@ class _Walk:
             return Limit("runaway", way, self.unit, self._supremum(inner))
         if self.structure.nesting:
             return None
-        travel = np.where(self.structure.plain, 0, self.theta - self.structure.start)
-        travel[np.diag(self.summit.directions @ self.summit.directions.T) < 0.5] = 0
+        travel = self.travel
         for j in np.argsort(-np.abs(travel))[: np.count_nonzero(np.abs(travel) > 1)]:
             sign = np.sign(travel[j])
             now, then = self.structure.spread(self.theta + np.outer([0, sign], self.unit[j]))
@@ -185,6 +187,33 @@ class _Walk:
         quadratic, cubic = (np.vander(x / x.max(), terms) for terms in (3, 4))
         rough, fine = (np.linalg.lstsq(powers, y)[0][-1] for powers in (quadratic, cubic))
         return float(fine), float(abs(fine - rough))
+
+    def overshoot(self) -> Limit | None:
+        """An edge that the search has followed until rounding error took over.
+
+        A beta or gamma density of a huge shape is a small difference of large terms. It is held at
+        the last point to which the likelihood is seen to rise.
+        """
+        for j in np.flatnonzero(np.abs(self.travel) > _FAR):
+            way = np.sign(self.travel[j]) * self.unit[j]
+            if 0 < self._rise(self.theta, way)[1] < 1e-11 * (1 + abs(self.summit.value)):
+                continue
+            for step in np.arange(_FAR - 2, 5 * _FAR, 0.5):
+                theta = np.where(way, self.structure.start + step * way, self.theta)
+                rise, noise = self._rise(theta, way)
+                if abs(rise) < 10 * noise < 10 * _RIDGE:
+                    if rise < 2 * noise:
+                        return Limit("edge", way, retreat=theta - way / 2)
+                elif not rise > 0:
+                    break
+        return None
+
+    def _rise(self, theta: np.ndarray, way: np.ndarray) -> tuple[float, float]:
+        """The gain in the last half step to ``theta``, and the rounding error in it."""
+        steps = np.array([-0.5, *(1e-2 * np.arange(-3, 4))])
+        before, *here = self.integral.values(theta + steps[:, None] * way).sum(axis=1)
+        with np.errstate(invalid="ignore"):
+            return np.mean(here) - before, np.abs(np.diff(here, 4)).max() / 5
 
     def _along(self, j: int) -> np.ndarray:
         """How all coordinates move with one, on its profile."""

@@ -116,7 +116,8 @@ def marginalize(
     ['beta', 'sd_herd']
     """
     names = [str(rv.name) for rv in find_roles(model, effects).effects]
-    structure = read(copy_into(pm.Model(model=None), model, model.named_vars), names)
+    copy_into(frozen := pm.Model(model=None), model, model.named_vars)
+    structure = read(frozen, names)
     method = resolve(method, structure, "marginalize")
     method.require("log_marginal")
     if not structure.parameters.size:
@@ -143,7 +144,7 @@ def marginal_model(integral: Integral, method: Method | None = None) -> Marginal
         x for x in (*model.potentials, *model.deterministics) if gone.isdisjoint(ancestors([x]))
     ]
     names = {str(x.name) for x in (*roles.parameters, *others)}
-    marginal = copy_into(MarginalModel(model=None), model, names)
+    copy_into(marginal := MarginalModel(model=None), model, names)
     marginal.recipe = Recipe(model, list(integral.structure.effects.shapes), method, integral)
     name = "log_marginal"
     while name in model.named_vars:

@@ -134,7 +134,7 @@ def _root(integral: Integral, theta: np.ndarray, guide: np.ndarray) -> np.ndarra
     structure = integral.structure
     likelihood = integral.expand(theta).hessian
     if likelihood is None:
-        likelihood = numerical_hessian(integral.expand, theta, np.eye(len(theta)), guide)
+        likelihood = numerical_hessian(integral.gradients, theta, np.eye(len(theta)), guide)
     # A coefficient's prior is measured across the posterior's width, which smooths over a kink.
     fine, total = _widths(structure, theta), guide
     for _ in range(5):

@@ -67,6 +67,10 @@ def maximise(
     ``known`` is the objective at the start, if that is at hand. The search pauses once a
     transformed coordinate has moved by more than ``leash``.
     """
+
+    def gradients(thetas: np.ndarray) -> np.ndarray:
+        return np.array([objective(theta, False).gradient for theta in thetas])
+
     span = np.eye(len(start)) if directions is None else directions
     theta, here = start, known or objective(start, True)
     slope, matrix = span.T @ here.gradient, np.eye(span.shape[1])
@@ -76,7 +80,7 @@ def maximise(
         if here.hessian is not None and (here.exact or not secant):
             matrix = -span.T @ here.hessian @ span
         elif not iteration:
-            matrix, secant = -numerical_hessian(objective, theta, span, None), True
+            matrix, secant = -numerical_hessian(gradients, theta, span, None), True
         limit = _reach(theta, bounded, _STEP)
         inverse = positive_inverse(matrix)
         decrement = slope @ inverse @ slope
@@ -106,7 +110,7 @@ def maximise(
             converged = decrement < max(1e-5, 1e-11 * abs(here.value))
             if converged or here.exact or renewed:
                 break
-            matrix, secant, renewed = -numerical_hessian(objective, theta, span, matrix), True, True
+            matrix, secant, renewed = -numerical_hessian(gradients, theta, span, matrix), True, True
             continue
         renewed = False
         moved, here = found
@@ -162,17 +166,18 @@ def _bfgs(matrix: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarra
 
 
 def numerical_hessian(
-    objective: Objective, theta: np.ndarray, span: np.ndarray, guide: np.ndarray | None
+    gradients: Callable[[np.ndarray], np.ndarray],
+    theta: np.ndarray,
+    span: np.ndarray,
+    guide: np.ndarray | None,
 ) -> np.ndarray:
     """Central differences of the gradient, over about 0.002 standard errors by the ``guide``."""
     widths = np.full(span.shape[1], 1e-4)
     if guide is not None:
         reach = 1e-2 * np.maximum(1, np.abs(span.T @ theta))
         widths = np.minimum(2e-3 / np.sqrt(np.abs(guide.diagonal()) + 1e-300), reach)
-    columns = [
-        (objective(theta + h * v, False).gradient - objective(theta - h * v, False).gradient)
-        / (2 * h)
-        for h, v in zip(widths, span.T, strict=True)
-    ]
-    matrix = np.nan_to_num(np.reshape(columns, span.T.shape) @ span)
+    if not (steps := (span * widths).T).size:
+        return np.zeros((0, 0))
+    up, down = np.split(gradients(theta + np.vstack([steps, -steps])) @ span, 2)
+    matrix = np.nan_to_num((up - down) / (2 * widths[:, None]))
     return (matrix + matrix.T) / 2

@@ -88,7 +88,7 @@ def with_hessian(integral: Integral, summit: Summit) -> Summit:
         if summit.exact or not np.isfinite(summit.value):
             break
         span = summit.directions
-        hessian = numerical_hessian(integral.expand, summit.theta, span, summit.hessian)
+        hessian = numerical_hessian(integral.gradients, summit.theta, span, summit.hessian)
         summit = replace(summit, hessian=hessian)
         step = positive_inverse(-hessian) @ summit.gradient
         if not summit.converged or step @ summit.gradient < 1e-8:

@@ -114,6 +114,10 @@ class Integral(ABC):
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         """The total and its exact gradient. The Hessian may be left out when it is not wanted."""
 
+    def gradients(self, thetas: np.ndarray) -> np.ndarray:
+        """The gradient at each of several points that lie close together."""
+        return np.array([self.expand(theta, False).gradient for theta in thetas])
+
     @abstractmethod
     def scores(self, theta: np.ndarray) -> np.ndarray:
         """Each cluster's gradient: (cluster, parameter)."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,15 @@ def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarra
     Louis's Hessian is a difference of two terms that grow as a frame narrows, so a narrow frame's
     rates count for more.
     """
-    rows = np.concatenate([np.arange(d), triangle(d)[0]])
-    scales = frames[:, :, d + rows * (rows + 3) // 2]
+    scales = frames.take(_own_scales(d), axis=2)
     return np.abs(cotangents) * np.maximum(scales, 0.3 / scales)
+
+
+@cache
+def _own_scales(d: int) -> np.ndarray:
+    """For each number of a frame, the place of the diagonal entry in its row."""
+    rows = np.concatenate([np.arange(d), triangle(d)[0]])
+    return d + rows * (rows + 3) // 2
 
 
 class Framed(Integral):
@@ -65,10 +72,10 @@ class Framed(Integral):
 
     @abstractmethod
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
-        """The derivatives for one row of inputs, and whether their Hessian is exact."""
+        """The derivatives, and whether their Hessian is exact. That needs one row of inputs."""
 
-    def batches(self, thetas: np.ndarray) -> Iterator[np.ndarray]:
-        step = max(1, _BATCH // self.packs.count)
+    def batches(self, thetas: np.ndarray, width: int = 1) -> Iterator[np.ndarray]:
+        step = max(1, _BATCH // self.packs.count // width)
         for start in range(0, len(thetas), step):
             yield self.structure.inputs(thetas[start : start + step])
 
@@ -85,6 +92,13 @@ class Framed(Integral):
             gradient = self.kernel.gradient(found.scores)[0]
             slope, matrix = inputs.pull_back(theta, gradient, found.hessian if hessian else None)
         return Expansion(float(found.values.sum()), slope, matrix, exact and hessian)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def gradients(self, thetas: np.ndarray) -> np.ndarray:
+        inputs = self.structure.inputs
+        found = (self.derive(x, False)[0] for x in self.batches(thetas, 1 + inputs.size))
+        slopes = np.vstack([self.kernel.gradient(each.scores) for each in found])
+        return np.array([g @ inputs.jacobian(x) for g, x in zip(slopes, thetas, strict=True)])
 
     def scores(self, theta: np.ndarray) -> np.ndarray:
         inputs = self.structure.inputs
@@ -136,10 +150,12 @@ class RuleIntegral(Framed):
             cotangents = np.einsum("pijl,bpil->bpjl", self.window, cotangents)
         with np.errstate(invalid="ignore", over="ignore"):
             found.scores[...] += self.kernel.pull_frames(inputs, frames, cotangents, **self.options)
-            rates = frame_rates(self.kernel.form.dimension, frames, cotangents)
-        if hessian and rates.mean() > _LOST and not self.options:
+            if not hessian:
+                return found, False
+            rate = frame_rates(self.kernel.form.dimension, frames, cotangents).mean()
+        if rate > _LOST and not self.options:
             found = replace(found, hessian=self.kernel.laplace(inputs, frames).hessian)
-        return found, bool(rates.mean() < STILL)
+        return found, bool(rate < STILL)
 
     def belief(self, theta: np.ndarray) -> Belief:
         inputs, clusters = self.structure.inputs(theta[None]), self.structure.clusters

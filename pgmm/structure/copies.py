@@ -1,48 +1,97 @@
-"""Independent copies of a model, whole or in part. Unlike PyMC's, they keep ``initval``."""
+"""Independent copies of a graph, and of a model or a part of it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
+from types import MethodType
 from typing import Any
 
 import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Variable, clone_get_equiv
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.link.basic import Container
+
+type Copies = dict[Variable, Any]
 
 
-def copy_into[M: pm.Model](target: M, model: pm.Model, names: Collection[str]) -> M:
-    """Give an empty model copies of the named variables, the data behind them, and the coords."""
+class Stencil:
+    """Graphs to be copied. A copy's inputs have the same types, so no node is checked again."""
+
+    def __init__(self, outputs: Sequence[Variable]) -> None:
+        self.outputs, self.nodes = outputs, list(toposort(outputs))
+
+    def __call__(self, copies: Copies) -> list[Variable]:
+        """The outputs over the inputs that ``copies`` gives. It gains all the other copies."""
+        for node in self.nodes:
+            fresh = _twin(node)
+            fresh.inputs = [copies.get(x, x) for x in node.inputs]
+            fresh.outputs = list(map(_twin, node.outputs))
+            for old, new in zip(node.outputs, fresh.outputs, strict=True):
+                copies[old], new.owner = new, fresh
+        return [copies.get(x, x) for x in self.outputs]
+
+
+def _twin(x: Any) -> Any:
+    """A shallow copy with a tag of its own, in a fifth of the time that ``clone`` takes."""
+    twin, tag = object.__new__(type(x)), object.__new__(type(x.tag))
+    vars(tag).update(vars(x.tag))
+    vars(twin).update(vars(x), tag=tag)
+    return twin
+
+
+def copy_into(
+    target: pm.Model,
+    model: pm.Model,
+    names: Collection[str],
+    values: Mapping[Variable, Any] | None = None,
+    others: Iterable[Variable] = (),
+) -> Copies:
+    """Give an empty model copies of the named variables, the data behind them, and the coords.
+
+    Unlike PyMC's copies, they keep ``initval``. A container in ``values`` holds that value, itself
+    and not a copy. The result maps each variable, and any ``others`` of the graph, to its copy.
+    """
     named = [x for name, x in model.named_vars.items() if name in names]
-    values = {x: model.rvs_to_values[x] for x in named if x in model.rvs_to_values}
-    starts = {x: model.rvs_to_initial_values.get(x) for x in values}
-    roots = [*named, *values.values(), *model.dim_lengths.values(), *starts.values()]
-    roots = [x for x in roots if isinstance(x, Variable)]
-    inputs = list(graph_inputs(roots))
-    copies: Any = {x: _unshared(x) for x in inputs if isinstance(x, SharedVariable)}
-    copies = clone_get_equiv([], roots, copy_orphans=True, memo=copies)
+    own = {x: model.rvs_to_values[x] for x in named if x in model.rvs_to_values}
+    starts = {x: model.rvs_to_initial_values.get(x) for x in own}
+    roots = [*named, *own.values(), *model.dim_lengths.values(), *starts.values(), *others]
+    stencil = Stencil([x for x in roots if isinstance(x, Variable)])
+    seen = {*stencil.outputs, *(x for node in stencil.nodes for x in node.inputs)}
+    copies = {x: _input(x, values or {}) for x in seen if x.owner is None}
+    stencil(copies)
 
     target.check_bounds = model.check_bounds
     target._coords = dict(model.coords)
     target._dim_lengths = {dim: copies[length] for dim, length in model.dim_lengths.items()}
     for group in ("free_RVs", "observed_RVs", "potentials", "deterministics", "data_vars"):
         getattr(target, group).extend(copies[x] for x in getattr(model, group) if x.name in names)
-    for x, value in values.items():
+    for x, value in own.items():
         transform = model.rvs_to_transforms[x]
         target.create_value_var(
             copies[x], default_transform=None, transform=transform, value_var=copies[value]
         )
+        if x in model.observed_RVs:
+            copies[x].tag.observations = copies[value]
         if x in model.rvs_to_initial_values:
             start = starts[x]
             start = copies[start] if isinstance(start, Variable) else start
             target.rvs_to_initial_values[copies[x]] = start
     for x in named:
         target.add_named_variable(copies[x], model.named_vars_to_dims.get(x.name))
-    return target
+        for name, method in vars(x).items():  # PyMC's ways to print it
+            if isinstance(method, MethodType):
+                setattr(copies[x], name, MethodType(method.__func__, copies[x]))
+    return copies
 
 
-def _unshared(x: SharedVariable) -> SharedVariable:
-    copy = x.clone()
-    copy.container = deepcopy(x.container)
+def _input(x: Variable, values: Mapping[Variable, Any]) -> Variable:
+    if isinstance(x, Constant):
+        return x
+    copy = _twin(x)
+    if isinstance(x, SharedVariable):
+        value = values[x] if x in values else deepcopy(x.get_value(borrow=True))
+        rules = {"strict": x.container.strict, "allow_downcast": x.container.allow_downcast}
+        copy.container = Container(x.type, [x.type.filter(value, **rules)], name=x.name, **rules)
     return copy

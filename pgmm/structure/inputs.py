@@ -23,6 +23,7 @@ class Inputs:
         self.basis, self.expressions = basis, list(expressions)
         self.coordinates, self.scalars = coordinates, scalars
         self.size = len(expressions) + len(coordinates)
+        self._picked = np.eye(len(basis))[coordinates]
         self._values = Evaluator(self.expressions)
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
@@ -60,7 +61,7 @@ class Inputs:
         indices, values = self._entries(1, theta)
         raw = np.zeros((len(self.expressions), len(theta)))
         raw[tuple(indices)] = values
-        return np.vstack([raw @ self.basis, np.eye(len(theta))[self.coordinates]])
+        return np.concatenate([raw @ self.basis, self._picked])
 
     def pull_back(
         self, theta: np.ndarray, gradient: np.ndarray, hessian: np.ndarray | None

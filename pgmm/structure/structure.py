@@ -147,9 +147,16 @@ class Structure:
 
     def by_cluster(self, values: np.ndarray, lead: tuple[str, ...] = ()) -> xr.DataArray:
         """Values of shape (..., cluster), labelled."""
-        dim, labels = self.cluster_labels
+        if not lead:
+            return self._per_cluster.copy(deep=False, data=values)
         coords = {name: np.arange(n) for name, n in zip(lead, values.shape, strict=False)}
-        return xr.DataArray(values, coords | {dim: labels}, (*lead, dim))
+        return self._per_cluster.expand_dims(coords).copy(deep=False, data=values)
+
+    @cached_property
+    def _per_cluster(self) -> xr.DataArray:
+        """Its index is built once, as that takes a pass over the labels."""
+        dim, labels = self.cluster_labels
+        return xr.DataArray(np.zeros(len(labels)), {dim: labels}, dim)
 
     def log_joint(self, theta: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """log p(y, effects | theta) by NumPy, for checks: (...) from (..., parameter or effect)."""

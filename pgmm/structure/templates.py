@@ -6,7 +6,7 @@ Deriving a log density takes PyMC longer than a small fit takes.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,12 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs, toposort
 
+from pgmm.structure.copies import Stencil
+
 _KEPT = 64
 _LARGEST_CONSTANT = 20_000  # elements; constants are compared by value, and so are held here
 
-type Template = tuple[list[Variable], list[Variable]]
+type Template = tuple[list[Variable], Stencil]  # its inputs, and the graphs over them
 _templates: OrderedDict[Hashable, dict[Hashable, Template]] = OrderedDict()
 
 
@@ -49,18 +51,19 @@ class Templates:
     def get(self, name: Hashable, derive: Callable[[], list[Variable]]) -> list[Variable]:
         """The graphs that ``derive`` gives, over this model's own containers."""
         if self._own is not None and name in self._own:
-            inputs, outputs = self._own[name]
-            return _copy(outputs, inputs, self._inputs)
+            blanks, stencil = self._own[name]
+            return stencil(dict(zip(blanks, self._inputs, strict=True)))
         outputs = derive()
         # PyMC may have cloned a container's variable. The clone has the same storage.
         originals = {id(x.container): x for x in self.shared}
-        clones = [
-            x for x in graph_inputs(outputs) if id(getattr(x, "container", None)) in originals
-        ]
-        outputs = _copy(outputs, clones, [originals[id(x.container)] for x in clones])
+        clones = {
+            x: originals.get(id(getattr(x, "container", None)), x) for x in graph_inputs(outputs)
+        }
+        outputs = Stencil(outputs)(clones)
         if self._own is not None:
             blanks = [x.type() for x in self._inputs]
-            self._own[name] = blanks, _copy(outputs, self._inputs, blanks)
+            kept = Stencil(outputs)(dict(zip(self._inputs, blanks, strict=True)))
+            self._own[name] = blanks, Stencil(kept)
         return outputs
 
     def _signature(self, model: pm.Model) -> Hashable:
@@ -111,13 +114,3 @@ def _content(value: Any) -> Hashable:
     ):
         raise _Unique
     return np.shape(value), np.asarray(value).dtype, np.asarray(value).tobytes()
-
-
-def _copy(outputs: Sequence[Variable], old: list[Variable], new: list[Variable]) -> list[Variable]:
-    copies = dict(zip(old, new, strict=True))
-    for node in toposort(outputs):
-        # The inputs keep their types, so the node needs none of the checks of a new one.
-        fresh = node.clone()
-        fresh.inputs = [copies.get(x, x) for x in node.inputs]
-        copies.update(zip(node.outputs, fresh.outputs, strict=True))
-    return [copies.get(x, x) for x in outputs]

@@ -54,6 +54,7 @@ UNCHANGED = {
     "XTensorFromTensor",
     "ZeroGrad",
 }
+_SCALARS = (np.generic, int, float)
 _MOVES = {"AdvancedSubtensor", "ExtractDiag", "Repeat", "Split", "Subtensor"}
 
 
@@ -88,25 +89,20 @@ class Tracer:
         self.guards: list[Guard] = []
 
     def __call__(self, root: Variable) -> Any:
-        stack = [root]
+        known, stack = self.known, [root]
         while stack:
-            x = stack[-1]
-            if x in self.known and not isinstance(self.known[x], Variable):
-                stack.pop()
-            elif x in self.known:
-                self.known[x] = self(self.known[x])
-            elif isinstance(x, Constant | SharedVariable):
-                value = x.data if isinstance(x, Constant) else x.get_value(borrow=True)
-                self.known[x] = np.asarray(value) if np.isscalar(value) else value
-            elif x.owner is None:
-                raise Untraceable(f"needs {x}, which has no value")
-            elif missing := [i for i in _needs(x.owner) if not self.knows(i)]:
-                stack += missing
+            x = stack.pop()
+            if x in known:
+                if isinstance(known[x], Variable):
+                    known[x] = self(known[x])
+            elif (node := x.owner) is None:
+                known[x] = _array(_held(x))
+            elif missing := [i for i in _needs(node) if not self.knows(i)]:
+                stack += [x, *missing]
             else:
-                values = self._apply(x.owner, [self.known[i] for i in _needs(x.owner)])
-                for output, value in zip(x.owner.outputs, values, strict=True):
-                    self.known[output] = np.asarray(value) if np.isscalar(value) else value
-        return self.known[root]
+                values = self._apply(node, [known[i] for i in _needs(node)])
+                known.update(zip(node.outputs, map(_array, values), strict=True))
+        return known[root]
 
     def knows(self, x: Variable) -> bool:
         return x in self.known and not isinstance(self.known[x], Variable)
@@ -124,15 +120,17 @@ class Tracer:
 
     def _apply(self, node: Apply, args: list[Any]) -> list[Any]:
         op, name = node.op, type(node.op).__name__
-        if isinstance(op, CheckAndRaise):
+        if isinstance(op, Elemwise) and len(node.outputs) == 1:
+            return [self.elemwise(op.scalar_op, args, node.outputs[0].dtype)]
+        if _is_check(type(op)):
             self.guard(node)
             return args
         if name in UNCHANGED:
             return args[:1]
         if name in ("Shape", "Shape_i"):
             return [np.array(args[0].shape if name == "Shape" else args[0].shape[op.i], np.int64)]
-        if isinstance(op, Elemwise | ps.ScalarOp) and len(node.outputs) == 1:
-            return [self.elemwise(getattr(op, "scalar_op", op), args, node.outputs[0].dtype)]
+        if isinstance(op, ps.ScalarOp) and len(node.outputs) == 1:
+            return [self.elemwise(op, args, node.outputs[0].dtype)]
         if name == "AllocEmpty":
             return [np.zeros([int(n) for n in args], op.dtype)]
         if name == "AdvancedSubtensor":
@@ -153,13 +151,14 @@ class Tracer:
 
     def elemwise(self, op: Any, args: list[Any], dtype: str) -> Traced:
         if all(map(is_data, args)):
-            if isinstance(op, ps.Cast | ps.Identity | ps.Second):
-                return np.broadcast_arrays(*args)[-1].astype(dtype, copy=False)
-            if np.dtype(dtype).kind == "f" and not isinstance(op, ps.Switch):
+            if type(op) in (ps.Cast, ps.Identity, ps.Second):
+                last = np.broadcast_arrays(*args)[-1] if len(args) > 1 else args[0]
+                return last.astype(dtype, copy=False)
+            if np.dtype(dtype).kind == "f" and type(op) is not ps.Switch:
                 args = [a.astype(float, copy=False) for a in args]
             with np.errstate(all="ignore"):
                 return np.asarray(numpy_function(op)(*args)).astype(dtype, copy=False)
-        if isinstance(op, ps.Switch) and is_data(args[0]) and _reach_differs(*args[1:]):
+        if type(op) is ps.Switch and is_data(args[0]) and _reach_differs(*args[1:]):
             shape = np.broadcast_shapes(*(a.shape for a in args))
             both = self.arrays.join([self.arrays.broadcast(a, shape) for a in args[1:]])
             return self.arrays.take(both, indices(shape) + np.where(args[0], 0, math.prod(shape)))
@@ -262,8 +261,25 @@ class Tracer:
         ]
 
 
+def _held(x: Variable) -> Any:
+    if isinstance(x, Constant):
+        return x.data
+    if isinstance(x, SharedVariable):
+        return x.get_value(borrow=True)
+    raise Untraceable(f"needs {x}, which has no value")
+
+
+def _array(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, _SCALARS) else value
+
+
+@functools.cache
+def _is_check(kind: type) -> bool:
+    return issubclass(kind, CheckAndRaise)
+
+
 def _needs(node: Apply) -> list[Variable]:
-    return node.inputs[:1] if isinstance(node.op, CheckAndRaise) else node.inputs
+    return node.inputs[:1] if _is_check(type(node.op)) else node.inputs
 
 
 def _logsumexp(*terms: Expr) -> Expr:
