@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,6 @@ class Formula:
     Attributes
     ----------
     text, family, link : str
-    notes : tuple of str
-        Rows that were dropped, and which level is the success.
     index : pandas.Index
         The index of the rows that were kept.
     predictor, mean, response : TensorVariable
@@ -40,7 +39,6 @@ class Formula:
     text: str
     family: str
     link: str
-    notes: tuple[str, ...]
     index: pd.Index = field(repr=False)
     predictor: TensorVariable = field(repr=False)
     mean: TensorVariable = field(repr=False)
@@ -49,6 +47,12 @@ class Formula:
     clusters: dict[str, str] = field(repr=False)
     _encoder: Encoder = field(repr=False)
     _names: dict[str, str] = field(repr=False)
+    _notes: tuple[str | None, ...] = field(repr=False)
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        """Rows that were dropped, which level is the success, and labels that may be misspelt."""
+        return tuple(filter(None, (*self._notes, *self._encoder.doubts())))
 
     @property
     def containers(self) -> dict[str, str]:
@@ -116,7 +120,6 @@ def glmm(
         text=formula,
         family=family,
         link=link,
-        notes=tuple(filter(None, (dropped, design.response.note, *encoder.doubts()))),
         index=index,
         predictor=eta,
         mean=mean,
@@ -125,5 +128,6 @@ def glmm(
         clusters=contents.clusters,
         _encoder=encoder,
         _names=contents.rows,
+        _notes=(dropped, design.response.note),
     )
     return model

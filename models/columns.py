@@ -38,6 +38,14 @@ def drop_unused(values: pd.Categorical) -> pd.Categorical:
     return values if used.all() else values.set_categories(values.categories[used])
 
 
+def coded(values: Any) -> tuple[np.ndarray, pd.Index]:
+    """Complete labels as codes and the levels in use. A factor of many levels is slower to make."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = drop_unused(factor(values))
+        return values.codes, values.categories
+    return pd.factorize(pd.Series(values, copy=False), sort=True)
+
+
 def _relevel(values: Any, ref: Any, _state: dict) -> pd.Categorical:
     values = factor(values)
     if ref not in values.categories and not _state:
@@ -190,7 +198,7 @@ def lookalikes(label: str, levels: pd.Index) -> str | None:
     if levels.inferred_type != "string":
         return None
     keys = levels.str.strip().str.lower()
-    if keys.is_unique:
+    if len(pd.unique(keys.array)) == len(keys):
         return None
     repeated = keys[keys.duplicated()].unique()
     alike = " and ".join(map(repr, levels[keys == repeated[0]]))

@@ -160,4 +160,4 @@ def _labels(clusters: pd.Index) -> list:
         return [_unique(":".join(map(spell, labels)), taken) for labels in clusters]
     if clusters.dtype.kind == "f" and (abs(clusters) < 2**53).all() and not any(clusters % 1):
         clusters = clusters.astype(int)
-    return clusters.to_numpy().tolist() if clusters.dtype == "str" else clusters.tolist()
+    return clusters.tolist()

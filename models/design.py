@@ -1,14 +1,20 @@
 """From a data frame to arrays, in the same way for the fitted rows and for new ones."""
 
+import ast
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from pgmm import threads
+
 from .columns import (
     Values,
     check,
+    coded,
     convert,
     drop_unused,
     evaluate,
@@ -65,11 +71,16 @@ class Encoder:
         syntax = self.syntax
         require(syntax.names, data.columns)
         plain = plain_columns(syntax)
-        columns = {name: convert(data[name], name not in plain) for name in syntax.names}
-        self.is_factor = {name: isinstance(v, pd.Categorical) for name, v in columns.items()}
+        # Coding a group's labels takes long, so it waits until other work can go on beside it.
+        later = _bare_groups(syntax)
+        columns: dict[str, Any] = {
+            name: data[name] if name in later else convert(data[name], name not in plain)
+            for name in syntax.names
+        }
+        self.is_factor = {name: not isinstance(v, np.ndarray) for name, v in columns.items()}
         self.weights_column = weights if isinstance(weights, str) else None
         self.weighted = weights is not None
-        missing = {name: pd.isna(values) for name, values in columns.items()}
+        missing = {name: np.asarray(pd.isna(values)) for name, values in columns.items()}
         if self.weighted:
             weights = _weights(weights, data)
             missing[self.weights_column or "the weights"] = np.isnan(weights)
@@ -143,10 +154,11 @@ class Encoder:
         if self.family == "ordinal":
             # The cutpoints stand for the intercept, so factors are coded as if there were one.
             fixed = layout(((), *filter(None, syntax.fixed)), values)[1:]
-        terms, matrix = self._matrix(fixed, values, len(index))
+        jobs = partial(self._blocks, columns), partial(self._matrix, fixed)
+        with nullcontext() if len(index) > threads.CHUNK else threads.alone():
+            blocks, (terms, matrix) = threads.share(lambda job: job(values, len(index)), jobs)
         offsets = [values[key] for key in syntax.offsets]
         offset = np.sum(offsets, axis=0, dtype=float) if offsets else None
-        blocks = self._blocks(columns, values, len(index))
         return Design(terms, matrix, offset, blocks, response, weights)
 
     def _covariate(self, key: str, columns: dict[str, Values], index: pd.Index) -> Values:
@@ -218,11 +230,12 @@ class Encoder:
         name = ":".join(self.syntax.variables[key].label for key in group)
         codes = []
         for key in group:
-            values = factor(evaluate(self.syntax.variables[key], columns, self.state))
-            if key not in self.labels:
-                values = drop_unused(values)
-                self.labels[key] = values.categories
-            codes.append(_recode(values, self.labels[key]))
+            values = evaluate(self.syntax.variables[key], columns, self.state)
+            if key in self.labels:
+                codes.append(_recode(factor(values), self.labels[key]))
+            else:
+                own, self.labels[key] = coded(values)
+                codes.append(own)
         levels = [self.labels[key] for key in group]
         if len(group) == 1:
             index, clusters = codes[0], self.clusters.setdefault(name, levels[0])
@@ -240,6 +253,13 @@ class Encoder:
                 "Remove the term, or use data with several clusters."
             )
         return name, index.astype(np.int32)
+
+
+def _bare_groups(syntax: Syntax) -> set[str]:
+    """The columns that are groups as they stand, and nothing else."""
+    bare = [key for key in syntax.groups if isinstance(syntax.variables[key].tree, ast.Name)]
+    others = [*syntax.covariates, *(key for key in syntax.groups if key not in bare)]
+    return set(syntax.columns(bare)) - {*syntax.columns(others), *syntax.response.columns}
 
 
 def spell(level: Any) -> str:

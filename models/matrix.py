@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 import pandas as pd
 from formulaic import model_matrix
+
+from pgmm.threads import by_chunks
 
 from .columns import Values
 
 # A product of variables, each with its level or column if it has several. The intercept is empty.
 type Column = tuple[tuple[str, int | None], ...]
 
-CHUNK = 8192  # rows handled at a time, so that they stay in the cache
+CHUNK = 16384  # rows handled at a time, so that they stay in the cache
 MAX_CELLS = 2 * 10**9
 
 
@@ -43,14 +45,17 @@ def fill(columns: list[Column], values: Mapping[str, Values], rows: int) -> np.n
             f"The design matrix would have {rows} rows and {len(columns)} columns. "
             "Make a factor with so many levels a group, as in (1 | g)."
         )
-    matrix = np.ones((rows, len(columns)))
-    for start in range(0, rows, CHUNK):
-        chunk = slice(start, start + CHUNK)
-        for target, column in zip(matrix[chunk].T, columns, strict=True):
-            for key, level in column:
-                value = values[key]
-                if isinstance(value, pd.Categorical):
-                    target *= value.codes[chunk] == level
-                else:
-                    target *= value[chunk] if level is None else value[chunk, level]
+    matrix = np.empty((rows, len(columns)))
+
+    def part(key: str, level: int | None, at: slice) -> np.ndarray:
+        value = values[key]
+        if isinstance(value, pd.Categorical):
+            return value.codes[at] == level
+        return value[at] if level is None else value[at, level]
+
+    def chunk(at: slice) -> None:
+        for target, column in zip(matrix[at].T, columns, strict=True):
+            target[:] = reduce(np.multiply, [part(*each, at) for each in column] or [1.0])
+
+    by_chunks(chunk, rows, CHUNK)
     return matrix

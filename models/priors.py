@@ -14,12 +14,11 @@ from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.utils import normalize_size_param
-from scipy.linalg import solve_triangular
-from scipy.linalg.lapack import dtpqrt
+
+from pgmm.structure.whitening import cross_root
 
 from .design import Block, Design
 from .families import FORWARD
-from .matrix import CHUNK
 
 WIDTH = 2.5  # of the normal priors, in units
 LATENT_SD = {"logit": np.pi / np.sqrt(3), "cloglog": np.pi / np.sqrt(6)}
@@ -55,17 +54,17 @@ def predictor_scale(design: Design, link: str) -> Scale:
 
 def moments(matrix: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The columns' means, and a matrix S such that S'S is their covariance."""
-    # A QR of [1, X], a chunk at a time, keeps the digits that the cross-products of x and x:arm
-    # lose when x is far from zero.
     size = matrix.shape[1] + 1
+
+    def chunk(rows: slice) -> np.ndarray:
+        part = np.empty((size, len(matrix[rows])))
+        part[0] = 1
+        np.subtract(matrix[rows].T, matrix[0, :, None], out=part[1:])
+        return (part if weights is None else part * np.sqrt(weights[rows])).T
+
     root = np.zeros((size, size))
-    for start in range(0, len(matrix), CHUNK):
-        rows = matrix[start : start + CHUNK]
-        part = np.ones((size, len(rows)))
-        np.subtract(rows.T, matrix[0, :, None], out=part[1:])
-        if weights is not None:
-            part *= np.sqrt(weights[start : start + CHUNK])
-        root = dtpqrt(0, min(size, 8), root, part.T, overwrite_b=True)[0]
+    found = cross_root(chunk, len(matrix), least=1e-3)
+    root[: len(found)] = found
     root /= root[0, 0]
     return matrix[0] + root[0, 1:], root[1:, 1:]
 
@@ -86,7 +85,7 @@ def orthogonalise(mean: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.
         direction = rest[:, j] / norm
         root[j, j:], constant[j] = direction @ rest[:, j:], direction[0]
         rest[:, j:] -= np.outer(direction, root[j, j:])
-    return root, solve_triangular(root, constant)
+    return root, np.linalg.solve(root, constant)
 
 
 def effect_scales(block: Block, weights: np.ndarray | None) -> np.ndarray:

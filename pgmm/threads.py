@@ -6,12 +6,17 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+CHUNK = 1 << 16  # rows in one job: few enough to stay in the cache
 _alone = ContextVar("alone", default=False)
+_libraries = cache(ThreadpoolController)
 
 
 def count() -> int:
@@ -62,3 +67,25 @@ def share[Job, Result](work: Callable[[Job], Result], jobs: Sequence[Job]) -> li
     for helper in started:
         helper.result()
     return results
+
+
+def by_chunks[T](work: Callable[[slice], T], rows: int, step: int = CHUNK) -> list[T]:
+    """NumPy's ``work`` on each run of ``step`` rows, in order."""
+    jobs = [slice(start, start + step) for start in range(0, rows, step)]
+    # Once woken, BLAS's own threads would spin on the cores that these need.
+    with _libraries().limit(limits=1, user_api="blas") if len(jobs) > 1 else nullcontext():
+        return share(work, jobs)
+
+
+def elementwise(function: Callable[..., Any], arrays: Sequence[np.ndarray], dtype: Any) -> Any:
+    """``function`` of arrays that broadcast, with a long first axis shared out."""
+    if max(x.size for x in arrays) < 2 * CHUNK:
+        return np.asarray(function(*arrays)).astype(dtype, copy=False)
+    arrays = np.broadcast_arrays(*arrays)
+    result = np.empty(arrays[0].shape, dtype)
+
+    def fill(rows: slice) -> None:
+        result[rows] = function(*(x[rows] for x in arrays))
+
+    by_chunks(fill, len(result))
+    return result

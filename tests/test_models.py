@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pgmm.models import glmm, load
 from scipy import integrate, special, stats
 
+import pgmm
 from pgmm import models
 
 rng = np.random.default_rng(1)

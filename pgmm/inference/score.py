@@ -19,7 +19,8 @@ from pgmm.integrators.moments import ETA, Response, responses, weighted_response
 from pgmm.structure.arrays import Rows, columns
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import CHUNK, Term
+from pgmm.structure.terms import Term
+from pgmm.threads import CHUNK
 
 _STEP = 1e-6  # of a difference quotient in theta
 _IDENTIFIED = 1e-4  # the share of the variance that must be left by the other parameters

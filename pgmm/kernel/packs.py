@@ -23,7 +23,7 @@ from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.kernel.program import fingerprint
 from pgmm.kernel.simd import LANES
 from pgmm.structure.terms import Design, Term
-from pgmm.threads import share
+from pgmm.threads import by_chunks
 
 LARGE = 256  # rows from which a cluster has its own pack
 _STEPS = 2048  # packed at once, which bounds the copies
@@ -170,9 +170,9 @@ class Packs:
             first = (np.cumsum(rows) - rows)[self.cluster] + shared * lane
             packs = np.repeat(np.arange(len(steps), dtype=np.int32), steps)
 
-            def fill(start: int) -> None:
-                block, pack = data[start : start + _STEPS], packs[start : start + _STEPS]
-                step = (np.arange(start, start + len(pack)) - ends[pack])[:, None]
+            def fill(at: slice) -> None:
+                block, pack = data[at], packs[at]
+                step = (np.arange(at.start, at.start + len(pack)) - ends[pack])[:, None]
                 chosen = order.take(
                     first[pack] + step * np.where(shared[pack], LANES, 1), mode="clip"
                 )
@@ -182,7 +182,7 @@ class Packs:
                     values = design.rows(chosen.ravel()).reshape(len(pack), LANES, design.width)
                     block[:, offset : offset + design.width] = values.transpose(0, 2, 1)
 
-            share(fill, range(0, len(data), _STEPS))
+            by_chunks(fill, len(data), _STEPS)
         own = {"data": data, "ends": ends, "counts": counts.astype(float), "stride": offsets[-1]}
         for j, design in enumerate(term.designs):
             own |= {f"offset{j}": offsets[j], f"start{j}": design.start, f"width{j}": design.width}

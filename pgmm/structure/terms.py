@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmm import threads
 from pgmm.algebra.calculus import Evaluator, rebuild, transform
 from pgmm.algebra.expression import (
     ONE,
@@ -33,9 +34,7 @@ from pgmm.algebra.expression import (
     walk,
 )
 from pgmm.algebra.functions import stable_gamma
-from pgmm.structure.arrays import Column
-
-CHUNK = 1 << 16  # rows handled at once where a copy of a design would be needed
+from pgmm.structure.arrays import Column, columns
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Design:
         return parts[0] if len(parts) == 1 else np.hstack(parts)
 
     def rows(self, rows: np.ndarray | slice) -> np.ndarray:
-        return self.raw(rows) @ self.mixing
+        return np.dot(self.raw(rows), self.mixing)  # unlike @, it lets other threads run
 
 
 @dataclass(frozen=True)
@@ -118,9 +117,14 @@ def _is_data(x: Expr) -> bool:
 
 
 def _values(x: Expr) -> np.ndarray:
-    if x.op == "symbol":
-        return x.value.array
-    return Evaluator([x])(lambda leaf: leaf.array)[0]  # type: ignore[attr-defined]
+    if x.op in ("symbol", "constant"):
+        return x.value.array if x.op == "symbol" else np.float64(x.value)
+    leaves, evaluator = columns(x), Evaluator([x])
+
+    def run(*parts: np.ndarray) -> np.ndarray:
+        return evaluator(dict(zip(leaves, parts, strict=True)).__getitem__)[0]
+
+    return threads.elementwise(run, [leaf.array for leaf in leaves], float)
 
 
 class TermBuilder:

@@ -23,6 +23,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.subtensor import unflatten_index_variables
 
+from pgmm import threads
 from pgmm.algebra.expression import Expr, add
 from pgmm.algebra.functions import apply, exp, log, log1p, switch
 from pgmm.algebra.translate import foreign, from_scalar, numpy_function
@@ -154,10 +155,13 @@ class Tracer:
             if type(op) in (ps.Cast, ps.Identity, ps.Second):
                 last = np.broadcast_arrays(*args)[-1] if len(args) > 1 else args[0]
                 return last.astype(dtype, copy=False)
-            if np.dtype(dtype).kind == "f" and type(op) is not ps.Switch:
-                args = [a.astype(float, copy=False) for a in args]
+            function, is_real = numpy_function(op), dtype[0] == "f" and type(op) is not ps.Switch
+
+            def run(*parts: np.ndarray) -> Any:
+                return function(*(x.astype(float, copy=False) if is_real else x for x in parts))
+
             with np.errstate(all="ignore"):
-                return np.asarray(numpy_function(op)(*args)).astype(dtype, copy=False)
+                return threads.elementwise(run, args, dtype)
         if type(op) is ps.Switch and is_data(args[0]) and _reach_differs(*args[1:]):
             shape = np.broadcast_shapes(*(a.shape for a in args))
             both = self.arrays.join([self.arrays.broadcast(a, shape) for a in args[1:]])

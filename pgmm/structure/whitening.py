@@ -5,11 +5,12 @@ A covariate's origin and unit then change nothing in the arithmetic that follows
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pgmm.structure.terms import CHUNK, Design
+from pgmm.structure.terms import Design
+from pgmm.threads import by_chunks
 
 ALIASED = 1e-10  # what is left of a column, relative to its length, beside the earlier ones
 
@@ -44,16 +45,22 @@ def whiten(designs: Sequence[Design], size: int) -> tuple[np.ndarray, list[int]]
 
 
 def _root(design: Design) -> np.ndarray:
-    """A square matrix with the same cross-product as the design's raw columns."""
-    starts = range(0, len(design.blocks[0]), CHUNK)
+    return cross_root(lambda at: design.raw(at).astype(float, copy=False), len(design.blocks[0]))
 
-    def chunk(start: int) -> np.ndarray:
-        return design.raw(slice(start, start + CHUNK)).astype(float, copy=False)
 
-    gram = sum((part.T @ part for part in map(chunk, starts)), np.zeros((1, 1)))
-    lengths = np.sqrt(np.diag(gram))
+def cross_root(chunk: Callable[[slice], np.ndarray], rows: int, least: float = 1e-8) -> np.ndarray:
+    """An upper triangular matrix with the cross-product of a tall one, which comes in chunks.
+
+    That product itself is quickest, but loses digits. It serves if the columns, scaled to unit
+    length, leave it no eigenvalue below ``least``.
+    """
+    gram = np.sum(by_chunks(lambda at: np.dot((part := chunk(at)).T, part), rows), axis=0)
     if not np.isfinite(gram).all():
         raise FloatingPointError
-    if lengths.all() and np.linalg.eigvalsh(gram / np.outer(lengths, lengths))[0] > 1e-8:
-        return np.linalg.cholesky(gram).T
-    return np.linalg.qr(np.vstack([np.linalg.qr(chunk(s), mode="r") for s in starts]), mode="r")
+    lengths = np.sqrt(np.diag(gram))
+    at = np.ix_(*[lengths > 0] * 2)  # a column of zeros stays one
+    if np.linalg.eigvalsh(gram[at] / np.outer(lengths, lengths)[at]).min(initial=1) > least:
+        gram[at] = np.linalg.cholesky(gram[at]).T
+        return gram
+    roots = by_chunks(lambda at: np.linalg.qr(chunk(at), mode="r"), rows)
+    return np.linalg.qr(np.vstack(roots), mode="r")
