@@ -15,7 +15,7 @@ from .columns import Values
 # A product of variables, each with its level or column if it has several. The intercept is empty.
 type Column = tuple[tuple[str, int | None], ...]
 
-CHUNK = 16384  # rows handled at a time, so that they stay in the cache
+_CELLS = 100_000  # filled at a time, so that they stay in the cache
 MAX_CELLS = 2 * 10**9
 
 
@@ -54,8 +54,10 @@ def fill(columns: list[Column], values: Mapping[str, Values], rows: int) -> np.n
         return value[at] if level is None else value[at, level]
 
     def chunk(at: slice) -> None:
-        for target, column in zip(matrix[at].T, columns, strict=True):
+        block = np.empty(matrix[at].shape[::-1])
+        for target, column in zip(block, columns, strict=True):
             target[:] = reduce(np.multiply, [part(*each, at) for each in column] or [1.0])
+        matrix[at] = block.T
 
-    by_chunks(chunk, rows, CHUNK)
+    by_chunks(chunk, rows, max(1024, _CELLS // max(len(columns), 1)))
     return matrix

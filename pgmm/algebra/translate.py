@@ -26,6 +26,7 @@ from pgmm.algebra.expression import (
     symbol,
 )
 from pgmm.algebra.functions import (
+    FUNCTIONS,
     ROOT2,
     apply,
     exp,
@@ -125,8 +126,12 @@ def _ufunc(op: Any) -> Callable[..., Any]:
     name, inputs, _ = getattr(op, "nfunc_spec", None) or (None, None, None)
     if isinstance(op, ps.Add | ps.Mul):
         return lambda *args: reduce(np.add if isinstance(op, ps.Add) else np.multiply, args)
+    if isinstance(op, ps.Clip):
+        return np.clip
     if name and inputs == op.nin:
         return resolve_name(name if "." in name else f"numpy.{name}")
+    if type(op) in _NAMES:
+        return FUNCTIONS[_NAMES[type(op)]].numpy
     return np.vectorize(op.impl, otypes=[float])
 
 

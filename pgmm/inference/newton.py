@@ -12,6 +12,7 @@ from pgmm.integrators.base import Expansion
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
 _SPENT = 3e-7  # the same on the way to a limit, where going on would only cost digits
+_SHORT = 2e-4  # a step that changes no standard error in its first four digits
 _STEP = 2.0  # the longest step in a transformed coordinate near zero, such as a log sd
 
 type Objective = Callable[[np.ndarray, bool], Expansion]
@@ -58,6 +59,7 @@ def maximise(
     iterations: int = MAX_ITERATIONS,
     known: Expansion | None = None,
     leash: float = np.inf,
+    sure: float = 0.0,
 ) -> Summit:
     """Climb from ``start`` within the span of ``directions``, which are orthonormal columns.
 
@@ -65,7 +67,8 @@ def maximise(
     their support, where a long step would get lost, so their steps are limited. A Hessian that is
     not exact is used for as long as it makes good progress, and updated by BFGS from then on.
     ``known`` is the objective at the start, if that is at hand. The search pauses once a
-    transformed coordinate has moved by more than ``leash``.
+    transformed coordinate has moved by more than ``leash``. Below the decrement ``sure``, a short
+    step by an exact Hessian is the last, and is not checked.
     """
 
     def gradients(thetas: np.ndarray) -> np.ndarray:
@@ -88,6 +91,9 @@ def maximise(
         if decrement <= tolerance:
             converged = True
             break
+        if decrement < sure and here.exact and np.abs(step).max() < _SHORT:
+            top = here.value + decrement / 2
+            return Summit(theta + step, top, span, 0 * slope, -matrix, True, True, here)
         if (np.abs(theta - start) > _reach(start, bounded, leash)).any():
             break
         if (np.abs(step) > limit).any():

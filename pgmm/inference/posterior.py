@@ -16,10 +16,11 @@ from pgmm.inference.importance import Target, extremes
 from pgmm.inference.marginal import Effects, Seed
 from pgmm.inference.methods import applies, resolve
 from pgmm.inference.parameters import ACCURACY, FEWEST, draw_parameters, encode_draws
-from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.aghq import AGHQ, Controlled
 from pgmm.integrators.base import Integral, Method, check_count
 from pgmm.integrators.control import allowance
 from pgmm.integrators.sampler import Sampler
+from pgmm.kernel.kernel import ROUGH
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
 from pgmm.structure.errors import StructureError
@@ -125,12 +126,15 @@ def _clock() -> tuple[float, float]:
 
 
 def _bind(method: Method, structure: Structure) -> Integral:
-    if method == AGHQ():
-        # The rules are chosen in the tails, so at typical draws they are some ten times better,
-        # which keeps the evidence's bias below its Monte Carlo error.
-        loose = ACCURACY / allowance(1, structure.clusters.count)
-        method = AGHQ(tol=max(AGHQ().tol, loose))
-    return method.bind(structure)
+    if method != AGHQ():
+        return method.bind(structure)
+    # The rules are chosen in the tails, so at typical draws they are some ten times better, which
+    # keeps the evidence's bias below its Monte Carlo error.
+    loose = ACCURACY / allowance(1, structure.clusters.count)
+    integral = AGHQ(tol=max(AGHQ().tol, loose)).bind(structure)
+    if isinstance(integral, Controlled):
+        integral.batch_tolerance = ROUGH
+    return integral
 
 
 def _joint(

@@ -11,6 +11,7 @@ from pgmm.inference.newton import CONVERGED, Summit, maximise, numerical_hessian
 from pgmm.integrators.base import Integral
 
 _ROUNDS = 60
+_MANY = 5000  # clusters from which a pass over the rows is worth saving
 _LEASH = 1.0  # between checks of the rules, so that a coarse one cannot lead the search astray
 _STEEP = 50.0  # a spread of the effects beside which a row's density is a step
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
@@ -34,15 +35,16 @@ def search(
     It stops early, unconverged, if an sd runs away beyond the reach of every rule.
     """
     bounded = ~integral.structure.plain
-    summit = maximise(
-        integral.expand, start, bounded, directions, max(_ROUGH, tolerance), 15, leash=_LEASH
-    )
+    # The first rules' error moves the maximum by about 0.01, however many clusters there are.
+    clusters = integral.structure.clusters.count
+    rough, sure = max(_ROUGH, tolerance, 1e-4 * clusters), 1e-8 * clusters * (clusters > _MANY)
+    summit = maximise(integral.expand, start, bounded, directions, rough, 15, leash=_LEASH)
     known = None if integral.refine(summit.theta) else summit.last
     strained = 0
     for _ in range(_ROUNDS):
         before = summit.theta
         summit = maximise(
-            integral.expand, before, bounded, directions, tolerance, 25, known, _LEASH
+            integral.expand, before, bounded, directions, tolerance, 25, known, _LEASH, sure
         )
         known = None if integral.refine(summit.theta) else summit.last
         if known and (summit.converged or summit.theta is before):

@@ -21,7 +21,8 @@ from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4
 MAX_RULE = 1000  # nodes along one axis
-_SAME = 5e-3  # a change in a parameter, or in a cluster's value, that leaves the errors as they are
+# Changes in a parameter, and in a cluster's value, that leave the errors within their margin.
+_SAME_THETA, _SAME_VALUE = 1e-2, 5e-2
 _STRAINED = 1000  # nodes along one axis; a Bernoulli model needs them from an sd of about 100
 
 
@@ -122,9 +123,10 @@ class Controlled(RuleIntegral):
         if self._checked is None:
             return False
         before, found, _ = self._checked
-        if np.abs(theta - before).max(initial=0) > _SAME:
+        if np.abs(theta - before).max(initial=0) > _SAME_THETA:
             return False
-        return np.allclose(self.values(theta[None]), found.values, rtol=0, atol=_SAME)
+        self.known = theta[None].copy(), self.values(theta[None])
+        return np.allclose(self.known[1], found.values, rtol=0, atol=_SAME_VALUE)
 
     def refine(self, theta: np.ndarray) -> bool:
         if self._is_checked(theta):

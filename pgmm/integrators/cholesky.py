@@ -37,7 +37,8 @@ class Pattern:
     def __init__(self, structure: Structure) -> None:
         n = self.size = structure.effects.size
         links = [self.key(a, b) for t in structure.terms for a, b in combinations(t.effects, 2)]
-        self.keys = np.unique(np.concatenate([np.arange(n) * (n + 1), *links]))
+        keys = np.sort(np.concatenate([np.arange(n) * (n + 1), *links]))
+        self.keys = keys[np.diff(keys, prepend=-1) > 0]  # np.unique hashes, which is far slower
         self.row, self.column = np.divmod(self.keys, n)
         self.diagonal = np.flatnonzero(self.row == self.column)
         chosen = np.zeros(n, bool)

@@ -115,7 +115,9 @@ def climb(
         with np.errstate(invalid="ignore"):
             gaps = np.nan_to_num(np.maximum(abs(values - middle), abs(values - finest)), posinf=1e9)
             last_gaps = np.nan_to_num(abs(middle - finest), posinf=1e9)
-        poor = ((np.bincount(owner, gaps) > allowed) | forced) & (levels < top - 1)
+        # A change of rules costs the search a pass, so those chosen before get some room.
+        slack = 2 if lowest.any() and gaps.sum() <= budget else 1
+        poor = ((np.bincount(owner, gaps) > slack * allowed) | forced) & (levels < top - 1)
         at_top = poor & (levels == top - 2)
         if at_top.any():
             doubt = np.where(at_top[owner], last_gaps, doubt)

@@ -111,7 +111,8 @@ class Coupled:
 
     def total(self, rows: np.ndarray) -> np.ndarray:
         """(input,) from the rows' parts."""
-        return (rows[:-1].sum(axis=0) + rows[-1] * self.kernel.packs.real[-1]).sum(axis=1)
+        whole = np.ones(len(rows) - 1) @ rows[:-1].reshape(len(rows) - 1, rows[0].size)
+        return (whole.reshape(rows[0].shape) + rows[-1] * self.kernel.packs.real[-1]).sum(axis=1)
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         """(cluster, input) from the rows' parts."""

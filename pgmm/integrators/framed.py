@@ -40,10 +40,16 @@ def _own_scales(d: int) -> np.ndarray:
     return d + rows * (rows + 3) // 2
 
 
+def _once(inputs: np.ndarray) -> np.ndarray:
+    """One row for a batch whose rows are all the same, as they are at fixed parameters."""
+    return inputs[:1] if (inputs == inputs[0]).all() else inputs
+
+
 class Framed(Integral):
     """The frames and their warm start. As it stands, the effects are the frames' Gaussians."""
 
     tolerance = TIGHT
+    batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
 
     def __init__(self, structure: Structure, kernel: Kernel | None = None) -> None:
         super().__init__(structure)
@@ -58,7 +64,8 @@ class Framed(Integral):
 
     def search(self, inputs: np.ndarray) -> np.ndarray:
         """The frames for a batch of inputs."""
-        return self.kernel.adapt(inputs, self.warm, self.tolerance, **self.options)
+        tolerance = max(self.tolerance, self.batch_tolerance * (len(inputs) > 1))
+        return self.kernel.adapt(inputs, self.warm, tolerance, **self.options)
 
     def frames(self, inputs: np.ndarray) -> np.ndarray:
         frames = self.search(inputs)
@@ -110,11 +117,11 @@ class Framed(Integral):
         return Belief.from_frames(self.structure.clusters, centres[0], scales[0])
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Values (batch, cluster) and effects (batch, cluster, slot)."""
-        frames = self.frames(inputs)
+        """Values (batch or 1, cluster) and effects (batch, cluster, slot)."""
+        frames = self.frames(once := _once(inputs))
         centres, scales = self.kernel.unpack(frames)
-        noise = np.einsum("bcij,bcj->bci", scales, rng.standard_normal(centres.shape))
-        return self.integrate(inputs, frames), centres + noise
+        noise = rng.standard_normal((len(inputs), *centres.shape[1:]))
+        return self.integrate(once, frames), centres + np.einsum("bcij,bcj->bci", scales, noise)
 
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         clusters, d = self.structure.clusters, self.kernel.form.dimension
@@ -177,7 +184,8 @@ class RuleIntegral(Framed):
         return Belief.from_frames(clusters, centres, scales, nodes)
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        values, moments = self.kernel.integrate(inputs, self.frames(inputs), self.plan, "moments")
+        once = _once(inputs)
+        values, moments = self.kernel.integrate(once, self.frames(once), self.plan, "moments")
         return values, self.kernel.draw(inputs, moments, rng)
 
     def draw_nodes(

@@ -17,7 +17,7 @@ from pgmm.integrators.base import Truth
 from pgmm.integrators.cholesky import Factor
 from pgmm.integrators.control import climb, ladder
 from pgmm.integrators.coupled import Coupled, Point
-from pgmm.kernel.kernel import Kernel
+from pgmm.kernel.kernel import ROUGH, Kernel
 from pgmm.kernel.packs import Packs
 from pgmm.kernel.rules import Plan
 from pgmm.structure.clusters import Clusters
@@ -29,7 +29,6 @@ _ROUNDS = (4, 64)  # the most rounds, for a large and for a small model
 _ROWS = 2e7  # rows times draws, which sets the rounds between those two
 _ENOUGH = 0.1  # the doubt at which to stop, as a part of the error that is measured
 _UNEVEN = 0.15  # the effective share of the draws below which their mean is not trusted
-_ROUGH = 1e-2  # a Newton decrement that places a frame well enough
 
 
 class Conditioned:
@@ -68,7 +67,7 @@ class Conditioned:
         centres = np.zeros((1, len(self.parent), self.kernel.form.dimension))
         centres[0, inner.of[own], inner.slot[own]] = effects[own]
         start = np.pad(centres, [(0, 0), (0, 0), (0, self.kernel.form.frame - centres.shape[2])])
-        return self.kernel.adapt(inputs, self.kernel.packs.spread(start), _ROUGH)
+        return self.kernel.adapt(inputs, self.kernel.packs.spread(start), ROUGH)
 
 
 def _by_kinds(term: Term, is_inner: np.ndarray) -> list[Term]:

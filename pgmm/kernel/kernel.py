@@ -19,7 +19,8 @@ from pgmm.kernel.sweep import Sweep
 from pgmm.structure.structure import Structure
 from pgmm.threads import share
 
-TIGHT, LOOSE = 1e-16, 1e-8  # Newton decrements at which a mode is found
+# Newton decrements at which a mode is found: for Laplace, for a good rule, and for a mere weight.
+TIGHT, LOOSE, ROUGH = 1e-16, 1e-8, 1e-2
 _JOB = 20_000  # steps times nodes: enough work to be worth a thread
 _MAX_JOBS = 16
 

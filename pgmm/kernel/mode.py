@@ -76,11 +76,9 @@ def ascend(w: Writer, start: np.ndarray, objective: Objective) -> tuple[np.ndarr
         finite = less(absolute(value) + decrement + add(*map(absolute, rest[size:])), math.inf)
         rose = apply("or", apply("le", height - 1e-14 * absolute(height), value), near.get())
         taken = w.hold(_all(active, finite, rose))
-        close = w.hold(_all(taken, definite, less(decrement, NEAR)))
-        near.set(switch(close, near.get() + 1, 0))
-        found = _all(
-            close, apply("or", less(decrement, w.number("tolerance")), less(2, near.get()))
-        )
+        near.set(switch(_all(taken, definite, less(decrement, NEAR)), near.get() + 1, 0))
+        is_small = apply("or", less(decrement, w.number("tolerance")), less(2, near.get()))
+        found = w.hold(_all(taken, definite, is_small))
 
         # Down the steep side of an exponential, Newton's steps all have one length: lengthen them.
         crawling = _all(taken, less(0.8 * (last @ last), newton @ last), less(NEAR, decrement))

@@ -26,7 +26,7 @@ from pgmm.structure.terms import Design, Term
 from pgmm.threads import by_chunks
 
 LARGE = 256  # rows from which a cluster has its own pack
-_STEPS = 2048  # packed at once, which bounds the copies
+_CELLS = 100_000  # packed at once, so that they stay in the cache
 
 type Part = tuple[Term, np.ndarray, Expr]  # rows, their clusters, and their density by slots
 
@@ -182,7 +182,7 @@ class Packs:
                     values = design.rows(chosen.ravel()).reshape(len(pack), LANES, design.width)
                     block[:, offset : offset + design.width] = values.transpose(0, 2, 1)
 
-            by_chunks(fill, len(data), _STEPS)
+            by_chunks(fill, len(data), max(128, _CELLS // data[0].size))
         own = {"data": data, "ends": ends, "counts": counts.astype(float), "stride": offsets[-1]}
         for j, design in enumerate(term.designs):
             own |= {f"offset{j}": offsets[j], f"start{j}": design.start, f"width{j}": design.width}
