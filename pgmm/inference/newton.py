@@ -11,6 +11,7 @@ from pgmm.integrators.base import Expansion
 
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
+SURE = 1e-8  # one from which a step by an exact Hessian needs no check
 _SPENT = 3e-7  # the same on the way to a limit, where going on would only cost digits
 _SHORT = 2e-4  # a step that changes no standard error in its first four digits
 _STEP = 2.0  # the longest step in a transformed coordinate near zero, such as a log sd
@@ -99,7 +100,8 @@ def maximise(
         if (np.abs(step) > limit).any():
             damping = span.T * (np.abs(span @ slope) / limit) @ span
             step = span @ positive_inverse(positive_inverse(inverse) + damping) @ slope
-        if not here.exact and decrement > last_decrement / 4 and (decrement < 1 or iteration > 12):
+        is_slow = decrement > last_decrement / (50 if decrement < 1e-3 else 4)
+        if not here.exact and is_slow and (decrement < 1 or iteration > 12):
             secant = True
         # Toward a limit, Newton's steps keep their length while the gains shrink: lengthen them.
         crawling = step @ last_step > 0.9 * max(

@@ -7,7 +7,14 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import null_space
 
-from pgmm.inference.newton import CONVERGED, Summit, maximise, numerical_hessian, positive_inverse
+from pgmm.inference.newton import (
+    CONVERGED,
+    SURE,
+    Summit,
+    maximise,
+    numerical_hessian,
+    positive_inverse,
+)
 from pgmm.integrators.base import Integral
 
 _ROUNDS = 60
@@ -37,7 +44,8 @@ def search(
     bounded = ~integral.structure.plain
     # The first rules' error moves the maximum by about 0.01, however many clusters there are.
     clusters = integral.structure.clusters.count
-    rough, sure = max(_ROUGH, tolerance, 1e-4 * clusters), 1e-8 * clusters * (clusters > _MANY)
+    rough = max(_ROUGH, tolerance, 1e-4 * clusters)
+    sure = SURE * (clusters if clusters > _MANY else 1)
     summit = maximise(integral.expand, start, bounded, directions, rough, 15, leash=_LEASH)
     known = None if integral.refine(summit.theta) else summit.last
     strained = 0

@@ -19,7 +19,7 @@ from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 
 _STEP = 1e-6  # of the forward differences of the gradient
-_TOP = 1e-9  # a Newton decrement at which the search is about to end
+_TOP = 1e-8  # a Newton decrement at which the search is about to end
 _FAR = 10.0  # one at which a quadratic is a poor picture
 _FIRM = 1e-2  # the least information that forward differences are trusted to measure
 _COLUMNS = 64  # of the inverse, solved for at once

@@ -47,26 +47,22 @@ class Conditioned:
         filled = np.zeros((len(self.parent), max(1, inner.dimension)), bool)
         filled[inner.of[is_inner], inner.slot[is_inner]] = True
 
-        def pack(values: np.ndarray) -> Packs:
-            known = [_with_columns(term, is_inner, values) for term in terms]
-            return Packs(known, owners, inner.slot.clip(0), filled, structure.inputs.scalars)
-
-        # Packing the effects' own indices, and then a number that is none, shows where each goes.
-        packs, blank = pack(np.arange(len(is_inner), dtype=float)), pack(-np.ones(len(is_inner)))
+        # Packing the border's own indices as its values shows where each goes.
+        known = [_with_columns(term, is_inner) for term in terms]
+        packs = Packs(known, owners, inner.slot.clip(0), filled, structure.inputs.scalars)
         self.kernel, self._cells = Kernel(packs), []
-        for name in (f"data {number}" for number in range(len(packs.form.terms))):
-            data = packs.arguments[name].reshape(-1)
-            cells = np.flatnonzero(data > blank.arguments[name].ravel())
-            self._cells.append((data, cells, data[cells].astype(np.intp)))
+        for number, term in enumerate(packs.form.terms):
+            for j in (leaf.index for leaf in term.density.symbols if leaf.kind == "border"):
+                column = packs.arguments[f"data {number}"][:, j]
+                self._cells.append((column, column.astype(np.intp)))
 
     def frames(self, inputs: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """Fix the border at these effects, and search for the inner frames from the rest."""
-        for data, cells, index in self._cells:
-            data[cells] = effects.take(index)
+        for column, index in self._cells:
+            column[...] = effects.take(index)
         inner, own = self.inner, self.inner.of >= 0
-        centres = np.zeros((1, len(self.parent), self.kernel.form.dimension))
-        centres[0, inner.of[own], inner.slot[own]] = effects[own]
-        start = np.pad(centres, [(0, 0), (0, 0), (0, self.kernel.form.frame - centres.shape[2])])
+        start = np.zeros((1, len(self.parent), self.kernel.form.frame))
+        start[0, inner.of[own], inner.slot[own]] = effects[own]
         return self.kernel.adapt(inputs, self.kernel.packs.spread(start), ROUGH)
 
 
@@ -78,7 +74,8 @@ def _by_kinds(term: Term, is_inner: np.ndarray) -> list[Term]:
     return [term.select(np.flatnonzero(kinds == kind)) for kind in np.unique(kinds)]
 
 
-def _with_columns(term: Term, is_inner: np.ndarray, values: np.ndarray) -> Term:
+def _with_columns(term: Term, is_inner: np.ndarray) -> Term:
+    """The term with each of the border's effects as a further column, and a ``border`` symbol."""
     effects: list[np.ndarray] = []
     columns, names = list(term.columns), {}
     for j, index in enumerate(term.effects):
@@ -86,8 +83,8 @@ def _with_columns(term: Term, is_inner: np.ndarray, values: np.ndarray) -> Term:
             names[symbol("effect", j)] = symbol("effect", len(effects))
             effects.append(index)
         else:
-            names[symbol("effect", j)] = symbol("column", len(columns))
-            columns.append(values[index])
+            names[symbol("effect", j)] = symbol("border", len(columns))
+            columns.append(index)
     density = substitute(term.density, names)
     return replace(term, density=density, effects=tuple(effects), columns=tuple(columns))
 
