@@ -33,7 +33,7 @@ def declare(contents: Contents, priors: Mapping[str, TensorVariable]) -> Declare
     if priors:
         return _Declaration(contents.outline, contents.coords, contents.values, priors).declared
     (blank, parts), model = _blank(contents.outline), pm.Model(model=None)
-    values = {blank[name]: x for name, x in contents.values.items()}
+    values: dict[Any, Any] = {blank[name]: x for name, x in contents.values.items()}
     values |= {blank.dim_lengths[dim]: len(labels) for dim, labels in contents.coords.items()}
     for x in graph_inputs([*blank.basic_RVs, *parts]):
         if isinstance(x.type, RandomType):

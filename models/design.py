@@ -154,7 +154,7 @@ class Encoder:
         if self.family == "ordinal":
             # The cutpoints stand for the intercept, so factors are coded as if there were one.
             fixed = layout(((), *filter(None, syntax.fixed)), values)[1:]
-        jobs = partial(self._blocks, columns), partial(self._matrix, fixed)
+        jobs: Any = partial(self._blocks, columns), partial(self._matrix, fixed)
         with nullcontext() if len(index) > threads.CHUNK else threads.alone():
             blocks, (terms, matrix) = threads.share(lambda job: job(values, len(index)), jobs)
         offsets = [values[key] for key in syntax.offsets]

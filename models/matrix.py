@@ -56,7 +56,7 @@ def fill(columns: list[Column], values: Mapping[str, Values], rows: int) -> np.n
     def chunk(at: slice) -> None:
         block = np.empty(matrix[at].shape[::-1])
         for target, column in zip(block, columns, strict=True):
-            target[:] = reduce(np.multiply, [part(*each, at) for each in column] or [1.0])
+            target[:] = reduce(np.multiply, [part(*each, at) for each in column]) if column else 1
         matrix[at] = block.T
 
     by_chunks(chunk, rows, max(1024, _CELLS // max(len(columns), 1)))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from pgmm.inference.fit import Fit, restore
+from pgmm.inference.fitted.fit import Fit, restore
 from pgmm.results.storage import PathLike, read_groups
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from scipy import optimize, special, stats
 
 import pgmm
 from pgmm import AGHQ, GHQ, GVA, Laplace, StructureError
-from pgmm.integrators import cholesky
+from pgmm.integrators.linked import cholesky
 from pgmm.structure.point import encode
 from pgmm.structure.reading import read
 

@@ -119,8 +119,7 @@ def test_advi_finds_the_mean_field_of_a_gaussian_and_follows_new_data(linear):
         assert found.tree["posterior/u"].shape == (2, 10, 6)
 
 
-@pytest.mark.parametrize("start", [None, ({"u": 30}, {"u": 1e-3})])
-def test_advi_at_fixed_parameters_reaches_the_variational_optimum(logistic, start):
+def test_advi_at_fixed_parameters_reaches_the_variational_optimum(logistic):
     z, w = np.polynomial.hermite_e.hermegauss(80)
 
     def loss(v, site):
@@ -129,7 +128,7 @@ def test_advi_at_fixed_parameters_reaches_the_variational_optimum(logistic, star
 
     best = [optimize.minimize(loss, [0, 0], args=(site,)) for site in range(6)]
     mean, log_sd = np.array([b.x for b in best]).T
-    found = advi.sample(logistic, fixed=FIXED, start=start, draws=10, **QUIET)
+    found = advi.sample(logistic, fixed=FIXED, draws=10, **QUIET)
     assert found.converged
     assert (abs(found.mean["u"] - mean) < 0.01 * np.exp(log_sd)).all()
     assert found.sd["u"] == pytest.approx(np.exp(log_sd), rel=0.01)
@@ -196,7 +195,6 @@ def test_a_transformed_variable_keeps_its_jacobian_and_natural_scale():
         ({"fixed": FIXED | {"alpha": [1, 2]}}, "'alpha' needs finite values of shape"),
         ({"fixed": FIXED | {"sigma": -1}}, "'sigma'"),
         ({"fixed": FIXED | {"u": np.zeros(6)}}, "no free variable left"),
-        ({"draws": 0}, "draws must be"),
     ],
 )
 @pytest.mark.parametrize("engine", [nuts, advi])

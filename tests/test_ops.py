@@ -77,7 +77,7 @@ def test_graph_gives_the_reference_likelihood(method):
 def frames():
     structure = read(declarations.non_centred())
     options = {"tolerance": np.array([TIGHT])}
-    layout, memory = ops.freeze(Kernel.of(structure), structure.inputs.size, options)
+    layout, memory = ops.freeze(structure.derived(Kernel.of), structure.inputs.size, options)
 
     def graph(raw, clusters=declarations.M):
         start = np.tile([0.0, 1.0], (clusters, 1))

@@ -63,7 +63,7 @@ repr(pgmm.fit(pgmm.models.glmm("seizures ~ lbase + (1 | subject)", data, "poisso
 print(*sys.modules)
 """
     loaded = set(run(code, tmp_path).split())
-    assert "pgmm.inference.fit" in loaded
+    assert "pgmm.inference.fitted.fit" in loaded
     slow = {"arviz", "arviz_stats", "arviz_plots", "nutpie", "matplotlib", "joblib", "h5netcdf"}
     assert not loaded & {*slow, "scipy.stats", "scipy.optimize"}
 

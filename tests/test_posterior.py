@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import pgmm
-from pgmm.inference import parameters
-from pgmm.inference.evidence import improper
-from pgmm.inference.proposal import Proposal
+from pgmm.inference.bayes import parameters
+from pgmm.inference.bayes.evidence import improper
+from pgmm.inference.bayes.proposal import Proposal
 
 QUIET = {"random_seed": 1, "progressbar": False}
 OF_U = QUIET | {"effects": "u"}  # where the spread of beta is free too

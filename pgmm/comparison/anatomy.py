@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from scipy import special, stats
 
 from pgmm import quadrature
-from pgmm.inference.methods import applies
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
 from pgmm.integrators.belief import Belief
+from pgmm.integrators.choice import applies
 from pgmm.integrators.classical import Quadrature, Windowed
 from pgmm.integrators.ghq import GHQ
 from pgmm.integrators.laplace import Laplace
@@ -124,7 +124,11 @@ def _log_marginals(
 
     The other effects are integrated out by Gauss-Hermite in the frame of the exact moments.
     """
-    kernel, inputs, own = Kernel.of(structure), structure.inputs(theta[None]), members[worst]
+    kernel, inputs, own = (
+        structure.derived(Kernel.of),
+        structure.inputs(theta[None]),
+        members[worst],
+    )
     d, real = own.shape[1], own >= 0
     a, b = np.broadcast_arrays(own[:, :, None], own[:, None, :])
     covariance = exact.covariance(a.ravel(), b.ravel()).reshape(a.shape)

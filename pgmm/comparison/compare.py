@@ -11,19 +11,19 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pgmm.arguments import Effects, Seed, check_count
 from pgmm.comparison import tables
 from pgmm.comparison.anatomy import View, has_shapes, node_errors, shapes
 from pgmm.comparison.joint import JointTask, at_joint
 from pgmm.comparison.moments import STATISTICS
 from pgmm.comparison.result import Comparison
 from pgmm.comparison.runs import Run, Task, at_conditional, at_fit, at_posterior
-from pgmm.inference.evidence import improper
-from pgmm.inference.marginal import Effects, Seed
-from pgmm.inference.methods import applies, resolve
-from pgmm.inference.solution import solve
+from pgmm.inference.bayes.evidence import improper
+from pgmm.inference.maximum.solution import solve
 from pgmm.integrators.advi import ADVI
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Method, check_count
+from pgmm.integrators.base import Method
+from pgmm.integrators.choice import applies, resolve
 from pgmm.integrators.gva import GVA
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.nuts import MIN_BRIDGE_DRAWS, NUTS
@@ -114,7 +114,7 @@ def compare(
         theta = _parameters(structure, at, notes) if level == "conditional" else None
         task = Task(structure, theta, draws, chains, progressbar)
         if has_shapes(structure):
-            Kernel.of(structure)  # All methods share the packed rows, so none is timed for them.
+            structure.derived(Kernel.of)  # so that no method is timed for packing the rows
     if keep_effects is None:
         keep_effects = sum(x.size for x in task.effects(is_drawn=True).values()) <= KEPT
         if not keep_effects and level != "fit":

@@ -14,16 +14,16 @@ import xarray as xr
 from pgmm.comparison import moments
 from pgmm.comparison.anatomy import View
 from pgmm.inference import sampled
-from pgmm.inference.facts import elements
-from pgmm.inference.fit import labelled
+from pgmm.inference.bayes.posterior import posterior
+from pgmm.inference.fitted.facts import elements
+from pgmm.inference.fitted.fit import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
-from pgmm.inference.methods import applies, resolve
-from pgmm.inference.posterior import posterior
-from pgmm.inference.solution import against_exact, solve
-from pgmm.inference.verdict import SOUND, Natural
+from pgmm.inference.maximum.solution import against_exact, solve
+from pgmm.inference.maximum.verdict import SOUND, Natural
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
 from pgmm.integrators.belief import Belief
+from pgmm.integrators.choice import applies, resolve
 from pgmm.integrators.nuts import NUTS
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 
-from pgmm.inference.marginal import Effects
+from pgmm.arguments import Effects
 from pgmm.integrators.advi import ADVI
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.ghq import GHQ

@@ -10,9 +10,10 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pgmm.inference.methods import exact_integral, resolve
+from pgmm.arguments import Effects, Seed, check_count
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Integral, Method, Truth, check_count
+from pgmm.integrators.base import Integral, Method, Truth
+from pgmm.integrators.choice import exact_integral, resolve
 from pgmm.integrators.sampler import Sampler
 from pgmm.results.estimate import Estimate
 from pgmm.results.progress import progress
@@ -24,9 +25,6 @@ from pgmm.structure.structure import Structure
 
 if TYPE_CHECKING:
     from pgmm.inference.sampled import Run
-
-type Effects = str | Sequence[str] | None
-type Seed = int | np.random.Generator | None
 
 
 def log_marginal(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -13,9 +13,10 @@ import pymc as pm
 import xarray as xr
 from scipy import stats
 
-from pgmm.inference.evidence import improper
-from pgmm.inference.methods import applies
+from pgmm.arguments import Effects, Seed
+from pgmm.inference.bayes.evidence import improper
 from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.choice import applies
 from pgmm.integrators.joint import advi, bridge, nuts
 from pgmm.integrators.joint.clusters import ClusterDensity
 from pgmm.integrators.nuts import MIN_BRIDGE_DRAWS, NUTS
@@ -25,7 +26,6 @@ from pgmm.structure.arrays import Traced
 from pgmm.structure.roles import find_roles
 from pgmm.structure.structure import Structure
 
-type Seed = int | np.random.Generator | None
 type Result = nuts.Sample | advi.Approximation
 
 
@@ -33,7 +33,7 @@ def posterior(
     model: pm.Model,
     method: Sampler,
     *,
-    effects: str | Sequence[str] | None = None,
+    effects: Effects = None,
     draws: int = 1000,
     chains: int = 4,
     random_seed: Seed = None,

@@ -61,7 +61,7 @@ class Simulator:
     def __init__(self, structure: Structure, refit: bool = True) -> None:
         self.structure, self.data = structure, dict(structure.data)
         graphs, model = structure.graphs, structure.model
-        formula = getattr(model, "formula", None)
+        formula = structure.formula
         potentials = [x for x in structure.roles.likelihood if x not in model.observed_RVs]
         sources = {rv.name: (rv, graphs.value(rv)) for rv in model.observed_RVs}
         if formula and "weights" in formula.containers and len(potentials) == 1:

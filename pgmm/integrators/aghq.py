@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmm.integrators.base import Integral, Method, Truth, check_count, check_independent
+from pgmm.arguments import check_count
+from pgmm.integrators.base import Integral, Method, Truth, check_independent
 from pgmm.integrators.control import MAX_NODES, Climb, allowance, climb, jittered, ladder
 from pgmm.integrators.framed import RuleIntegral
 from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.linked.nested import Nested, is_nested
+from pgmm.integrators.linked.nested_control import NestedControlled
 from pgmm.integrators.modes import survey
-from pgmm.integrators.nested import Nested, is_nested
-from pgmm.integrators.nested_control import NestedControlled
 from pgmm.kernel.kernel import LOOSE
-from pgmm.kernel.rules import Plan, hermite_rule
+from pgmm.kernel.rules import Plan
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
@@ -93,8 +94,7 @@ def check_budget(method: Method, nodes: int, size: int) -> None:
 class Fixed(RuleIntegral):
     def __init__(self, structure: Structure, nodes: int) -> None:
         super().__init__(structure)
-        rule = hermite_rule(int(nodes), self.kernel.form.dimension)
-        self.plan = Plan.uniform(rule, len(self.packs.cluster))
+        self.plan = self.kernel.hermite(nodes)
 
 
 class Controlled(RuleIntegral):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Integral as Whole
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -44,12 +43,6 @@ class Method:
     def bind(self, structure: Structure) -> Integral:
         """The method at work on one model."""
         raise NotImplementedError
-
-
-def check_count(name: str, value: object, most: float = np.inf) -> None:
-    if not isinstance(value, Whole) or isinstance(value, bool) or not 1 <= int(value) <= most:
-        limit = f"from 1 to {most}" if np.isfinite(most) else "of at least 1"
-        raise ValueError(f"{name} must be a whole number {limit}, not {value!r}.")
 
 
 def check_independent(method: Method, structure: Structure, most: int, instead: str) -> None:

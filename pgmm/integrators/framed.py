@@ -48,12 +48,13 @@ def _once(inputs: np.ndarray) -> np.ndarray:
 class Framed(Integral):
     """The frames and their warm start. As it stands, the effects are the frames' Gaussians."""
 
+    plan: Plan
     tolerance = TIGHT
     batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
 
-    def __init__(self, structure: Structure, kernel: Kernel | None = None) -> None:
+    def __init__(self, structure: Structure) -> None:
         super().__init__(structure)
-        self.kernel = kernel or Kernel.of(structure)
+        self.kernel = structure.derived(Kernel.of)
         self.packs = self.kernel.packs
         self.options: dict[str, Any] = {}
         centres = np.zeros((1, self.packs.count, self.kernel.form.dimension))
@@ -139,7 +140,6 @@ class Framed(Integral):
 class RuleIntegral(Framed):
     """A rule's sum in each frame. The effects have their exact conditional distribution."""
 
-    plan: Plan
     window: np.ndarray | None = None  # a linear map of each frame: (pack, frame, frame, lane)
 
     def placed(self, frames: np.ndarray) -> np.ndarray:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pgmm.arguments import check_count
 from pgmm.integrators.aghq import MAX_RULE, check_rule
-from pgmm.integrators.base import Integral, Method, check_count
+from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.framed import OnNodes
-from pgmm.kernel.rules import Plan, hermite_rule
 from pgmm.structure.structure import Structure
 
 
@@ -29,7 +29,6 @@ class GHQ(Method):
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
         integral = OnNodes(structure)
-        rule = hermite_rule(int(self.nodes), integral.kernel.form.dimension)
-        integral.plan = Plan.uniform(rule, len(integral.packs.cluster))
+        integral.plan = integral.kernel.hermite(self.nodes)
         integral.options = {"to likelihood": 0}
         return integral

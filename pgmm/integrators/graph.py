@@ -22,7 +22,6 @@ from pgmm.integrators.framed import Framed, OnNodes
 from pgmm.integrators.gva import Variational
 from pgmm.integrators.laplace import ClusterLaplace
 from pgmm.kernel import ops
-from pgmm.kernel.rules import Plan, hermite_rule
 from pgmm.structure.inputs import Inputs
 
 type Source = Callable[[], Integral]
@@ -48,12 +47,9 @@ def log_marginal_graph(source: Source, raw: Any) -> Any:
 
 def _by_cluster(integral: Any, inputs: Any) -> Any:
     kernel, packs = integral.kernel, integral.packs
-    plan = (
-        Plan.uniform(hermite_rule(1, kernel.form.dimension), len(packs.cluster))
-        if isinstance(integral, ClusterLaplace)
-        else integral.plan
+    options = (
+        integral.options | integral.plan.arguments | {"tolerance": np.array([integral.tolerance])}
     )
-    options = integral.options | plan.arguments | {"tolerance": np.array([integral.tolerance])}
     layout, memory = ops.freeze(kernel, integral.structure.inputs.size, options)
     # Arrays are shared variables, so that other data of the same structure compile nothing.
     start = pytensor.shared(packs.collect(integral.warm)[0])

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgmm.integrators.base import Integral, Method
-from pgmm.integrators.crossed import SparseLaplace, check_size
 from pgmm.integrators.framed import Framed
+from pgmm.integrators.linked.laplace import SparseLaplace, check_size
 from pgmm.kernel.kernel import Derivatives
-from pgmm.kernel.rules import Plan, hermite_rule
 from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4
@@ -34,9 +33,12 @@ class Laplace(Method):
 
 
 class ClusterLaplace(Framed):
+    def __init__(self, structure: Structure) -> None:
+        super().__init__(structure)
+        self.plan = self.kernel.hermite(1)
+
     def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
-        plan = Plan.uniform(hermite_rule(1, self.kernel.form.dimension), len(self.packs.cluster))
-        return self.kernel.integrate(inputs, frames, plan)[0]
+        return self.kernel.integrate(inputs, frames, self.plan)[0]
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         return self.kernel.laplace(inputs, self.frames(inputs)), True

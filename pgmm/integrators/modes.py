@@ -10,7 +10,6 @@ from scipy.special import logsumexp
 
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.kernel.kernel import LOOSE, Kernel
-from pgmm.kernel.rules import Plan, hermite_rule
 
 NEGLIGIBLE = 23.0  # a mode this far below the highest, in log mass, is ignored
 _STARTS = (-30.0, -3.0, -1.0, 1.0, 3.0, 30.0)  # along each axis, in the effects' own sds
@@ -34,9 +33,7 @@ def survey(
     unit = np.maximum(1, np.nan_to_num(np.linalg.norm(scales, axis=-1)))
     starts = kernel.frames(offsets * unit)
     found = np.concatenate([frames, kernel.adapt(inputs, starts, LOOSE, **options)])
-    (masses,) = kernel.integrate(
-        inputs, found, Plan.uniform(hermite_rule(1, d), len(packs.cluster)), **options
-    )
+    (masses,) = kernel.integrate(inputs, found, kernel.hermite(1), **options)
     masses[0] += 1e-3  # the present mode stays, unless another is clearly heavier
     best, each = masses.argmax(axis=0), np.arange(packs.count)
     centres, scales = kernel.unpack(np.nan_to_num(found))

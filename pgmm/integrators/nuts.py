@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pgmm.integrators.base import check_count
+from pgmm.arguments import check_count
 from pgmm.integrators.sampler import Sampler
 
 MIN_BRIDGE_DRAWS = 16

@@ -15,10 +15,10 @@ from pgmm.algebra.functions import log
 from pgmm.integrators.base import Expansion, Integral, Method
 from pgmm.integrators.belief import Belief
 from pgmm.integrators.laplace import Laplace
-from pgmm.integrators.moments import ETA, Response, responses
 from pgmm.structure.arrays import Column, Rows, evaluate
 from pgmm.structure.errors import StructureError
 from pgmm.structure.inputs import Inputs
+from pgmm.structure.responses import ETA, Response, responses
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term, TermBuilder
 
@@ -43,7 +43,7 @@ class Quasi(Method):
             for term in structure.terms:
                 if term.role == "prior" and term.density is not _STANDARD_NORMAL:
                     raise StructureError(f"{term.source!r} is not normal")
-            responses(structure)
+            structure.derived(responses)
             Laplace().check(structure)
         except StructureError as error:
             raise StructureError(
@@ -85,7 +85,7 @@ class Linearised(Integral):
 
     def __init__(self, structure: Structure, method: Quasi) -> None:
         super().__init__(structure)
-        self.method, self.responses = method, responses(structure)
+        self.method, self.responses = method, structure.derived(responses)
 
     def begin(self, theta: np.ndarray, guide: Integral) -> None:
         """Linearise at ``theta``, and for PQL at the effects that ``guide`` finds there."""
@@ -154,7 +154,7 @@ class Linearised(Integral):
         terms, expressions, coordinates = builder.finish(basis)
         priors: list[Term] = [term for term in structure.terms if term.role == "prior"]
         inputs = Inputs(basis, expressions, coordinates, len(builder.scalars))
-        model = replace(structure, terms=(*terms, *priors), inputs=inputs, memo={})
+        model = replace(structure, terms=(*terms, *priors), inputs=inputs)
         self.predictors, self.working = predictors, Laplace().bind(model)
 
 

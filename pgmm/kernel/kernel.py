@@ -13,7 +13,7 @@ import numpy as np
 from pgmm.kernel import mode, nodes, variational
 from pgmm.kernel.packs import Form, Packs
 from pgmm.kernel.program import Program, build, words
-from pgmm.kernel.rules import Plan
+from pgmm.kernel.rules import Plan, hermite_rule
 from pgmm.kernel.simd import LANES
 from pgmm.kernel.sweep import Sweep
 from pgmm.structure.structure import Structure
@@ -62,14 +62,15 @@ class Kernel:
     @classmethod
     def of(cls, structure: Structure) -> Kernel:
         """The kernel for a structure's independent clusters."""
-        if "kernel" not in structure.memo:
-            clusters = structure.clusters
-            filled = np.zeros((structure.cluster_count, clusters.dimension), bool)
-            filled[clusters.of, clusters.slot] = True
-            owners = [structure.cluster_of(term) for term in structure.terms]
-            packs = Packs(structure.terms, owners, clusters.slot, filled, structure.inputs.scalars)
-            structure.memo["kernel"] = cls(packs)
-        return structure.memo["kernel"]
+        clusters = structure.clusters
+        filled = np.zeros((structure.cluster_count, clusters.dimension), bool)
+        filled[clusters.of, clusters.slot] = True
+        owners = [structure.cluster_of(term) for term in structure.terms]
+        return cls(Packs(structure.terms, owners, clusters.slot, filled, structure.inputs.scalars))
+
+    def hermite(self, nodes: int) -> Plan:
+        """One Gauss-Hermite rule for all packs. A single node gives Laplace's value."""
+        return Plan.uniform(hermite_rule(int(nodes), self.form.dimension), len(self.packs.cluster))
 
     def frames(self, centres: np.ndarray) -> np.ndarray:
         """Frames with a unit scale at ``centres`` (batch, cluster, dimension)."""
@@ -206,7 +207,8 @@ class Kernel:
         cost: float,
         options: dict[str, Any],
     ) -> dict[str, np.ndarray]:
-        code, size, batch, given = program(stage, self.form), inputs.shape[1], 1, {}
+        code, size, batch = program(stage, self.form), inputs.shape[1], 1
+        given: dict[str, Any] = {}
         for name, x in (options | {"inputs": inputs}).items():
             if x is inputs or getattr(x, "ndim", 0) == 4:
                 x, batch = np.ascontiguousarray(x, float), max(batch, len(x))

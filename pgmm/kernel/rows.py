@@ -93,8 +93,7 @@ class RowKernel(Kernel):
     """
 
     def __init__(self, structure: Structure) -> None:
-        terms = structure.terms
-        width = max(len(term.effects) for term in terms)
+        terms, width = structure.terms, structure.width
         ends = np.cumsum([term.size for term in terms])
         rows = [np.arange(end - term.size, end) for term, end in zip(terms, ends, strict=True)]
         effects = np.full((ends[-1], width), structure.effects.size)

@@ -16,7 +16,7 @@ from pgmm.plots.canvas import GUIDE, colours, legend, panels, plain
 from pgmm.plots.text import Compared
 
 if TYPE_CHECKING:
-    from pgmm.inference.fit import Fit
+    from pgmm.inference.fitted.fit import Fit
 
 MOST_PARAMETERS = 24
 MOST_SERIES = 6

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import matplotlib.pyplot as plt
 from arviz_plots import PlotCollection
 
-from pgmm.inference.verdict import SOUND
+from pgmm.inference.maximum.verdict import SOUND
 from pgmm.plots import text
 from pgmm.plots.canvas import figure_of
 from pgmm.plots.errors import clusters, cost, nodes
@@ -22,7 +22,7 @@ from pgmm.plots.text import Compared, bullets, table
 from pgmm.results.storage import PathLike
 
 if TYPE_CHECKING:
-    from pgmm.inference.fit import Fit
+    from pgmm.inference.fitted.fit import Fit
 
 _WORST, _LISTED = 10, 5000  # effects in the table of a comparison, and in that of a fit
 _PAGE = """<!doctype html>

@@ -10,7 +10,7 @@ import pandas as pd
 from arviz_plots import PlotCollection
 from scipy.stats import beta
 
-from pgmm.inference.fit import Fit
+from pgmm.inference.fitted.fit import Fit
 from pgmm.plots.canvas import COLOURS, GUIDE, panels
 
 _POINTS = 3000  # more would hide each other

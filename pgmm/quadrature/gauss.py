@@ -7,7 +7,8 @@ import numpy as np
 from scipy import special
 from scipy.special import gammaln
 
-from pgmm.quadrature.rule import Rule, count
+from pgmm.arguments import check_count
+from pgmm.quadrature.rule import Rule
 
 MAX_NODES = 10_000  # The work grows as the square.
 MAX_LAGUERRE_NODES = 300  # SciPy's roots overflow a little further on.
@@ -27,7 +28,7 @@ def legendre(nodes: int) -> Rule:
 
 def jacobi(nodes: int, p: float, q: float) -> Rule:
     """Rule for the integral of ``(b - x)**p * (x - a)**q * f(x)`` from ``a`` to ``b``."""
-    n = count(nodes, "nodes", MAX_NODES)
+    n = check_count("nodes", nodes, MAX_NODES)
     for name, exponent in (("p", p), ("q", q)):
         if not -1 < exponent < np.inf:
             raise ValueError(
@@ -50,7 +51,7 @@ def jacobi(nodes: int, p: float, q: float) -> Rule:
 
 def laguerre(nodes: int) -> Rule:
     """Rule for the integral of ``exp(-x) * f(x)`` from zero to infinity."""
-    n = count(nodes, "nodes", MAX_LAGUERRE_NODES)
+    n = check_count("nodes", nodes, MAX_LAGUERRE_NODES)
     points, weights = special.roots_laguerre(n)
     k = np.arange(n)
     log_weights = _log_weights(points, 2 * k + 1, k)
@@ -70,7 +71,7 @@ def hermite(nodes: int) -> Rule:
     >>> round(hermite(3).expect(lambda z: z**4), 9)
     3.0
     """
-    n = count(nodes, "nodes", MAX_NODES)
+    n = check_count("nodes", nodes, MAX_NODES)
     points, weights = special.roots_hermitenorm(n)
     weights = weights / weights.sum()
     log_weights = _log_weights(points, np.zeros(n), np.sqrt(np.arange(n)))

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import gammaln, roots_legendre
 
-from pgmm.quadrature.rule import Rule, count
+from pgmm.arguments import check_count
+from pgmm.quadrature.rule import Rule
 
 MAX_PANELS = 10_000_000
 MAX_DEGREE = 60  # The weights grow as 2**degree, and by here rounding has taken every digit.
@@ -51,12 +52,12 @@ def newton_cotes(degree: int, panels: int | None = None) -> Rule:
     >>> (newton_cotes(4).weights * 45).round(9).tolist()
     [7.0, 32.0, 12.0, 32.0, 7.0]
     """
-    degree = count(degree, "degree", MAX_DEGREE)
+    degree = check_count("degree", degree, MAX_DEGREE)
     return _closed("newton_cotes", degree, degree if panels is None else panels)
 
 
 def _rectangles(name: str, panels: int, offset: float, degree: int, divisor: int) -> Rule:
-    panels = count(panels, "panels", MAX_PANELS)
+    panels = check_count("panels", panels, MAX_PANELS)
     points = 2 * (np.arange(panels) + offset) / panels - 1
     weights = np.full(panels, 2 / panels)
     log_error = np.log(2 * (2 / panels) ** (degree + 1) / divisor)
@@ -69,7 +70,7 @@ def _named(name: str, span: int, panels: int) -> Rule:
 
 
 def _closed(name: str, span: int, panels: int) -> Rule:
-    panels = count(panels, "panels", MAX_PANELS)
+    panels = check_count("panels", panels, MAX_PANELS)
     if panels % span:
         need = "an even number of panels" if span == 2 else f"a multiple of {span} panels"
         raise ValueError(f"{name} needs {need}, not {panels}. Use {panels + -panels % span}.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -124,10 +123,3 @@ class Rule:
 def evaluate(f: Function, points: np.ndarray) -> np.ndarray:
     """``f(points)`` in the shape of ``points``, so that ``f`` may return a constant."""
     return np.broadcast_to(np.asarray(f(points), dtype=float), points.shape)
-
-
-def count(value: int, name: str, most: int) -> int:
-    """``value`` as a whole number from 1 to ``most``."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= value <= most:
-        raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
-    return int(value)

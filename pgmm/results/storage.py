@@ -43,11 +43,9 @@ _TYPES: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def write(tree: xr.DataTree | Mapping[str, xr.Dataset], path: PathLike, kind: Kind) -> None:
-    """Write a tree, or its groups by path. An existing file is replaced whole or not at all."""
-    if isinstance(tree, xr.DataTree):
-        tree = {node.path: node.to_dataset(inherit=False) for node in tree.subtree}
-    stored = xr.DataTree.from_dict({quote(key): _encode(group) for key, group in tree.items()})
+def write(groups: Mapping[str, xr.Dataset], path: PathLike, kind: Kind) -> None:
+    """Write groups by their paths. An existing file is replaced whole or not at all."""
+    stored = xr.DataTree.from_dict({quote(key): _encode(group) for key, group in groups.items()})
     stored.attrs |= {"pgmm_format": FORMAT, "pgmm_kind": kind}
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
@@ -80,12 +78,6 @@ def read_groups(path: PathLike) -> tuple[Kind, dict[str, xr.Dataset]]:
             "upgrade pgmm."
         )
     return kind, groups  # type: ignore[return-value]
-
-
-def read(path: PathLike) -> tuple[Kind, xr.DataTree]:
-    """The kind of a result, and the tree that was written."""
-    kind, groups = read_groups(path)
-    return kind, xr.DataTree.from_dict(groups)
 
 
 def from_frame(frame: pd.DataFrame) -> xr.Dataset:

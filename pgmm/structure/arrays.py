@@ -345,7 +345,7 @@ class Arrays:
             which = (np.cumsum(np.bincount(codes) > 0) - 1)[codes]
         locals_ = [None if x.which is None else x.local() for x in wide]
         pieces = []
-        for at in grouped(which, which.max() + 1):
+        for at in grouped(which, int(which.max()) + 1):
             chosen = [
                 self.gather(x.pieces[0], at)
                 if x.which is None or local is None

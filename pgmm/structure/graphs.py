@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
@@ -40,6 +41,7 @@ class Graphs:
 
     def __init__(self, model: pm.Model, roles: Roles) -> None:
         self.model, self.roles = model, roles
+        self.formula: Any = getattr(model, "formula", None)
         self._dims = any(hasattr(x.type, "dims") for x in model.named_vars.values())
         self._templates = Templates(model)
         self.data = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from pytensor.graph.basic import Variable
 from pgmm.algebra.calculus import substitute
 from pgmm.algebra.expression import ONE, Expr, symbol, variable
 from pgmm.algebra.functions import switch
+from pgmm.arguments import Effects
 from pgmm.structure import checks
 from pgmm.structure.arrays import Arrays, Rows, Traced, Untraceable, columns, is_data, objects
 from pgmm.structure.errors import StructureError
@@ -32,7 +33,7 @@ MAX_EFFECTS_IN_ROW = 10
 MAX_FORMS = 200  # different expressions among the rows, each of which is compiled
 
 
-def read(model: pm.Model, effects: str | Sequence[str] | None = None) -> Structure:
+def read(model: pm.Model, effects: Effects = None) -> Structure:
     """Find the effects, the parameters and each row's log density, with the present data."""
     structure = bind(Graphs(model, find_roles(model, effects)))
     if effects is None:

@@ -14,6 +14,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
 
+from pgmm.arguments import Effects
 from pgmm.structure.errors import StructureError
 
 # Distributions whose first argument moves them without spreading them. Student's t has it second.
@@ -69,7 +70,7 @@ def distribution(rv: Variable) -> tuple[str | None, list[Variable]]:
     return getattr(op, "name", None), list(arguments)
 
 
-def find_roles(model: pm.Model, effects: str | Sequence[str] | None = None) -> Roles:
+def find_roles(model: pm.Model, effects: Effects = None) -> Roles:
     if not isinstance(model, pm.Model):
         raise TypeError(
             f"Expected a pm.Model, not {type(model).__name__}. For a Bambi model, call "

@@ -59,7 +59,13 @@ class Structure:
     inputs: Inputs
     terms: tuple[Term, ...]
     tracer: Callable[[], Tracer]
-    memo: dict[Any, Any] = field(default_factory=dict, repr=False)  # for the layers above
+    _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def derived[T](self, make: Callable[[Structure], T]) -> T:
+        """``make(self)``, made once: all methods share the packed rows, for instance."""
+        if make not in self._derived:
+            self._derived[make] = make(self)
+        return self._derived[make]
 
     @property
     def model(self) -> pm.Model:
@@ -68,6 +74,16 @@ class Structure:
     @property
     def roles(self) -> Roles:
         return self.graphs.roles
+
+    @property
+    def formula(self) -> Any:
+        """The record of a model from ``pgmm.models.glmm``, or ``None``."""
+        return self.graphs.formula
+
+    @cached_property
+    def anywhere(self) -> np.ndarray:
+        """Parameters at which nothing vanishes by chance."""
+        return self.start + 0.1 * np.random.default_rng(0).normal(size=self.start.size)
 
     @cached_property
     def clusters(self) -> Clusters:
@@ -104,6 +120,15 @@ class Structure:
             return first if self.clusters.dimension == 1 else self.clusters.of[first]
         return np.full(term.size, 0 if term.role == "check" else self.clusters.count)
 
+    def level_axis(self, name: str) -> int:
+        """The axis of an effect that runs over the groups: the effects of a row agree on it."""
+        shape, at = self.effects.shapes[name] or (1,), self.effects.slices[name]
+        shared = np.ones(len(shape), bool)
+        for term in self.terms:
+            own = [e[0] - at.start for e in term.effects if at.start <= e[0] < at.stop]
+            shared &= np.ptp(np.unravel_index(own or [0], shape), axis=1) == 0
+        return int(np.argmax(shared * shape))
+
     def thinned(self, step: int) -> Structure:
         """Every ``step``-th cluster. It has the same ``theta``, but its effects have no names."""
         kept = self.clusters.of % step == 0
@@ -122,9 +147,7 @@ class Structure:
         shapes: dict[str, tuple[int, ...]] = {
             name: (int(kept[at].sum()),) for name, at in self.effects.slices.items()
         }
-        return replace(
-            self, terms=tuple(terms), effects=Vector(shapes), origin=self.origin[kept], memo={}
-        )
+        return replace(self, terms=tuple(terms), effects=Vector(shapes), origin=self.origin[kept])
 
     @cached_property
     def cluster_labels(self) -> tuple[str, np.ndarray]:
@@ -164,19 +187,19 @@ class Structure:
         return np.sum([t.log_density(inputs, effects).sum(axis=-1) for t in self.terms], axis=0)
 
     @cached_property
-    def _prior(self) -> list[Traced]:
+    def _prior(self) -> tuple[list[Traced], list[Traced]]:
+        """The parts of its log density, and the checks that must hold."""
         tracer = self.tracer()
         parts = [part for graph in self.graphs.prior for part in split_sum(tracer, graph)]
-        self.memo["prior checks"] = [guard.holds for guard in tracer.guards]
-        return parts
+        return parts, [guard.holds for guard in tracer.guards]
 
     def log_prior(self, theta: np.ndarray) -> np.ndarray:
         """The prior density of ``theta``, Jacobians included: (...) from (..., parameter)."""
-        batch = theta.shape[:-1]
+        batch, (parts, checks) = theta.shape[:-1], self._prior
         total = np.full(batch, np.linalg.slogdet(self.inputs.basis)[1])
-        for part in self._prior:
+        for part in parts:
             total = total + self.evaluate(part, theta).reshape(*batch, -1).sum(axis=-1)
-        for holds in self.memo["prior checks"]:
+        for holds in checks:
             valid = self.evaluate(holds, theta).reshape(*batch, -1).all(axis=-1)
             total = np.where(valid, total, -np.inf)
         return np.where(np.isnan(total), -np.inf, total)

@@ -116,13 +116,14 @@ def _is_data(x: Expr) -> bool:
     return x.kinds <= {"data"}
 
 
-def _values(x: Expr) -> np.ndarray:
+def _values(x: Expr) -> Any:
     if x.op in ("symbol", "constant"):
         return x.value.array if x.op == "symbol" else np.float64(x.value)
     leaves, evaluator = columns(x), Evaluator([x])
 
     def run(*parts: np.ndarray) -> np.ndarray:
-        return evaluator(dict(zip(leaves, parts, strict=True)).__getitem__)[0]
+        known: dict[Any, np.ndarray] = dict(zip(leaves, parts, strict=True))
+        return evaluator(known.__getitem__)[0]
 
     return threads.elementwise(run, [leaf.array for leaf in leaves], float)
 

@@ -123,7 +123,7 @@ class Tracer:
         op, name = node.op, type(node.op).__name__
         if isinstance(op, Elemwise) and len(node.outputs) == 1:
             return [self.elemwise(op.scalar_op, args, node.outputs[0].dtype)]
-        if _is_check(type(op)):
+        if _is_check(op):
             self.guard(node)
             return args
         if name in UNCHANGED:
@@ -277,13 +277,12 @@ def _array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, _SCALARS) else value
 
 
-@functools.cache
-def _is_check(kind: type) -> bool:
-    return issubclass(kind, CheckAndRaise)
+def _is_check(op: Any) -> bool:
+    return CheckAndRaise in type(op).__mro__  # isinstance is slow for an abstract class
 
 
 def _needs(node: Apply) -> list[Variable]:
-    return node.inputs[:1] if _is_check(type(node.op)) else node.inputs
+    return node.inputs[:1] if _is_check(node.op) else node.inputs
 
 
 def _logsumexp(*terms: Expr) -> Expr:

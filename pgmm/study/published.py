@@ -12,15 +12,15 @@ import pandas as pd
 import pymc as pm
 from scipy.special import expit
 
-from pgmm.inference.intervals import Kind, normal_quantile, of_effects
-from pgmm.inference.marginal import Seed
-from pgmm.inference.methods import resolve
-from pgmm.inference.solution import solve
-from pgmm.integrators.base import Method, check_count
+from pgmm.arguments import Seed, check_count, normal_quantile
+from pgmm.inference.fitted.intervals import Kind, of_effects
+from pgmm.inference.maximum.solution import solve
+from pgmm.integrators.base import Method
+from pgmm.integrators.choice import resolve
 from pgmm.integrators.gva import GVA
 from pgmm.structure.reading import bind, read
 from pgmm.structure.structure import Structure
-from pgmm.study.averages import average, is_usable
+from pgmm.study.averages import average
 from pgmm.study.runner import Cell, Folder, Key, Runner
 
 INTERCEPT, SLOPE, SIGMA = -1.0, 1.0, 1.0
@@ -145,7 +145,7 @@ class _Design:
         structure = bind(template.graphs, {template.model[k]: v for k, v in data.items()})
         truth, basis = np.array([np.log(SIGMA), INTERCEPT, SLOPE]), structure.inputs.basis
         solution = solve(structure, self.method, np.linalg.solve(basis, truth))
-        if not is_usable(solution):
+        if not solution.is_sound:
             return np.full(1 + len(INTERVALS) * len(_TARGETS), np.nan)
         _, intercept, slope = basis @ solution.theta
         rest = eta[:, 0] - intercept - slope * x[:, 0]  # covered just when the first row's eta is

@@ -12,18 +12,18 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pgmm.inference.facts import elements, identity
-from pgmm.inference.intervals import normal_quantile, of_effects
-from pgmm.inference.marginal import Effects, Seed
-from pgmm.inference.methods import resolve
+from pgmm.arguments import Effects, Seed, normal_quantile
+from pgmm.inference.fitted.facts import elements, identity
+from pgmm.inference.fitted.intervals import of_effects
+from pgmm.inference.maximum.solution import Solution, solve
+from pgmm.inference.maximum.verdict import Natural
 from pgmm.inference.simulate import Replicate, Simulator
-from pgmm.inference.solution import Solution, solve
-from pgmm.inference.verdict import Natural
 from pgmm.integrators.base import Method
+from pgmm.integrators.choice import resolve
 from pgmm.results.facts import Support
 from pgmm.structure.point import encode
 from pgmm.structure.reading import bind, read
-from pgmm.study.averages import average, is_usable
+from pgmm.study.averages import average
 from pgmm.study.runner import Cell, Folder, Runner
 
 _FIGURES = "bias", "bias_se", "rmse", "rmse_se", "coverage", "coverage_se"
@@ -133,7 +133,7 @@ class _Refits:
         width = 1 + 3 * (len(positions) + len(source.user_effects))
         found = np.full((len(self.methods), width), np.nan)
         for row, method in zip(found, self.methods, strict=True):
-            if is_usable(solution := solve(structure, method)):
+            if (solution := solve(structure, method)).is_sound:
                 row[0] = solution.verdict.status == "boundary"
                 row[1:] = np.ravel(list(self._scores(solution, replicate)))
         return found

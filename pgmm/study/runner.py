@@ -18,9 +18,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from pgmm import threads
+from pgmm.arguments import Seed, check_count
 from pgmm.files import replacing
-from pgmm.inference.marginal import Seed
-from pgmm.integrators.base import check_count
 from pgmm.results.progress import progress
 
 type Folder = str | os.PathLike[str] | None

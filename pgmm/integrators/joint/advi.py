@@ -12,7 +12,6 @@ from arviz_stats.base import array_stats
 from numpy.typing import ArrayLike
 from scipy import special, stats
 
-from pgmm.integrators.base import check_count
 from pgmm.integrators.joint.density import Density, joint_density
 from pgmm.integrators.joint.meanfield import Frame, draw_noise, first_frame, maximise
 from pgmm.integrators.joint.tree import build_tree
@@ -53,7 +52,6 @@ def sample(
     model: pm.Model,
     *,
     fixed: Values | None = None,
-    start: tuple[Values, Values] | None = None,
     draws: int = 1000,
     chains: int = 4,
     random_seed: Any = None,
@@ -68,18 +66,13 @@ def sample(
     ----------
     fixed
         Natural-scale values of free variables to hold fixed.
-    start
-        Means and sds on the unconstrained scale, by name, for any of the other variables.
     """
-    check_count("draws", draws)
-    check_count("chains", chains)
     rng = np.random.default_rng(random_seed)
     began = perf_counter()
     density = joint_density(model, fixed)
     compiled = perf_counter()
-    mean, sd = _starting_values(density, *(start or ({}, {})))
     with progress("ADVI", show=progressbar) as advance:
-        frame, messages = _converge(density, mean, sd, rng, advance)
+        frame, messages = _converge(density, rng, advance)
         log_ratios = np.array([_log_ratios(density, frame, rng) for _ in range(REPLICATES)])
     if not np.isfinite(log_ratios).all():
         raise ValueError(
@@ -89,7 +82,7 @@ def sample(
     elbo, mcse = float(log_ratios.mean()), float(stats.sem(log_ratios.mean(axis=1)))
     pareto_k = _pareto_k(log_ratios.ravel())
     gap = special.logsumexp(log_ratios - elbo, b=1 / log_ratios.size)
-    x = rng.normal(frame.mean, frame.sd, (chains, draws, mean.size))
+    x = rng.normal(frame.mean, frame.sd, (chains, draws, frame.mean.size))
     attrs = {"elbo": elbo, "elbo_mcse": mcse, "pareto_k": pareto_k, "converged": int(not messages)}
     tree = build_tree(model, density.natural(x), {"logp": density.logp(x)}, attrs)
     return Approximation(
@@ -108,30 +101,15 @@ def sample(
     )
 
 
-def _starting_values(density: Density, means: Values, sds: Values) -> tuple[np.ndarray, np.ndarray]:
-    mean, sd = density.initial.copy(), np.full_like(density.initial, np.nan)
-    for flat, given, floor in ((mean, means, -np.inf), (sd, sds, 0)):
-        views = density.split(flat)
-        for name, value in given.items():
-            if name not in views:
-                raise ValueError(f"start names '{name}', which is not one of {list(views)}.")
-            views[name][...] = value
-            if not (np.isfinite(views[name]) & (views[name] > floor)).all():
-                raise ValueError(f"The start of '{name}' needs finite means and positive sds.")
-    return mean, sd
-
-
 def _converge(
     density: Density,
-    mean: np.ndarray,
-    sd: np.ndarray,
     rng: np.random.Generator,
     tick: Callable[[], None],
 ) -> tuple[Frame, tuple[str, ...]]:
     """The optimum, and a message if it was not reached."""
-    frame = first_frame(density, rng, mean, sd, tick)
+    frame = first_frame(density, rng, tick)
     for size in SAMPLE_SIZES:
-        last, noise = frame, draw_noise(size, mean.size, frame.block, rng)
+        last, noise = frame, draw_noise(size, frame.mean.size, frame.block, rng)
         for _ in range(4):
             frame, settled = maximise(density, frame, noise, 100, tick)
             if settled:

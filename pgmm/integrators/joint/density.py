@@ -20,6 +20,8 @@ from pytensor.graph import Variable, clone_replace, rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
+from pgmm.structure.variables import Vector
+
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -54,14 +56,11 @@ class Density:
     @property
     def slices(self) -> dict[str, slice]:
         """Where each sampled variable lies in the flat vector."""
-        return _slices(self.compiled.shapes)
+        return Vector(self.compiled.shapes).slices
 
     def split(self, x: np.ndarray) -> dict[str, np.ndarray]:
         """Views of ``x``, of shape (..., size), by variable name."""
-        return {
-            name: x[..., part].reshape(x.shape[:-1] + self.compiled.shapes[name])
-            for name, part in self.slices.items()
-        }
+        return Vector(self.compiled.shapes).split(x)
 
     def natural(self, x: np.ndarray) -> dict[str, np.ndarray]:
         """Free variables and Deterministics on their own scales, for (chain, draw, size) points."""
@@ -148,7 +147,7 @@ def _compile(model: pm.Model, shapes: Shapes, held: Shapes) -> Compiled:
     graphs = [_tensor(t).sum() for t in terms.values()] + [_tensor(g) for g in recorded.values()]
     swaps: dict[Variable, Variable] = {v: pt.constant(v.get_value()) for v in _data(graphs)}
     for vector, layout in zip(inputs, (shapes, held), strict=True):
-        for name, part in _slices(layout).items():
+        for name, part in Vector(layout).slices.items():
             value = values[model[name]]
             swaps[value] = vector[part].reshape(layout[name]).astype(value.dtype)
     graphs = clone_replace(graphs, swaps, rebuild_strict=True)
@@ -206,8 +205,3 @@ def _tensor(variable: Any) -> pt.TensorVariable:
 
 def _flat(arrays: Any) -> np.ndarray:
     return np.concatenate([np.empty(0), *map(np.ravel, arrays)])
-
-
-def _slices(shapes: Shapes) -> dict[str, slice]:
-    ends = np.cumsum([0, *map(prod, shapes.values())]).tolist()
-    return dict(zip(shapes, map(slice, ends, ends[1:]), strict=True))

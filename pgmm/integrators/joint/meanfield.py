@@ -72,20 +72,17 @@ def draw_noise(draws: int, size: int, block: np.ndarray, rng: np.random.Generato
 def first_frame(
     density: Density,
     rng: np.random.Generator,
-    mean: np.ndarray | None = None,
-    sd: np.ndarray | None = None,
     tick: Callable[[], None] = lambda: None,
 ) -> Frame:
-    """A rough mean-field fit from few draws. NaN in ``sd`` asks for a guess.
+    """A rough mean-field fit from few draws.
 
     The joint mode is no substitute: in a centred model it lies where the effects' sd is zero.
     """
-    mean = density.initial if mean is None else mean
+    mean = density.initial
     parts = sorted((np.arange(s.start, s.stop) for s in density.slices.values()), key=len)
     small = np.searchsorted(np.cumsum([len(part) for part in parts]), BLOCK, side="right")
     block = np.concatenate([np.empty(0, int), *parts[:small]])
-    guess = _guess_sd(density, mean, [*block[:, None], *parts[small:]])
-    sd = guess if sd is None else np.where(np.isnan(sd), guess, sd)
+    sd = _guess_sd(density, mean, [*block[:, None], *parts[small:]])
     noise = draw_noise(FIRST_DRAWS, mean.size, block, rng)
     for _ in range(20):
         if np.isfinite(_elbo(density, mean, sd, noise)[0]):

@@ -14,7 +14,6 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from nutpie.compiled_pyfunc import from_pyfunc
 
-from pgmm.integrators.base import check_count
 from pgmm.integrators.joint.density import Density, joint_density
 from pgmm.integrators.joint.diagnostics import ESS_PER_CHAIN, mixing
 from pgmm.integrators.joint.meanfield import Frame, first_frame
@@ -64,11 +63,6 @@ def sample(
     ``posterior.attrs`` has ``divergences``, ``max_r_hat``, ``min_ess``, ``thin`` and
     ``target_accept`` of the run returned.
     """
-    check_count("draws", draws)
-    check_count("chains", chains)
-    check_count("tune", tune)
-    if target_accept is not None and not 0 < target_accept < 1:
-        raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept}.")
     rng = np.random.default_rng(random_seed)
     began = perf_counter()
     density = joint_density(model, fixed)

@@ -1,0 +1,1 @@
+"""Posteriors and evidence, with the effects integrated out."""

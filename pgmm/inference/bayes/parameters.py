@@ -1,0 +1,149 @@
+"""Draw the parameters of an integrated model: by importance sampling, or else by NUTS."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pgmm.algebra.expression import symbol
+from pgmm.inference.bayes.importance import Density, Importance, Target, Weighted, extremes
+from pgmm.inference.bayes.mode import approximate
+from pgmm.structure.arrays import evaluate, objects
+from pgmm.structure.structure import Structure
+from pgmm.structure.trace import Tracer
+
+FEWEST = 2000  # proposals, however few draws are asked for, so that the checks have power
+MAX_PROPOSED = 150  # parameters; with more, NUTS is used at once
+# If finer rules move the log likelihood of a typical draw by more than ACCURACY, or that of the
+# most extreme by more than EXTREME, the run is repeated.
+ACCURACY, EXTREME = 0.01, 0.1
+_ATTEMPTS = 3
+_BRIDGED = 500  # draws a chain that bridge sampling gets, however few are asked for
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Equally weighted ``thetas`` (draw, parameter), chain after chain, and what is known of them.
+
+    ``rows`` are their places among the proposals last given to ``first``, if they came from those.
+    """
+
+    thetas: np.ndarray
+    log_evidence: float
+    mcse: float
+    attrs: dict[str, Any]
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    messages: tuple[str, ...] = ()
+    rows: np.ndarray | None = None
+
+
+def draw_parameters(
+    target: Target, shape: tuple[int, int], rng: np.random.Generator, first: Density | None = None
+) -> Draws:
+    """``shape`` is (chains, draws).
+
+    ``first`` stands in for ``target`` on the first proposals. They are usually enough, so the
+    caller can draw the effects in the same pass.
+    """
+    integral, size = target.integral, shape[0] * shape[1]
+    if not (count := integral.structure.parameters.size):
+        integral.refine(np.zeros(0))
+        height = float(target(np.zeros((1, 0)))[0])
+        attrs = {"sampler": "exact", "pareto_k": np.nan, "effective_draws": float(size)}
+        return Draws(np.zeros((size, 0)), height, 0.0, attrs, {"lp": np.full(size, height)})
+    if count > MAX_PROPOSED:
+        approximate(integral)
+        return by_nuts(target, shape, rng)
+    sampler = Importance(target, rng)
+    sampler.adapt()
+    for _ in range(_ATTEMPTS):
+        opening = sampler.run(max(size, FEWEST), density=first)
+        run = sampler.extend(opening)
+        if not (run.is_enough(len(opening.thetas)) and sampler.mode.converged):
+            break
+        rows = run.resample(size, rng)
+        if _rules_hold(target, run.thetas[rows]):
+            return _resampled(run, rows, run is opening)
+    return by_nuts(target, shape, rng)
+
+
+def _resampled(run: Weighted, rows: np.ndarray, is_first: bool) -> Draws:
+    # Repeats of a proposal count once, and the uneven weights limit what all of them are worth.
+    repeats = np.bincount(rows)
+    attrs = {
+        "sampler": "importance",
+        "pareto_k": run.pareto_k,
+        "effective_draws": min(run.effective_size, len(rows) ** 2 / float(repeats @ repeats)),
+        "proposals": len(run.thetas),
+    }
+    stats = {"lp": run.log_target[rows]}
+    return Draws(run.thetas[rows], *run.log_total(), attrs, stats, rows=rows if is_first else None)
+
+
+def _rules_hold(target: Target, thetas: np.ndarray) -> bool:
+    """Refine the rules at the extreme draws and some others, and see whether that mattered."""
+    integral = target.integral
+    typical, ends = thetas[:: 1 + len(thetas) // 4], extremes(integral, thetas)
+    points = np.vstack([typical, ends])
+    limits = np.repeat([ACCURACY, EXTREME], [len(typical), len(ends)])
+    before = target(points)
+    if not sum(integral.refine(theta) for theta in points):
+        return True
+    return bool((abs(target(points) - before) <= limits).all())
+
+
+def by_nuts(target: Target, shape: tuple[int, int], rng: np.random.Generator) -> Draws:
+    """NUTS on the marginalised model, with the evidence by bridge sampling."""
+    from pgmm.inference.bayes.marginalize import marginal_model
+    from pgmm.integrators.joint import bridge, nuts
+
+    structure, (chains, draws) = target.integral.structure, shape
+    for _ in range(2):
+        sample = nuts.sample(
+            marginal_model(target.integral),
+            draws=max(draws, _BRIDGED),
+            chains=chains,
+            random_seed=rng,
+            progressbar=target.progressbar,
+        )
+        thetas = encode_draws(structure, sample.tree["posterior"].to_dataset())
+        if sample.messages or _rules_hold(target, thetas.reshape(-1, thetas.shape[-1])):
+            break
+    messages, (value, mcse) = sample.messages, (np.nan, np.nan)
+    if not messages:
+        found = bridge.bridge(thetas[None], lambda x: target(x[0])[None], random_seed=rng)
+        value, mcse = float(found.log_integral[0]), float(found.mcse[0])
+    attrs: dict[str, Any] = {str(k): x for k, x in sample.tree["posterior"].attrs.items()}
+    attrs |= {"sampler": "nuts", "pareto_k": np.nan}
+    attrs["effective_draws"] = attrs["min_ess"] * draws / thetas.shape[1]
+    attrs["compile_seconds"] = sample.compile_seconds
+    found_stats = sample.tree["sample_stats"].to_dataset()
+    stats = {str(name): x.values[:, :draws].ravel() for name, x in found_stats.items()}
+    if messages:
+        text = (
+            "Importance sampling could not cover the posterior, and NUTS on the integrated model "
+            "is unsound too. The posterior may be improper, or have several modes."
+        )
+        messages = (text, *messages)
+    return Draws(thetas[:, :draws].reshape(chains * draws, -1), value, mcse, attrs, stats, messages)
+
+
+def encode_draws(structure: Structure, posterior: xr.Dataset) -> np.ndarray:
+    """``theta`` (chain, draw, parameter) from draws on the natural scale."""
+    known: dict[Any, Any] = dict(structure.data)
+    lead = posterior.sizes["chain"], posterior.sizes["draw"]
+    natural, raw = np.zeros((*lead, 0)), [np.zeros((*lead, 0))]
+    for rv, (variable, graph) in structure.graphs.forward.items():
+        values, first = posterior[rv.name].values, natural.shape[-1]
+        natural = np.concatenate([natural, values.reshape(*lead, -1)], axis=-1)
+        symbols = [symbol("theta", i) for i in range(first, natural.shape[-1])]
+        traced = Tracer(known | {variable: objects(symbols, values.shape[2:])})(graph)
+        known[structure.graphs.value(rv)] = traced
+        with np.errstate(all="ignore"):
+            raw.append(evaluate(traced, natural).reshape(*lead, -1))
+    # A draw that has rounded to the edge of its support is put just inside it.
+    inside = np.nan_to_num(np.concatenate(raw, axis=-1), nan=np.nan, posinf=40, neginf=-40)
+    return inside @ np.linalg.inv(structure.inputs.basis).T

@@ -1,0 +1,139 @@
+"""The effects drawn back into a marginal model's posterior."""
+
+from __future__ import annotations
+
+import warnings
+from copy import copy
+from functools import partial
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pgmm.arguments import Seed
+from pgmm.inference.bayes import bias, trees
+from pgmm.inference.bayes.importance import Target, extremes
+from pgmm.inference.bayes.marginalize import MarginalModel
+from pgmm.inference.bayes.parameters import Draws, encode_draws
+from pgmm.inference.marginal import find_truth
+from pgmm.inference.maximum.solution import MATTERS
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Method
+from pgmm.integrators.choice import applies
+from pgmm.integrators.control import allowance
+from pgmm.structure.roles import quote
+from pgmm.structure.structure import Structure
+
+_HARMLESS = 0.02  # an error in log_marginal that changes the weight of a draw by 2%
+
+
+def recover(
+    marginal_model: pm.Model,
+    tree: xr.DataTree,
+    *,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """Draw the effects from the method's conditional, once for each draw of the parameters.
+
+    The integral is also compared with the exact one across the draws. A warning says if its error
+    could have moved the posterior, and ``posterior.attrs`` holds ``messages`` and
+    ``integration_error``, the largest error in ``log_marginal`` that was found.
+
+    Parameters
+    ----------
+    marginal_model
+        What `marginalize` returned.
+    tree
+        Draws of it, as ``pm.sample`` returns them. It is left as it is.
+
+    Returns
+    -------
+    DataTree
+        ``tree`` with the effects and their Deterministics in ``posterior``, and with the groups
+        ``observed_data`` and ``log_likelihood`` (by cluster).
+    """
+    if not isinstance(marginal_model, MarginalModel) or marginal_model.recipe.method is None:
+        raise TypeError(
+            "recover needs the model that pgmm.marginalize returned, not the original or a copy."
+        )
+    marginal_model.warn_if_stale()
+    method, integral = marginal_model.recipe.method, marginal_model.integral
+    thetas, keep = _thetas(integral.structure, tree), trees.Keep()
+    given = tree["posterior"].to_dataset()
+    keep.check(integral.structure, len(thetas), optional=False)
+    # Checking makes the rules finer, and the model's own must stay those that were sampled.
+    target = Target(copy(integral), progressbar)
+    error, messages = _check(method, target, thetas)
+    store = trees.Store(target, keep, np.random.default_rng(random_seed))
+    shape = given.sizes["chain"], given.sizes["draw"]
+    found = trees.build(store, Draws(thetas, np.nan, np.nan, {}), shape)
+
+    lead = {dim: given[dim] for dim in trees.LEAD}
+    drawn = found["posterior"].to_dataset().assign_coords(lead)
+    kept = [name for name in given if name in marginal_model.named_vars or name not in drawn]
+    posterior = given.assign(drawn.drop_vars(kept, errors="ignore"))
+    result = tree.copy()
+    result["posterior"] = posterior.assign_attrs(
+        method=repr(method), integration_error=error, messages="\n".join(messages)
+    )
+    result["observed_data"] = found["observed_data"].to_dataset()
+    result["log_likelihood"] = found["log_likelihood"].to_dataset().assign_coords(lead)
+    if messages:
+        warnings.warn("\n".join(messages), stacklevel=2)
+    return result
+
+
+def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, list[str]]:
+    """The largest error of the integral at typical and extreme draws, and what to say of it.
+
+    The exact posterior is the sampled one reweighted by the exponential of the error, so to first
+    order no mean is off by more posterior sds than the error's own sd.
+    """
+    integral = target.integral
+    has_exact = applies(AGHQ(), integral.structure)
+    typical = bias.typical(thetas, has_exact)
+    points = np.vstack([typical, extremes(integral, thetas)])
+    gaps = bias.Gaps.at(target, points, partial(find_truth, integral))
+    sizes, spread, messages = abs(gaps.values), gaps.spread(len(typical)), [*gaps.messages]
+    if isinstance(method, AGHQ) and method.is_exact:
+        if sizes.max() > max(_HARMLESS, allowance(method.tol, integral.structure.clusters.count)):
+            messages.append(
+                f"The marginal model's rules were not good enough: log_marginal was off by up to "
+                f"{sizes.max():.2g} at the draws. Use pgmm.posterior, which refines them as it "
+                "goes, or marginalize with a smaller tol."
+            )
+    elif spread > MATTERS:
+        instead = "AGHQ()" if has_exact else "NUTS()"
+        messages.append(
+            f"The error of {method!r} varies by {spread:.2g} across the draws, so under the exact "
+            f"likelihood a mean could move by about that many posterior sds. Use {instead}."
+        )
+    return float((sizes + gaps.doubts).max()), messages
+
+
+def _thetas(structure: Structure, tree: xr.DataTree) -> np.ndarray:
+    """The tree's draws as (chain and draw, parameter)."""
+    if not isinstance(tree, xr.DataTree) or "posterior" not in tree.children:
+        raise TypeError("tree must be a DataTree with a posterior group, as pm.sample returns.")
+    given, ordered = tree["posterior"].to_dataset(), {}
+    if missing := [name for name in structure.parameters.shapes if name not in given]:
+        raise ValueError(f"The tree has no draws of {quote(missing)}. Sample the marginal model.")
+    if not all(given.sizes.get(dim) for dim in trees.LEAD):
+        raise ValueError("The tree's posterior needs the dims chain and draw, with some draws.")
+    for name in structure.parameters.shapes:
+        x, shape = given[name].transpose(*trees.LEAD, ...), structure.named[name].shape
+        dims = structure.labels.dims(name, shape)
+        if set(dims) == set(x.dims[2:]):
+            x = x.transpose(..., *dims)
+        if x.shape[2:] != shape:
+            raise ValueError(f"The draws of {name!r} have the shape {x.shape[2:]}, not {shape}.")
+        for dim, length in zip(dims, shape, strict=True):  # the tree may have been sorted
+            if dim in x.indexes and x.indexes[dim].is_unique:
+                order = x.indexes[dim].get_indexer(list(structure.labels.coords(dim, length)))
+                x = x.isel({dim: order}) if order.min() >= 0 else x
+        ordered[name] = x.variable
+    thetas = encode_draws(structure, xr.Dataset(ordered)).reshape(-1, structure.parameters.size)
+    if not np.isfinite(thetas).all():
+        raise ValueError(f"Some draws of {quote(ordered)} are NaN, or outside their support.")
+    return thetas

@@ -1,0 +1,1 @@
+"""A fit, and all that follows it."""

@@ -1,0 +1,79 @@
+"""The effects of a fit as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from pgmm.inference.fitted.intervals import Interval, Kind, of_effects
+from pgmm.inference.maximum.solution import Solution
+from pgmm.results.facts import Facts
+
+
+def is_usable(solution: Solution) -> bool:
+    """Whether the search ended at parameters that describe the data, if only some of them."""
+    status, kinds = solution.verdict.status, {limit.kind for limit in solution.limits}
+    spread_diverged = status == "diverged" and ("separated" not in kinds or "runaway" in kinds)
+    return status != "failed" and not spread_diverged
+
+
+def undetermined(
+    solution: Solution, function: Callable[[np.ndarray], np.ndarray], scale: np.ndarray
+) -> np.ndarray:
+    """Where a function of ``theta`` differs between parameters that fit equally well."""
+    steps = [
+        step
+        for limit in solution.limits
+        if limit.kind != "edge"
+        for step in (limit.loose if limit.loose.size else [limit.direction])
+    ]
+    moved = np.zeros(scale.shape, bool)
+    here = function(solution.theta) if steps else None
+    for step in steps:
+        moved |= ~(np.abs(function(solution.theta + step) - here) <= 1e-2 * scale + 1e-5)
+    return moved
+
+
+def effect_table(solution: Solution, facts: Facts, interval: Kind, prob: float) -> pd.DataFrame:
+    structure = solution.structure
+    spread = facts.table["estimate"][facts.table["role"] == "random"]
+    if usable := is_usable(solution) and spread.notna().all():
+        intervals = of_effects(solution, interval, prob)
+    else:
+        intervals = [
+            Interval(*np.full((3, *x.shape), np.nan)) for x in structure.user_effects.values()
+        ]
+    parts, sizes = [], facts.groups
+    for (name, x), found in zip(structure.user_effects.items(), intervals, strict=True):
+
+        def mean(theta: np.ndarray, name: str = name) -> np.ndarray:
+            belief = solution.integral.belief(theta)
+            return belief.moments(structure, structure.user_effects[name], theta)[0]
+
+        columns = {key: getattr(found, key).ravel() for key in ("mean", "sd", "lower", "upper")}
+        part = pd.DataFrame(columns, _index(solution, name, x.shape or (1,), sizes[name][0]))
+        if usable:
+            part[undetermined(solution, mean, found.sd).ravel()] = np.nan
+        parts.append(part)
+    table = pd.concat(parts)
+    table.attrs = {"interval": interval, "prob": prob}
+    return table
+
+
+def _index(solution: Solution, name: str, shape: tuple[int, ...], levels: int) -> pd.MultiIndex:
+    """The effect, such as ``u[slope]``, and the group's label, for each element in order."""
+    labels = solution.structure.labels
+    coords = [labels.coords(d, n) for d, n in zip(labels.dims(name, shape), shape, strict=True)]
+    axis = shape.index(levels) if levels in shape else 0
+    places = list(np.indices(shape).reshape(len(shape), -1))
+    groups, others = (
+        coords.pop(axis)[places.pop(axis)],
+        pd.MultiIndex.from_product([[name], *coords]),
+    )
+    names = [f"{name}[{', '.join(map(str, rest))}]" if rest else name for _, *rest in others]
+    codes = np.ravel_multi_index([np.zeros(len(groups), int), *places], (1, *map(len, coords)))
+    return pd.MultiIndex.from_arrays(
+        [np.array(names, object)[codes], groups], names=["effect", "label"]
+    )

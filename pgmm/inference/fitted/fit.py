@@ -1,0 +1,359 @@
+"""Maximum likelihood, and all that follows a fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pgmm.arguments import Effects, Seed, check_choice, check_count, normal_quantile
+from pgmm.inference.fitted import residuals, saving
+from pgmm.inference.fitted.confint import bootstrap, percentiles, select
+from pgmm.inference.fitted.effects import effect_table, is_usable
+from pgmm.inference.fitted.facts import gather, identity
+from pgmm.inference.fitted.intervals import KINDS, Kind
+from pgmm.inference.fitted.predict import Cluster, Scale, predict
+from pgmm.inference.fitted.profile import Profiles
+from pgmm.inference.marginal import estimate
+from pgmm.inference.maximum.solution import Solution, against_exact, solve
+from pgmm.inference.maximum.verdict import SOUND, Status, Verdict
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.choice import applies, resolve
+from pgmm.results import storage
+from pgmm.results.estimate import Estimate
+from pgmm.results.facts import Facts
+from pgmm.results.progress import progress, track
+from pgmm.results.summary import Page, parameter_tables, sizes
+from pgmm.structure.errors import StructureError
+from pgmm.structure.reading import read
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A maximum of the likelihood. ``print`` shows it in full.
+
+    Attributes
+    ----------
+    estimates, se
+        The parameters, and the Deterministics that depend only on them, on their natural scale.
+        Unless the fit has converged, an estimate may be infinite or NaN, and an ``se`` NaN.
+    status
+        ``"converged"``, ``"boundary"``, ``"diverged"``, ``"unidentified"`` or ``"failed"``.
+    """
+
+    log_marginal: Estimate
+    estimates: xr.Dataset
+    se: xr.Dataset
+    method: Method
+    status: Status
+    messages: tuple[str, ...]
+    _solution: Solution | None
+    _saved: Mapping[str, xr.Dataset] = field(default_factory=dict)
+
+    @property
+    def has_model(self) -> bool:
+        """False for a fit that was loaded without its model."""
+        return self._solution is not None
+
+    @property
+    def solution(self) -> Solution:
+        """The fit as arrays, with its integral."""
+        if self._solution is None:
+            raise ValueError(
+                "This needs the model, and the fit was loaded without it. Use "
+                "pgmm.load(path, model=model)."
+            )
+        return self._solution
+
+    @cached_property
+    def facts(self) -> Facts:
+        """What can be said without the model."""
+        return Facts.from_groups(dict(self._saved)) if self._saved else gather(self.solution)
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.facts.parameters - 2 * self.log_marginal.value
+
+    @property
+    def bic(self) -> float:
+        """With the number of rows, or the sum of their weights, as the sample size."""
+        return float(np.log(self.facts.rows) * self.facts.parameters - 2 * self.log_marginal.value)
+
+    @property
+    def icc(self) -> dict[str, float]:
+        """Each random intercept's share of the variance of a Gaussian or a latent response.
+
+        It is empty where that share is not one number: with random slopes, and for counts.
+        """
+        return dict(self.facts.icc)
+
+    def summary(self, robust: bool = False) -> pd.DataFrame:
+        """A row for each parameter: ``estimate``, ``se``, ``z``, ``p`` and ``role``.
+
+        Only fixed effects have the Wald test of zero. ``robust`` is as in `cov`.
+        """
+        return self.facts.summary(robust)
+
+    def cov(self, robust: bool = False) -> pd.DataFrame:
+        """The covariance of the estimates on their natural scale, from the observed information.
+
+        ``robust`` gives the sandwich of the clusters' scores, times ``m / (m - 1)``.
+        """
+        names = self.facts.table.index
+        return pd.DataFrame(self.facts.cov(robust), names, names.rename(None), copy=True)
+
+    def confint(
+        self,
+        parameters: str | Sequence[str] | None = None,
+        *,
+        method: Literal["wald", "profile", "bootstrap"] | None = None,
+        prob: float = 0.95,
+        robust: bool = False,
+        replicates: int = 500,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> pd.DataFrame:
+        """A row for each parameter: ``estimate``, ``lower``, ``upper`` and ``method``.
+
+        Parameters
+        ----------
+        parameters
+            Names such as ``"beta"`` or ``"beta[time]"``. By default, all.
+        method
+            By default, Wald for the fixed effects and the profile likelihood for all others.
+            ``"bootstrap"`` takes percentiles of fits to ``replicates`` simulated data sets.
+        robust
+            Wald intervals from cluster-robust standard errors.
+        """
+        facts, z = self.facts, normal_quantile(prob)
+        check_choice("method", method, (None, "wald") if robust else _METHODS)
+        table = facts.table.loc[select(facts.table, parameters)]
+        how = np.where(robust | (table["role"] == "fixed"), method or "wald", method or "profile")
+        se = self.summary(robust)["se"]
+        ends = np.array([facts.wald(name, z * se[name]) for name in table.index]).reshape(-1, 2)
+        if method == "bootstrap":
+            check_count("replicates", replicates)
+            positions, rng = table["position"].to_numpy(), np.random.default_rng(random_seed)
+            draws = bootstrap(self._sound("A bootstrap"), positions, replicates, rng, progressbar)
+            known = table["estimate"].notna().to_numpy()
+            ends[known] = percentiles(draws[:, known], list(table.index[known]), prob)
+        elif "profile" in how:
+            if "log_marginal" in self.method.refuses:
+                raise ValueError(
+                    f"{self.method!r} has no likelihood to profile. Use method='wald' or "
+                    "method='bootstrap', or fit with AGHQ()."
+                )
+            profiles = Profiles(self._usable("A profile"))
+            for i in track(np.flatnonzero(how == "profile"), "Profiling", progressbar):
+                name, position = table.index[i], table["position"].iloc[i]
+                ends[i] = profiles.interval(name, position, facts.support(name), z)
+        result = table[["estimate"]].assign(lower=ends[:, 0], upper=ends[:, 1], method=how)
+        result.attrs = {"prob": prob}
+        return result
+
+    def effects(self, interval: Kind = "propagated", prob: float = 0.9) -> pd.DataFrame:
+        """A row for each effect and label: ``mean``, ``sd``, ``lower`` and ``upper``.
+
+        Parameters
+        ----------
+        interval
+            ``"propagated"`` adds the parameters' error to the conditional variance, and covers
+            the effect in any model. ``"naive"`` is the conditional variance alone, as in lme4;
+            with large clusters it covers the effect less the mean of all. ``"adjusted"`` and
+            ``"mixture"`` are for one random intercept with no other cluster-level term.
+        """
+        check_choice("interval", interval, KINDS)
+        z = normal_quantile(prob)
+        if self.has_model or interval != "propagated":
+            return effect_table(self.solution, self.facts, interval, prob)
+        table = storage.to_frame(self._saved["/effects"])
+        table.attrs = table.attrs | {"prob": prob}
+        half = z * table["sd"]
+        return table.assign(lower=table["mean"] - half, upper=table["mean"] + half)
+
+    def predict(
+        self,
+        data: Any = None,
+        *,
+        scale: Scale = "response",
+        cluster: Cluster = "known",
+        prob: float = 0.9,
+        var_name: str | None = None,
+    ) -> pd.DataFrame:
+        """Each row's expected response, or linear predictor: ``mean``, ``lower`` and ``upper``.
+
+        Parameters
+        ----------
+        data
+            A DataFrame for a formula, and otherwise new values of ``pm.Data`` by name. By
+            default, the fitted rows.
+        cluster
+            ``"known"`` is the row's own fitted cluster. ``"population"`` is the average over all
+            clusters, and ``"new"`` is that average with an interval for one new cluster's mean.
+            ``"either"`` is known where a formula's label was fitted, and new elsewhere.
+            ``"zero"`` has effects of zero.
+        var_name
+            One of several responses, or a Deterministic.
+        """
+        return predict(self._usable("Prediction"), data, scale, cluster, prob, var_name)
+
+    def simulate(
+        self,
+        draws: int = 1,
+        *,
+        cluster: residuals.Source = "new",
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> xr.Dataset:
+        """Responses at the estimates, with the effects behind them, along the dim ``draw``.
+
+        The effects are drawn anew, or with ``cluster="known"`` held at their conditional means.
+        """
+        rng = np.random.default_rng(random_seed)
+        return residuals.simulate(self._usable("Simulation"), draws, cluster, rng, progressbar)
+
+    def residuals(
+        self,
+        draws: int = 250,
+        *,
+        cluster: residuals.Source = "known",
+        var_name: str | None = None,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> pd.DataFrame:
+        """Each row's ``observed`` and ``expected`` value, and its ``residual``.
+
+        That is its rank among simulated responses, with ties broken at random, so it is uniform
+        on (0, 1) if the model is right. ``cluster="known"`` simulates given one conditional draw
+        of the effects. ``"new"`` draws them anew, which leaves a cluster's residuals correlated.
+        """
+        solution, rng = self._usable("Simulation"), np.random.default_rng(random_seed)
+        return residuals.residuals(solution, draws, cluster, var_name, rng, progressbar)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write a netCDF file for `pgmm.load`. It holds neither the model nor the data."""
+        about = {"status": self.status, "messages": self.messages}
+        groups = {
+            "/": xr.Dataset(attrs=about | {"method": saving.pack_method(self.method)}),
+            "/log_marginal": saving.pack_estimate(self.log_marginal),
+            "/estimates": self.estimates,
+            "/se": self.se,
+            "/effects": storage.from_frame(self.effects()),
+        }
+        known = self.facts.identity or identity(self.solution.structure)
+        storage.write(groups | replace(self.facts, identity=known).to_groups(), path, "fit")
+
+    def _usable(self, subject: str) -> Solution:
+        if not is_usable(self.solution):
+            raise self._refusal(subject)
+        return self.solution
+
+    def _sound(self, subject: str) -> Solution:
+        if self.status == "diverged":
+            raise self._refusal(subject)
+        return self._usable(subject)
+
+    def _refusal(self, subject: str) -> ValueError:
+        why = " ".join(self.messages)
+        return ValueError(f"{subject} needs estimates, and the fit has {self.status}. {why}")
+
+    def _page(self) -> Page:
+        facts, value = self.facts, self.log_marginal
+        error = "not measured" if np.isnan(value.error) else f"{value.error:.2g}"
+        remark = f"integration error {error}"
+        if "log_marginal" in self.method.refuses:
+            remark = f"at these estimates, not a maximum; {remark}"
+        elif value.kind == "lower_bound":
+            remark = f"a lower bound, {remark}"
+        lines = facts.heading | {"Method": repr(self.method), "Status": self.status}
+        lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
+        lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({facts.parameters} parameters)"
+        tables, notes = parameter_tables(facts), (*self.messages, *facts.notes)
+        return Page("Mixed model fit", lines | sizes(facts), tables, notes)
+
+    def __repr__(self) -> str:
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()
+
+
+_METHODS = (None, "wald", "profile", "bootstrap")
+
+
+def fit(
+    model: pm.Model,
+    method: Method | None = None,
+    *,
+    effects: Effects = None,
+    progressbar: bool = True,
+) -> Fit:
+    """Maximise log p(y | parameters). The priors are not used.
+
+    A hard fit is a result: see its ``status`` and ``messages``.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> round(float(pgmm.fit(pgmm.models.cbpp()).estimates["sd_herd"]), 3)
+    0.648
+    """
+    with progress("Fitting", show=progressbar):
+        structure = read(model, effects)
+        method = resolve(method, structure, "fit")
+        return labelled(*against_exact(solve(structure, method)))
+
+
+def labelled(solution: Solution, exact: Integral) -> Fit:
+    verdict, split = solution.verdict, solution.natural.vector.split
+    value = estimate(solution.method, solution.integral, solution.theta, exact)
+    for supremum, error in (limit.supremum for limit in solution.limits if limit.supremum):
+        value = Estimate(supremum, error, kind=value.kind, method=value.method)
+    status, messages = verdict.status, verdict.messages
+    is_sound = status in SOUND
+    # Where no quadrature applies, a message only says that Laplace's error is uncertain.
+    if value.messages and is_sound and applies(AGHQ(), solution.structure):
+        status = "failed"
+    messages += value.messages * (is_sound or status == "failed")
+    if status != verdict.status:
+        failed = Verdict(verdict.values, np.nan * verdict.jacobian, status, messages)
+        solution = replace(solution, verdict=failed)
+    estimates = solution.structure.labels.dataset(split(verdict.values.copy()))
+    se = estimates.copy(data=split(solution.se.copy()))
+    return Fit(value, estimates, se, solution.method, status, messages, solution)
+
+
+def restore(groups: Mapping[str, xr.Dataset], model: pm.Model | None, progressbar: bool) -> Fit:
+    """A saved fit. With its model, the maximum is found again, which no file could hold."""
+    about, value = groups["/"].attrs, saving.unpack_estimate(groups["/log_marginal"])
+    method, estimates, se = (
+        saving.unpack_method(about["method"]),
+        groups["/estimates"],
+        groups["/se"],
+    )
+    saved = Fit(value, estimates, se, method, about["status"], about["messages"], None, groups)
+    facts = saved.facts
+    if model is None:
+        return saved
+    different = ValueError(
+        "This is not the model that was fitted, or its data have changed. Pass that model with "
+        "the same rows, or leave model= out."
+    )
+    try:
+        structure = read(model, facts.effects)
+    except StructureError as error:
+        raise different from error
+    ours, theirs = identity(structure), facts.identity
+    is_close = np.isclose(ours["density"], theirs["density"], rtol=1e-11, atol=1e-7)
+    if ours["digest"] != theirs["digest"] or not is_close:
+        raise different
+    with progress("Restoring the fit", show=progressbar):
+        again = labelled(*against_exact(solve(structure, resolve(method, structure, "fit"))))
+    return replace(saved, _solution=again.solution)

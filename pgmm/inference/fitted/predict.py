@@ -1,0 +1,323 @@
+"""Predictions with intervals, for the fitted rows or for new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+import pandas as pd
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.subtensor import AdvancedSubtensor
+
+from pgmm.algebra.expression import Expr
+from pgmm.algebra.functions import log, log1p
+from pgmm.arguments import check_choice, normal_quantile
+from pgmm.inference.fitted.effects import undetermined
+from pgmm.inference.fitted.intervals import STEP, Interval, nudged
+from pgmm.inference.fitted.link import Link, find_link, is_linear
+from pgmm.inference.maximum.solution import Solution
+from pgmm.integrators.belief import Belief
+from pgmm.results.facts import Support
+from pgmm.structure.arrays import Rows, Traced
+from pgmm.structure.errors import StructureError
+from pgmm.structure.roles import distribution, quote
+from pgmm.structure.structure import Structure
+from pgmm.structure.trace import BadIndex, Tracer
+
+Scale = Literal["response", "link"]
+Cluster = Literal["known", "new", "either", "population", "zero"]
+_MAX_NODES = 400
+_HINT = "For a new cluster, use cluster='new' with the index of any fitted one."
+
+type Moments = tuple[np.ndarray, np.ndarray]
+type Data = dict[Variable, Any]
+
+
+def predict(
+    solution: Solution, new: Any, scale: Scale, cluster: Cluster, prob: float, name: str | None
+) -> pd.DataFrame:
+    check_choice("scale", scale, get_args(Scale))
+    check_choice("cluster", cluster, get_args(Cluster))
+    structure, link = solution.structure, find_link(solution.structure, name)
+    if cluster in ("new", "either", "population"):
+        _check_normal(structure, cluster)
+    if scale == "link" and link.predictor is None:
+        raise StructureError(
+            f"{link.name!r} has no single linear predictor. Use scale='response', or name a "
+            "pm.Deterministic in var_name=."
+        )
+    tracer, index = structure.tracer(), None
+    if new is None:
+        data: Data = {}
+    elif structure.formula:
+        index = pd.DataFrame(new).index
+        data = _encoded(structure, tracer, pd.DataFrame(new), cluster)
+    else:
+        data = _given(structure, link, new)
+    tracer.known |= data
+    x = _traced(structure, tracer, link.mean if link.predictor is None else link.predictor)
+    work = _Prediction(solution, link, structure.data | data, cluster, normal_quantile(prob))
+    if link.predictor is None:
+        columns = work.without_predictor(tracer, x)
+    elif scale == "link" or link.predictor is link.mean:
+        columns = work.linear(x)
+    else:
+        columns = work.response(x)
+    shape = columns["mean"].shape
+    table = pd.DataFrame({key: values.ravel() for key, values in columns.items()})
+    table.index = _index(structure, link, shape, index, new is None)
+    table.attrs = {"scale": scale, "cluster": cluster, "prob": prob}
+    return table
+
+
+def _check_normal(structure: Structure, cluster: str) -> None:
+    for rv, form in structure.graphs.standard.items():
+        is_normal = distribution(rv)[0] in ("normal", "multivariate_normal")
+        if not is_normal or form.variable is form.value:
+            raise StructureError(
+                f"cluster={cluster!r} is for normal effects, and {rv.name!r} is not. Average over "
+                "fit.simulate(draws), which draws new effects from any distribution."
+            )
+
+
+def _encoded(structure: Structure, tracer: Tracer, frame: pd.DataFrame, cluster: str) -> Data:
+    """A formula's data. Each effect gains a level, beyond the fitted vector, for new clusters."""
+    model, size = structure.model, structure.effects.size
+    if not len(frame):
+        raise ValueError("There are no rows to predict.")
+    arrays = model.formula.encode(frame)
+    for name, at in structure.effects.slices.items():
+        levels, *rest = shape = structure.effects.shapes[name]
+        container = model.formula.clusters[name]
+        unseen = (arrays[container] < 0) | (arrays[container] == levels)
+        if cluster == "known" and unseen.any():
+            raise ValueError(
+                f"Row {frame.index[unseen.argmax()]} has no fitted level of "
+                f"{structure.labels.dims(name, shape)[0]!r}. Use cluster='either' to treat such "
+                "rows as from new clusters, or cluster='new' or 'population' for all rows."
+            )
+        arrays[container] = np.where(unseen, levels, arrays[container])
+        own = np.arange(at.start, at.stop)
+        column = tracer.arrays.column("effect", np.append(own, size + own[: len(own) // levels]))
+        variable = structure.graphs.standard[model[name]].variable
+        tracer.known[variable] = Rows((levels + 1, *rest), (column,))
+    return {model[name]: values for name, values in arrays.items()}
+
+
+def _given(structure: Structure, link: Link, new: Any) -> Data:
+    """New values for the ``pm.Data`` of a model that was written by hand."""
+    containers = {x.name: x for x in structure.model.data_vars}
+    read = _containers(structure, link.mean)
+    if not read:
+        raise ValueError("The model holds its covariates as constants. Declare them as pm.Data.")
+    if not isinstance(new, Mapping | pd.DataFrame) or not set(new) & set(read):
+        raise ValueError(
+            f"New data must map some of the model's pm.Data, {quote(read)}, to values."
+        )
+    data = {}
+    for name, given in new.items():
+        if name not in containers:
+            raise ValueError(f"{name!r} is not a pm.Data of the model. It reads {quote(read)}.")
+        old, values = np.asarray(structure.data[containers[name]]), np.asarray(given)
+        is_whole = old.dtype.kind in "iub"
+        if values.dtype.kind not in "iubf" or not np.isfinite(values).all():
+            raise ValueError(f"The new values of {name!r} must be finite numbers.")
+        if values.ndim != old.ndim or not values.size:
+            raise ValueError(f"{name!r} was fitted with the shape {old.shape}, not {values.shape}.")
+        if is_whole and (values != values.astype(old.dtype)).any():
+            raise ValueError(f"{name!r} holds whole numbers. Declare it as floats to give others.")
+        # pandas codes an unseen label as -1, which as an index would pick the last level.
+        if values.min() < 0 <= old.min() and containers[name] in _indices(link.mean):
+            raise ValueError(f"The index {name!r} holds {values.min()}, which is no level. {_HINT}")
+        data[containers[name]] = values.astype(old.dtype)
+    return data
+
+
+def _indices(graph: Variable) -> set[Variable]:
+    nodes = (x.owner for x in ancestors([graph]) if x.owner)
+    return {
+        x for n in nodes if isinstance(n.op, AdvancedSubtensor) for x in ancestors(n.inputs[1:])
+    }
+
+
+def _containers(structure: Structure, graph: Variable) -> list[str]:
+    values = [form.value for form in structure.graphs.standard.values()]
+    read = set(ancestors([graph, *values]))
+    return [x.name for x in structure.model.data_vars if x in read]
+
+
+def _traced(structure: Structure, tracer: Tracer, graph: Variable) -> Traced:
+    try:
+        return tracer(graph)
+    except BadIndex as error:
+        _, source, value, size = error.args
+        raise ValueError(
+            f"The index {quote(_containers(structure, source)[:1])} holds {value}, and only {size} "
+            f"levels were fitted. {_HINT}"
+        ) from None
+    except ValueError as error:
+        names = _containers(structure, graph)
+        shapes = {name: np.shape(tracer(structure.model[name])) for name in names}
+        raise ValueError(
+            f"The shapes of the data do not agree: {shapes}. Give new values for all that has a "
+            "value in each row, and hold none of that as a constant."
+        ) from error
+
+
+@dataclass(frozen=True)
+class _Prediction:
+    solution: Solution
+    link: Link
+    data: Data
+    cluster: Cluster
+    z: float
+
+    def belief(self, theta: np.ndarray, doubt: bool = True) -> Belief:
+        """The fitted effects and then as many new ones. Without ``doubt`` only new ones vary."""
+        size, cluster = self.solution.structure.effects.size, self.cluster
+        if cluster not in ("known", "either"):
+            return Belief(np.zeros(2 * size), lambda a, b: (a == b) * float(cluster != "zero"))
+        fitted = self.solution.integral.belief(theta)
+
+        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            known, result = (a < size) & (b < size), (a == b).astype(float)
+            result[known] = fitted.covariance(a[known], b[known]) if doubt else 0
+            return result
+
+        return Belief(np.append(fitted.mean, np.zeros(size)), covariance)
+
+    def moments(self, x: Traced, theta: np.ndarray, doubt: bool = True) -> Moments:
+        return self.belief(theta, doubt).moments(self.solution.structure, x, theta)
+
+    def delta(self, function: Callable[[np.ndarray], np.ndarray], centre: np.ndarray) -> np.ndarray:
+        """The variance that the parameters' error gives to a function of them."""
+        squares = (((function(theta) - centre) / STEP) ** 2 for theta in nudged(self.solution))
+        with np.errstate(invalid="ignore"):
+            return sum(squares, np.zeros(centre.shape))
+
+    def linear(self, x: Traced) -> dict[str, np.ndarray]:
+        def centre(theta: np.ndarray) -> np.ndarray:
+            return self.moments(x, theta)[0]
+
+        mean, variance = self.moments(x, self.solution.theta)
+        sd = np.sqrt(variance * (self.cluster != "population") + self.delta(centre, mean))
+        lost = undetermined(self.solution, centre, sd)
+        found = Interval(*(np.where(lost, np.nan, values) for values in (mean, sd, self.z * sd)))
+        return {key: getattr(found, key) for key in ("mean", "sd", "lower", "upper")}
+
+    def inverse(self, theta: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        return self.link.inverse(self.solution.structure, self.data, theta, eta)
+
+    def support(self, mean: np.ndarray) -> Support:
+        if self.link.is_probability:
+            return Support(0, 1)
+        return Support(0) if self.link.family != "normal" and not (mean < 0).any() else Support()
+
+    def response(self, x: Traced) -> dict[str, np.ndarray]:
+        theta, eta = self.solution.theta, self.linear(x)
+        average = self.averager(x)
+        mean = average(theta) + 0 * self.inverse(theta, eta["mean"])  # NaN where that is
+        support = self.support(mean)
+        if self.cluster == "population":
+            return self.around(average, mean, support)
+        # The image of the predictor's interval, which for a monotone link is that of its ends.
+        ends = self.inverse(theta, eta["lower"]), self.inverse(theta, eta["upper"])
+        moved = theta + sum(each - theta for each in nudged(self.solution)) / STEP
+        is_fixed = np.allclose(self.inverse(moved, eta["lower"]), ends[0], 1e-6, 0, equal_nan=True)
+        if is_fixed and self.link.family != "categorical":
+            return {"mean": mean, "lower": np.minimum(*ends), "upper": np.maximum(*ends)}
+        # Otherwise the effects' part and the parameters' part of each side add in quadrature.
+        centre, half = support.free(self.inverse(theta, eta["mean"])), self.moments(x, theta)[1]
+        low, high, half = centre, centre, self.z * np.sqrt(half)
+        for share in np.linspace(-1, 1, 9):
+            image = support.free(self.inverse(theta, eta["mean"] + share * half))
+            low, high = np.minimum(low, image), np.maximum(high, image)
+        shared = self.z**2 * self.delta(
+            lambda theta: support.free(self.inverse(theta, self.moments(x, theta)[0])), centre
+        )
+        with np.errstate(invalid="ignore"):
+            lower = support.back(centre - np.sqrt((centre - low) ** 2 + shared))
+            upper = support.back(centre + np.sqrt((high - centre) ** 2 + shared))
+        return {"mean": mean, "lower": lower, "upper": upper}
+
+    def averager(self, x: Traced) -> Callable[[np.ndarray], np.ndarray]:
+        """The mean over new effects, by the trapezoid rule, which suits any width of the link."""
+        widest = float(np.sqrt(self.moments(x, self.solution.theta, False)[1].max()))
+        reach = 6.5 + min(widest, 6) * (not self.link.is_probability)  # exp(eta) leans upward
+        count = int(min(2 * reach * max(widest, 1) / 0.8, _MAX_NODES))
+        nodes = np.linspace(-reach, reach, count) if widest else np.zeros(1)
+        weights = np.exp(-(nodes**2) / 2) / np.exp(-(nodes**2) / 2).sum()
+
+        def average(theta: np.ndarray) -> np.ndarray:
+            mean, variance = self.moments(x, theta, False)
+            sd, pairs = np.sqrt(variance), zip(nodes, weights, strict=True)
+            return np.asarray(sum(w * self.inverse(theta, mean + node * sd) for node, w in pairs))
+
+        return average
+
+    def around(
+        self, function: Callable[[np.ndarray], np.ndarray], mean: np.ndarray, support: Support
+    ) -> dict[str, np.ndarray]:
+        """The delta method's interval, on a scale that keeps it in range."""
+        centre = support.free(mean)
+        half = self.z * np.sqrt(self.delta(lambda theta: support.free(function(theta)), centre))
+        half = np.where(np.isinf(centre), 0, half)
+        return {
+            "mean": mean,
+            "lower": support.back(centre - half),
+            "upper": support.back(centre + half),
+        }
+
+    def without_predictor(self, tracer: Tracer, x: Traced) -> dict[str, np.ndarray]:
+        """Where the effects take several ways to the mean, its log or logit is taken as normal."""
+        if is_linear(x):
+            return self.linear(x)
+
+        def average(theta: np.ndarray) -> np.ndarray:
+            return self.moments(x, theta, False)[0]
+
+        mean = average(self.solution.theta)
+        support = self.support(mean)
+
+        def freed(m: Expr) -> Expr:
+            return log(m) - log1p(-m) if self.link.is_probability else log(m)
+
+        free = self.linear(x if support.is_line else tracer.arrays.map(freed, x))
+        mean = mean + 0 * free["mean"]
+        if self.cluster == "population":
+            return self.around(average, mean, support)
+        return {"mean": mean} | {key: support.back(free[key]) for key in ("lower", "upper")}
+
+
+def row_index(
+    structure: Structure, name: str, shape: tuple[int, ...], fitted: bool
+) -> list[pd.Index]:
+    """The labels along each axis of a variable."""
+    if fitted and structure.formula and shape[:1] == (len(rows := structure.formula.index),):
+        return [rows, *map(pd.RangeIndex, shape[1:])]
+    dims = structure.labels.dims(name, shape)
+    return [
+        pd.Index(
+            structure.labels.coords(dim, n) if fitted else range(n), name=dim, tupleize_cols=False
+        )
+        for dim, n in zip(dims, shape, strict=True)
+    ]
+
+
+def flat_index(axes: list[pd.Index]) -> pd.Index:
+    if len(axes) == 1:
+        return axes[0]
+    return pd.MultiIndex.from_product([axis.to_flat_index() for axis in axes])
+
+
+def _index(
+    structure: Structure, link: Link, shape: tuple[int, ...], rows: pd.Index | None, fitted: bool
+) -> pd.Index:
+    axes = row_index(structure, link.name, shape or (1,), fitted)
+    axes[0] = axes[0] if rows is None else rows
+    if structure.formula and link.family == "categorical" and len(axes) == 2:
+        axes[1] = structure.formula.levels.rename("level")
+    return flat_index(axes)

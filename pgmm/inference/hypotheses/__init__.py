@@ -1,0 +1,1 @@
+"""Tests of a variance, and of one fit against another."""

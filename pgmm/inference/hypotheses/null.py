@@ -1,0 +1,118 @@
+"""A model without one of its variances."""
+
+from __future__ import annotations
+
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from pytensor.graph.replace import graph_replace
+
+from pgmm.inference.hypotheses.score import inputs_of
+from pgmm.structure.errors import StructureError
+from pgmm.structure.graphs import Graphs
+from pgmm.structure.roles import quote
+from pgmm.structure.structure import Structure
+
+
+@dataclass(frozen=True)
+class Null:
+    """The free variable ``name``, or one ``component`` of it, stays at its mean."""
+
+    label: str
+    name: str
+    component: int | None = None
+
+    def graphs(self, structure: Structure) -> Graphs:
+        graphs, rv = copy(structure.graphs), structure.model[self.name]
+        form: Any = graphs.standard[rv]
+        value: Any = graph_replace(form.value, {form.variable: 0 * form.variable})
+        if self.component is not None:
+            axis = structure.level_axis(self.name)
+            kept = np.arange(structure.effects.shapes[self.name][1 - axis]) != self.component
+            value += np.expand_dims(1.0 * kept, axis) * (form.value - value)
+        graphs.standard = graphs.standard | {rv: replace(form, value=graphs.plain([value])[0])}
+        return graphs
+
+    def held(self, reduced: Structure) -> Structure:
+        """With the parameters that are now idle listed as aliased, which the search holds still."""
+        inputs, used = reduced.inputs, set(reduced.aliased)
+        for term in (term for term in reduced.terms if term.source != self.name):
+            for leaf in term.density.symbols:
+                for i in range(inputs.size)[inputs_of(term, leaf)]:
+                    if i < len(inputs.expressions):
+                        used |= {x.index for x in inputs.expressions[i].symbols}
+                    else:
+                        used.add(inputs.coordinates[i - len(inputs.expressions)])
+        idle = [j for j in range(len(reduced.start)) if j not in used]
+        if not idle:
+            raise StructureError(
+                f"{self.label!r} has no variance of its own to test. Give it an sd that nothing "
+                "else shares."
+            )
+        return replace(reduced, aliased=(*reduced.aliased, *idle))
+
+    def lost(self, full: Structure, reduced: Structure) -> int:
+        """The number of parameters that vanish, which must be one variance and its covariances."""
+        count = 1 if self.component is None else self._covariances(full)
+        if (idle := len(reduced.aliased) - len(full.aliased)) > count:
+            parts = [k for k, x in _nulls(full).items() if x.name == self.name and x != self]
+            advice = f", or name one of {quote(parts)}" * ("[" in "".join(parts))
+            raise StructureError(
+                f"Without {self.label!r}, {idle} parameters vanish, and the test is for one "
+                f"variance. Use kind='bootstrap'{advice}."
+            )
+        return count
+
+    def _covariances(self, structure: Structure) -> int:
+        """The free parameters in a group's covariance matrix, less those left without this row."""
+        axis, at = structure.level_axis(self.name), structure.effects.slices[self.name]
+        group = np.arange(at.start, at.stop).reshape(structure.effects.shapes[self.name])
+        own = group.take(0, axis)
+        units = 1.0 * (np.arange(structure.effects.size) == np.append(own, -1)[:, None])
+
+        def covariance(theta: np.ndarray) -> np.ndarray:
+            values = structure.evaluate(structure.named[self.name], theta, units).take(0, axis + 1)
+            factor = values[:-1] - values[-1]
+            return factor.T @ factor
+
+        theta, step = structure.anywhere, 1e-5 * np.eye(len(structure.start))
+        sds = np.sqrt(covariance(theta).diagonal())
+        rates = np.array([covariance(theta + h) - covariance(theta - h) for h in step])
+        rates, kept = rates / sds / sds[:, None], np.arange(len(own)) != self.component
+        whole, left = (
+            np.linalg.matrix_rank(x.reshape(len(theta), -1), 1e-10)
+            for x in (rates, rates[:, kept][:, :, kept])
+        )
+        return int(whole - left)
+
+
+def find_null(structure: Structure, effect: str | None) -> Null:
+    nulls, free = _nulls(structure), list(structure.effects.shapes)
+    effect = free[0] if effect is None and len(free) == 1 else effect
+    if effect not in nulls:
+        raise ValueError(f"effect must be one of {quote(nulls)}, not {effect!r}.")
+    null = nulls[effect]
+    form = structure.graphs.standard[structure.model[null.name]]
+    if form.variable is form.value:
+        raise StructureError(
+            f"{null.name!r} is not normal or Student's t, so it has no scale that could be zero. "
+            "Compare fit(model).log_marginal with that of a model without it."
+        )
+    return null
+
+
+def _nulls(structure: Structure) -> dict[str, Null]:
+    """By every name that they go by. A non-centred effect also has its Deterministic's."""
+    nulls = {}
+    for shown, (name, shape) in zip(
+        structure.user_effects, structure.effects.shapes.items(), strict=True
+    ):
+        label = shown if shown in structure.named else name
+        nulls[label] = nulls[name] = Null(label, name)
+        if shown == name and len(shape) == 2:
+            axis = 1 - structure.level_axis(name)
+            labels = structure.labels.coords(structure.labels.dims(name, shape)[axis], shape[axis])
+            nulls |= {f"{name}[{x}]": Null(f"{name}[{x}]", name, i) for i, x in enumerate(labels)}
+    return nulls

@@ -1,0 +1,148 @@
+"""The likelihood-ratio test between nested fits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtrc
+
+from pgmm.inference.fitted.fit import Fit
+from pgmm.structure.structure import Structure
+
+_EXACT = 0.01  # an integration error that no test notices
+# The families of formulas that are a limit of another.
+_LIMITS = {
+    ("poisson", "nb2"),
+    ("poisson", "zip"),
+    ("bernoulli", "binomial"),
+    ("binomial", "bernoulli"),
+}
+
+
+@dataclass(frozen=True)
+class RatioTest:
+    """Twice the log likelihood ratio, with ``df`` parameters fixed, ``boundary`` at an end."""
+
+    statistic: float
+    df: int
+    boundary: int
+    pvalue: float
+    messages: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        parts = f"statistic={self.statistic:.4f}, df={self.df}, boundary={self.boundary}"
+        return "\n".join([f"RatioTest({parts}, pvalue={self.pvalue:.3g})", *self.messages])
+
+
+def likelihood_ratio(first: Fit, second: Fit, *, boundary: int | None = None) -> RatioTest:
+    """Test the smaller of two nested fits against the larger. Their order does not matter.
+
+    The statistic is referred to chi-squared(df). If the smaller model puts a parameter at the end
+    of its range, as a variance of zero does, it is referred to an equal mixture of that and
+    chi-squared(df - 1) (Self and Liang, 1987). With several such parameters this is conservative.
+
+    Parameters
+    ----------
+    boundary
+        How many parameters are at an end. By default, one for each effect that a row loses, and
+        one for each parameter that its family loses.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> data = pgmm.models.load("epil")
+    >>> formulas = "seizures ~ 1 + (1 | subject)", "seizures ~ V4 + (1 | subject)"
+    >>> fits = [pgmm.fit(pgmm.models.glmm(text, data, "poisson")) for text in formulas]
+    >>> round(pgmm.likelihood_ratio(*fits).pvalue, 3)
+    0.003
+    """
+    if not (isinstance(first, Fit) and isinstance(second, Fit)):
+        raise TypeError("likelihood_ratio takes two results of pgmm.fit.")
+    small, large = sorted((first, second), key=lambda fit: fit.facts.parameters)
+    messages = _check(small, large)
+    df = large.facts.parameters - small.facts.parameters
+    more = {key: count - small.facts.extent[key] for key, count in large.facts.extent.items()}
+    statistic = 2 * (large.log_marginal.value - small.log_marginal.value)
+    error = np.nansum([small.log_marginal.error, large.log_marginal.error])
+    if not df or more["effects"] < 0 or statistic < -2 * _EXACT or not _may_nest(small, large):
+        raise ValueError(
+            "Neither fit is a special case of the other, so their likelihood ratio has no known "
+            "distribution. Compare their aic."
+        )
+    if boundary is None:
+        differs = small.facts.response["families"] != large.facts.response["families"]
+        boundary = min(more["effects"] + max(more["bounded"], 0) * differs, df)
+    if boundary not in range(df + 1):
+        raise ValueError(f"boundary must be a whole number from 0 to {df}, not {boundary!r}.")
+    statistic = statistic if statistic > 1e-4 else 0.0
+    tails = [chdtrc(k, statistic) if k else 0.0 for k in (df, df - bool(boundary))]
+    if boundary > 1:
+        messages.append(
+            f"With {boundary} parameters on the boundary, the p-value is an upper bound."
+        )
+    if error > 5 * _EXACT:
+        messages.append(f"Integration error may move the statistic by up to {2 * error:.2g}.")
+    pvalue = float(np.mean(tails)) if statistic else 1.0
+    return RatioTest(statistic, df, boundary, pvalue, tuple(messages))
+
+
+def _check(small: Fit, large: Fit) -> list[str]:
+    """Refuse likelihoods that cannot be compared, and say what could not be checked."""
+    for fit in (small, large):
+        fit.method.require("log_marginal")
+        if fit.status == "failed":
+            raise ValueError(f"One of the fits failed. {' '.join(fit.messages)}")
+    a, b = small.facts.response, large.facts.response
+    if small.facts.rows != large.facts.rows:
+        raise ValueError(
+            f"The fits are to different rows: {small.facts.rows:.12g} and {large.facts.rows:.12g}. "
+            "Drop the rows that either model cannot use, and fit both again."
+        )
+    if any(a[key] and b[key] and a[key] != b[key] for key in ("values", "index", "discrete")):
+        raise ValueError(
+            "The fits are to different rows or responses, or one has a density where the other has "
+            "a probability. Fit both to the same rows, in the same order."
+        )
+    is_exact = all(fit.log_marginal.error < _EXACT for fit in (small, large))
+    if repr(small.method) != repr(large.method) and not is_exact:
+        raise ValueError(
+            f"The fits are by {small.method!r} and {large.method!r}, whose errors differ. Fit both "
+            f"with {large.method!r}."
+        )
+    unseen = not (a["values"] and b["values"])
+    return ["A Potential hides its responses, so only the numbers of rows were compared."] * unseen
+
+
+def _may_nest(small: Fit, large: Fit) -> bool:
+    """False if the two are formulas and the smaller has something that the larger cannot mimic."""
+    if not (small.has_model and large.has_model):
+        return True
+    a, b = small.solution.structure, large.solution.structure
+    if not (a.formula and b.formula):
+        return True
+    ours, theirs = a.formula, b.formula
+    is_limit = ours.family == theirs.family or (ours.family, theirs.family) in _LIMITS
+    if not is_limit or ours.link != theirs.link:
+        return False
+
+    def array(structure: Structure, role: str, *shape: int) -> np.ndarray:
+        name = structure.formula.containers.get(role)
+        return (
+            structure.data[structure.model[name]] if name else np.zeros((len(ours.index), *shape))
+        )
+
+    def groupings(structure: Structure) -> list[np.ndarray]:
+        return [structure.data[structure.model[x]] for x in structure.formula.clusters.values()]
+
+    def is_same(first: np.ndarray, second: np.ndarray) -> bool:
+        pairs = first.astype(np.int64) * (second.max() + 1) + second
+        return len(np.unique(pairs)) == first.max() + 1 == second.max() + 1
+
+    constant = np.ones((len(ours.index), int(ours.family == "ordinal")))
+    wanted = np.column_stack([array(a, "X", 0), array(a, "offset") - array(b, "offset")])
+    design = np.column_stack([array(b, "X", 0), constant])
+    design = design / (np.linalg.norm(design, axis=0) + 1e-300)
+    left = wanted - design @ np.linalg.lstsq(design, wanted)[0]
+    spanned = (np.linalg.norm(left, axis=0) <= 1e-7 * np.linalg.norm(wanted, axis=0)).all()
+    return bool(spanned) and all(any(is_same(x, y) for y in groupings(b)) for x in groupings(a))

@@ -1,0 +1,157 @@
+"""Is an effect's variance zero?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import pymc as pm
+from scipy.special import chdtrc, ndtr
+
+from pgmm.algebra.calculus import substitute
+from pgmm.algebra.expression import ZERO, symbol
+from pgmm.arguments import Effects, Seed, check_choice, check_count
+from pgmm.inference.hypotheses.null import Null, find_null
+from pgmm.inference.hypotheses.score import standardised_score
+from pgmm.inference.maximum.limits import find_maximum
+from pgmm.inference.maximum.newton import Summit
+from pgmm.inference.simulate import Simulator
+from pgmm.integrators.base import Method
+from pgmm.integrators.choice import resolve
+from pgmm.integrators.laplace import Laplace
+from pgmm.results.progress import track
+from pgmm.structure.errors import StructureError
+from pgmm.structure.reading import bind, read
+from pgmm.structure.structure import Structure
+
+KINDS = ("score", "lrt", "bootstrap")
+_TIE = 1e-4  # a likelihood ratio this small is the boundary, to within the quadrature's error
+
+
+@dataclass(frozen=True)
+class VarianceTest:
+    """A one-sided test of "the variance of ``effect`` is zero".
+
+    Attributes
+    ----------
+    statistic
+        The standardised score, or else twice the log of the likelihood ratio.
+    mcse
+        The Monte Carlo standard error of a bootstrap's ``pvalue``, or 0.
+    """
+
+    effect: str
+    kind: str
+    statistic: float
+    pvalue: float
+    mcse: float = 0.0
+    messages: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        parts = [f"effect={self.effect!r}", f"kind={self.kind!r}"]
+        parts += [f"statistic={self.statistic:.4g}", f"pvalue={self.pvalue:.3g}"]
+        parts += [f"mcse={self.mcse:.2g}"] * bool(self.mcse)
+        return "\n".join([f"VarianceTest({', '.join(parts)})", *self.messages])
+
+
+def variance_test(
+    model: pm.Model,
+    *,
+    effect: str | None = None,
+    kind: Literal["score", "lrt", "bootstrap"] = "score",
+    replicates: int = 499,
+    effects: Effects = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> VarianceTest:
+    """Test whether an effect's variance is zero, with all other parameters estimated.
+
+    Parameters
+    ----------
+    effect
+        Its name, which may be left out if there is only one, or one component of a vector, such
+        as ``"u_g[x]"``. Other effects stay in the model.
+    kind
+        ``"score"`` is Lin's (1997) test, from the fit without the effect. ``"lrt"`` refers the
+        likelihood ratio to half chi-squared(k) and half chi-squared(k + 1), where k covariances
+        vanish with the variance. ``"bootstrap"`` refers it to ``replicates`` data sets drawn
+        from the fit without the effect.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> round(pgmm.variance_test(pgmm.models.cbpp(), kind="lrt").statistic, 1)
+    14.1
+    """
+    check_choice("kind", kind, KINDS)
+    check_count("replicates", replicates)
+    structure = read(model, effects)
+    null = find_null(structure, effect)
+    if kind == "score":
+        statistic = _score(structure, null)
+        return VarianceTest(null.label, kind, statistic, float(ndtr(-statistic)))
+    method, graphs = resolve(None, structure, "fit"), null.graphs(structure)
+    reduced = null.held(bind(graphs))
+    df = null.lost(structure, reduced) if kind == "lrt" else 0
+    statistic, theta = _ratio(structure, reduced, method)
+    if np.isnan(statistic):
+        raise ValueError(f"The fit with or without {null.label!r} failed. See fit(model).messages.")
+    messages = (f"Both likelihoods are those of {method!r}.",) * isinstance(method, Laplace)
+    if kind == "lrt":
+        pvalue = sum(chdtrc(k, statistic) for k in (df - 1, df) if k) / 2 if statistic else 1
+        return VarianceTest(null.label, kind, statistic, float(pvalue), messages=messages)
+
+    simulator, ratios = Simulator(reduced), np.empty(replicates)
+    rng = np.random.default_rng(random_seed)
+    for i in track(range(replicates), "Bootstrap", progressbar):
+        data = simulator(theta, rng).data
+        ratios[i], _ = _ratio(bind(structure.graphs, data), null.held(bind(graphs, data)), method)
+    # A failed refit counts as extreme, so failures cannot make the effect look significant.
+    pvalue = (1 + np.sum(~(ratios < statistic))) / (1 + replicates)
+    if failed := np.isnan(ratios).sum():
+        messages += (f"{failed} of {replicates} refits failed, and count toward the p-value.",)
+    mcse = float(np.sqrt(pvalue * (1 - pvalue) / replicates))
+    return VarianceTest(null.label, kind, statistic, float(pvalue), mcse, messages)
+
+
+def _score(structure: Structure, null: Null) -> float:
+    if len(structure.effects.shapes) > 1 or structure.clusters.dimension > 1:
+        raise StructureError(
+            f"The score test is for a single variance, and {null.label!r} is not the only one in "
+            "this model. Use kind='lrt' or kind='bootstrap', which keep the others."
+        )
+    # With one effect, this is `Null.graphs` without the cost of tracing the model again.
+    zero = {symbol("effect", 0): ZERO}
+    terms = [
+        term if term.role == "prior" else replace(term, density=substitute(term.density, zero))
+        for term in structure.terms
+    ]
+    reduced = null.held(replace(structure, terms=tuple(terms)))
+    null.lost(structure, reduced)
+    summit = _highest(reduced, Laplace())  # with no effect left, one node is exact
+    if np.isnan(summit.value):
+        raise ValueError(f"The fit without {null.label!r} failed. See fit(model).messages.")
+    # Any spread but zero gives the same statistic.
+    theta, idle = summit.theta.copy(), list(reduced.aliased[len(structure.aliased) :])
+    theta[idle] = structure.anywhere[idle]
+    if np.isnan(statistic := standardised_score(structure, replace(summit, theta=theta))):
+        raise StructureError(
+            f"These data cannot tell the variance of {null.label!r} from the other parameters. "
+            "The test needs clusters with more than one row."
+        )
+    return statistic
+
+
+def _ratio(full: Structure, reduced: Structure, method: Method) -> tuple[float, np.ndarray]:
+    """Twice the log likelihood ratio, or NaN if a fit failed, and ``theta`` under the null."""
+    null = _highest(reduced, method)
+    ratio = 2 * (_highest(full, method).value - null.value)
+    return 0.0 if ratio < _TIE else ratio, null.theta
+
+
+def _highest(structure: Structure, method: Method) -> Summit:
+    """The maximum, even if it is only approached. Its value is NaN if the search failed."""
+    summit, limits = find_maximum(method.bind(structure))
+    reached = summit.converged or any(limit.kind in ("runaway", "separated") for limit in limits)
+    return summit if reached and np.isfinite(summit.value) else replace(summit, value=np.nan)

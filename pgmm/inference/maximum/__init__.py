@@ -1,0 +1,1 @@
+"""Find a likelihood's maximum, and say what kind it is."""

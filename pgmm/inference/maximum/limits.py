@@ -1,0 +1,355 @@
+"""Find where a likelihood has no ordinary maximum, and name the cause.
+
+A flat Hessian only raises a suspicion. Each one is settled by walking along the likelihood.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Literal
+
+import numpy as np
+
+from pgmm.inference.maximum.newton import Summit, spectrum
+from pgmm.inference.maximum.search import free_directions, nested_runaway, search, with_hessian
+from pgmm.integrators.base import Integral
+
+_VAGUE = 8.0  # the standard error of a transformed coordinate, such as a log sd
+_WIDE = 0.4  # such a standard error that leaves room for a second maximum
+_FEW = 200  # clusters that do, beside a maximum on the boundary
+_FLAT = 1e-4  # the information on a unit change in the predictor
+_SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
+_LEVEL = 2e-5  # a fall in the log likelihood that does not count
+_RIDGE = 1e-3  # the same, once the other parameters have moved and the rules' errors with them
+_FAR = 6  # travel in a transformed coordinate after which rounding error may lead the search
+_FOLLOWED = 12  # unit steps along a profile
+_RETREATS = (0, 0.5, 1, 1.5, 2)  # steps back along a runaway's profile
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A direction in ``theta`` along which the likelihood does not fall.
+
+    - ``aliased``: a column that is a combination of earlier ones;
+    - ``separated``: coefficients that grow without end, within the subspace ``loose``;
+    - ``edge``: a transformed coordinate whose best value is at the end of its range, alone or
+      in a fixed ratio to others (``loose``), as in a row of a singular correlation factor;
+    - ``runaway``: the same, with the coefficients in ``loose`` growing along with it;
+    - ``ridge``: other parameters make up for this one, along ``loose``;
+    - ``idle``: it has no influence where the others stand.
+    """
+
+    kind: Literal["aliased", "separated", "edge", "runaway", "ridge", "idle"]
+    direction: np.ndarray
+    loose: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # (direction, coordinate)
+    supremum: tuple[float, float] | None = None  # with its error, where no rule can follow
+    retreat: np.ndarray | None = None  # where to hold it, if the search has gone too far
+
+    @property
+    def held(self) -> list[np.ndarray]:
+        return list(self.loose) if self.kind == "separated" else [self.direction]
+
+    @property
+    def coordinate(self) -> int:
+        return int(np.abs(self.direction).argmax())
+
+
+def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[Summit, list[Limit]]:
+    """The highest point, along the directions that its limits leave free."""
+    structure = integral.structure
+    theta, unit = (structure.start if start is None else start).copy(), np.eye(len(structure.start))
+    theta[list(structure.aliased)] = 0
+    aliased = [Limit("aliased", unit[j]) for j in structure.aliased]
+    limits, restarts = list(aliased), 3
+
+    def climb(theta: np.ndarray, limits: list[Limit]) -> Summit:
+        held = [row for limit in limits for row in limit.held]
+        summit = search(integral, theta, free_directions(len(unit), held))
+        is_lost = nested_runaway(integral, summit.theta) is not None
+        return summit if is_lost else with_hessian(integral, summit)
+
+    summit = climb(theta, limits)
+    while np.isfinite(summit.value):
+        walk = _Walk(integral, summit, limits)
+        tests = (
+            walk.separation,
+            walk.runaway,
+            walk.overshoot,
+            walk.ray,
+            walk.transformed,
+            walk.singular,
+            walk.rival,
+        )
+        found = next((result for test in tests if (result := test()) is not None), None)
+        if isinstance(found, Limit):
+            limits.append(found)
+            if found.supremum and structure.nesting:  # any further walk would take minutes
+                break
+            summit = climb(summit.theta if found.retreat is None else found.retreat, limits)
+            continue
+        if found is None or not restarts:
+            break
+        restarts -= 1
+        if (other := climb(found, aliased)).value < summit.value + 1e-7:
+            break
+        summit, limits = other, list(aliased)
+    return summit, limits
+
+
+class _Walk:
+    """Each test returns a limit, a point that is higher than this one, or nothing."""
+
+    def __init__(self, integral: Integral, summit: Summit, limits: list[Limit]) -> None:
+        self.integral, self.summit, self.limits = integral, summit, limits
+        self.structure, self.theta = integral.structure, summit.theta
+        self.unit, self.strained = np.eye(len(self.theta)), integral.strained
+        self.held = [row for limit in limits for row in limit.held]
+        self.sd = np.sqrt(summit.covariance().diagonal())
+        is_free = ~self.structure.plain & ((summit.directions**2).sum(axis=1) > 0.5)
+        self.travel = np.where(is_free, self.theta - self.structure.start, 0)
+
+    def fall(self, theta: np.ndarray) -> float:
+        return self.summit.value - self.integral.values(theta[None]).sum()
+
+    def profile(self, j: int, value: float, stretch: np.ndarray | float = 1.0) -> Summit:
+        theta = self.theta * stretch
+        theta[j] = value
+        directions = free_directions(len(theta), [*self.held, self.unit[j]])
+        return search(self.integral, theta, directions, 1e-6)
+
+    def separation(self) -> Limit | None:
+        span = free_directions(len(self.theta), [*self.held, *self.unit[~self.structure.plain]])
+        inner = self.summit.directions.T @ span
+        values, vectors = np.linalg.eigh(-inner.T @ self.summit.hessian @ inner)
+        # A unit step moves the few rows of a rare level far, so its information is the larger.
+        flat = _FLAT * (1 + sum(term.size for term in self.structure.terms) / 10)
+        for count in range(np.count_nonzero(values < flat), 0, -1):
+            loose = (span @ vectors[:, :count]).T
+            run = loose.T @ loose @ (self.theta - self.structure.start)
+            if (
+                -_RIDGE
+                < self.fall(self.theta + run)
+                < _LEVEL
+                < _RIDGE
+                < self.fall(self.theta - run)
+            ):
+                return Limit("separated", run, loose)
+        return None
+
+    def runaway(self) -> Limit | np.ndarray | None:
+        """Where the rules are at their limit, the curvature says nothing: go by the profile."""
+        if not self.strained:
+            return None
+        if (way := nested_runaway(self.integral, self.theta)) is not None:
+            j = int(np.abs(way).argmax())
+            inner = [self._scaled_profile(j, -way[j] * (1 + back)) for back in _RETREATS[1:]]
+            # The search stopped early, so none of the other parameters has an estimate either.
+            return Limit("runaway", way, self.unit, self._supremum(inner))
+        if self.structure.nesting:
+            return None
+        travel = self.travel
+        for j in np.argsort(-np.abs(travel))[: np.count_nonzero(np.abs(travel) > 1)]:
+            sign = np.sign(travel[j])
+            now, then = self.structure.spread(self.theta + np.outer([0, sign], self.unit[j]))
+            if not (then > 1.2 * now).any():  # an sd on its way to zero is an edge
+                continue
+            here, *inner = (self._scaled_profile(j, -sign * back) for back in _RETREATS)
+            best = max([here, *inner], key=lambda point: point.value)
+            if here.value < best.value - _RIDGE:
+                return best.theta
+            if (
+                self.summit.converged
+                and self._scaled_profile(j, sign / 2).value < best.value - _RIDGE
+            ):
+                return None
+            # A cluster with conflicting responses loses the log of the sd, and so stops it at last.
+            near, far = self.integral.values(np.array([inner[2].theta, inner[0].theta]))
+            if (far - near).min() < -0.9:
+                return None if self.summit.converged else here.theta
+            if self.profile(j, self.structure.start[j]).value < best.value - _RIDGE:
+                along = (here.theta - inner[0].theta)[None]
+                return Limit("runaway", sign * self.unit[j], along, self._supremum(inner))
+        return None
+
+    def _scaled_profile(self, j: int, step: float) -> Summit:
+        """From a start whose coefficients have grown with the effects, as a runaway's do."""
+        moved = self.theta + step * self.unit[j]
+        before, after = self.structure.spread(np.array([self.theta, moved])).max(axis=1)
+        return self.profile(j, moved[j], np.where(self.structure.plain, after / before, 1))
+
+    def _supremum(self, profile: list[Summit]) -> tuple[float, float]:
+        """Extrapolate a profile in one over the effects' spread, to zero."""
+        x = 1 / self.structure.spread(np.array([point.theta for point in profile])).max(axis=1)
+        y = [point.value for point in profile]
+        quadratic, cubic = (np.vander(x / x.max(), terms) for terms in (3, 4))
+        rough, fine = (np.linalg.lstsq(powers, y)[0][-1] for powers in (quadratic, cubic))
+        return float(fine), float(abs(fine - rough))
+
+    def overshoot(self) -> Limit | None:
+        """An edge that the search has followed until rounding error took over.
+
+        A beta or gamma density of a huge shape is a small difference of large terms. It is held at
+        the last point to which the likelihood is seen to rise.
+        """
+        for j in np.flatnonzero(np.abs(self.travel) > _FAR):
+            way = np.sign(self.travel[j]) * self.unit[j]
+            if 0 < self._rise(self.theta, way)[1] < 1e-11 * (1 + abs(self.summit.value)):
+                continue
+            for step in np.arange(_FAR - 2, 5 * _FAR, 0.5):
+                theta = np.where(way, self.structure.start + step * way, self.theta)
+                rise, noise = self._rise(theta, way)
+                if abs(rise) < 10 * noise < 10 * _RIDGE:
+                    if rise < 2 * noise:
+                        return Limit("edge", way, retreat=theta - way / 2)
+                elif not rise > 0:
+                    break
+        return None
+
+    def _rise(self, theta: np.ndarray, way: np.ndarray) -> tuple[float, float]:
+        """The gain in the last half step to ``theta``, and the rounding error in it."""
+        steps = np.array([-0.5, *(1e-2 * np.arange(-3, 4))])
+        before, *here = self.integral.values(theta + steps[:, None] * way).sum(axis=1)
+        with np.errstate(invalid="ignore"):
+            return np.mean(here) - before, np.abs(np.diff(here, 4)).max() / 5
+
+    def _along(self, j: int) -> np.ndarray:
+        """How all coordinates move with one, on its profile."""
+        column = self.summit.covariance()[j]
+        return column[None] / column[j]
+
+    def _suspects(self) -> np.ndarray:
+        """The vague transformed coordinates, from the furthest travelled."""
+        is_vague = ~self.structure.plain & (self.sd > _VAGUE)
+        for limit in (limit for limit in self.limits if limit.kind == "edge" and limit.loose.size):
+            is_vague &= limit.loose[0] == 0
+        suspects = np.flatnonzero(is_vague)
+        return suspects[np.argsort(-np.abs(self.theta - self.structure.start)[suspects])]
+
+    def ray(self) -> Limit | None:
+        """An edge that several coordinates reach only by growing together."""
+        for j in self._suspects():
+            together = self.structure.companions(j)
+            run = np.where(together, self.theta, 0)
+            if together.sum() < 2 or abs(run[j]) < max(np.abs(run).max(), _VAGUE):
+                continue
+            if abs(self.fall(self.theta + 1e3 * run)) < _RIDGE / 10 < self.fall(self.theta - run):
+                return Limit("edge", np.sign(run[j]) * self.unit[j], run[None] / abs(run[j]))
+        return None
+
+    def _is_trade(self, other: Summit) -> bool:
+        """Whether the way there only shifts variance among the effects, and adds none."""
+        here, there = self.structure.loadings(np.array([self.theta, other.theta]))
+        size, change = np.linalg.norm(here), np.linalg.norm(there - here)
+        return bool(np.linalg.norm(there) - size < change / 2 > 1e-3 * size)
+
+    def transformed(self) -> Limit | np.ndarray | None:
+        idle = None
+        for j in self._suspects():
+            sides = {sign: self._side(j, sign) for sign in (-1, 1)}
+            for side in sides.values():
+                if isinstance(side, np.ndarray):
+                    return side
+            reached = [side for side in sides.values() if isinstance(side, Summit)]
+            if higher := [s.theta for s in reached if s.value > self.summit.value + _RIDGE]:
+                return higher[0]
+            open_ = [sign for sign, side in sides.items() if side is not False]
+            if reached and (len(open_) == 2 or self._is_trade(reached[0])):
+                return Limit("ridge", self.unit[j], (reached[0].theta - self.theta)[None])
+            if len(open_) == 2:
+                idle = idle or Limit("idle", self.unit[j])
+            elif reached:
+                return Limit("runaway", open_[0] * self.unit[j], self._along(j))
+            elif open_:
+                return Limit("edge", open_[0] * self.unit[j])
+        return idle
+
+    def _side(self, j: int, sign: int) -> Summit | np.ndarray | bool:
+        """Walk one coordinate one way: True if nothing falls, and False if the profile does.
+
+        Otherwise, the profile's summit, where the other parameters have made up for the step; or
+        a point that is higher than the present one.
+        """
+        theta, worst = self.theta.copy(), 0.0
+        place = np.arcsinh(theta[j])  # steps grow with the distance from zero
+        outward = sign * (theta[j] - self.structure.start[j]) > 4
+        for _ in range(1 if outward else int(4 * max(1, 4 - sign * place))):
+            place += sign / 4
+            theta[j] = np.sinh(place)
+            fall = self.fall(theta)
+            if fall < -_LEVEL and not outward:
+                return theta
+            if fall > 0.5:
+                reached = self.profile(j, theta[j])
+                if reached.value > self.summit.value - _RIDGE:
+                    return self._valley(j, reached)
+                return False
+            worst = max(worst, fall)
+        return bool(worst < _LEVEL)
+
+    def _valley(self, j: int, reached: Summit) -> Summit | np.ndarray | bool:
+        """Follow a level profile further, if it has only led out of a covariance of zero.
+
+        With a slope's covariate far from zero, as a calendar year is, small intercepts and slopes
+        cancel. Their profile then looks like a ridge until they are large enough to matter.
+        """
+        roots = self.structure.loadings(np.array([self.theta, reached.theta]))
+        before, after = np.linalg.norm(roots, axis=2)
+        if self.theta[j] > self.structure.start[j] - 3 or len(after) < 2:
+            return reached
+        if reached.value > self.summit.value + _RIDGE or (after > 3 * before).sum() < 2:
+            return reached
+        span, last = free_directions(len(self.theta), [self.unit[j]]), reached
+        for _ in range(_FOLLOWED):
+            last = search(self.integral, last.theta + self.unit[j], span, 1e-8)
+            if last.value > self.summit.value + _RIDGE:
+                return last.theta
+            if last.value < self.summit.value - _RIDGE:
+                return False
+        return reached
+
+    def singular(self) -> Limit | None:
+        values, vectors = spectrum(-self.summit.hessian)
+        diagonal = np.abs(self.summit.hessian.diagonal())
+        for vector in vectors[:, np.abs(values) < _SINGULAR].T:
+            loading = np.abs(self.summit.directions @ (vector * np.sqrt(diagonal + 1e-150)))
+            j = int(np.flatnonzero(loading > loading.max() / 2)[-1])
+            step = max(1, abs(self.theta[j]) / 2)
+            reached = self.profile(j, self.theta[j] + step) if self.sd[j] > 30 * step else None
+            if reached and reached.value > self.summit.value - _LEVEL:
+                if self.fall(self.theta + step * self.unit[j]) < _LEVEL:
+                    return Limit("idle", self.unit[j])
+                return Limit("ridge", self.unit[j], (reached.theta - self.theta)[None])
+        return None
+
+    def rival(self) -> np.ndarray | None:
+        """A higher maximum elsewhere, as a small data set can have."""
+        aliased = [limit.direction for limit in self.limits if limit.kind == "aliased"]
+        span = free_directions(len(self.theta), aliased)
+        for start in self._starts():
+            other = search(copy(self.integral), start, span, 1e-4)
+            if other.value > self.summit.value + _RIDGE / 4:
+                return other.theta
+        return None
+
+    def _starts(self) -> Iterator[np.ndarray]:
+        structure, kinds = self.structure, {limit.kind for limit in self.limits}
+        if kinds - {"aliased", "edge", "idle"}:
+            return
+        edges = [limit.coordinate for limit in self.limits if limit.kind == "edge"]
+        if edges and (structure.clusters.dimension > 1 or structure.clusters.count < _FEW):
+            # An sd of zero may have left a correlation idle, with either sign.
+            theta = self.theta.copy()
+            theta[edges] = structure.start[edges] + 0.5
+            for j in (limit.coordinate for limit in self.limits if limit.kind == "idle"):
+                theta[j] = -np.sign(theta[j])
+            yield theta
+        # Two vague spreads can trade against each other, with a maximum at each end of the trade.
+        vague = np.flatnonzero(~structure.plain & (self.sd > _WIDE)).tolist()
+        covariance = self.summit.covariance()
+        for j, sign in product(vague if len(vague) > 1 else (), (-1, 1)):
+            theta = self.theta + sign * covariance[j] / self.sd[j] ** 2 * min(2 * self.sd[j], 2)
+            if self.sd[j] > 1 or self.fall(theta) < 1.5:
+                yield theta

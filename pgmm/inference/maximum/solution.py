@@ -1,0 +1,152 @@
+"""Maximum likelihood on a structure, before any labels are attached."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pgmm.inference.maximum.limits import Limit, find_maximum
+from pgmm.inference.maximum.newton import Summit, maximise
+from pgmm.inference.maximum.quasi import fixed_point
+from pgmm.inference.maximum.runaway import hidden_runaway
+from pgmm.inference.maximum.search import free_directions
+from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Natural, Status, Verdict, judge
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.choice import applies, exact_integral
+from pgmm.integrators.quasi import Quasi
+from pgmm.structure.checks import explain_infinite
+from pgmm.structure.structure import Structure
+
+_PILOT_ROWS = 20_000
+_QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact
+MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A method's maximum on one structure."""
+
+    method: Method
+    integral: Integral
+    summit: Summit
+    limits: list[Limit]
+    natural: Natural
+    verdict: Verdict
+
+    @property
+    def structure(self) -> Structure:
+        return self.integral.structure
+
+    @property
+    def theta(self) -> np.ndarray:
+        return self.summit.theta
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether every estimate stands, as it does on the boundary too."""
+        return self.verdict.status in SOUND
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        """Of ``theta``. It is zero along the limits, which are held."""
+        return self.summit.covariance()
+
+    @cached_property
+    def se(self) -> np.ndarray:
+        """Along `Natural`, by the delta method. NaN where there is none."""
+        jacobian = self.verdict.jacobian
+        return np.sqrt(((jacobian @ self.covariance) * jacobian).sum(axis=1))
+
+
+def solve(structure: Structure, method: Method, start: np.ndarray | None = None) -> Solution:
+    """Maximise the method's likelihood, and say what kind of maximum it is."""
+    if isinstance(method, Quasi):
+        return _judged(method, *fixed_point(structure, method, start))
+    return _solve(
+        method, method.bind(structure), _pilot(structure, method) if start is None else start
+    )
+
+
+def _pilot(structure: Structure, method: Method) -> np.ndarray:
+    """A start from a sample of the clusters, which saves most passes over a large data set."""
+    rows = sum(term.size for term in structure.terms)
+    step = min(rows // _PILOT_ROWS, structure.clusters.count // 100, 31)
+    if step < 4:
+        return structure.start
+    unit = np.eye(len(structure.start))
+    directions = free_directions(len(unit), list(unit[list(structure.aliased)]))
+    integral = method.bind(structure.thinned(step))
+    summit = maximise(integral.expand, structure.start, ~structure.plain, directions, 0.1, 12)
+    # The sample may lack what pins a parameter down, such as a rare level.
+    known = summit.converged and (summit.covariance().diagonal() < 1)
+    return np.where(known, summit.theta, structure.start)
+
+
+def _solve(method: Method, integral: Integral, start: np.ndarray | None) -> Solution:
+    return _judged(method, integral, *find_maximum(integral, start))
+
+
+def _judged(method: Method, integral: Integral, summit: Summit, limits: list[Limit]) -> Solution:
+    structure = integral.structure
+    if not np.isfinite(summit.value):
+        explain_infinite(structure)
+    natural = Natural(structure)
+    return Solution(method, integral, summit, limits, natural, judge(natural, summit, limits))
+
+
+def against_exact(solution: Solution) -> tuple[Solution, Integral]:
+    """The solution with a word on how far the exact likelihood would move it, if that matters.
+
+    An approximation can also have a sound-looking maximum where the true likelihood has none. Also
+    returns the exact integral.
+    """
+    method, structure, theta = solution.method, solution.structure, solution.theta
+    if method.is_exact or not np.isfinite(solution.summit.value):
+        return solution, solution.integral
+    if not applies(AGHQ(), structure):
+        if solution.is_sound and (limit := hidden_runaway(solution.integral, theta)):
+            limits = [*solution.limits, limit]
+            solution = _judged(method, solution.integral, solution.summit, limits)
+        return solution, solution.integral
+    exact = exact_integral(solution.integral, theta)
+    own, other, se = solution.verdict, *_exact_verdict(solution, exact)
+    if other.status in ("diverged", "unidentified") and _is_worse(other.status, own.status):
+        lost = ~np.isfinite(other.values)
+        values = np.where(lost, other.values, own.values)
+        jacobian = np.where(lost[:, None], np.nan, own.jacobian)
+        messages = (f"The maximum of {method!r} is an artefact of its error.", *other.messages)
+        return replace(solution, verdict=Verdict(values, jacobian, other.status, messages)), exact
+    with np.errstate(invalid="ignore", divide="ignore"):
+        shifts = np.nan_to_num(np.abs(other.values - own.values) / se, nan=0, posinf=0)
+    if shifts.max(initial=0) < MATTERS:
+        return solution, exact
+    i = int(shifts.argmax())
+    text = (
+        f"Under the exact likelihood the estimates would move by up to {shifts[i]:.2g} standard "
+        f"errors ({solution.natural.name(i)!r}, from {own.values[i]:.4g} to "
+        f"{other.values[i]:.4g}). Use AGHQ()."
+    )
+    return replace(solution, verdict=replace(own, messages=(*own.messages, text))), exact
+
+
+def _is_worse(status: Status, than: Status) -> bool:
+    return SEVERITY.index(status) > SEVERITY.index(than)
+
+
+def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.ndarray]:
+    """The exact likelihood's verdict and standard errors, by the least work that settles them."""
+    theta, verdict, covariance = solution.theta, solution.verdict, solution.covariance
+    exact.refine(theta)
+    is_vague = (covariance.diagonal()[~solution.structure.plain] > 1).any()
+    if verdict.status == "converged" and not is_vague:
+        gradient = exact.expand(theta, False).gradient
+        step = covariance @ gradient
+        is_sharp = max(np.abs(step).max(initial=0), covariance.max(initial=0) ** 0.5) < _QUADRATIC
+        if is_sharp or step @ gradient < (MATTERS / 2) ** 2:
+            return replace(verdict, values=solution.natural(theta + step)), solution.se
+    is_interior = not is_vague and all(limit.kind == "aliased" for limit in solution.limits)
+    best = _solve(AGHQ(), AGHQ().bind(solution.structure), theta if is_interior else None)
+    return best.verdict, np.where(np.isnan(best.se), solution.se, best.se)

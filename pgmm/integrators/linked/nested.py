@@ -1,0 +1,248 @@
+"""Adaptive quadrature for two nested levels (Rabe-Hesketh, Skrondal and Pickles, 2005).
+
+At each node of an outer cluster's rule, its inner clusters are independent and are integrated
+in frames of their own. So the cost is the rows times the nodes of both rules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmm.integrators.base import Expansion, Integral
+from pgmm.integrators.belief import Belief
+from pgmm.integrators.framed import STILL, frame_rates
+from pgmm.integrators.linked.coupled import ModeSearch, repeats
+from pgmm.integrators.linked.levels import Levels, Outer
+from pgmm.kernel.kernel import TIGHT
+from pgmm.kernel.rules import hermite_rule
+from pgmm.structure.structure import Structure
+
+MAX_DIMENSION = 4  # of an outer and an inner cluster together
+_DEAD = 1e-30  # a node's share below which its derivatives, which may overflow, are not asked for
+_PROPOSALS = 1 << 21  # proposals times inner clusters that are weighed at once
+
+
+def is_nested(structure: Structure) -> bool:
+    """Whether nested quadrature applies."""
+    nesting = structure.nesting
+    return (
+        nesting is not None and nesting.outer.dimension + nesting.inner.dimension <= MAX_DIMENSION
+    )
+
+
+@dataclass(frozen=True)
+class Sum:
+    """An outer rule's points (node, cluster, slot), their shares and the clusters' values."""
+
+    z: np.ndarray
+    shares: np.ndarray
+    values: np.ndarray
+
+
+class Nested(Integral):
+    """One ``rule`` for the outer clusters, and a ``plan`` for the inner ones.
+
+    A node ``x`` lies at ``z = shift + stretch * x`` in the outer frame.
+    """
+
+    tolerance = TIGHT
+
+    def __init__(self, structure: Structure, nodes: int) -> None:
+        super().__init__(structure)
+        self.levels, self.search = structure.derived(Levels), ModeSearch(structure)
+        self.kernel, self.packs = self.levels.kernel, self.levels.kernel.packs
+        shape = self.levels.outer.shape
+        self.shift, self.stretch = np.zeros(shape), np.ones(shape)
+        self.rule = hermite_rule(nodes, shape[1])
+        self.plan = self.kernel.hermite(nodes)
+        self._outer: Outer | None = None
+        self._kept: tuple[Outer, np.ndarray, list] | None = None
+
+    def outer(self, theta: np.ndarray, keep: bool = True) -> Outer | None:
+        found = self.search(self.structure.inputs(theta[None]), keep)
+        if found and not (self._outer and self._outer.mode is found[0]):
+            self._outer = self.levels.frame(*found)
+        return found and self._outer
+
+    def runs(self, outer: Outer, z: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """`Levels.runs`. A single run is kept, since the next pass is often at the same points."""
+        if self._kept and self._kept[0] is outer and np.array_equal(self._kept[1], z):
+            yield from self._kept[2]
+            return
+        for run in self.levels.runs(outer, z, self.tolerance):
+            self._kept = (outer, z, [run]) if len(run[1]) == len(z) else None
+            yield run
+
+    def heights(self, outer: Outer, z: np.ndarray) -> np.ndarray:
+        """log p(y, z), with the inner effects integrated out: (point, cluster)."""
+        parts = []
+        for at, given, frames in self.runs(outer, z):
+            (values,) = self.kernel.integrate(outer.inputs, frames, self.plan, given=given)
+            parts.append(self.levels.heights(outer, z[at], values))
+        return np.concatenate(parts)
+
+    def weigh(self, outer: Outer, rule: np.ndarray) -> Sum:
+        z = self.shift + self.stretch * rule[:, None, :-2]
+        terms = self.heights(outer, z) + rule[:, -2:-1] + np.log(self.stretch).sum(axis=1)
+        top = np.nan_to_num(terms.max(axis=0), neginf=0)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shares = np.exp(terms - top)
+            total = shares.sum(axis=0)
+            values, shares = top + np.log(total), shares / total
+        live = shares > _DEAD
+        heaviest = z[shares.argmax(axis=0), np.arange(len(top))]
+        used = live.any(axis=1) | ~live.any()
+        return Sum(np.where(live[..., None], z, heaviest)[used], (shares * live)[used], values)
+
+    def values(self, thetas: np.ndarray) -> np.ndarray:
+        values = np.full((len(thetas), self.levels.count), -np.inf)
+        for i, theta in enumerate(thetas):
+            if outer := self.outer(theta, len(thetas) == 1):
+                values[i] = self.weigh(outer, self.rule).values
+        return values
+
+    def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        if (found := self._derive(theta, hessian)) is None:
+            return Expansion(-np.inf, np.full(len(theta), np.nan))
+        value, scores, matrix, still = found
+        with np.errstate(invalid="ignore", over="ignore"):
+            pulled = self.structure.inputs.pull_back(theta, scores.sum(axis=0), matrix)
+        return Expansion(value, *pulled, exact=still and hessian)
+
+    def scores(self, theta: np.ndarray) -> np.ndarray:
+        if (found := self._derive(theta, hessian=False)) is None:
+            return np.full((self.levels.count, len(theta)), np.nan)
+        return found[1] @ self.structure.inputs.jacobian(theta)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _derive(
+        self, theta: np.ndarray, hessian: bool
+    ) -> tuple[float, np.ndarray, np.ndarray | None, bool] | None:
+        """The value, the scores and Louis's Hessian in the inputs, and whether that is exact."""
+        outer = self.outer(theta)
+        if not outer or not np.isfinite((nodes := self.weigh(outer, self.rule)).values.sum()):
+            return None
+        kernel, levels, p = self.kernel, self.levels, self.structure.inputs.size
+        scores, matrix = np.zeros((levels.count, p)), np.zeros((p, p))
+        of_centre, of_scale, motion = np.zeros(self.shift.shape), np.zeros(outer.scale.shape), 0.0
+        for at, given, frames in self.runs(outer, nodes.z):
+            shares = nodes.shares[at]
+            weight = shares[:, levels.parent[self.packs.cluster]][:, :, None]
+            found = kernel.differentiate(
+                outer.inputs, frames, self.plan, hessian, given=given, weight=weight
+            )
+            assert found.cotangents is not None
+            through = kernel.pull_frames(outer.inputs, frames, found.cotangents, given=given)
+            slopes = levels.total(self.packs.collect(found.scores + through))
+            weighted = shares[..., None] * slopes
+            scores += weighted[..., :p].sum(axis=0)
+            of_centre += weighted[..., p:].sum(axis=0)
+            of_scale += np.einsum("kci,kcj->cij", weighted[..., p:], nodes.z[at])
+            matrix += found.hessian[:p, :p]
+            matrix += weighted[..., :p].reshape(-1, p).T @ slopes[..., :p].reshape(-1, p)
+            rates = frame_rates(kernel.form.dimension, frames, found.cotangents)
+            motion += (weight * rates).sum(axis=0).mean()
+        matrix -= scores.T @ scores
+        through, outer_motion = self._pull_frames(outer, of_centre, of_scale)
+        still = bool(max(motion, outer_motion) < STILL)
+        return float(nodes.values.sum()), scores + through, matrix if hessian else None, still
+
+    def _pull_frames(
+        self, outer: Outer, of_centre: np.ndarray, of_scale: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        """The scores through the outer frames, and the mean rate at which those move the value."""
+        levels, coupled, d = self.levels, self.search.coupled, of_centre.shape[1]
+        # With Q the loadings, dS = S tril(Q' dh'' Q), with the diagonal halved.
+        volume = np.eye(d) * (levels.outer < levels.size)[..., None]
+        rates = (outer.scale.mT @ of_scale + volume) * (np.tri(d) - np.eye(d) / 2)
+        a, b, q = coupled.pattern.row, coupled.pattern.column, outer.loadings
+        matrix = np.einsum("ei,eij,ej->e", q[a], (rates + rates.mT)[levels.of[a]] / 2, q[b])
+        of_mode = np.zeros(levels.size + 1)
+        of_mode[levels.outer] = of_centre
+        rows, _ = coupled.pull(outer.mode, outer.factor, 0, of_mode[:-1], matrix)
+        motion = np.abs(of_centre[:, None] @ outer.scale).mean() / 2 + np.abs(rates).mean()
+        return coupled.scores(rows), motion
+
+    def belief(self, theta: np.ndarray) -> Belief:
+        levels, kernel, n = self.levels, self.kernel, self.levels.size
+        if not (outer := self.outer(theta)):
+            return Belief(np.full(n, np.nan), lambda a, b: np.full(len(a), np.nan))
+        nodes, d = self.weigh(outer, self.rule), kernel.form.dimension
+        means, within = levels.means(outer, nodes.z), np.zeros((len(levels.inner), d, d))
+        for at, given, frames in self.runs(outer, nodes.z):
+            _, moments = kernel.integrate(outer.inputs, frames, self.plan, "moments", given=given)
+            means[at, levels.inner], scales = kernel.unpack(moments)
+            shares = nodes.shares[at, levels.parent]
+            within += np.einsum("kc,kcij,kclj->cil", shares, scales, scales)
+        mean = (nodes.shares[:, levels.of] * means[:, :-1]).sum(axis=0)
+        gaps = np.sqrt(nodes.shares[:, levels.of]) * (means[:, :-1] - mean)
+        assert self.structure.nesting is not None
+        of, slot = self.structure.nesting.inner.of, self.structure.nesting.inner.slot
+
+        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            between = sum(gap[a] * gap[b] for gap in gaps) * (levels.of[a] == levels.of[b])
+            return between + within[of[a], slot[a], slot[b]] * (of[a] == of[b]) * (of[a] >= 0)
+
+        return Belief(mean, covariance, lambda: self._nodes(outer, nodes), levels.is_inner)
+
+    def _nodes(self, outer: Outer, nodes: Sum) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Every pair of an outer and an inner node, as `Belief` wants them."""
+        levels, kernel, plan = self.levels, self.kernel, self.plan
+        first, count = plan.arguments["spans"][self.packs.pack_of].T
+        for z, above in zip(nodes.z[:, None], nodes.shares, strict=True):
+            ((_, given, frames),) = self.runs(outer, z)
+            _, shares = kernel.integrate(outer.inputs, frames, plan, "shares", given=given)
+            (centres,), (scales,) = kernel.unpack(frames)
+            for k, below in enumerate(self.packs.collect(shares)[0].T):
+                points = plan.arguments["rules"][first + np.minimum(k, count - 1), :-2]
+                effects, weights = (
+                    levels.means(outer, z)[0],
+                    np.full(levels.size + 1, 1.0 * (k == 0)),
+                )
+                effects[levels.inner] = centres + np.einsum("cij,cj->ci", scales, points)
+                weights[levels.inner] = below[:, None]
+                yield effects[:-1], weights[:-1] * above[levels.of]
+
+    def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        levels, kernel = self.levels, self.kernel
+        values = np.full((len(thetas), levels.count), -np.inf)
+        effects = np.full((len(thetas), levels.size + 1), np.nan)
+        for theta, rows in repeats(thetas):
+            if not (outer := self.outer(theta, keep=False)):
+                continue
+            values[rows] = (nodes := self.weigh(outer, self.rule)).values
+            z = self._draw_outer(outer, nodes, len(rows), rng)
+            for at, given, frames in self.runs(outer, z):
+                _, moments = kernel.integrate(
+                    outer.inputs, frames, self.plan, "moments", given=given
+                )
+                drawn = levels.means(outer, z[at])
+                drawn[:, levels.inner] = kernel.draw(outer.inputs, moments, rng, given=given)
+                effects[rows[at]] = drawn
+        return values, effects[:, :-1]
+
+    def _draw_outer(
+        self, outer: Outer, nodes: Sum, count: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """The ends of independence Metropolis chains with t proposals: (draw, cluster, slot)."""
+        mean = np.einsum("kc,kci->ci", nodes.shares, nodes.z)
+        sd = np.sqrt(np.einsum("kc,kci->ci", nodes.shares, (nodes.z - mean) ** 2))
+        length, chains = round(10 * mean.shape[1] ** 1.5), []
+        step = max(1, _PROPOSALS // (length * self.packs.count))
+        for first in range(0, count, step):
+            t = rng.standard_t(4, (length, min(step, count - first), *mean.shape))
+            z = mean + 0.9 * np.maximum(sd, self.stretch / 2) * t
+            weights = self.heights(outer, z.reshape(-1, *mean.shape)).reshape(z.shape[:-1])
+            weights += 2.5 * np.log1p(t**2 / 4).sum(axis=-1)
+            state, height = z[0], weights[0]
+            for proposed, weight in zip(z[1:], weights[1:], strict=True):
+                moves = weight + rng.standard_exponential(weight.shape) > height
+                state, height = (
+                    np.where(moves[..., None], proposed, state),
+                    np.where(moves, weight, height),
+                )
+            chains.append(state)
+        return np.concatenate(chains)

@@ -1,0 +1,167 @@
+"""Error control for nested quadrature: both levels climb the ladder of rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+
+from pgmm.integrators.base import Truth
+from pgmm.integrators.control import Climb, allowance, climb, ladder
+from pgmm.integrators.linked.levels import Outer
+from pgmm.integrators.linked.nested import Nested
+from pgmm.integrators.modes import survey
+from pgmm.kernel.kernel import LOOSE
+from pgmm.kernel.rules import Plan
+from pgmm.structure.concavity import is_concave
+from pgmm.structure.structure import Structure
+
+_MOST = 2000  # nodes for one outer effect, each of which costs all the inner integrals
+_PAIRS = 400_000  # of an outer and an inner node, for one effect at each level
+_STRAINED = 250  # nodes along one axis
+_WIDE = 20.0  # the reach, in sds, of an outer rule for an integrand that may have several modes
+_STENCIL = 0.25  # of the differences that find the outer mode, in sds
+_MOVES = 16
+_ASIDE = 0.3  # how far a rule may lie from that mode, in sds, and its width from theirs, in log
+
+
+def _within(rules: Sequence[np.ndarray], nodes: float) -> list[np.ndarray]:
+    return list(takewhile(lambda rule: len(rule) <= nodes, rules))
+
+
+@dataclass
+class _OnePack:
+    """The outer clusters as `climb` sees them. They share a rule, as they share the batch axis."""
+
+    count: int
+    pack_of: np.ndarray
+    constants: np.ndarray
+
+
+class NestedControlled(Nested):
+    """Each level has half of the error that is allowed. Short of strain, rules only get finer."""
+
+    tolerance = LOOSE
+
+    def __init__(self, structure: Structure, tol: float) -> None:
+        super().__init__(structure, 1)
+        self.budget = allowance(tol, structure.clusters.count)
+        d = self.shift.shape[1]
+        self.rules = _within(ladder(d), _MOST * d**3)
+        self.rule, self.level = self.rules[0], 0
+        self.plan = Plan(ladder(self.kernel.form.dimension), self.plan.levels)
+        self._checked: tuple[np.ndarray, Truth] | None = None
+
+    def refine(self, theta: np.ndarray) -> bool:
+        if self._checked and np.array_equal(self._checked[0], theta):
+            return False
+        if not (outer := self.outer(theta)):
+            self._checked = theta.copy(), Truth(np.full(self.levels.count, -np.inf), np.inf)
+            return False
+        before, missed = (self.level, self.plan.levels), np.zeros(self.levels.count)
+        if self.strained:  # inner rules that an earlier point needed would now cost too much
+            self.plan = Plan(self.plan.rules, 0 * self.plan.levels)
+        if not is_concave(self.structure, theta):
+            missed = self._survey(outer)
+        moved = self._centre(outer)
+        while True:
+            inner, levels = self._climb_inner(outer), self.plan.levels
+            self.plan = Plan(self.plan.rules, inner.levels)
+            moved |= (inner.levels > levels + 1).any() and self._centre(outer)
+            above, level = self._climb_outer(outer), self.level
+            self.level, self.rule = above.levels[0], self.rules[above.levels[0]]
+            # The inner errors are a mean over the outer nodes, which a like rule hardly changes.
+            if self.level <= level + 2:
+                break
+        doubt = above.doubt + np.bincount(self.levels.parent, inner.doubt) + missed
+        rest = np.bincount(self.levels.parent, np.nan_to_num(inner.finest - inner.values))
+        self._checked = (
+            theta.copy(),
+            Truth(above.finest + rest, float(doubt.sum()), self._warn(doubt)),
+        )
+        widths = (
+            len(self.rule) ** (1 / self.shift.shape[1]),
+            self.plan.most ** (1 / self.kernel.form.dimension),
+        )
+        self.strained = max(widths) > _STRAINED or doubt.sum() > self.budget
+        return bool(moved or self.level != before[0] or (self.plan.levels != before[1]).any())
+
+    def truth(self, theta: np.ndarray) -> Truth:
+        self.refine(theta)
+        assert self._checked is not None
+        return self._checked[1]
+
+    def _warn(self, doubt: np.ndarray) -> tuple[str, ...]:
+        if doubt.sum() <= self.budget:
+            return ()
+        dim, labels = self.structure.cluster_labels
+        return (
+            f"The integrand of {dim} {labels[doubt.argmax()]} is too abrupt, or has modes too far "
+            f"apart, for the finest rule, so the log marginal likelihood is uncertain by about "
+            f"{doubt.sum():.2g}. Check it with NUTS().",
+        )
+
+    def _survey(self, outer: Outer) -> np.ndarray:
+        """Widen the rules for further modes, and return the log mass of those left out."""
+        ((_, given, frames),) = self.runs(outer, self.shift[None])
+        _, needed, missed = survey(self.kernel, outer.inputs, frames, self.plan.rules, given=given)
+        self.plan = Plan(self.plan.rules, np.maximum(self.plan.levels, needed))
+        while self.shift.shape[1] == 1 and self.rule[:, 0].max() < _WIDE:
+            self.level += 1
+            self.rule = self.rules[self.level]
+        return np.bincount(self.levels.parent, missed)
+
+    def _centre(self, outer: Outer) -> bool:
+        """Move the outer rules to the modes of their own integrands, and return whether any moved.
+
+        The joint mode ignores the skew of each inner cluster. Over thousands of them that adds up
+        to many sds.
+        """
+        d, before = self.shift.shape[1], (self.shift.copy(), self.stretch.copy())
+        stencil = _STENCIL * np.vstack([np.zeros(d), np.eye(d), -np.eye(d)])[:, None]
+        for _ in range(_MOVES):
+            here, up, down = np.split(
+                self.heights(outer, self.shift + self.stretch * stencil), [1, 1 + d]
+            )
+            with np.errstate(invalid="ignore", divide="ignore"):
+                curvature = ((2 * here - up - down) / _STENCIL**2).T
+                step = (up - down).T / (2 * _STENCIL * curvature)
+                aside = np.maximum(np.abs(step), np.abs(np.log(curvature) / 2)) > _ASIDE
+            aside &= np.isfinite(step)
+            if not aside.any():
+                break
+            self.shift[aside] += (self.stretch * step.clip(-8, 8))[aside]
+            self.stretch[aside] /= np.sqrt(curvature[aside].clip(0.5, 2))
+        # On a cliff the steps go in circles. There the joint mode is as good a place as any.
+        lost = aside.any(axis=1)
+        self.shift[lost], self.stretch[lost] = before[0][lost], before[1][lost]
+        return not np.array_equal((self.shift, self.stretch), before)
+
+    def _climb_inner(self, outer: Outer) -> Climb:
+        """An inner cluster's error reaches the total as its mean over the outer nodes."""
+        nodes = self.weigh(outer, self.rule)
+
+        def evaluate(plan: Plan) -> np.ndarray:
+            mean = np.zeros(self.packs.count)
+            for at, given, frames in self.runs(outer, nodes.z):
+                (values,) = self.kernel.integrate(outer.inputs, frames, plan, given=given)
+                shares = nodes.shares[at, self.levels.parent]
+                mean += (shares * np.where(shares > 0, values, 0)).sum(axis=0)
+            return mean
+
+        most = _PAIRS * (self.shift.shape[1] * self.kernel.form.dimension) ** 2 / len(self.rule)
+        count = len(_within(self.plan.rules, most))
+        rules = [self.plan.rules[k] for k in range(max(count, self.plan.levels.max() + 1, 3))]
+        return climb(evaluate, rules, self.packs, 0.4 * self.budget, self.plan.levels)
+
+    def _climb_outer(self, outer: Outer) -> Climb:
+        count, constants = self.levels.count, np.bincount(self.levels.parent, self.packs.constants)
+        return climb(
+            lambda plan: self.weigh(outer, self.rules[plan.levels[0]]).values,
+            self.rules,
+            _OnePack(count, np.zeros(count, int), constants),
+            0.4 * self.budget,
+            np.array([self.level]),
+        )
