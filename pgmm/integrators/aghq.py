@@ -8,7 +8,15 @@ import numpy as np
 
 from pgmm.arguments import check_count
 from pgmm.integrators.base import Integral, Method, Truth, check_independent
-from pgmm.integrators.control import MAX_NODES, Climb, allowance, climb, jittered, ladder
+from pgmm.integrators.control import (
+    MAX_NODES,
+    STEEP_NODES,
+    Climb,
+    allowance,
+    climb,
+    jittered,
+    ladder,
+)
 from pgmm.integrators.framed import RuleIntegral
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.linked.nested import Nested, is_nested
@@ -24,7 +32,6 @@ MAX_DIMENSION = 4
 MAX_RULE = 1000  # nodes along one axis
 # Changes in a parameter, and in a cluster's value, that leave the errors within their margin.
 _SAME_THETA, _SAME_VALUE = 1e-2, 5e-2
-_STRAINED = 1000  # nodes along one axis; a Bernoulli model needs them from an sd of about 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,9 +156,8 @@ class Controlled(RuleIntegral):
             (theta[None].copy(), found.values[None]),
         )
         self.plan = Plan(rules, found.levels)
-        self.strained = self.plan.most ** (1 / self.kernel.form.dimension) > _STRAINED or (
-            found.doubt.sum() > self.budget
-        )
+        self.is_steep = self.plan.most ** (1 / self.kernel.form.dimension) > STEEP_NODES
+        self.strained = found.doubt.sum() > self.budget
         return bool((self.plan.levels != before).any())
 
     def truth(self, theta: np.ndarray) -> Truth:

@@ -90,7 +90,8 @@ class Integral(ABC):
     effects make a single one. Effects are flat vectors, as `Structure` lays them out.
     """
 
-    strained = False  # whether the last `refine` needed rules far finer than any sound model does
+    # Whether the last `refine` needed the rules for a cliff, and whether the finest fell short.
+    is_steep = strained = False
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure

@@ -14,7 +14,8 @@ from typing import Literal
 import numpy as np
 
 from pgmm.inference.maximum.newton import Summit, spectrum
-from pgmm.inference.maximum.search import free_directions, nested_runaway, search, with_hessian
+from pgmm.inference.maximum.runaway import runaway
+from pgmm.inference.maximum.search import free_directions, search, with_hessian
 from pgmm.integrators.base import Integral
 
 _VAGUE = 8.0  # the standard error of a transformed coordinate, such as a log sd
@@ -26,7 +27,6 @@ _LEVEL = 2e-5  # a fall in the log likelihood that does not count
 _RIDGE = 1e-3  # the same, once the other parameters have moved and the rules' errors with them
 _FAR = 6  # travel in a transformed coordinate after which rounding error may lead the search
 _FOLLOWED = 12  # unit steps along a profile
-_RETREATS = (0, 0.5, 1, 1.5, 2)  # steps back along a runaway's profile
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
     def climb(theta: np.ndarray, limits: list[Limit]) -> Summit:
         held = [row for limit in limits for row in limit.held]
         summit = search(integral, theta, free_directions(len(unit), held))
-        is_lost = nested_runaway(integral, summit.theta) is not None
+        is_lost = runaway(integral, summit.theta) is not None
         return summit if is_lost else with_hessian(integral, summit)
 
     summit = climb(theta, limits)
@@ -86,7 +86,7 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
         found = next((result for test in tests if (result := test()) is not None), None)
         if isinstance(found, Limit):
             limits.append(found)
-            if found.supremum and structure.nesting:  # any further walk would take minutes
+            if found.supremum:  # any further walk would take minutes
                 break
             summit = climb(summit.theta if found.retreat is None else found.retreat, limits)
             continue
@@ -105,7 +105,7 @@ class _Walk:
     def __init__(self, integral: Integral, summit: Summit, limits: list[Limit]) -> None:
         self.integral, self.summit, self.limits = integral, summit, limits
         self.structure, self.theta = integral.structure, summit.theta
-        self.unit, self.strained = np.eye(len(self.theta)), integral.strained
+        self.unit = np.eye(len(self.theta))
         self.held = [row for limit in limits for row in limit.held]
         self.sd = np.sqrt(summit.covariance().diagonal())
         is_free = ~self.structure.plain & ((summit.directions**2).sum(axis=1) > 0.5)
@@ -140,39 +140,21 @@ class _Walk:
         return None
 
     def runaway(self) -> Limit | np.ndarray | None:
-        """Where the rules are at their limit, the curvature says nothing: go by the profile."""
-        if not self.strained:
+        """The profile settles whether it has no end, a maximum far out, or no slope at all."""
+        if (way := runaway(self.integral, self.theta)) is None:
             return None
-        if (way := nested_runaway(self.integral, self.theta)) is not None:
-            j = int(np.abs(way).argmax())
-            inner = [self._scaled_profile(j, -way[j] * (1 + back)) for back in _RETREATS[1:]]
-            # The search stopped early, so none of the other parameters has an estimate either.
-            return Limit("runaway", way, self.unit, self._supremum(inner))
-        if self.structure.nesting:
-            return None
-        travel = self.travel
-        for j in np.argsort(-np.abs(travel))[: np.count_nonzero(np.abs(travel) > 1)]:
-            sign = np.sign(travel[j])
-            now, then = self.structure.spread(self.theta + np.outer([0, sign], self.unit[j]))
-            if not (then > 1.2 * now).any():  # an sd on its way to zero is an edge
-                continue
-            here, *inner = (self._scaled_profile(j, -sign * back) for back in _RETREATS)
-            best = max([here, *inner], key=lambda point: point.value)
-            if here.value < best.value - _RIDGE:
-                return best.theta
-            if (
-                self.summit.converged
-                and self._scaled_profile(j, sign / 2).value < best.value - _RIDGE
-            ):
-                return None
-            # A cluster with conflicting responses loses the log of the sd, and so stops it at last.
-            near, far = self.integral.values(np.array([inner[2].theta, inner[0].theta]))
-            if (far - near).min() < -0.9:
-                return None if self.summit.converged else here.theta
-            if self.profile(j, self.structure.start[j]).value < best.value - _RIDGE:
-                along = (here.theta - inner[0].theta)[None]
-                return Limit("runaway", sign * self.unit[j], along, self._supremum(inner))
-        return None
+        j = int(np.abs(way).argmax())
+        # Further out the limit is nearer and the rules dearer, above all for several effects.
+        spread = self.structure.spread(self.theta).max()
+        first = np.clip(np.log(80 / spread), 0, 2) if self.structure.width == 1 else -0.5
+        profile = [self._scaled_profile(j, way[j] * (first - step / 2)) for step in range(5)]
+        best = max(profile, key=lambda point: point.value)
+        if np.ptp([point.value for point in profile]) < _RIDGE / 4:
+            return Limit("ridge", self.unit[j], (profile[0].theta - profile[-1].theta)[None])
+        if best.value > profile[0].value + _RIDGE / 2:
+            return best.theta
+        # The search stopped early, so none of the other parameters has an estimate either.
+        return Limit("runaway", way, self.unit, self._supremum(profile))
 
     def _scaled_profile(self, j: int, step: float) -> Summit:
         """From a start whose coefficients have grown with the effects, as a runaway's do."""
@@ -184,9 +166,9 @@ class _Walk:
         """Extrapolate a profile in one over the effects' spread, to zero."""
         x = 1 / self.structure.spread(np.array([point.theta for point in profile])).max(axis=1)
         y = [point.value for point in profile]
-        quadratic, cubic = (np.vander(x / x.max(), terms) for terms in (3, 4))
-        rough, fine = (np.linalg.lstsq(powers, y)[0][-1] for powers in (quadratic, cubic))
-        return float(fine), float(abs(fine - rough))
+        cubic, quartic = (np.vander(x / x.max(), terms) for terms in (4, 5))
+        rough, fine = (np.linalg.lstsq(powers, y)[0][-1] for powers in (cubic, quartic))
+        return float(max(fine, *y)), float(abs(fine - rough))
 
     def overshoot(self) -> Limit | None:
         """An edge that the search has followed until rounding error took over.

@@ -1,33 +1,63 @@
-"""Catch a maximum that only Laplace's error makes, where no quadrature can check the fit."""
+"""Tell an sd that grows without end from one that is merely large.
+
+When the whole predictor is magnified, a cluster with conflicting responses loses about the log of
+the factor, and so stops the sd at last. If none does and the total still rises, nothing will.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
-from pgmm.inference.maximum.limits import Limit
 from pgmm.integrators.base import Integral
+from pgmm.structure.structure import Structure
 
-_LARGE = 10.0  # a spread of the effects from which a cluster's integrand can be a cliff
-_FURTHER = 2.0  # in the log of that spread
+_CLIFF = 40.0  # a fall in a row's log density, within two sds of its effects
+_LARGE = 10.0  # a spread of the effects at which Laplace's error can make a maximum
+_RISE = 1e-4  # in the total, beyond the error of the rules
+_LOSS = 0.25  # in a cluster's log likelihood, from magnifying by e
 
 
-def hidden_runaway(integral: Integral, theta: np.ndarray) -> Limit | None:
-    """An sd that the exact likelihood, by the integral's own measure of it, wants without limit.
+def runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
+    """The direction of such an sd, once the rules meet cliffs. Following it would cost too much."""
 
-    When each cluster's responses are all alike, Laplace's error grows with the sd until it makes a
-    maximum. The exact likelihood is then no lower with the sd and the coefficients much larger.
-    """
-    structure, unit = integral.structure, np.eye(len(theta))
-    spread = structure.spread(theta).max()
-    if not spread > _LARGE:
+    def rises(far: np.ndarray) -> bool:
+        changes = np.diff(integral.values(np.array([theta, far])), axis=0)
+        return changes.min() > -_LOSS and changes.sum() > _RISE
+
+    structure = integral.structure
+    is_cliff = integral.is_steep and _steepness(structure, theta) > _CLIFF
+    return _direction(structure, theta, rises) if is_cliff else None
+
+
+def hidden_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
+    """The same at a maximum that only Laplace's error makes, where no quadrature can check it."""
+
+    def rises(far: np.ndarray) -> bool:
+        here, there = integral.truth(theta), integral.truth(far)
+        assert here and there
+        return there.values.sum() - there.doubt > here.values.sum() + here.doubt
+
+    structure = integral.structure
+    return _direction(structure, theta, rises) if structure.spread(theta).max() > _LARGE else None
+
+
+def _steepness(structure: Structure, theta: np.ndarray) -> float:
+    inputs, effects = structure.inputs(theta), structure.origin + np.array([[-2], [2]])
+    rows = (t.log_density(inputs, effects) for t in structure.terms if t.role == "likelihood")
+    return max(np.ptp(each, axis=0).max() for each in rows)
+
+
+def _direction(
+    structure: Structure, theta: np.ndarray, rises: Callable[[np.ndarray], bool]
+) -> np.ndarray | None:
+    spread, unit = structure.spread(theta), np.eye(len(theta))
+    steps = np.vstack([unit, -unit]) * ~structure.plain
+    sizes = np.linalg.norm(structure.loadings(theta + np.vstack([0 * theta, steps])), axis=2)
+    growing = steps[(sizes[1:] > 1.5 * sizes[0]).any(axis=1)]
+    if not growing.size:
         return None
-    steps = _FURTHER * np.vstack([unit, -unit]) * ~structure.plain
-    step = steps[structure.spread(theta + steps).max(axis=1).argmax()]
-    growth = structure.spread(theta + step).max() / spread
-    if not growth > 2:
-        return None
-    far = np.where(structure.plain, growth * theta, theta + step)
-    here, there = integral.truth(theta), integral.truth(far)
-    if here and there and there.values.sum() - there.doubt > here.values.sum() + here.doubt:
-        return Limit("runaway", np.sign(step), (far - theta)[None])
-    return None
+    far = theta + growing.sum(axis=0)
+    far[structure.plain] *= structure.spread(far).max() / spread.max()
+    return growing[structure.spread(theta + growing).max(axis=1).argmax()] if rises(far) else None

@@ -15,12 +15,12 @@ from pgmm.inference.maximum.newton import (
     numerical_hessian,
     positive_inverse,
 )
+from pgmm.inference.maximum.runaway import runaway
 from pgmm.integrators.base import Integral
 
 _ROUNDS = 60
 _MANY = 5000  # clusters from which a pass over the rows is worth saving
 _LEASH = 1.0  # between checks of the rules, so that a coarse one cannot lead the search astray
-_STEEP = 50.0  # a spread of the effects beside which a row's density is a step
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
 
 
@@ -57,39 +57,13 @@ def search(
         known = None if integral.refine(summit.theta) else summit.last
         if known and (summit.converged or summit.theta is before):
             return summit
-        if integral.structure.nesting:
-            now, then = integral.structure.spread(np.array([summit.theta, before])).max(axis=1)
-            if now > 1.5 * then and nested_runaway(integral, summit.theta) is not None:
-                break
-            if now < max(_STEEP, 1.5 * then):
-                continue  # nested rules are strained sooner, and well before they are wrong
+        if runaway(integral, summit.theta) is not None:
+            break
         strained += integral.strained and not summit.converged
         if strained > 1:
             break
-    return replace(summit, converged=False)
-
-
-def nested_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
-    """The direction of an sd that strained nested rules need not follow further, if there is one.
-
-    They cost too much, and soon err too much, to walk there. But when the whole predictor is
-    magnified, a cluster with conflicting responses loses about the log of the factor. If none does
-    and the total still rises, nothing will stop it.
-    """
-    structure, unit = integral.structure, np.eye(len(theta))
-    if not (integral.strained and structure.nesting):
-        return None
-    spread = structure.spread(theta)
-    if not spread.max() > _STEEP:
-        return None
-    steps = np.vstack([unit, -unit]) * ~structure.plain
-    spreads = structure.spread(theta + steps)
-    growing = steps[(spreads > 2 * spread).any(axis=1)].sum(axis=0)
-    magnified = np.where(structure.plain, np.exp(1) * theta, theta + growing)
-    rises = np.diff(integral.values(np.array([theta, magnified])), axis=0)
-    if growing.any() and rises.sum() > 0 and rises.min() > -0.25:
-        return steps[spreads.max(axis=1).argmax()]
-    return None
+    last = known or integral.expand(summit.theta, False)  # by the rules as they now are
+    return replace(summit, value=last.value, converged=False)
 
 
 def with_hessian(integral: Integral, summit: Summit) -> Summit:

@@ -107,8 +107,8 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     if method.is_exact or not np.isfinite(solution.summit.value):
         return solution, solution.integral
     if not applies(AGHQ(), structure):
-        if solution.is_sound and (limit := hidden_runaway(solution.integral, theta)):
-            limits = [*solution.limits, limit]
+        if solution.is_sound and (way := hidden_runaway(solution.integral, theta)) is not None:
+            limits = [*solution.limits, Limit("runaway", way, np.eye(len(theta)))]
             solution = _judged(method, solution.integral, solution.summit, limits)
         return solution, solution.integral
     exact = exact_integral(solution.integral, theta)

@@ -9,7 +9,7 @@ from itertools import takewhile
 import numpy as np
 
 from pgmm.integrators.base import Truth
-from pgmm.integrators.control import Climb, allowance, climb, ladder
+from pgmm.integrators.control import STEEP_NODES, Climb, allowance, climb, ladder
 from pgmm.integrators.linked.levels import Outer
 from pgmm.integrators.linked.nested import Nested
 from pgmm.integrators.modes import survey
@@ -20,7 +20,7 @@ from pgmm.structure.structure import Structure
 
 _MOST = 2000  # nodes for one outer effect, each of which costs all the inner integrals
 _PAIRS = 400_000  # of an outer and an inner node, for one effect at each level
-_STRAINED = 250  # nodes along one axis
+_COSTLY = 250  # inner nodes
 _WIDE = 20.0  # the reach, in sds, of an outer rule for an integrand that may have several modes
 _STENCIL = 0.25  # of the differences that find the outer mode, in sds
 _MOVES = 16
@@ -61,7 +61,8 @@ class NestedControlled(Nested):
             self._checked = theta.copy(), Truth(np.full(self.levels.count, -np.inf), np.inf)
             return False
         before, missed = (self.level, self.plan.levels), np.zeros(self.levels.count)
-        if self.strained:  # inner rules that an earlier point needed would now cost too much
+        # Inner rules that an earlier point needed would now cost too much.
+        if self.strained or self.plan.most > _COSTLY:
             self.plan = Plan(self.plan.rules, 0 * self.plan.levels)
         if not is_concave(self.structure, theta):
             missed = self._survey(outer)
@@ -85,7 +86,7 @@ class NestedControlled(Nested):
             len(self.rule) ** (1 / self.shift.shape[1]),
             self.plan.most ** (1 / self.kernel.form.dimension),
         )
-        self.strained = max(widths) > _STRAINED or doubt.sum() > self.budget
+        self.is_steep, self.strained = max(widths) > STEEP_NODES, doubt.sum() > self.budget
         return bool(moved or self.level != before[0] or (self.plan.levels != before[1]).any())
 
     def truth(self, theta: np.ndarray) -> Truth:
