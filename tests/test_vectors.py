@@ -153,7 +153,25 @@ def test_a_slope_on_a_calendar_year_has_the_maximum_of_the_centred_one(seed):
         pgmm.fit(pgmm.models.glmm("y ~ x + (1 + x | g)", rows, "gaussian"))
         for rows in (data, data.assign(x=data["x"] + 2000))
     )
-    # A slope of all but zero leaves the sd at the year 0 free to within the tolerance of a ridge.
-    is_flat = centred.estimates["sd_g"][1] < 0.01
-    assert year.status == centred.status or (is_flat and year.status == "unidentified")
+    assert year.status == centred.status
     assert year.log_marginal.value == pytest.approx(centred.log_marginal.value, abs=2e-4)
+
+
+@pytest.mark.parametrize("shift", [20, 2000])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_slope_on_an_age_or_a_year_is_fitted_as_well_as_a_centred_one(seed, shift):
+    rng = np.random.default_rng(seed)
+    x, u = np.tile(np.arange(ROWS) - 4.0, M), rng.normal(size=(M, 2)) * [1, 0.03 + 0.05 * seed]
+    eta = 0.1 * x + u[G, 0] + u[G, 1] * x
+    family = ["poisson", "bernoulli"][seed % 2]
+    y = 1 * (eta + rng.logistic(size=len(G)) > 0) if seed % 2 else rng.poisson(np.exp(eta))
+    near, far = (
+        pgmm.fit(pgmm.models.glmm("y ~ x + (1 + x | g)", {"y": y, "x": x + c, "g": G}, family))
+        for c in (0, shift)
+    )
+    assert far.status == near.status
+    assert far.log_marginal.value == pytest.approx(near.log_marginal.value, abs=1e-4)
+    for name in ("beta", "sd_g"):  # of the slope, which the origin does not change
+        assert far.estimates[name][1] == pytest.approx(near.estimates[name][1].item(), abs=1e-3)
+        assert far.se[name][1] == pytest.approx(near.se[name][1].item(), rel=2e-3, nan_ok=True)
+    np.testing.assert_allclose(far.predict(), near.predict(), rtol=1e-2, atol=1e-3)

@@ -12,6 +12,7 @@ from pgmm.inference.maximum.newton import Summit, maximise
 from pgmm.inference.maximum.quasi import fixed_point
 from pgmm.inference.maximum.runaway import hidden_runaway
 from pgmm.inference.maximum.search import free_directions
+from pgmm.inference.maximum.slopes import Orthogonal
 from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Natural, Status, Verdict, judge
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method
@@ -65,9 +66,17 @@ def solve(structure: Structure, method: Method, start: np.ndarray | None = None)
     """Maximise the method's likelihood, and say what kind of maximum it is."""
     if isinstance(method, Quasi):
         return _judged(method, *fixed_point(structure, method, start))
-    return _solve(
-        method, method.bind(structure), _pilot(structure, method) if start is None else start
-    )
+    integral = method.bind(structure)
+    if (other := Orthogonal.of(structure)) and (guide := solve(other.structure, method)).is_sound:
+        summit, limits = other.back(guide.summit, guide.limits)
+        start = summit.theta
+        integral.refine(start)
+        # The likelihoods agree unless the user has added to the formula's model.
+        is_same = np.isclose(integral.values(start[None]).sum(), summit.value, 1e-6, 1e-3)
+        if limits is not None and is_same:
+            return _judged(method, integral, summit, limits)
+    start = _pilot(structure, method) if start is None else start
+    return _judged(method, integral, *find_maximum(integral, start))
 
 
 def _pilot(structure: Structure, method: Method) -> np.ndarray:
@@ -83,10 +92,6 @@ def _pilot(structure: Structure, method: Method) -> np.ndarray:
     # The sample may lack what pins a parameter down, such as a rare level.
     known = summit.converged and (summit.covariance().diagonal() < 1)
     return np.where(known, summit.theta, structure.start)
-
-
-def _solve(method: Method, integral: Integral, start: np.ndarray | None) -> Solution:
-    return _judged(method, integral, *find_maximum(integral, start))
 
 
 def _judged(method: Method, integral: Integral, summit: Summit, limits: list[Limit]) -> Solution:
@@ -148,5 +153,5 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
         if is_sharp or step @ gradient < (MATTERS / 2) ** 2:
             return replace(verdict, values=solution.natural(theta + step)), solution.se
     is_interior = not is_vague and all(limit.kind == "aliased" for limit in solution.limits)
-    best = _solve(AGHQ(), AGHQ().bind(solution.structure), theta if is_interior else None)
+    best = solve(solution.structure, AGHQ(), theta if is_interior else None)
     return best.verdict, np.where(np.isnan(best.se), solution.se, best.se)
