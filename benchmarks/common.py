@@ -4,7 +4,6 @@ import time
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 FORMULA = "y ~ a + b + c + d + (1 | g)"
 
@@ -18,7 +17,7 @@ def simulate(rows, family, clusters=None, seed=0, covariates="abcd"):
     slopes = np.resize([0.5, -0.3, 0.2, 0.1], len(covariates)) * 2 / np.sqrt(len(covariates))
     eta = frame.to_numpy() @ slopes - 0.5 + rng.normal(size=clusters)[g]
     if family == "bernoulli":
-        frame["y"] = rng.binomial(1, special.expit(eta))
+        frame["y"] = rng.binomial(1, 1 / (1 + np.exp(-eta)))
     else:
         noise = rng.gamma(2, 0.5, rows) if family == "nb2" else 1
         frame["y"] = rng.poisson(np.exp(eta) * noise)

@@ -7,6 +7,7 @@ programs disagree on a log-likelihood. With an Rscript that has lme4, lme4 gets 
 """
 
 import argparse
+import compileall
 import os
 import re
 import subprocess
@@ -206,6 +207,8 @@ def first_fit():
 
 
 def waiting():
+    for package in (pgmm, pgmm.models):  # as pip does, unless the install is editable
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as cache:
         call = "import peers; peers.first_fit()"
         runs = [python("-c", call, PGMM_CACHE=cache).split() for _ in range(4)]

@@ -18,7 +18,7 @@ from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 from pgmm.structure.trace import Tracer
 
-ALWAYS_COMPARED = 5000  # rows; a larger model is compared once for each structure
+ALWAYS_COMPARED = 5000  # rows; a larger model, or a formula's, is compared once for each structure
 _compared: set[Any] = set()
 
 
@@ -166,7 +166,8 @@ def against_pymc(structure: Structure) -> None:
     """Compare the terms with the model's own log density, so that a misreading is a refusal."""
     operations = (type(x.owner.op) for x in ancestors(structure.graphs.likelihood) if x.owner)
     key = (*operations, *(term.density for term in structure.terms))
-    if key in _compared and sum(term.size for term in structure.terms) > ALWAYS_COMPARED:
+    is_large = sum(term.size for term in structure.terms) > ALWAYS_COMPARED
+    if key in _compared and (is_large or structure.formula):
         return
     rng = np.random.default_rng(0)
     gaps = []
