@@ -22,13 +22,14 @@ from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.linked.nested import Nested, is_nested
 from pgmm.integrators.linked.nested_control import NestedControlled
 from pgmm.integrators.modes import survey
-from pgmm.kernel.kernel import LOOSE
+from pgmm.kernel.kernel import LOOSE, TIGHT
 from pgmm.kernel.rules import Plan
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4
+_SKETCH = 0.1  # the tolerance of an integral that only explores
 MAX_RULE = 1000  # nodes along one axis
 # Changes in a parameter, and in a cluster's value, that leave the errors within their margin.
 _SAME_THETA, _SAME_VALUE = 1e-2, 5e-2
@@ -107,14 +108,19 @@ class Fixed(RuleIntegral):
 class Controlled(RuleIntegral):
     """Each pack has its own rule. Rules only ever get finer, so a search cannot go in circles."""
 
-    tolerance = LOOSE  # a good rule does not care where exactly its frame lies
-
     def __init__(self, structure: Structure, tol: float) -> None:
         super().__init__(structure)
-        self.budget = allowance(tol, structure.clusters.count)
+        # A good rule does not care where exactly its frame lies.
+        self.tolerance = LOOSE if tol < _SKETCH else TIGHT
+        self.tol, self.budget = tol, allowance(tol, structure.clusters.count)
         self.plan = Plan(ladder(self.kernel.form.dimension), np.zeros(len(self.packs.cluster), int))
         self._checked: tuple[np.ndarray, Climb, np.ndarray] | None = None
         self._is_multimodal = False
+
+    def sketch(self) -> Integral | None:
+        # With three or four effects, the last digits take most of the nodes.
+        is_dear = self.kernel.form.dimension > 2 and self.tol < _SKETCH / 10
+        return Controlled(self.structure, _SKETCH) if is_dear else None
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         if not self._is_multimodal:

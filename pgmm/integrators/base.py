@@ -96,6 +96,10 @@ class Integral(ABC):
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
 
+    def sketch(self) -> Integral | None:
+        """A far cheaper integral that is good enough to explore with, if there is one."""
+        return None
+
     def refine(self, theta: np.ndarray) -> bool:
         """Make the rules good enough at ``theta``, and return whether that changed them."""
         return False

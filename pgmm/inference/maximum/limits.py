@@ -67,7 +67,10 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
 
     def climb(theta: np.ndarray, limits: list[Limit]) -> Summit:
         held = [row for limit in limits for row in limit.held]
-        summit = search(integral, theta, free_directions(len(unit), held))
+        span = free_directions(len(unit), held)
+        if sketch := integral.sketch():
+            integral.refine(theta := search(sketch, theta, span, 1e-4).theta)
+        summit = search(integral, theta, span)
         is_lost = runaway(integral, summit.theta) is not None
         return summit if is_lost else with_hessian(integral, summit)
 
@@ -311,9 +314,11 @@ class _Walk:
         aliased = [limit.direction for limit in self.limits if limit.kind == "aliased"]
         span = free_directions(len(self.theta), aliased)
         for start in self._starts():
-            other = search(copy(self.integral), start, span, 1e-4)
-            if other.value > self.summit.value + _RIDGE / 4:
-                return other.theta
+            own = copy(self.integral)
+            theta = search(self.integral.sketch() or own, start, span, 1e-4).theta
+            own.refine(theta)
+            if own.values(theta[None]).sum() > self.summit.value + _RIDGE / 4:
+                return theta
         return None
 
     def _starts(self) -> Iterator[np.ndarray]:
