@@ -147,8 +147,8 @@ def public():
     def row(name, formula, family, link, nodes):
         frame = pgmm.models.load(name)
         method = pgmm.AGHQ(nodes=nodes) if nodes > 1 else pgmm.Laplace()
-        seconds, value = best(lambda: ours(formula, frame, family, method, link), 8)
-        theirs, check = best(lambda: glmm(formula, frame, family, nodes, link), 8)
+        seconds, value = best(lambda: ours(formula, frame, family, method, link), 20)
+        theirs, check = best(lambda: glmm(formula, frame, family, nodes, link), 20)
         agree(value, check, 1e-2)
         effects = formula[formula.index("(") :].replace("|", "\\|")
         return [name, effects, link, nodes, 1e3 * seconds, 1e3 * theirs, f"{theirs / seconds:.2f}x"]
@@ -161,20 +161,22 @@ def public():
 
 def timed(family):
     frame = simulate(1_000_000, family, seed=5)
-    whole, value = best(lambda: ours(FORMULA, frame, family, None), 4)
-    print(whole, value)
+    whole, value = best(lambda: ours(FORMULA, frame, family, None), 6)
+    model = pgmm.models.glmm(FORMULA, frame, family)
+    print(whole, best(lambda: pgmm.fit(model, progressbar=False), 6)[0], value)
 
 
 def threads():
     def row(family):
         call = f"import peers; peers.timed({family!r})"
-        (one, first), (two, second) = (
+        (one, fit_one, first), (two, fit_two, second) = (
             map(float, python("-c", call, threads=n).split()) for n in (1, 2)
         )
         agree(first, second, 0)
-        return [family, one, two, f"{one / two:.2f}x"]
+        return [family, one, two, f"{one / two:.2f}x", f"{fit_one / fit_two:.2f}x"]
 
-    table(["family", "one thread", "two threads", "ratio"], map(row, FAMILIES))
+    header = ["family", "one thread", "two threads", "ratio", "ratio of `fit` alone"]
+    table(header, map(row, FAMILIES))
 
 
 def scale():
@@ -231,6 +233,7 @@ def waiting():
 def floor():
     from pgmm.algebra.expression import symbol
     from pgmm.algebra.functions import softplus
+    from pgmm.kernel.packs import aligned
     from pgmm.kernel.program import build, words
     from pgmm.structure.reading import read
 
@@ -240,7 +243,8 @@ def floor():
                 w.bind(symbol("x", 0), w.array("x")[i])
                 w.array("y")[i] = softplus(symbol("x", 0))
 
-    x, y = np.random.default_rng(0).normal(size=(2, 1024))
+    x, y = aligned((2, 1024))
+    x[:] = np.random.default_rng(0).normal(size=1024)
     bare = build("softplus alone", write)
     alone = best(lambda: bare(words({"repeats": 10**4, "x": x, "y": y})))[0] / 1.024e7
     structure = read(pgmm.models.glmm(FORMULA, simulate(10**6, "bernoulli"), "bernoulli"))
@@ -267,6 +271,7 @@ SECTIONS = {
     },
     "posterior": ["posterior.py"],
     "wide": ["wide.py"],
+    "corners": ["corners.py"],
     "sweep": ["sweep.py"],
 }
 warnings.simplefilter("ignore")

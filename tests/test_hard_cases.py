@@ -205,3 +205,31 @@ def test_frailty_without_variation_is_a_boundary(kind, pattern, clusters):
     fit = pgmm.fit(model)
     assert (fit.status, float(fit.estimates["kappa"])) == ("boundary", np.inf)
     assert fit.log_marginal.value == pytest.approx(expected, abs=1e-5 * clusters)
+
+
+@pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
+def test_clusters_that_are_all_alike_have_the_supremum_of_one_coin_each(link):
+    g = np.arange(300) // 5
+    fit = pgmm.fit(glmm("y ~ 1 + (1 | g)", {"y": 1 * (g < 20), "g": g}, "bernoulli", link))
+    assert (fit.status, float(fit.estimates["sd_g"])) == ("diverged", np.inf)
+    assert fit.log_marginal.value == pytest.approx(
+        20 * np.log(1 / 3) + 40 * np.log(2 / 3), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(("seed", "link"), [(1201, "probit"), (2108, "cloglog")])
+def test_a_maximum_at_a_huge_sd_is_no_divergence(seed, link):
+    """No cluster's responses conflict, and yet the likelihood falls again beyond an sd of 20."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, rng.choice([2, 4, 12]), size=rng.choice([4, 10, 25]), endpoint=True)
+    sd, beta = rng.choice([0, 0.3, 1, 2, 5]), rng.normal(size=2) * [1.5, 1]
+    frame, formula = oracle.simulate(rng, "bernoulli", link, sizes, beta, sd, rng.choice(3))
+    fit = pgmm.fit(glmm(formula, frame, "bernoulli", link))
+    (a, b), sd = fit.estimates["beta"].values, float(fit.estimates["sd_g"])
+    assert fit.status == "converged" and 15 < sd < 25
+    eta = a + b * frame["x"].to_numpy()
+    less, here, more = (
+        oracle.log_marginal(frame, "bernoulli", link, k * eta, k * sd) for k in (0.7, 1, 1.5)
+    )
+    assert fit.log_marginal.value == pytest.approx(here, abs=2e-4)
+    assert here > max(less, more)

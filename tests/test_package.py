@@ -65,7 +65,7 @@ print(*sys.modules)
     loaded = set(run(code, tmp_path).split())
     assert "pgmm.inference.fitted.fit" in loaded
     slow = {"arviz", "arviz_stats", "arviz_plots", "nutpie", "matplotlib", "joblib", "h5netcdf"}
-    assert not loaded & {*slow, "scipy.stats", "scipy.optimize"}
+    assert not loaded & {*slow, "numba", "scipy.stats", "scipy.optimize"}
 
 
 @pytest.mark.parametrize("module", ["", "plots.", "study.", "models."])

@@ -14,8 +14,9 @@ from pgmm.algebra.expression import ZERO, symbol
 from pgmm.arguments import Effects, Seed, check_choice, check_count
 from pgmm.inference.hypotheses.null import Null, find_null
 from pgmm.inference.hypotheses.score import standardised_score
-from pgmm.inference.maximum.limits import find_maximum
+from pgmm.inference.maximum.limits import Limit, find_maximum
 from pgmm.inference.maximum.newton import Summit
+from pgmm.inference.maximum.solution import solve
 from pgmm.inference.simulate import Simulator
 from pgmm.integrators.base import Method
 from pgmm.integrators.choice import resolve
@@ -129,7 +130,7 @@ def _score(structure: Structure, null: Null) -> float:
     ]
     reduced = null.held(replace(structure, terms=tuple(terms)))
     null.lost(structure, reduced)
-    summit = _highest(reduced, Laplace())  # with no effect left, one node is exact
+    summit = _highest(*find_maximum(Laplace().bind(reduced)))  # with no effect, one node is exact
     if np.isnan(summit.value):
         raise ValueError(f"The fit without {null.label!r} failed. See fit(model).messages.")
     # Any spread but zero gives the same statistic.
@@ -145,13 +146,12 @@ def _score(structure: Structure, null: Null) -> float:
 
 def _ratio(full: Structure, reduced: Structure, method: Method) -> tuple[float, np.ndarray]:
     """Twice the log likelihood ratio, or NaN if a fit failed, and ``theta`` under the null."""
-    null = _highest(reduced, method)
-    ratio = 2 * (_highest(full, method).value - null.value)
+    null, whole = _highest(*find_maximum(method.bind(reduced))), solve(full, method)
+    ratio = 2 * (_highest(whole.summit, whole.limits).value - null.value)
     return 0.0 if ratio < _TIE else ratio, null.theta
 
 
-def _highest(structure: Structure, method: Method) -> Summit:
+def _highest(summit: Summit, limits: list[Limit]) -> Summit:
     """The maximum, even if it is only approached. Its value is NaN if the search failed."""
-    summit, limits = find_maximum(method.bind(structure))
     reached = summit.converged or any(limit.kind in ("runaway", "separated") for limit in limits)
     return summit if reached and np.isfinite(summit.value) else replace(summit, value=np.nan)
