@@ -2,7 +2,7 @@
 
 python benchmarks/wide.py [LARGE_ROWS]
 
-Each entry is the second of two calls, so that compilation is left out.
+Each entry is the better of two calls, so that compilation is left out.
 """
 
 import sys
@@ -91,5 +91,5 @@ if __name__ == "__main__":
     sizes = (2000, int(sys.argv[1]) if sys.argv[1:] else 100_000)
     with tempfile.TemporaryDirectory() as folder:
         small, large = (fits(rows) | verbs(rows, Path(folder)) for rows in sizes)
-        rows = ([name, best(small[name], 2)[0], best(large[name], 1)[0]] for name in small)
+        rows = ([name, best(small[name], 2)[0], best(large[name], 2)[0]] for name in small)
         table(["seconds", *(f"{size:,} rows" for size in sizes)], rows)

@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -81,11 +80,7 @@ class Rows:
         return replace(self, shape=np.broadcast_to(0, self.size).reshape(shape).shape)
 
     def positions(self, piece: int) -> np.ndarray:
-        return np.arange(self.size) if self.which is None else self._groups[piece]
-
-    @cached_property
-    def _groups(self) -> list[np.ndarray]:
-        return grouped(np.asarray(self.which), len(self.pieces))
+        return np.arange(self.size) if self.which is None else np.flatnonzero(self.which == piece)
 
     def local(self) -> np.ndarray:
         """Each element's row within its piece."""
@@ -97,12 +92,6 @@ class Rows:
 
 
 type Traced = np.ndarray | Rows
-
-
-def grouped(codes: np.ndarray, count: int) -> list[np.ndarray]:
-    """The positions of each code in turn. Short integers sort in one pass."""
-    order = np.argsort(codes.astype(np.min_scalar_type(count)), kind="stable")
-    return np.split(order, np.bincount(codes, minlength=count).cumsum()[:-1])
 
 
 def is_data(x: Any) -> bool:
@@ -278,9 +267,8 @@ class Arrays:
         if x.which is None:
             return self.tidy(Rows(ids.shape, (self.gather(x.pieces[0], flat),)))
         which, local = x.which[flat], x.local()[flat]
-        groups = grouped(which, len(x.pieces))
-        used = np.flatnonzero(list(map(len, groups)))
-        pieces = tuple(self.gather(x.pieces[i], local[groups[i]]) for i in used)
+        used = np.flatnonzero(np.bincount(which, minlength=len(x.pieces)))
+        pieces = tuple(self.gather(x.pieces[i], local[which == i]) for i in used)
         which = np.searchsorted(used, which) if len(used) > 1 else None
         return self.tidy(Rows(ids.shape, pieces or (ZERO,), which))
 
@@ -345,7 +333,8 @@ class Arrays:
             which = (np.cumsum(np.bincount(codes) > 0) - 1)[codes]
         locals_ = [None if x.which is None else x.local() for x in wide]
         pieces = []
-        for at in grouped(which, int(which.max()) + 1):
+        for piece in range(which.max() + 1):
+            at = np.flatnonzero(which == piece)
             chosen = [
                 self.gather(x.pieces[0], at)
                 if x.which is None or local is None
