@@ -175,3 +175,13 @@ def test_a_slope_on_an_age_or_a_year_is_fitted_as_well_as_a_centred_one(seed, sh
         assert far.estimates[name][1] == pytest.approx(near.estimates[name][1].item(), abs=1e-3)
         assert far.se[name][1] == pytest.approx(near.se[name][1].item(), rel=2e-3, nan_ok=True)
     np.testing.assert_allclose(far.predict(), near.predict(), rtol=1e-2, atol=1e-3)
+
+
+def test_five_effects_on_a_large_scale_have_the_gaussian_likelihood_under_gva():
+    design, y = gaussian(0, np.eye(5))
+    data = pd.DataFrame(design[:, 1:], columns=list("abcd")).assign(y=100 * y, g=G)
+    model = pgmm.models.glmm("y ~ 1 + (1 + a + b + c + d || g)", data, "gaussian")
+    fit = pgmm.fit(model, pgmm.GVA())
+    mean, sigma, sd = (fit.estimates[name].values for name in ("beta", "sigma", "sd_g"))
+    expected = closed_form(design, 100 * y, mean, sigma, np.diag(sd**2))
+    assert fit.log_marginal.value == pytest.approx(expected, abs=1e-5)

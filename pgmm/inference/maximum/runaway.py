@@ -36,7 +36,8 @@ def hidden_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
 
     def rises(far: np.ndarray) -> bool:
         here, there = integral.truth(theta), integral.truth(far)
-        assert here and there
+        if here is None or there is None:  # only Laplace measures its own error
+            return False
         return there.values.sum() - there.doubt > here.values.sum() + here.doubt
 
     structure = integral.structure
@@ -52,8 +53,8 @@ def _steepness(structure: Structure, theta: np.ndarray) -> float:
 def _direction(
     structure: Structure, theta: np.ndarray, rises: Callable[[np.ndarray], bool]
 ) -> np.ndarray | None:
-    spread, unit = structure.spread(theta), np.eye(len(theta))
-    steps = np.vstack([unit, -unit]) * ~structure.plain
+    spread, unit = structure.spread(theta), np.eye(len(theta))[~structure.plain]
+    steps = np.vstack([unit, -unit])
     sizes = np.linalg.norm(structure.loadings(theta + np.vstack([0 * theta, steps])), axis=2)
     growing = steps[(sizes[1:] > 1.5 * sizes[0]).any(axis=1)]
     if not growing.size:
