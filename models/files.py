@@ -20,6 +20,7 @@ SAMPLE = 20_000  # characters from which the separator is found
 HEADER_WITHIN = 50  # rows
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL"]
 MISSING_NUMBER = [".", "na", "null", "None"]
+WIDE_DIGITS = {0xFF10 + digit: str(digit) for digit in range(10)}  # of East Asian keyboards
 THOUSANDS = {".": ",' \u00a0\u202f\u2019", ",": ".' \u00a0\u202f\u2019"}
 
 
@@ -73,7 +74,8 @@ def _rows(path: Path) -> tuple[dict[int, list[str]], str]:
     if encoding is None:
         raise ValueError(f"{path.name} is not a text file. Save the table as CSV.")
     try:
-        text = io.StringIO(unicodedata.normalize("NFC", raw.decode(encoding)), newline=None)
+        content = unicodedata.normalize("NFC", raw.decode(encoding)).translate(WIDE_DIGITS)
+        text = io.StringIO(content, newline=None)
         sample = "".join(text.readlines(SAMPLE)).replace("\0", "")
         dialect = Detector().detect(sample, delimiters=list(",;\t|")) if sample.strip() else None
         separator = dialect.delimiter if dialect and dialect.delimiter else ","

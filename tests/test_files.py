@@ -93,3 +93,10 @@ def test_numbers_survive(tmp_path_factory, numbers, european):
 def test_trouble_is_named(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         load(tmp_path, content)
+
+
+def test_full_width_digits_are_plain_ones(tmp_path):
+    path = tmp_path / "wide.csv"
+    path.write_text("y,g\n\uff13,1\n4,\uff11\n5,2\n", encoding="utf-8")
+    data = read(path, "y ~ 1 + (1 | g)")
+    assert data.to_dict("list") == {"y": [3, 4, 5], "g": ["1", "1", "2"]}
