@@ -5,10 +5,12 @@ python benchmarks/wide.py [LARGE_ROWS]
 Each entry is the better of two calls, so that compilation is left out.
 """
 
+import subprocess
 import sys
 import tempfile
 import warnings
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -62,9 +64,19 @@ def verbs(rows, folder):
     methods = [pgmm.Laplace(), pgmm.GVA()]
     result = pgmm.compare(model, methods, level="conditional", **quiet)
 
-    def draw(figure):
-        figure(result).savefig(folder / "figure.png")
+    fitted = pgmm.compare(model, methods, level="fit", **quiet)
+    marginal = pgmm.marginalize(model, **quiet)
+    tree = pgmm.posterior(model, keep_effects=False, log_likelihood=False, **few)
+    residuals = fit.residuals(random_seed=1, **quiet)
+    frame.to_csv(file := folder / f"{rows}.csv", index=False)
+
+    def draw(figure, shown=result):
+        figure(shown).savefig(folder / "figure.png")
         plt.close("all")
+
+    def command(*words):
+        given = [words[0], file, FORMULA, "--family", "bernoulli", *words[1:]]
+        subprocess.run([sys.executable, "-m", "pgmm", *given], check=True, capture_output=True)
 
     return {
         "describe": partial(pgmm.describe, model),
@@ -72,16 +84,26 @@ def verbs(rows, folder):
         "conditional, 1,000 draws": partial(pgmm.conditional, model, at=fit.estimates, **few),
         "posterior, 1,000 draws": partial(pgmm.posterior, model, **few),
         "log_evidence": partial(pgmm.log_evidence, model, random_seed=1, **quiet),
+        "marginalize": partial(pgmm.marginalize, model, **quiet),
+        "recover, 1,000 draws": partial(pgmm.recover, marginal, tree, random_seed=1, **quiet),
         "variance_test": partial(pgmm.variance_test, model),
         "Fit.effects": partial(fit.effects, prob=0.8),
         "Fit.confint": partial(fit.confint, **quiet),
         "Fit.predict": partial(fit.predict, frame),
         "Fit.simulate": partial(fit.simulate, random_seed=1),
+        "Fit.residuals": partial(fit.residuals, random_seed=1, **quiet),
         "Fit.save and load": lambda: (fit.save(folder / "fit.nc"), pgmm.load(folder / "fit.nc")),
         "compare, conditional": partial(pgmm.compare, model, methods, level="conditional", **quiet),
         "compare, fit": partial(pgmm.compare, model, methods, level="fit", **quiet),
         "plots.effects": partial(draw, pgmm.plots.effects),
+        "plots.parameters": partial(draw, pgmm.plots.parameters, fitted),
+        "plots.clusters": partial(draw, pgmm.plots.clusters),
+        "plots.nodes": partial(draw, pgmm.plots.nodes),
+        "plots.cost": partial(draw, pgmm.plots.cost),
+        "plots.residuals": partial(draw, pgmm.plots.residuals, residuals),
         "Comparison.report": partial(result.report, folder / "report.html"),
+        "`pgmm fit`, the whole process": partial(command, "fit"),
+        "`pgmm compare --level fit`": partial(command, "compare", "--level", "fit"),
     }
 
 
@@ -92,4 +114,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         small, large = (fits(rows) | verbs(rows, Path(folder)) for rows in sizes)
         rows = ([name, best(small[name], 2)[0], best(large[name], 2)[0]] for name in small)
+        model = glmm(FORMULA, simulate(sizes[0], "bernoulli"), "bernoulli")
+        joint = (
+            [f"posterior, {m!r}", best(partial(pgmm.posterior, model, m), 2)[0], "not run"]
+            for m in (pgmm.ADVI(), pgmm.NUTS())
+        )
+        rows = chain(rows, joint)
         table(["seconds", *(f"{size:,} rows" for size in sizes)], rows)
