@@ -62,7 +62,7 @@ class Contents:
             self._dim(f"levels of {group}", _labels(labels), group)
         response = encoder.syntax.response
         label = response.columns[0] if response.function == "cbind" else response.label
-        name = _unique(label, self._taken)
+        name = unique(label, self._taken)
         for role, values in arrays(design).items():
             self._hold(role, values)
         self.rows = dict(self._containers)
@@ -76,11 +76,11 @@ class Contents:
         self.outline = Outline(family, link, name, groups, dims, containers, types)
 
     def _dim(self, role: str, labels: list, name: str | None = None) -> None:
-        self._dims[role] = _unique(name or role, self._taken)
+        self._dims[role] = unique(name or role, self._taken)
         self.coords[self._dims[role]] = tuple(labels)
 
     def _hold(self, role: str, values: Any) -> None:
-        self._containers[role] = _unique(role, self._taken)
+        self._containers[role] = unique(role, self._taken)
         self.values[self._containers[role]] = np.asarray(values)
 
     def _beta(self, is_ordinal: bool) -> None:
@@ -137,7 +137,7 @@ def arrays(design: Design) -> dict[str, np.ndarray]:
     return {role: values for role, values in found.items() if values is not None}
 
 
-def _unique(name: str, taken: set[str]) -> str:
+def unique(name: str, taken: set[str]) -> str:
     """Take a name that is not yet taken. Neither PyMC nor netCDF allows '/' or '::' in one."""
     stem = name = name.replace("/", "_").replace("::", "_").strip()
     number = 1
@@ -150,14 +150,14 @@ def _unique(name: str, taken: set[str]) -> str:
 
 def _suffixes(blocks: list[Block]) -> list[str]:
     taken: set[str] = set()
-    return [_unique(block.group, taken) for block in blocks]
+    return [unique(block.group, taken) for block in blocks]
 
 
 def _labels(clusters: pd.Index) -> list:
     """Cluster labels as coordinates. Those of an interaction are joined by colons."""
     if isinstance(clusters, pd.MultiIndex):
         taken: set[str] = set()
-        return [_unique(":".join(map(spell, labels)), taken) for labels in clusters]
+        return [unique(":".join(map(spell, labels)), taken) for labels in clusters]
     if clusters.dtype.kind == "f" and (abs(clusters) < 2**53).all() and not any(clusters % 1):
         clusters = clusters.astype(int)
     return clusters.tolist()

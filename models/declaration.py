@@ -16,7 +16,7 @@ from scipy import special
 from pgmm.structure.copies import copy_into
 
 from . import priors as defaults
-from .contents import Contents, Group, Outline
+from .contents import Contents, Group, Outline, unique
 from .families import PARAMETER, distribution
 
 NEGATIVE, ABOVE_ONE = -1e-9, 1 + 1e-9
@@ -161,9 +161,7 @@ class _Declaration:
         if all(all(p.broadcastable) for p in cutpoints.owner.op.dist_params(cutpoints.owner)):
             # Equal priors start at equal values, and put only 1 / k! of their mass on one order.
             self.model.set_initval(cutpoints, start.get_value())
-            name = "cutpoints_orders"
-            while name in (self.outline.response, *self.model.coords):
-                name += "_"
+            name = unique("cutpoints_orders", {self.outline.response, *self.model.coords})
             pm.Potential(name, pt.as_tensor(special.gammaln(len(start.get_value()) + 1.0)))
         return cutpoints
 

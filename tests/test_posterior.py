@@ -280,8 +280,9 @@ def test_shapes_seeds_and_optional_parts():
 def test_too_many_draws_are_refused_with_the_keywords():
     with pytest.raises(ValueError, match=r"GB.*keep_effects=False or log_likelihood=False"):
         pgmm.posterior(pgmm.models.toenail(), draws=10**6)
-    with pytest.raises(ValueError, match="draws must be a whole number"):
-        pgmm.posterior(pgmm.models.toenail(), draws=0)
+    for method in (None, pgmm.NUTS(), pgmm.ADVI()):
+        with pytest.raises(ValueError, match="draws must be a whole number"):
+            pgmm.posterior(pgmm.models.toenail(), method, draws=0)
 
 
 def test_bystanders_and_untraced_deterministics():

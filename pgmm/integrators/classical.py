@@ -9,6 +9,7 @@ import numpy as np
 from pgmm.integrators.aghq import check_rule
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.framed import OnNodes
+from pgmm.kernel.kernel import scale_order
 from pgmm.kernel.rules import Plan, tensor_rule
 from pgmm.quadrature import Rule
 from pgmm.structure.structure import Structure
@@ -60,7 +61,7 @@ class Windowed(OnNodes):
         self._reach, d, size = reach, reach.shape[-1], self.kernel.form.frame
         shift, stretch = (reach[1] - reach[0]) / 2, (reach[1] + reach[0]) / 2
         window = np.tile(np.eye(size), (self.packs.count, 1, 1))
-        for at, (i, j) in enumerate(zip(*np.tril_indices(d), strict=True), start=d):
+        for at, (i, j) in enumerate(zip(*scale_order(d), strict=True), start=d):
             window[:, i, at], window[:, at, at] = shift[:, j], stretch[:, j]
         lanes = self.packs.spread(window.reshape(self.packs.count, -1))
         self.window = lanes.reshape(len(lanes), size, size, -1)

@@ -13,7 +13,7 @@ from pgmm.kernel.rules import Plan, hermite_rule, shifted_sinh_rule, sinh_rule
 
 MAX_NODES = 200_000  # for one cluster
 
-STEEP_NODES = 100  # along one axis; a Bernoulli model needs them from an sd of about 10
+STEEP_NODES = 100  # along one axis; more are needed only for a cliff or a heavy tail
 _HERMITE = {1: (5, 8, 11, 15, 20, 27), 2: (3, 5, 7, 9, 12, 15, 19, 24, 30)}
 _MANY = (3, 4, 5, 6, 7, 9, 11, 13, 16, 19, 23, 28)
 # The step and the reach of the rules for skewed and heavy-tailed integrands.

@@ -12,7 +12,7 @@ import numpy as np
 
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.belief import Belief
-from pgmm.kernel.kernel import TIGHT, Derivatives, Kernel, triangle
+from pgmm.kernel.kernel import TIGHT, Derivatives, Kernel, scale_order
 from pgmm.kernel.rules import Plan
 from pgmm.structure.structure import Structure
 
@@ -36,7 +36,7 @@ def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarra
 @cache
 def _own_scales(d: int) -> np.ndarray:
     """For each number of a frame, the place of the diagonal entry in its row."""
-    rows = np.concatenate([np.arange(d), triangle(d)[0]])
+    rows = np.concatenate([np.arange(d), scale_order(d)[0]])
     return d + rows * (rows + 3) // 2
 
 

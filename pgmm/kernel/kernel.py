@@ -24,7 +24,7 @@ TIGHT, LOOSE, ROUGH = 1e-16, 1e-8, 1e-2
 _JOB = 20_000  # steps times nodes: enough work to be worth a thread
 _MAX_JOBS = 16
 
-triangle = cache(np.tril_indices)  # the order of a frame's scale
+scale_order = cache(np.tril_indices)  # the rows and columns of a frame's scale
 
 
 @cache
@@ -75,14 +75,14 @@ class Kernel:
     def frames(self, centres: np.ndarray) -> np.ndarray:
         """Frames with a unit scale at ``centres`` (batch, cluster, dimension)."""
         d = self.form.dimension
-        unit = np.broadcast_to(np.eye(d)[triangle(d)], (*centres.shape[:2], self.form.frame - d))
+        unit = np.broadcast_to(np.eye(d)[scale_order(d)], (*centres.shape[:2], self.form.frame - d))
         return self.packs.spread(np.concatenate([centres, unit], axis=-1))
 
     def unpack(self, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Centres (batch, cluster, d) and scales (batch, cluster, d, d)."""
         d, flat = self.form.dimension, self.packs.collect(frames)
         scales = np.zeros((*flat.shape[:-1], d, d))
-        scales[(..., *triangle(d))] = flat[..., d:]
+        scales[(..., *scale_order(d))] = flat[..., d:]
         return flat[..., :d], scales
 
     def adapt(

@@ -34,7 +34,7 @@ class Stencil:
 
 
 def _twin(x: Any) -> Any:
-    """A shallow copy with a tag of its own, in a fifth of the time that ``clone`` takes."""
+    """A shallow copy with a tag of its own, without the checks that make ``clone`` slow."""
     twin, tag = object.__new__(type(x)), object.__new__(type(x.tag))
     vars(tag).update(vars(x.tag))
     vars(twin).update(vars(x), tag=tag)

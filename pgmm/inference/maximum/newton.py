@@ -13,7 +13,7 @@ MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
 SURE = 1e-8  # one from which a step by an exact Hessian needs no check
 _SPENT = 3e-7  # the same on the way to a limit, where going on would only cost digits
-_SHORT = 2e-4  # a step that changes no standard error in its first four digits
+_SHORT = 2e-4  # a step over which the Hessian hardly changes
 _STEP = 2.0  # the longest step in a transformed coordinate near zero, such as a log sd
 
 type Objective = Callable[[np.ndarray, bool], Expansion]
