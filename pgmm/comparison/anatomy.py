@@ -14,9 +14,9 @@ from scipy import special, stats
 from pgmm import quadrature
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
-from pgmm.integrators.belief import Belief
 from pgmm.integrators.choice import applies
 from pgmm.integrators.classical import Quadrature, Windowed
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.ghq import GHQ
 from pgmm.integrators.laplace import Laplace
 from pgmm.kernel.kernel import Kernel
@@ -36,7 +36,7 @@ _MOST_NODES = 700  # in a product rule
 class View:
     """A method's distribution of the effects, with each cluster's log integral if it has one."""
 
-    belief: Belief
+    distribution: ConditionalDistribution
     values: ArrayLike | None
 
     @classmethod
@@ -44,7 +44,7 @@ class View:
         integral = method.bind(structure)
         integral.refine(theta)
         values = None if "log_marginal" in method.refuses else integral.values(theta[None])[0]
-        return cls(integral.belief(theta), values)
+        return cls(integral.conditional(theta), values)
 
     @classmethod
     def of_draws(cls, effects: np.ndarray, values: ArrayLike | None, is_gaussian: bool) -> View:
@@ -58,7 +58,10 @@ class View:
         def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             return variance[a] * (a == b)
 
-        return cls(Belief(flat.mean(axis=0), covariance, None if is_gaussian else nodes), values)
+        return cls(
+            ConditionalDistribution(flat.mean(axis=0), covariance, None if is_gaussian else nodes),
+            values,
+        )
 
     def by_cluster(self, count: int) -> np.ndarray:
         return np.full(count, np.nan) if self.values is None else np.asarray(self.values)[:count]
@@ -77,7 +80,7 @@ def shapes(structure: Structure, theta: np.ndarray, views: Mapping[str, View]) -
     that are alike only one is kept.
     """
     clusters, truth = structure.clusters, View.of(AGHQ(), structure, theta)
-    exact, exact_values = truth.belief, truth.by_cluster(clusters.count)
+    exact, exact_values = truth.distribution, truth.by_cluster(clusters.count)
     errors = np.array([view.by_cluster(clusters.count) - exact_values for view in views.values()])
     size = np.nan_to_num(np.abs(errors)).max(axis=0)
     if size.max() < 1e-4:  # All are exact, so the least Gaussian shapes are the ones to see.
@@ -98,12 +101,12 @@ def shapes(structure: Structure, theta: np.ndarray, views: Mapping[str, View]) -
     x = np.array([values for _, values in scales])
     stretch = np.abs(np.gradient(x, axis=1) / np.gradient(grid.T, axis=1))
     gaussian, weights = np.full((2, len(views), *x.shape), np.nan)
-    for i, belief in enumerate(view.belief for view in views.values()):
-        if belief.nodes is None:
-            spread = np.sqrt(belief.covariance(first, first))
-            gaussian[i] = stats.norm.pdf(grid, belief.mean[first], spread).T / stretch
+    for i, distribution in enumerate(view.distribution for view in views.values()):
+        if distribution.nodes is None:
+            spread = np.sqrt(distribution.covariance(first, first))
+            gaussian[i] = stats.norm.pdf(grid, distribution.mean[first], spread).T / stretch
         else:
-            weights[i] = _node_weights(belief, first, grid)
+            weights[i] = _node_weights(distribution, first, grid)
     return xr.Dataset(
         {
             "effect": ("rank", [name for name, _ in scales]),
@@ -118,7 +121,11 @@ def shapes(structure: Structure, theta: np.ndarray, views: Mapping[str, View]) -
 
 
 def _log_marginals(
-    structure: Structure, theta: np.ndarray, exact: Belief, members: np.ndarray, worst: np.ndarray
+    structure: Structure,
+    theta: np.ndarray,
+    exact: ConditionalDistribution,
+    members: np.ndarray,
+    worst: np.ndarray,
 ) -> np.ndarray:
     """log p(y, first effect) along the grid: (point, worst cluster).
 
@@ -167,11 +174,13 @@ def _user_scale(
     return f"{dim} {labels[structure.clusters.of[first]]}, standardised", grid
 
 
-def _node_weights(belief: Belief, first: np.ndarray, grid: np.ndarray) -> np.ndarray:
+def _node_weights(
+    distribution: ConditionalDistribution, first: np.ndarray, grid: np.ndarray
+) -> np.ndarray:
     """Each node's share of its cluster's integral, at the nearest point of the grid."""
-    assert belief.nodes is not None
+    assert distribution.nodes is not None
     weights = np.zeros(grid.shape).T
-    for effects, shares in belief.nodes():
+    for effects, shares in distribution.nodes():
         place = np.rint((effects[first] - grid[0]) / (grid[1] - grid[0]))
         inside = np.flatnonzero((place >= 0) & (place < len(grid)))
         weights[inside, place[inside].astype(int)] += shares[first][inside]
@@ -181,7 +190,7 @@ def _node_weights(belief: Belief, first: np.ndarray, grid: np.ndarray) -> np.nda
 def node_errors(structure: Structure, theta: np.ndarray, progressbar: bool) -> xr.Dataset:
     """The unsigned error in ``log_marginal`` of each kind of rule, by its nodes along one axis."""
     exact = AGHQ(tol=1e-9 if structure.clusters.dimension == 1 else 1e-6).bind(structure)
-    truth = exact.truth(theta)
+    truth = exact.reference(theta)
     assert truth is not None
     errors: dict[str, dict[int, float]] = {}
     window = None
@@ -196,7 +205,7 @@ def node_errors(structure: Structure, theta: np.ndarray, progressbar: bool) -> x
         errors.setdefault(name, {})[nodes] = abs(total)
     counts = sorted({nodes for row in errors.values() for nodes in row})
     table = [[row.get(nodes, np.nan) for nodes in counts] for row in errors.values()]
-    floor = max(truth.doubt, 1e-14 * np.abs(truth.values).sum())
+    floor = max(truth.error, 1e-14 * np.abs(truth.values).sum())
     return xr.Dataset(
         {"error": (("rule", "nodes"), table)},
         {"rule": list(errors), "nodes": counts},

@@ -187,7 +187,7 @@ def _parameters(structure: Structure, at: Mapping[str, Any] | None, notes: list[
             )
         theta, source = solution.theta, f"at the maximum of {solution.method!r}"
         notes += found.messages
-    if not np.isfinite(structure.log_joint(theta, structure.origin)):
+    if not np.isfinite(structure.log_joint(theta, structure.effects_start)):
         explain_infinite(structure)
     values = structure.values(theta)
     shown = (

@@ -33,7 +33,7 @@ class JointTask:
 
     def __post_init__(self) -> None:
         model, roles = self.model, find_roles(self.model, self.chosen)
-        others = {*roles.effects, *roles.bystanders, *model.observed_RVs}
+        others = {*roles.effects, *roles.unobserved, *model.observed_RVs}
         derived = [
             x
             for x in model.deterministics

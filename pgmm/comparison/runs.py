@@ -19,11 +19,11 @@ from pgmm.inference.fitted.facts import elements
 from pgmm.inference.fitted.fit import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
 from pgmm.inference.maximum.solution import against_exact, solve
-from pgmm.inference.maximum.verdict import SOUND, Natural
+from pgmm.inference.maximum.verdict import SOUND, Estimands
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
-from pgmm.integrators.belief import Belief
 from pgmm.integrators.choice import applies, resolve
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.nuts import NUTS
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds
@@ -54,7 +54,7 @@ class Task:
         """The elements of each parameter that are compared: those of a fit's summary."""
         found: dict[str, list[int]] = {}
         if self.theta is None:
-            vector = Natural(self.structure).vector
+            vector = Estimands(self.structure).vector
             for name, index in map(vector.owner, elements(self.structure)["position"]):
                 found.setdefault(name, []).append(index)
         return found
@@ -116,9 +116,12 @@ def _timed() -> Iterator[Clock]:
 
 
 def _moments(
-    belief: Belief, structure: Structure, theta: np.ndarray, variables: Mapping[str, Traced]
+    distribution: ConditionalDistribution,
+    structure: Structure,
+    theta: np.ndarray,
+    variables: Mapping[str, Traced],
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    return {name: belief.moments(structure, x, theta) for name, x in variables.items()}
+    return {name: distribution.moments(structure, x, theta) for name, x in variables.items()}
 
 
 def _known(found: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
@@ -137,12 +140,12 @@ def at_conditional(task: Task, method: Method, rng: np.random.Generator) -> Run:
     with _timed() as clock:
         integral = method.bind(structure)
         integral.refine(theta)
-        belief = integral.belief(theta)
+        distribution = integral.conditional(theta)
     has_likelihood = "log_marginal" not in method.refuses
     value = estimate(method, integral, theta) if has_likelihood else NO_LIKELIHOOD
     if np.isinf(value.value):
         return Run("failed", value.messages)
-    found = _moments(belief, structure, theta, effect_variables(structure))
+    found = _moments(distribution, structure, theta, effect_variables(structure))
     draws = task.draws if task.keep_effects else _TOKEN
     _, drawn = integral.sample(np.broadcast_to(theta, (task.chains * draws, len(theta))), rng)
     return Run(
@@ -156,7 +159,7 @@ def at_conditional(task: Task, method: Method, rng: np.random.Generator) -> Run:
         ),
         clock=clock,
         theta=theta,
-        view=View(belief, value.by_cluster),
+        view=View(distribution, value.by_cluster),
     )
 
 
@@ -209,7 +212,7 @@ def at_fit(task: Task, method: Method, rng: np.random.Generator) -> Run:
     is_sound = fit.status in SOUND
     if fit.status == "boundary":  # Each search stops at its own small variance.
         theta = encode(structure, {k: fit.estimates[k] for k in structure.parameters.shapes})
-    found = _moments(solution.integral.belief(theta), structure, theta, task.effects(False))
+    found = _moments(solution.integral.conditional(theta), structure, theta, task.effects(False))
     if fit.status != "boundary" and any(limit.kind != "aliased" for limit in solution.limits):
         # The search stopped at an arbitrary point, so the effects there mean nothing.
         found = {name: (np.nan * mean, np.nan * mean) for name, (mean, _) in found.items()}

@@ -12,7 +12,7 @@ import xarray as xr
 
 from pgmm.arguments import Effects, Seed, check_count
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Integral, Method, Truth
+from pgmm.integrators.base import Integral, Method, Reference
 from pgmm.integrators.choice import exact_integral, resolve
 from pgmm.integrators.sampler import Sampler
 from pgmm.results.estimate import Estimate
@@ -86,23 +86,23 @@ def estimate(
         dim, labels = structure.cluster_labels
         text = f"No finite mode was found for {dim} {labels[np.isfinite(values).argmin()]}."
         return Estimate(-np.inf, np.nan, kind=method.kind, method=repr(method), messages=(text,))
-    truth = find_truth(exact or integral, theta)
+    reference = find_reference(exact or integral, theta)
     return Estimate(
         value=float(values.sum()),
-        error=float(abs((truth.values - values).sum()) + truth.doubt),
+        error=float(abs((reference.values - values).sum()) + reference.error),
         kind=method.kind,
         by_cluster=structure.by_cluster(values),
-        error_by_cluster=structure.by_cluster(truth.values - values),
+        error_by_cluster=structure.by_cluster(reference.values - values),
         method=repr(method),
-        messages=truth.messages,
+        messages=reference.messages,
     )
 
 
-def find_truth(integral: Integral, theta: np.ndarray) -> Truth:
+def find_reference(integral: Integral, theta: np.ndarray) -> Reference:
     """The exact values, from the integral itself or from the best method that applies."""
-    truth = integral.truth(theta) or exact_integral(integral).truth(theta)
-    assert truth is not None
-    return truth
+    reference = integral.reference(theta) or exact_integral(integral).reference(theta)
+    assert reference is not None
+    return reference
 
 
 def conditional(
@@ -138,10 +138,10 @@ def conditional(
     with progress("Drawing the effects", show=progressbar):
         integral = method.bind(structure)
         integral.refine(theta)
-        if isinstance(method, AGHQ) and (truth := integral.truth(theta)):
-            _warn(truth.messages)
-        belief = integral.belief(theta)
-        moments = {name: belief.moments(structure, x, theta) for name, x in variables.items()}
+        if isinstance(method, AGHQ) and (reference := integral.reference(theta)):
+            _warn(reference.messages)
+        distribution = integral.conditional(theta)
+        moments = {name: distribution.moments(structure, x, theta) for name, x in variables.items()}
         thetas = np.broadcast_to(theta, (chains * draws, len(theta)))
         _, drawn = integral.sample(thetas, np.random.default_rng(random_seed))
     return conditional_tree(structure, method, theta, moments, drawn.reshape(chains, draws, -1))

@@ -209,12 +209,12 @@ class _MeanField(Run):
         if not applies(AGHQ(), structure):
             messages = (*result.messages, *_poor_fit(result))
             return self._estimate(values, mcse, error=result.gap, messages=messages)
-        truth = AGHQ().bind(structure).truth(self.theta)
+        truth = AGHQ().bind(structure).reference(self.theta)
         assert truth is not None
         return self._estimate(
             values,
             mcse,
-            error=float(abs((truth.values - values).sum()) + truth.doubt),
+            error=float(abs((truth.values - values).sum()) + truth.error),
             error_by_cluster=structure.by_cluster(truth.values - values),
             messages=result.messages + truth.messages,
         )

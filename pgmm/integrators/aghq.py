@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgmm.arguments import check_count
-from pgmm.integrators.base import Integral, Method, Truth, check_independent
+from pgmm.integrators.base import Integral, Method, Reference, check_independent
 from pgmm.integrators.control import (
     MAX_NODES,
     STEEP_NODES,
@@ -21,7 +21,7 @@ from pgmm.integrators.framed import RuleIntegral
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.linked.nested import Nested, is_nested
 from pgmm.integrators.linked.nested_control import NestedControlled
-from pgmm.integrators.modes import survey
+from pgmm.integrators.modes import find_other_modes
 from pgmm.kernel.kernel import LOOSE, TIGHT
 from pgmm.kernel.rules import Plan
 from pgmm.structure.concavity import is_concave
@@ -29,7 +29,7 @@ from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4
-_SKETCH = 0.1  # the tolerance of an integral that only explores
+_COARSE = 0.1  # the tolerance of an integral that only explores
 MAX_RULE = 1000  # nodes along one axis
 # Changes in a parameter, and in a cluster's value, that leave the errors within their margin.
 _SAME_THETA, _SAME_VALUE = 1e-2, 5e-2
@@ -111,16 +111,16 @@ class Controlled(RuleIntegral):
     def __init__(self, structure: Structure, tol: float) -> None:
         super().__init__(structure)
         # A good rule does not care where exactly its frame lies.
-        self.tolerance = LOOSE if tol < _SKETCH else TIGHT
+        self.tolerance = LOOSE if tol < _COARSE else TIGHT
         self.tol, self.budget = tol, allowance(tol, structure.clusters.count)
         self.plan = Plan(ladder(self.kernel.form.dimension), np.zeros(len(self.packs.cluster), int))
         self._checked: tuple[np.ndarray, Climb, np.ndarray] | None = None
         self._is_multimodal = False
 
-    def sketch(self) -> Integral | None:
+    def coarse(self) -> Integral | None:
         # With three or four effects, the last digits take most of the nodes.
-        is_dear = self.kernel.form.dimension > 2 and self.tol < _SKETCH / 10
-        return Controlled(self.structure, _SKETCH) if is_dear else None
+        is_dear = self.kernel.form.dimension > 2 and self.tol < _COARSE / 10
+        return Controlled(self.structure, _COARSE) if is_dear else None
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         if not self._is_multimodal:
@@ -148,7 +148,7 @@ class Controlled(RuleIntegral):
         frames, rules = self.frames(inputs), self.plan.rules
         lowest, missed = before, np.zeros(self.packs.count)
         if not is_concave(self.structure, theta):
-            frames, needed, missed = survey(self.kernel, inputs, frames, rules)
+            frames, needed, missed = find_other_modes(self.kernel, inputs, frames, rules)
             self.warm = np.where(np.isfinite(frames), frames, self.warm)
             lowest = np.maximum(before, needed)
             self._is_multimodal |= bool(needed.any())
@@ -163,22 +163,22 @@ class Controlled(RuleIntegral):
         )
         self.plan = Plan(rules, found.levels)
         self.is_steep = self.plan.most ** (1 / self.kernel.form.dimension) > STEEP_NODES
-        self.strained = found.doubt.sum() > self.budget
+        self.is_inaccurate = found.error.sum() > self.budget
         return bool((self.plan.levels != before).any())
 
-    def truth(self, theta: np.ndarray) -> Truth:
+    def reference(self, theta: np.ndarray) -> Reference:
         self.refine(theta)
         assert self._checked is not None
         _, found, missed = self._checked
         with np.errstate(invalid="ignore"):
             exact = self.values(theta[None])[0] + np.nan_to_num(found.finest - found.values)
-        doubt, messages = found.doubt + missed, []
-        if doubt.sum() > self.budget:
+        error, messages = found.error + missed, []
+        if error.sum() > self.budget:
             dim, labels = self.structure.cluster_labels
             cause = "has modes too far apart" if missed.sum() > self.budget else "is too abrupt"
             messages.append(
-                f"The integrand of {dim} {labels[doubt.argmax()]} {cause} for the finest rule, so "
-                f"the log marginal likelihood is uncertain by about {doubt.sum():.2g}. "
+                f"The integrand of {dim} {labels[error.argmax()]} {cause} for the finest rule, so "
+                f"the log marginal likelihood is uncertain by about {error.sum():.2g}. "
                 "Check it with NUTS()."
             )
-        return Truth(exact, float(doubt.sum()), tuple(messages))
+        return Reference(exact, float(error.sum()), tuple(messages))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, fields
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 
-from pgmm.integrators.belief import Belief
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
@@ -74,11 +75,11 @@ class Expansion:
 
 
 @dataclass(frozen=True)
-class Truth:
-    """Each cluster's exact log marginal likelihood, with the ``doubt`` left in the total."""
+class Reference:
+    """Each cluster's exact log marginal likelihood, with the ``error`` left in the total."""
 
     values: np.ndarray
-    doubt: float = 0.0
+    error: float = 0.0
     messages: tuple[str, ...] = ()
 
 
@@ -91,14 +92,20 @@ class Integral(ABC):
     """
 
     # Whether the last `refine` needed the rules for a cliff, and whether the finest fell short.
-    is_steep = strained = False
+    is_steep = is_inaccurate = False
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
 
-    def sketch(self) -> Integral | None:
+    def coarse(self) -> Integral | None:
         """A far cheaper integral that is good enough to explore with, if there is one."""
         return None
+
+    def refined(self, theta: np.ndarray) -> Self:
+        """An integral whose rules are good enough at ``theta``. This one is left as it is."""
+        other = copy(self)
+        other.refine(theta)
+        return other
 
     def refine(self, theta: np.ndarray) -> bool:
         """Make the rules good enough at ``theta``, and return whether that changed them."""
@@ -121,13 +128,13 @@ class Integral(ABC):
         """Each cluster's gradient: (cluster, parameter)."""
 
     @abstractmethod
-    def belief(self, theta: np.ndarray) -> Belief:
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         """The method's conditional distribution of the effects."""
 
     @abstractmethod
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """`values`, and one draw of the effects for each ``theta``: (batch, effect)."""
 
-    def truth(self, theta: np.ndarray) -> Truth | None:
+    def reference(self, theta: np.ndarray) -> Reference | None:
         """The exact values, if the method knows them itself. Otherwise quadrature is asked."""
         return None

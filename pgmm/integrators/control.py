@@ -75,13 +75,13 @@ def allowance(tol: float, clusters: int) -> float:
 class Climb:
     """Each pack's lowest good level; each cluster's value there and by the finest rule tried.
 
-    ``doubt`` is how far the finest values still moved, in the packs for which no level was good.
+    ``error`` is how far the finest values still moved, in the packs for which no level was good.
     """
 
     levels: np.ndarray
     values: np.ndarray
     finest: np.ndarray
-    doubt: np.ndarray
+    error: np.ndarray
 
 
 class Packed(Protocol):
@@ -110,7 +110,7 @@ def climb(
     # Each cluster's share of the budget, and no less than the rounding error of its terms.
     size = np.abs(packs.constants) + np.abs(np.nan_to_num(finest - packs.constants, neginf=0))
     allowed = np.bincount(owner, budget / packs.count + 2e-15 * size)
-    doubt = np.zeros(packs.count)
+    error = np.zeros(packs.count)
     forced = lowest > levels  # a rule is needed that is too near the top to be checked
     while True:
         with np.errstate(invalid="ignore"):
@@ -121,12 +121,12 @@ def climb(
         poor = ((np.bincount(owner, gaps) > slack * allowed) | forced) & (levels < top - 1)
         at_top = poor & (levels == top - 2)
         if at_top.any():
-            doubt = np.where(at_top[owner], last_gaps, doubt)
+            error = np.where(at_top[owner], last_gaps, error)
             values = np.where(at_top[owner], finest, values)
             levels = np.where(at_top, top, levels)
         rising = poor & ~at_top
         if not rising.any():
-            return Climb(levels, values, finest, doubt)
+            return Climb(levels, values, finest, error)
         levels = levels + rising
         following = evaluate(Plan(rules, np.where(rising, levels + 2, -1)))
         values, middle, finest = np.where(

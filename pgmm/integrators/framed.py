@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pgmm.integrators.base import Expansion, Integral
-from pgmm.integrators.belief import Belief
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.kernel.kernel import TIGHT, Derivatives, Kernel, scale_order
 from pgmm.kernel.rules import Plan
 from pgmm.structure.structure import Structure
@@ -19,7 +19,7 @@ from pgmm.structure.structure import Structure
 _BATCH = 1 << 20  # clusters times parameter values at once, which bounds the work space
 # Louis's Hessian is exact once moving the frames no longer moves the value. Up to this mean rate
 # for a cluster, it gives standard errors to about 0.1%.
-STILL = 3e-5
+NEGLIGIBLE_FRAME_RATE = 3e-5
 _LOST = 0.3  # from this rate on, Laplace's Hessian is the better guide
 
 
@@ -58,8 +58,8 @@ class Framed(Integral):
         self.packs = self.kernel.packs
         self.options: dict[str, Any] = {}
         centres = np.zeros((1, self.packs.count, self.kernel.form.dimension))
-        if structure.origin.any():
-            centres[0, structure.clusters.of, structure.clusters.slot] = structure.origin
+        if structure.effects_start.any():
+            centres[0, structure.clusters.of, structure.clusters.slot] = structure.effects_start
         self.warm = self.kernel.frames(centres)
         self.known: tuple[np.ndarray, np.ndarray] | None = None  # a theta and its values
 
@@ -113,9 +113,9 @@ class Framed(Integral):
         found, _ = self.derive(inputs(theta[None]), hessian=False)
         return self.packs.collect(found.scores)[0] @ inputs.jacobian(theta)
 
-    def belief(self, theta: np.ndarray) -> Belief:
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         centres, scales = self.kernel.unpack(self.frames(self.structure.inputs(theta[None])))
-        return Belief.from_frames(self.structure.clusters, centres[0], scales[0])
+        return ConditionalDistribution.from_frames(self.structure.clusters, centres[0], scales[0])
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Values (batch or 1, cluster) and effects (batch, cluster, slot)."""
@@ -156,15 +156,15 @@ class RuleIntegral(Framed):
         if self.window is not None:
             cotangents = np.einsum("pijl,bpil->bpjl", self.window, cotangents)
         with np.errstate(invalid="ignore", over="ignore"):
-            found.scores[...] += self.kernel.pull_frames(inputs, frames, cotangents, **self.options)
+            found.scores[...] += self.kernel.frames_vjp(inputs, frames, cotangents, **self.options)
             if not hessian:
                 return found, False
             rate = frame_rates(self.kernel.form.dimension, frames, cotangents).mean()
         if rate > _LOST and not self.options:
             found = replace(found, hessian=self.kernel.laplace(inputs, frames).hessian)
-        return found, bool(rate < STILL)
+        return found, bool(rate < NEGLIGIBLE_FRAME_RATE)
 
-    def belief(self, theta: np.ndarray) -> Belief:
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         inputs, clusters = self.structure.inputs(theta[None]), self.structure.clusters
         frames, plan = self.placed(self.frames(inputs)), self.plan
         _, moments = self.kernel.integrate(inputs, frames, plan, "moments")
@@ -181,7 +181,7 @@ class RuleIntegral(Framed):
                 yield effects[clusters.of, clusters.slot], shares[clusters.of, k]
 
         (centres,), (scales,) = self.kernel.unpack(moments)
-        return Belief.from_frames(clusters, centres, scales, nodes)
+        return ConditionalDistribution.from_frames(clusters, centres, scales, nodes)
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         once = _once(inputs)

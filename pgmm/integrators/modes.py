@@ -15,7 +15,7 @@ NEGLIGIBLE = 23.0  # a mode this far below the highest, in log mass, is ignored
 _STARTS = (-30.0, -3.0, -1.0, 1.0, 3.0, 30.0)  # along each axis, in the effects' own sds
 
 
-def survey(
+def find_other_modes(
     kernel: Kernel,
     inputs: np.ndarray,
     frames: np.ndarray,

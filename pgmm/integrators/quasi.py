@@ -13,7 +13,7 @@ from pgmm.algebra.calculus import derivative, is_affine, substitute
 from pgmm.algebra.expression import BIG, Expr, symbol, variable
 from pgmm.algebra.functions import log
 from pgmm.integrators.base import Expansion, Integral, Method
-from pgmm.integrators.belief import Belief
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.laplace import Laplace
 from pgmm.structure.arrays import Column, Rows, evaluate
 from pgmm.structure.errors import StructureError
@@ -126,8 +126,8 @@ class Linearised(Integral):
     def scores(self, theta: np.ndarray) -> np.ndarray:
         return self.working.scores(theta)
 
-    def belief(self, theta: np.ndarray) -> Belief:
-        return self.working.belief(theta)
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
+        return self.working.conditional(theta)
 
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         values, effects = self.working.sample(thetas, rng)
@@ -142,11 +142,13 @@ class Linearised(Integral):
         return self.structure.evaluate(Rows((response.size,), (x,)), theta, effects)
 
     def _targets(self, theta: np.ndarray, guide: Integral) -> list[np.ndarray]:
-        effects = guide.belief(theta).mean if self.method.at_modes else self.structure.origin
+        effects = (
+            guide.conditional(theta).mean if self.method.at_modes else self.structure.effects_start
+        )
         return [self._rows(r.predictor, r, theta, effects) for r in self.responses]
 
     def _linearise(self, predictors: list[np.ndarray]) -> None:
-        structure, builder = self.structure, TermBuilder(self.structure.plain)
+        structure, builder = self.structure, TermBuilder(self.structure.is_untransformed)
         for response, eta in zip(self.responses, predictors, strict=True):
             density = _working_density(response, eta)
             builder.add(response.name, "likelihood", density, response.size, None)

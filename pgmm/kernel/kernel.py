@@ -92,13 +92,11 @@ class Kernel:
         options |= {"start": start, "tolerance": np.array([tolerance])}
         return self._run(mode.adapt, inputs, {"frames": self.form.frame}, 3, options)["frames"]
 
-    def pull_frames(
+    def frames_vjp(
         self, inputs: np.ndarray, frames: np.ndarray, cotangents: np.ndarray, **options: Any
     ) -> np.ndarray:
         options |= {"frames": frames, "cotangents": cotangents}
-        return self._run(mode.pull_frames, inputs, {"scores": inputs.shape[1]}, 3, options)[
-            "scores"
-        ]
+        return self._run(mode.frames_vjp, inputs, {"scores": inputs.shape[1]}, 3, options)["scores"]
 
     def laplace(self, inputs: np.ndarray, frames: np.ndarray, **options: Any) -> Derivatives:
         return self._derive(mode.laplace, inputs, {}, 6, options | {"frames": frames})

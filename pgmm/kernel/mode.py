@@ -157,7 +157,7 @@ def _multiplier(
     return lambda row: _along(sweep, row.varying, v) + curvature(row)
 
 
-def pull_frames(sweep: Sweep) -> None:
+def frames_vjp(sweep: Sweep) -> None:
     """Each cluster's gradient in the inputs, ``scores``, from the ``cotangents`` of its frame."""
     w, form = sweep.writer, sweep.form
     for _ in sweep.packs():

@@ -249,7 +249,7 @@ def draw(sweep: Sweep) -> None:
     proposals are Student's t with two degrees of freedom, placed by the moments in ``frames``.
     """
     w, form, d = sweep.writer, sweep.form, sweep.form.dimension
-    integrand, heights, corrections = _Integrand(sweep), w.scratch(BLOCK), w.scratch(BLOCK)
+    integrand, log_densities, corrections = _Integrand(sweep), w.scratch(BLOCK), w.scratch(BLOCK)
     length = w.argument("chain length")
     for _ in sweep.packs():
         mean, root = load_frame(sweep.lanes("frames", form.frame), d)
@@ -261,15 +261,15 @@ def draw(sweep: Sweep) -> None:
             z = vector(0.9 * (2 * p - 1) / s for p, s in zip(chances, spreads, strict=True))
             store(integrand.points.at(k * d), mean + root @ held(w, z))
             corrections[k] = math.prod(spreads) ** -3  # one over the proposal's density
-        integrand.evaluate(length, heights)
+        integrand.evaluate(length, log_densities)
         height, correction = Cell(w, -1e300), Cell(w, 1)
         state = [Cell(w, x) for x in mean]
         for k in w.range(length):
             chance = w.uniform(first + w.real(k) * (d + 1) + d)
-            ratio = exp(heights[k] - height.get()) * corrections[k]
+            ratio = exp(log_densities[k] - height.get()) * corrections[k]
             moves = w.hold(less(chance * correction.get(), ratio))
             proposed = [
-                heights[k],
+                log_densities[k],
                 corrections[k],
                 *(integrand.points[k * d + j] for j in range(d)),
             ]

@@ -124,7 +124,7 @@ class Mode(Stage):
 
 
 class PullFrames(Stage):
-    write, reads, writes = mode.pull_frames, ("frames", "cotangents"), ("scores",)
+    write, reads, writes = mode.frames_vjp, ("frames", "cotangents"), ("scores",)
 
 
 class Differentiate(Stage):

@@ -43,7 +43,7 @@ def expand(sweep: Sweep) -> None:
         store(sweep.lanes("result", len(sums)), sums)
 
 
-def bend(sweep: Sweep) -> None:
+def curvature_gradient(sweep: Sweep) -> None:
     """The gradient of ``M : h''`` in the effects."""
     u = sweep.effects
     for _ in sweep.packs():
@@ -53,7 +53,7 @@ def bend(sweep: Sweep) -> None:
         store(sweep.lanes("result", len(u)), sums)
 
 
-def pull(sweep: Sweep) -> None:
+def vjp(sweep: Sweep) -> None:
     """The gradient of ``a h + v . h' + M : h''`` in the inputs."""
     u = sweep.effects
     for _ in sweep.packs():
@@ -112,11 +112,15 @@ class RowKernel(Kernel):
         options = {"points": points[None]}
         return self._run(expand, inputs, {"result": 1 + self.form.frame}, 1, options)["result"][0]
 
-    def bend(self, inputs: np.ndarray, points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    def curvature_gradient(
+        self, inputs: np.ndarray, points: np.ndarray, matrix: np.ndarray
+    ) -> np.ndarray:
         options = {"points": points[None], "matrix": matrix[None]}
-        return self._run(bend, inputs, {"result": self.form.dimension}, 1, options)["result"][0]
+        return self._run(curvature_gradient, inputs, {"result": self.form.dimension}, 1, options)[
+            "result"
+        ][0]
 
-    def pull(
+    def vjp(
         self,
         inputs: np.ndarray,
         points: np.ndarray,
@@ -126,7 +130,7 @@ class RowKernel(Kernel):
     ) -> np.ndarray:
         options = {"points": points[None], "vector": along[None], "matrix": matrix[None]}
         options["height"] = np.array([height], float)
-        return self._run(pull, inputs, {"result": inputs.shape[1]}, 1, options)["result"][0]
+        return self._run(vjp, inputs, {"result": inputs.shape[1]}, 1, options)["result"][0]
 
     def cross(self, inputs: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(pack, slot, input, lane), and the Hessian in the inputs."""

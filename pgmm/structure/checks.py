@@ -134,7 +134,7 @@ def explain_infinite(structure: Structure, terms: Any = None) -> None:
     """Raise if the data give some row a density of zero even at the initial point."""
     inputs = structure.inputs(structure.start)
     for term in terms or structure.terms:
-        values = term.log_density(inputs, structure.origin)
+        values = term.log_density(inputs, structure.effects_start)
         bad = np.flatnonzero(~np.isfinite(values))
         if bad.size and term.role == "likelihood":
             rows = bad if term.positions is None else term.positions[bad]
@@ -174,7 +174,7 @@ def against_pymc(structure: Structure) -> None:
     # PyMC's own density loses digits in the tails, so a miss is tried again nearer the start.
     for spread in (0.2, 0.01):
         theta = structure.start + spread * rng.normal(size=structure.start.size)
-        effects = structure.origin + spread * rng.normal(size=structure.origin.size)
+        effects = structure.effects_start + spread * rng.normal(size=structure.effects_start.size)
         theirs, ours = _pymc(structure, theta, effects), structure.log_joint(theta, effects)
         if np.isfinite(theirs):
             gaps.append(abs(ours - theirs))

@@ -29,7 +29,7 @@ def is_concave(structure: Structure, theta: np.ndarray) -> bool:
         (base, power), *others = [(b, p) for b, p in factors(x) if "effect" in b.kinds]
         weight = product((b, p) for b, p in factors(x) if "effect" not in b.kinds)
         if weight.low < 0:
-            (values,) = Evaluator([weight])(term.lookup(inputs, structure.origin))
+            (values,) = Evaluator([weight])(term.lookup(inputs, structure.effects_start))
             if values.min() < 0 < values.max():
                 return False
             sign = -sign if values.min() < 0 else sign

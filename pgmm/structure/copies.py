@@ -16,7 +16,7 @@ from pytensor.link.basic import Container
 type Copies = dict[Variable, Any]
 
 
-class Stencil:
+class GraphCopier:
     """Graphs to be copied. A copy's inputs have the same types, so no node is checked again."""
 
     def __init__(self, outputs: Sequence[Variable]) -> None:
@@ -57,7 +57,7 @@ def copy_into(
     own = {x: model.rvs_to_values[x] for x in named if x in model.rvs_to_values}
     starts = {x: model.rvs_to_initial_values.get(x) for x in own}
     roots = [*named, *own.values(), *model.dim_lengths.values(), *starts.values(), *others]
-    stencil = Stencil([x for x in roots if isinstance(x, Variable)])
+    stencil = GraphCopier([x for x in roots if isinstance(x, Variable)])
     seen = {*stencil.outputs, *(x for node in stencil.nodes for x in node.inputs)}
     copies = {x: _input(x, values or {}) for x in seen if x.owner is None}
     stencil(copies)

@@ -88,7 +88,7 @@ class Graphs:
     def start(self) -> dict[Variable, Variable]:
         """PyMC's initial point, by random variable."""
         model = self.model
-        free = [rv for rv in model.free_RVs if rv not in self.roles.bystanders]
+        free = [rv for rv in model.free_RVs if rv not in self.roles.unobserved]
 
         def derive() -> list[Variable]:
             graphs = make_initial_point_expression(

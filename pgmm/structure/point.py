@@ -36,7 +36,7 @@ def encode(structure: Structure, at: Mapping[str, Any]) -> np.ndarray:
         return [name for name in given if not _agrees(given[name], found[name])]
 
     for name, values in structure.parameters.split(raw).items():
-        plain = structure.plain[structure.parameters.slices[name]].all()
+        plain = structure.is_untransformed[structure.parameters.slices[name]].all()
         if np.isnan(values).any() or (plain and np.isinf(values).any()):
             raise _outside(name, given[name])
     thetas = [
@@ -82,7 +82,7 @@ def _checked(structure: Structure, at: Mapping[str, Any]) -> dict[str, np.ndarra
     needed = list(structure.parameters.shapes)
     if not isinstance(at, Mapping):
         raise TypeError(f"at must map the parameters {quote(needed)} to their values.")
-    ignored = {rv.name for rv in structure.roles.bystanders}
+    ignored = {rv.name for rv in structure.roles.unobserved}
     if missing := [name for name in needed if name not in at]:
         raise ValueError(f"at has no value for {quote(missing)}. It needs {quote(needed)}.")
     if unknown := [name for name in at if name not in structure.estimands and name not in ignored]:

@@ -60,11 +60,11 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
             f"{largest.name!r} holds random effects, name it in effects=."
         )
     raw = np.concatenate([np.zeros(0), *(start[rv].ravel() for rv in roles.parameters)])
-    plain = np.ones(parameters.size, bool)
+    is_untransformed = np.ones(parameters.size, bool)
     arrays, known = Arrays(), dict[Variable, Any](data)
     for rv in roles.parameters:
         at = parameters.slices[rv.name]
-        plain[at] = model.rvs_to_transforms[rv] is None
+        is_untransformed[at] = model.rvs_to_transforms[rv] is None
         symbols = [symbol("theta", i) for i in range(at.start, at.stop)]
         known[graphs.value(rv)] = objects(symbols, start[rv].shape)
     origin = np.zeros(effects.size)
@@ -77,7 +77,7 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         if form.variable is form.value:
             origin[at] = start[rv].ravel()
 
-    builder = TermBuilder(plain)
+    builder = TermBuilder(is_untransformed)
     densities = [
         *(
             (x.name, "likelihood", g)
@@ -104,10 +104,10 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         labels=Labels(model),
         parameters=parameters,
         effects=effects,
-        plain=plain,
+        is_untransformed=is_untransformed,
         aliased=tuple(aliased),
         start=np.linalg.solve(basis, raw),
-        origin=origin,
+        effects_start=origin,
         inputs=Inputs(basis, expressions, coordinates, len(builder.scalars)),
         terms=tuple(terms),
         tracer=lambda: Tracer(known, arrays, raw),

@@ -35,7 +35,7 @@ class Roles:
     ----------
     likelihood
         The observed variables, and the Potentials that depend on an effect.
-    bystanders
+    unobserved
         Free variables on which nothing observed depends, such as missing responses.
     scalings
         For a non-centred effect, the product that gives it its spread, and the other factor.
@@ -44,7 +44,7 @@ class Roles:
     effects: tuple[Variable, ...]
     parameters: tuple[Variable, ...]
     likelihood: tuple[Variable, ...]
-    bystanders: tuple[Variable, ...]
+    unobserved: tuple[Variable, ...]
     scalings: dict[Variable, tuple[Variable, Variable]]
 
 

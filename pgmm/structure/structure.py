@@ -37,11 +37,11 @@ class Structure:
 
     Attributes
     ----------
-    plain
+    is_untransformed
         Whether each coordinate of ``theta`` belongs to an untransformed variable.
     aliased
         Coordinates whose column is a combination of earlier ones.
-    start, origin
+    start, effects_start
         PyMC's initial point, for ``theta`` and for the effects.
     tracer
         Makes a tracer for graphs over the value variables.
@@ -52,10 +52,10 @@ class Structure:
     labels: Labels
     parameters: Vector
     effects: Vector
-    plain: np.ndarray
+    is_untransformed: np.ndarray
     aliased: tuple[int, ...]
     start: np.ndarray
-    origin: np.ndarray
+    effects_start: np.ndarray
     inputs: Inputs
     terms: tuple[Term, ...]
     tracer: Callable[[], Tracer]
@@ -81,7 +81,7 @@ class Structure:
         return self.graphs.formula
 
     @cached_property
-    def anywhere(self) -> np.ndarray:
+    def generic_theta(self) -> np.ndarray:
         """Parameters at which nothing vanishes by chance."""
         return self.start + 0.1 * np.random.default_rng(0).normal(size=self.start.size)
 
@@ -147,7 +147,9 @@ class Structure:
         shapes: dict[str, tuple[int, ...]] = {
             name: (int(kept[at].sum()),) for name, at in self.effects.slices.items()
         }
-        return replace(self, terms=tuple(terms), effects=Vector(shapes), origin=self.origin[kept])
+        return replace(
+            self, terms=tuple(terms), effects=Vector(shapes), effects_start=self.effects_start[kept]
+        )
 
     @cached_property
     def cluster_labels(self) -> tuple[str, np.ndarray]:
@@ -264,7 +266,9 @@ class Structure:
         """About how large each of `user_effects` is: (..., variable) from (..., parameter)."""
         sizes = []
         for x in self.user_effects.values():
-            change = self.evaluate(x, theta, self.origin + 1) - self.evaluate(x, theta, self.origin)
+            change = self.evaluate(x, theta, self.effects_start + 1) - self.evaluate(
+                x, theta, self.effects_start
+            )
             sizes.append(np.abs(change).reshape(*theta.shape[:-1], -1).max(axis=-1))
         return np.stack(sizes, axis=-1)
 
@@ -272,7 +276,7 @@ class Structure:
         """Roots of the covariance of one row's `user_effects`: (point, element, effect)."""
         widest = max(self.terms, key=lambda term: (term.role == "likelihood", len(term.effects)))
         seen = [effect[0] for effect in widest.effects]
-        effects = np.tile(self.origin, (1 + len(seen), 1))
+        effects = np.tile(self.effects_start, (1 + len(seen), 1))
         effects[1 + np.arange(len(seen)), seen] += 1
         roots = []
         for theta in thetas:
@@ -287,7 +291,7 @@ class Structure:
         thetas = self.start + 0.3 + np.eye(1 + len(self.start), len(self.start), -1)
         values = self.evaluate(self.named[name], thetas).reshape(len(thetas), -1)
         moves = values[1:] != values[0]
-        return (moves == moves[index]).all(axis=1) & ~self.plain
+        return (moves == moves[index]).all(axis=1) & ~self.is_untransformed
 
     def _scaled(self, rv: Variable, z: Traced) -> tuple[str, Traced]:
         at = self.effects.slices[rv.name]

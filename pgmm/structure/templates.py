@@ -15,12 +15,12 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs, toposort
 
-from pgmm.structure.copies import Stencil
+from pgmm.structure.copies import GraphCopier
 
 _KEPT = 64
 _LARGEST_CONSTANT = 20_000  # elements; constants are compared by value, and so are held here
 
-type Template = tuple[list[Variable], Stencil]  # its inputs, and the graphs over them
+type Template = tuple[list[Variable], GraphCopier]  # its inputs, and the graphs over them
 _templates: OrderedDict[Hashable, dict[Hashable, Template]] = OrderedDict()
 
 
@@ -59,11 +59,11 @@ class Templates:
         clones = {
             x: originals.get(id(getattr(x, "container", None)), x) for x in graph_inputs(outputs)
         }
-        outputs = Stencil(outputs)(clones)
+        outputs = GraphCopier(outputs)(clones)
         if self._own is not None:
             blanks = [x.type() for x in self._inputs]
-            kept = Stencil(outputs)(dict(zip(self._inputs, blanks, strict=True)))
-            self._own[name] = blanks, Stencil(kept)
+            kept = GraphCopier(outputs)(dict(zip(self._inputs, blanks, strict=True)))
+            self._own[name] = blanks, GraphCopier(kept)
         return outputs
 
     def _signature(self, model: pm.Model) -> Hashable:

@@ -133,12 +133,12 @@ class TermBuilder:
 
     Parameters
     ----------
-    plain
+    is_untransformed
         Whether each parameter is untransformed, so that it can be a regression coefficient.
     """
 
-    def __init__(self, plain: np.ndarray) -> None:
-        self.plain = plain
+    def __init__(self, is_untransformed: np.ndarray) -> None:
+        self.is_untransformed = is_untransformed
         self.scalars: dict[Expr, Expr] = {}
         self._terms: list[Term] = []
         self._coefficients: list[list[tuple[Expr, ...] | None]] = []  # None for a regression
@@ -165,13 +165,13 @@ class TermBuilder:
     def is_linear(self, x: Expr) -> bool:
         """Whether ``x`` is a linear combination of untransformed parameters."""
         return not intercept(x) and all(
-            t.op == "symbol" and t.value.kind == "theta" and self.plain[t.value.index]
+            t.op == "symbol" and t.value.kind == "theta" and self.is_untransformed[t.value.index]
             for t, _ in summands(x)
         )
 
     def weights(self, coefficients: Sequence[Expr]) -> np.ndarray:
         """Linear ``coefficients`` as a matrix, (coefficient, parameter)."""
-        matrix = np.zeros((len(coefficients), len(self.plain)))
+        matrix = np.zeros((len(coefficients), len(self.is_untransformed)))
         for row, x in zip(matrix, coefficients, strict=True):
             for term, weight in summands(x):
                 row[term.value.index] = weight
@@ -198,7 +198,7 @@ class TermBuilder:
                 starts[coefficients] = len(inputs)
                 inputs += coefficients
         used = np.flatnonzero(
-            sum((d.mixing.any(axis=0) for d in self.regressions()), 0 * self.plain)
+            sum((d.mixing.any(axis=0) for d in self.regressions()), 0 * self.is_untransformed)
         )
 
         def place(design: Design, coefficients: tuple[Expr, ...] | None) -> Design:

@@ -16,7 +16,7 @@ from pgmm.arguments import Effects, Seed, normal_quantile
 from pgmm.inference.fitted.facts import elements, identity
 from pgmm.inference.fitted.intervals import of_effects
 from pgmm.inference.maximum.solution import Solution, solve
-from pgmm.inference.maximum.verdict import Natural
+from pgmm.inference.maximum.verdict import Estimands
 from pgmm.inference.simulate import Replicate, Simulator
 from pgmm.integrators.base import Method
 from pgmm.integrators.choice import resolve
@@ -85,7 +85,7 @@ def recovery(
     }
     settings |= {"methods": list(map(repr, chosen)), "prob": float(prob)}
     (found,) = runner.run(settings, {(): Cell(_Refits(payload, raw, chosen, prob), rows)}).values()
-    truths = dict(zip(listed.index, Natural(structure)(theta)[listed["position"]], strict=True))
+    truths = dict(zip(listed.index, Estimands(structure)(theta)[listed["position"]], strict=True))
     quantities = [(name, "parameter", truth) for name, truth in truths.items()]
     quantities += [(name, "effect", np.nan) for name in structure.user_effects]
     table = pd.DataFrame(
@@ -141,7 +141,7 @@ class _Refits:
     def _scores(self, solution: Solution, replicate: Replicate) -> Iterator[tuple[Any, Any, Any]]:
         """For each quantity: its error, its squared error, and whether its interval covers."""
         _, positions, supports = _prepared(self.payload)
-        truths, z = Natural(replicate.structure)(replicate.theta), normal_quantile(self.prob)
+        truths, z = Estimands(replicate.structure)(replicate.theta), normal_quantile(self.prob)
         for at, support in zip(positions, supports, strict=True):
             estimate, truth = solution.verdict.values[at], truths[at]
             lower, upper = support.wald(estimate, z * solution.se[at])

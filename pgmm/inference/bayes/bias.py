@@ -11,7 +11,7 @@ from pgmm.inference.bayes.importance import Importance, Target
 from pgmm.inference.bayes.parameters import MAX_PROPOSED, Draws
 from pgmm.inference.maximum.solution import MATTERS
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Method, Truth
+from pgmm.integrators.base import Method, Reference
 from pgmm.integrators.choice import applies, exact_integral
 from pgmm.results.progress import track
 
@@ -33,20 +33,24 @@ class Gaps:
     """The exact log likelihood less the method's at some draws, and the doubt in the former."""
 
     values: np.ndarray
-    doubts: np.ndarray
+    errors: np.ndarray
     messages: tuple[str, ...]
 
     @classmethod
-    def at(cls, target: Target, points: np.ndarray, truth: Callable[[np.ndarray], Truth]) -> Gaps:
+    def at(
+        cls, target: Target, points: np.ndarray, reference: Callable[[np.ndarray], Reference]
+    ) -> Gaps:
         own = target.integral.values(points).sum(axis=1)
-        truths = [truth(theta) for theta in track(list(points), "Checking", target.progressbar)]
-        doubts = np.array([found.doubt for found in truths])
-        exact = np.array([found.values.sum() for found in truths])
-        return cls(exact - own, doubts, truths[doubts.argmax()].messages)
+        references = [
+            reference(theta) for theta in track(list(points), "Checking", target.progressbar)
+        ]
+        errors = np.array([found.error for found in references])
+        exact = np.array([found.values.sum() for found in references])
+        return cls(exact - own, errors, references[errors.argmax()].messages)
 
     def spread(self, count: int | None = None) -> float:
         """The sd of the first ``count`` gaps, without what the truth's own doubt explains."""
-        variance = self.values[:count].var(ddof=1) - (self.doubts[:count] ** 2).mean()
+        variance = self.values[:count].var(ddof=1) - (self.errors[:count] ** 2).mean()
         return float(np.sqrt(np.maximum(variance, 0)))
 
 
@@ -66,9 +70,11 @@ def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generat
     has_exact = applies(AGHQ(), structure)
     exact = integral if method.is_exact or not has_exact else exact_integral(integral)
     points = typical(draws.thetas, has_exact and not method.is_exact)
-    gaps = Gaps.at(target, points, lambda theta: exact.truth(theta) or Truth(np.array([np.nan])))
+    gaps = Gaps.at(
+        target, points, lambda theta: exact.reference(theta) or Reference(np.array([np.nan]))
+    )
     spread, messages = gaps.spread(), gaps.messages
-    error = float(abs(gaps.values.mean() + spread**2 / 2) + gaps.doubts.mean())
+    error = float(abs(gaps.values.mean() + spread**2 / 2) + gaps.errors.mean())
     if not spread > MATTERS:
         return Bias(error, messages)
     if has_exact and not method.is_exact and structure.parameters.size <= MAX_PROPOSED:

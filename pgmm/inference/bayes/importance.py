@@ -128,7 +128,7 @@ class Importance:
         self.mode = mode = approximate(integral)
         if improper(structure.model, list(structure.effects.shapes)):
             require_decay(integral, mode)
-        gaussian = Proposal.gaussian(mode.mean, mode.root, ~structure.plain)
+        gaussian = Proposal.gaussian(mode.mean, mode.root, ~structure.is_untransformed)
         self.proposal = Mirrored(gaussian, reflections(integral, mode))
         self._runs: list[tuple[Weighted, Mirrored, float]] = []
 
@@ -136,8 +136,8 @@ class Importance:
     def run(self, size: int, guard: float = GUARD, density: Density | None = None) -> Weighted:
         """Fresh proposals, weighed by the target or by a ``density`` that equals it."""
         thetas = self.proposal.draw(size, guard, self.rng)
-        heights = (density or self.target)(thetas)
-        run = Weighted(thetas, heights, self.proposal.log_density(thetas, guard))
+        log_densities = (density or self.target)(thetas)
+        run = Weighted(thetas, log_densities, self.proposal.log_density(thetas, guard))
         if not np.isfinite(run.log_ratios).any():
             raise ValueError("The posterior has no density near its mode. Check it with NUTS().")
         self._runs.append((run, self.proposal, guard))
@@ -200,7 +200,7 @@ class Importance:
 
 def extremes(integral: Integral, thetas: np.ndarray) -> np.ndarray:
     """The draws at either end of each transformed coordinate, where a rule is most strained."""
-    spreads = thetas[:, ~integral.structure.plain]
+    spreads = thetas[:, ~integral.structure.is_untransformed]
     return thetas[np.union1d(spreads.argmin(axis=0), spreads.argmax(axis=0))]
 
 

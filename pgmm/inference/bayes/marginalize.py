@@ -140,7 +140,7 @@ def marginal_model(integral: Integral, method: Method | None = None) -> Marginal
     Without the ``method``, `recover` cannot take the result.
     """
     model, roles = integral.structure.model, integral.structure.roles
-    gone = {*roles.effects, *roles.likelihood, *roles.bystanders}
+    gone = {*roles.effects, *roles.likelihood, *roles.unobserved}
     others = [
         x for x in (*model.potentials, *model.deterministics) if gone.isdisjoint(ancestors([x]))
     ]

@@ -32,7 +32,7 @@ class Approximation:
 def approximate(integral: Integral) -> Approximation:
     """The Gaussian at the posterior's mode. The rules are left good there and in the tails."""
     structure = integral.structure
-    theta, bounded = _start(integral), ~structure.plain
+    theta, bounded = _start(integral), ~structure.is_untransformed
 
     def objective(theta: np.ndarray, hessian: bool) -> Expansion:
         found, prior = integral.expand(theta, hessian), expand_prior(structure, theta)
@@ -41,17 +41,17 @@ def approximate(integral: Integral) -> Approximation:
         return Expansion(found.value + prior.value, found.gradient + prior.gradient, matrix, True)
 
     for _ in range(_ROUNDS):
-        summit = maximise(objective, theta, bounded, tolerance=1e-3, iterations=20)
-        if not np.isfinite(summit.value):
+        optimum = maximise(objective, theta, bounded, tolerance=1e-3, iterations=20)
+        if not np.isfinite(optimum.value):
             explain_infinite(structure)
             raise ValueError("The likelihood is not finite at the model's initial point.")
-        settled, theta = summit.converged or summit.theta is theta, summit.theta
-        values, vectors = spectrum(-summit.hessian)
-        if summit.converged and values.min(initial=0) < -1e-3:  # a saddle, as between twin modes
+        settled, theta = optimum.converged or optimum.theta is theta, optimum.theta
+        values, vectors = spectrum(-optimum.hessian)
+        if optimum.converged and values.min(initial=0) < -1e-3:  # a saddle, as between twin modes
             theta = theta + vectors[:, 0] / max(1, np.linalg.norm(vectors[:, 0]))
         elif not integral.refine(theta) and settled:
             break
-    root = _root(integral, theta, summit.hessian)
+    root = _root(integral, theta, optimum.hessian)
     for j in np.flatnonzero(bounded):
         sd = np.linalg.norm(root[j])
         step = root @ root[j] / sd * min(TAIL, _FARTHEST / sd)
@@ -59,21 +59,21 @@ def approximate(integral: Integral) -> Approximation:
         integral.refine(theta + step)
     integral.values(theta[None])  # so that the warm start is the mode's
     # A kink stops the search short of its tolerance, but within the posterior's width.
-    return Approximation(theta, root, bool(np.linalg.norm(summit.gradient @ root) < 10))
+    return Approximation(theta, root, bool(np.linalg.norm(optimum.gradient @ root) < 10))
 
 
 def _start(integral: Integral) -> np.ndarray:
     """PyMC's initial point, unless a vague prior has put an sd there at a hopeless size."""
     structure = integral.structure
-    starts = np.array([structure.start, np.where(structure.plain, structure.start, 0)])
+    starts = np.array([structure.start, np.where(structure.is_untransformed, structure.start, 0)])
     with np.errstate(all="ignore"):
-        heights = structure.log_prior(starts)
-    if not np.isfinite(heights[0]):
+        log_densities = structure.log_prior(starts)
+    if not np.isfinite(log_densities[0]):
         raise ValueError(
             "The prior has no density at the model's initial point. Give the parameters an "
             "initval= that it allows."
         )
-    return starts[(heights + integral.values(starts).sum(axis=1)).argmax()]
+    return starts[(log_densities + integral.values(starts).sum(axis=1)).argmax()]
 
 
 def reflections(integral: Integral, mode: Approximation) -> np.ndarray:
@@ -86,7 +86,7 @@ def reflections(integral: Integral, mode: Approximation) -> np.ndarray:
     for row, at in zip(whole, structure.parameters.slices.values(), strict=True):
         row[at] = True
     flips = np.vstack([np.eye(d, dtype=bool), whole])
-    signs = 1 - 2.0 * flips[~(flips & ~structure.plain).any(axis=1)]
+    signs = 1 - 2.0 * flips[~(flips & ~structure.is_untransformed).any(axis=1)]
     near = mode.mean + mode.root.sum(axis=1) / np.sqrt(4 * d)  # no coordinate is zero by symmetry
     points = np.vstack([near, np.linalg.solve(basis, (signs * (basis @ near)).T).T])
     with np.errstate(all="ignore"):
@@ -112,10 +112,10 @@ def require_decay(integral: Integral, mode: Approximation) -> None:
     It looks along each element of each parameter, and onward from the start through the mode.
     """
     structure = integral.structure
-    basis, plain = structure.inputs.basis, structure.plain
+    basis, is_untransformed = structure.inputs.basis, structure.is_untransformed
     axes = np.linalg.inv(basis).T
-    axes *= (np.where(plain, 1e3, 10) / np.linalg.norm(axes, axis=1))[:, None]
-    onward = plain * (mode.mean - structure.start)
+    axes *= (np.where(is_untransformed, 1e3, 10) / np.linalg.norm(axes, axis=1))[:, None]
+    onward = is_untransformed * (mode.mean - structure.start)
     rays = np.vstack([axes, -axes, 1e3 * onward * (np.linalg.norm(onward) > 1)])
     with np.errstate(all="ignore"):
         near, far = (structure.log_prior(mode.mean + k * rays) for k in (1, 2))
@@ -138,7 +138,7 @@ def _root(integral: Integral, theta: np.ndarray, guide: np.ndarray) -> np.ndarra
     # A coefficient's prior is measured across the posterior's width, which smooths over a kink.
     fine, total = _widths(structure, theta), guide
     for _ in range(5):
-        widths = np.where(structure.plain, (abs(total.diagonal()) + 1e-30) ** -0.5, fine)
+        widths = np.where(structure.is_untransformed, (abs(total.diagonal()) + 1e-30) ** -0.5, fine)
         before, total = total, likelihood + expand_prior(structure, theta, widths).hessian
         if np.allclose(total.diagonal(), before.diagonal(), rtol=0.2, atol=0):
             break
@@ -168,11 +168,11 @@ def expand_prior(
 def _widths(structure: Structure, theta: np.ndarray) -> np.ndarray:
     """Steps of about a hundredth of the prior's own scale, which follows each covariate's unit."""
     widths = np.full(len(theta), 1e-3)
-    steps = _WIDTHS[:, None, None] * np.eye(len(theta))[structure.plain]
+    steps = _WIDTHS[:, None, None] * np.eye(len(theta))[structure.is_untransformed]
     if steps.size:
         with np.errstate(all="ignore"):
             up, down = structure.log_prior(theta + np.array([steps, -steps]))
             here = structure.log_prior(theta)
             bent = ~(abs(up + down - 2 * here) < 1e-5 * (1 + 1e-4 * abs(here)))
-        widths[structure.plain] = _WIDTHS[bent.argmax(axis=0)]
+        widths[structure.is_untransformed] = _WIDTHS[bent.argmax(axis=0)]
     return widths

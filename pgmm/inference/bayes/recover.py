@@ -15,7 +15,7 @@ from pgmm.inference.bayes import bias, trees
 from pgmm.inference.bayes.importance import Target, extremes
 from pgmm.inference.bayes.marginalize import MarginalModel
 from pgmm.inference.bayes.parameters import Draws, encode_draws
-from pgmm.inference.marginal import find_truth
+from pgmm.inference.marginal import find_reference
 from pgmm.inference.maximum.solution import MATTERS
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
@@ -94,7 +94,7 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
     has_exact = applies(AGHQ(), integral.structure)
     typical = bias.typical(thetas, has_exact)
     points = np.vstack([typical, extremes(integral, thetas)])
-    gaps = bias.Gaps.at(target, points, partial(find_truth, integral))
+    gaps = bias.Gaps.at(target, points, partial(find_reference, integral))
     sizes, spread, messages = abs(gaps.values), gaps.spread(len(typical)), [*gaps.messages]
     if isinstance(method, AGHQ) and method.is_exact:
         if sizes.max() > max(_HARMLESS, allowance(method.tol, integral.structure.clusters.count)):
@@ -109,7 +109,7 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
             f"The error of {method!r} varies by {spread:.2g} across the draws, so under the exact "
             f"likelihood a mean could move by about that many posterior sds. Use {instead}."
         )
-    return float((sizes + gaps.doubts).max()), messages
+    return float((sizes + gaps.errors).max()), messages
 
 
 def _thetas(structure: Structure, tree: xr.DataTree) -> np.ndarray:

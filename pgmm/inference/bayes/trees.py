@@ -125,7 +125,7 @@ def _completed(structure: Structure, drawn: xr.Dataset, rng: np.random.Generator
     def wanted(variables: Sequence[Variable]) -> list[str]:
         return [str(x.name) for x in variables if x.name not in drawn and x.name not in dropped]
 
-    if names := wanted(structure.roles.bystanders):
+    if names := wanted(structure.roles.unobserved):
         forward = pm.sample_posterior_predictive(
             drawn, model, var_names=names, sample_vars=names, random_seed=rng, progressbar=False
         )

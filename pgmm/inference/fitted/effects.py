@@ -27,7 +27,7 @@ def undetermined(
         step
         for limit in solution.limits
         if limit.kind != "edge"
-        for step in (limit.loose if limit.loose.size else [limit.direction])
+        for step in (limit.null_space if limit.null_space.size else [limit.direction])
     ]
     moved = np.zeros(scale.shape, bool)
     here = function(solution.theta) if steps else None
@@ -49,8 +49,8 @@ def effect_table(solution: Solution, facts: Facts, interval: Kind, prob: float) 
     for (name, x), found in zip(structure.user_effects.items(), intervals, strict=True):
 
         def mean(theta: np.ndarray, name: str = name) -> np.ndarray:
-            belief = solution.integral.belief(theta)
-            return belief.moments(structure, structure.user_effects[name], theta)[0]
+            conditional = solution.integral.conditional(theta)
+            return conditional.moments(structure, structure.user_effects[name], theta)[0]
 
         columns = {key: getattr(found, key).ravel() for key in ("mean", "sd", "lower", "upper")}
         part = pd.DataFrame(columns, _index(solution, name, x.shape or (1,), sizes[name][0]))

@@ -12,10 +12,10 @@ from scipy.special import expit, ndtr
 
 from pgmm.inference.fitted.link import find_link
 from pgmm.inference.maximum.solution import Solution
-from pgmm.inference.maximum.verdict import Natural
+from pgmm.inference.maximum.verdict import Estimands
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.belief import Belief
 from pgmm.integrators.choice import applies
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.results.facts import Facts
 from pgmm.structure.arrays import evaluate
 from pgmm.structure.checks import observed
@@ -64,13 +64,13 @@ def gather(solution: Solution) -> Facts:
         icc=_icc(solution),
         effects=tuple(structure.effects.shapes),
         response=response,
-        extent={"effects": width, "bounded": int((~structure.plain & ~spread).sum())},
+        extent={"effects": width, "bounded": int((~structure.is_untransformed & ~spread).sum())},
     )
 
 
 def _spread_coordinates(structure: Structure) -> np.ndarray:
     """Which of PyMC's unconstrained values shape the distribution of the effects."""
-    raw = structure.inputs.basis @ structure.anywhere
+    raw = structure.inputs.basis @ structure.generic_theta
     raws = np.vstack([raw, raw + np.diag(0.1 + 0.1 * np.abs(raw))])
     effects, found = _scattered(structure), np.zeros(len(raw), bool)
     priors = [term for term in structure.terms if term.role == "prior"]
@@ -79,7 +79,7 @@ def _spread_coordinates(structure: Structure) -> np.ndarray:
     def shape(raw: np.ndarray) -> np.ndarray:
         inputs = structure.inputs(inverse @ raw)
         scaled = [
-            evaluate(x, raw, effects) - evaluate(x, raw, structure.origin)
+            evaluate(x, raw, effects) - evaluate(x, raw, structure.effects_start)
             for x in structure.user_effects.values()
         ]
         return np.concatenate([*scaled, *(t.log_density(inputs, effects) for t in priors)], None)
@@ -91,14 +91,14 @@ def _spread_coordinates(structure: Structure) -> np.ndarray:
 
 
 def _scattered(structure: Structure) -> np.ndarray:
-    return structure.origin + 0.3 * np.sin(1 + np.arange(structure.effects.size))
+    return structure.effects_start + 0.3 * np.sin(1 + np.arange(structure.effects.size))
 
 
 def elements(structure: Structure, spread: np.ndarray | None = None) -> pd.DataFrame:
     """The estimates one by one, without constants and the mirror images in symmetric matrices."""
-    natural = Natural(structure)
+    natural = Estimands(structure)
     spread = _spread_coordinates(structure) if spread is None else spread
-    raw, rng = structure.inputs.basis @ structure.anywhere, np.random.default_rng(0)
+    raw, rng = structure.inputs.basis @ structure.generic_theta, np.random.default_rng(0)
     steps = np.vstack([0 * raw, np.diag(0.1 + 0.1 * np.abs(raw))])
     # Each coordinate is zero, moderate or far out, which finds the ends of a range.
     sizes = rng.choice([0, 0, 1, -1, 40, -40, 1e9, -1e9], (500, len(raw)))
@@ -117,7 +117,11 @@ def elements(structure: Structure, spread: np.ndarray | None = None) -> pd.DataF
         for i in np.flatnonzero(kept.ravel() & moves.any(axis=0)):
             at, own = natural.vector.slices[name].start + i, moves[:, i]
             ends = _end(np.nanmin(far[:, i]), -1), _end(np.nanmax(far[:, i]), 1)
-            role = "fixed" if structure.plain[own].all() and np.isinf(ends).all() else "other"
+            role = (
+                "fixed"
+                if structure.is_untransformed[own].all() and np.isinf(ends).all()
+                else "other"
+            )
             role = "random" if spread[own].any() else role
             rows[natural.name(at)] = role, *ends, at
     columns = ["role", "floor", "ceiling", "position"]
@@ -132,7 +136,7 @@ def _end(extreme: float, side: int) -> float:
 
 def _sandwich(solution: Solution) -> np.ndarray | None:
     """The covariance of ``theta`` from the scatter of the clusters' scores, times m / (m - 1)."""
-    usable = np.isfinite(solution.summit.value) and "log_marginal" not in solution.method.refuses
+    usable = np.isfinite(solution.optimum.value) and "log_marginal" not in solution.method.refuses
     if not usable or solution.structure.clusters.count < 2:
         return None
     scores = solution.integral.scores(solution.theta)
@@ -211,7 +215,7 @@ def identity(structure: Structure) -> dict[str, Any]:
         for dim, length in zip(structure.labels.dims(name, shape), shape, strict=True)
     ]
     texts = np.array([repr(shapes), *(str(x) for each in labels for x in each)], object)
-    inputs, effects = structure.inputs(structure.anywhere), _scattered(structure)
+    inputs, effects = structure.inputs(structure.generic_theta), _scattered(structure)
     rows = np.concatenate([term.log_density(inputs, effects) for term in structure.terms])
     # No row may drown the others, as one far from this point would.
     return {"digest": _digest(texts), "density": float(np.arcsinh(np.nan_to_num(rows)).sum())}
@@ -256,7 +260,7 @@ def _icc(solution: Solution) -> dict[str, float]:
     else:
         errors = [variance for inverse, variance in _LATENT if np.allclose(mean, inverse(eta))]
     for shown, at in zip(structure.user_effects, structure.effects.slices.values(), strict=True):
-        alone = Belief(0 * structure.origin, partial(_only, at))
+        alone = ConditionalDistribution(0 * structure.effects_start, partial(_only, at))
         each = alone.moments(structure, x, theta)[1]
         if not errors or np.ptp(each) > 1e-9 * each.max():
             return {}

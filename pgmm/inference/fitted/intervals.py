@@ -15,7 +15,7 @@ from pgmm.arguments import check_choice, normal_quantile
 from pgmm.inference.maximum.newton import spectrum
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.simulate import Simulator
-from pgmm.integrators.belief import Belief
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.structure.arrays import Traced
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import bind
@@ -54,9 +54,9 @@ class Interval:
 
 def error_axes(solution: Solution) -> np.ndarray:
     """Rows whose outer products add up to the covariance of ``theta``."""
-    summit = solution.summit
-    values, vectors = spectrum(-summit.hessian)
-    return (summit.directions @ vectors / np.sqrt(np.maximum(np.abs(values), 1e-14))).T
+    optimum = solution.optimum
+    values, vectors = spectrum(-optimum.hessian)
+    return (optimum.directions @ vectors / np.sqrt(np.maximum(np.abs(values), 1e-14))).T
 
 
 def nudged(solution: Solution) -> Iterator[np.ndarray]:
@@ -67,25 +67,25 @@ def nudged(solution: Solution) -> Iterator[np.ndarray]:
 def naive(solution: Solution, xs: Sequence[Traced], prob: float) -> list[Interval]:
     """From the conditional moments alone, as if the parameters were known."""
     structure, theta = solution.structure, solution.theta
-    belief = solution.integral.belief(theta)
-    return [Interval.normal(*belief.moments(structure, x, theta), prob) for x in xs]
+    conditional = solution.integral.conditional(theta)
+    return [Interval.normal(*conditional.moments(structure, x, theta), prob) for x in xs]
 
 
 def propagated(
     solution: Solution,
     xs: Sequence[Traced],
     prob: float,
-    belief: Callable[[np.ndarray], Belief] | None = None,
+    conditional: Callable[[np.ndarray], ConditionalDistribution] | None = None,
 ) -> list[Interval]:
     """With the variance ``Var(x | y) + J Cov(theta) J'``, where ``J = d E[x | y] / d theta``.
 
     ``xs`` are traced arrays, such as ``structure.user_effects.values()`` or a linear predictor.
-    ``belief`` gives the effects' distribution at any ``theta``: by default, the conditional one.
+    ``conditional`` gives the effects' distribution at any ``theta``: by default, the fit's.
     """
-    structure, belief = solution.structure, belief or solution.integral.belief
+    structure, conditional = solution.structure, conditional or solution.integral.conditional
 
     def moments(theta: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        found = belief(theta)
+        found = conditional(theta)
         return [found.moments(structure, x, theta) for x in xs]
 
     centre = moments(solution.theta)
@@ -172,7 +172,7 @@ def _information(structure: Structure, theta: np.ndarray, nodes: np.ndarray) -> 
         if term.role != "likelihood" or not term.effects:
             continue
         curvature = Evaluator([derivative(derivative(term.density, u), u)])
-        lookup = term.lookup(inputs, structure.origin)
+        lookup = term.lookup(inputs, structure.effects_start)
         known = {leaf: lookup(leaf) for leaf in term.density.symbols}
         for k, node in enumerate(nodes):
             (rows,) = curvature((known | dict.fromkeys(u.symbols, node)).__getitem__)
@@ -189,9 +189,9 @@ def check_intercept(structure: Structure, kind: str = "adjusted") -> None:
     (rv, *others), (name, x) = structure.roles.effects, next(iter(structure.user_effects.items()))
     if others or structure.clusters.dimension > 1:
         raise _refusal(kind, "is for a single random intercept, and these clusters have more")
-    theta = structure.anywhere
+    theta = structure.generic_theta
     is_normal = distribution(rv)[0] == "normal" and all(is_affine(p, "effect") for p in x.pieces)
-    if not is_normal or structure.evaluate(x, theta, 0 * structure.origin).any():
+    if not is_normal or structure.evaluate(x, theta, 0 * structure.effects_start).any():
         raise _refusal(kind, f"needs {name!r} to be normal with a mean of zero")
     if np.ptp(spread := _spread(structure, theta)) > 1e-9 * spread[0]:
         raise _refusal(kind, f"needs all of {name!r} to have the same sd")
@@ -235,7 +235,7 @@ def _cluster_level(structure: Structure, theta: np.ndarray) -> np.ndarray:
 
 def check_canonical(structure: Structure) -> None:
     """Refuse a model in which a row's information depends on its response."""
-    theta, nodes = structure.anywhere, np.array([0.3])
+    theta, nodes = structure.generic_theta, np.array([0.3])
     replicate = Simulator(structure)(theta, np.random.default_rng(0))
     other = bind(structure.graphs, replicate.data)
     same = np.linalg.solve(other.inputs.basis, structure.inputs.basis @ theta)

@@ -19,7 +19,7 @@ from pgmm.inference.fitted.effects import undetermined
 from pgmm.inference.fitted.intervals import STEP, Interval, nudged
 from pgmm.inference.fitted.link import Link, find_link, is_linear
 from pgmm.inference.maximum.solution import Solution
-from pgmm.integrators.belief import Belief
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.results.facts import Support
 from pgmm.structure.arrays import Rows, Traced
 from pgmm.structure.errors import StructureError
@@ -175,22 +175,26 @@ class _Prediction:
     cluster: Cluster
     z: float
 
-    def belief(self, theta: np.ndarray, doubt: bool = True) -> Belief:
-        """The fitted effects and then as many new ones. Without ``doubt`` only new ones vary."""
+    def conditional(
+        self, theta: np.ndarray, with_uncertainty: bool = True
+    ) -> ConditionalDistribution:
+        """The fitted effects, which vary only ``with_uncertainty``, then as many new ones."""
         size, cluster = self.solution.structure.effects.size, self.cluster
         if cluster not in ("known", "either"):
-            return Belief(np.zeros(2 * size), lambda a, b: (a == b) * float(cluster != "zero"))
-        fitted = self.solution.integral.belief(theta)
+            return ConditionalDistribution(
+                np.zeros(2 * size), lambda a, b: (a == b) * float(cluster != "zero")
+            )
+        fitted = self.solution.integral.conditional(theta)
 
         def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
             known, result = (a < size) & (b < size), (a == b).astype(float)
-            result[known] = fitted.covariance(a[known], b[known]) if doubt else 0
+            result[known] = fitted.covariance(a[known], b[known]) if with_uncertainty else 0
             return result
 
-        return Belief(np.append(fitted.mean, np.zeros(size)), covariance)
+        return ConditionalDistribution(np.append(fitted.mean, np.zeros(size)), covariance)
 
-    def moments(self, x: Traced, theta: np.ndarray, doubt: bool = True) -> Moments:
-        return self.belief(theta, doubt).moments(self.solution.structure, x, theta)
+    def moments(self, x: Traced, theta: np.ndarray, with_uncertainty: bool = True) -> Moments:
+        return self.conditional(theta, with_uncertainty).moments(self.solution.structure, x, theta)
 
     def delta(self, function: Callable[[np.ndarray], np.ndarray], centre: np.ndarray) -> np.ndarray:
         """The variance that the parameters' error gives to a function of them."""

@@ -131,7 +131,10 @@ class Profiles:
         self, element: _Element, scale: float, z: float, points: dict[float, tuple[float, float]]
     ) -> Callable[[float], float]:
         """Gives the root of the deviance at a target, and keeps it in ``points`` with ``h``."""
-        plain, thetas = self.solution.structure.plain, {element(self.anchor): self.anchor}
+        is_untransformed, thetas = (
+            self.solution.structure.is_untransformed,
+            {element(self.anchor): self.anchor},
+        )
         slope = element.derivatives(self.anchor)[0]
         path = self.solution.covariance @ slope
         path = (
@@ -143,15 +146,17 @@ class Profiles:
                 nearest = min(thetas, key=lambda known: abs(known - target))
                 start = thetas[nearest] + np.clip(target - nearest, -3 * scale, 3 * scale) * path
                 # Far out, a transformed coordinate feels no slope and could not come back.
-                start = np.where(plain, start, start.clip(self.anchor - 2, self.anchor + 2))
+                start = np.where(
+                    is_untransformed, start, start.clip(self.anchor - 2, self.anchor + 2)
+                )
                 pulled: Any = _Pulled(self.integral, element, target, _STIFF / scale**2)
-                summit = search(pulled, np.nan_to_num(start), self.directions, 1e-4)
-                fall = self.top - summit.value - pulled.penalty(summit.theta)
+                optimum = search(pulled, np.nan_to_num(start), self.directions, 1e-4)
+                fall = self.top - optimum.value - pulled.penalty(optimum.theta)
                 # A search that stalls high enough still shows that its point is inside.
-                if not (summit.converged or 2 * fall < z**2) or not fall > -0.05:
+                if not (optimum.converged or 2 * fall < z**2) or not fall > -0.05:
                     raise _Lost
-                thetas[target] = summit.theta
-                points[target] = element(summit.theta), np.sqrt(2 * max(fall, 0))
+                thetas[target] = optimum.theta
+                points[target] = element(optimum.theta), np.sqrt(2 * max(fall, 0))
             return points[target][1]
 
         return root

@@ -38,7 +38,7 @@ def simulate(
     structure = solution.structure
     if draws * (rows := sum(term.size for term in structure.terms)) > MAX_VALUES:
         raise ValueError(f"At most {MAX_VALUES // rows} draws of these data fit in one call.")
-    effects = solution.integral.belief(solution.theta).mean if cluster == "known" else None
+    effects = solution.integral.conditional(solution.theta).mean if cluster == "known" else None
     arrays: dict[str, np.ndarray] = {}
     for i, replicate in enumerate(_replicates(solution, draws, effects, rng, show)):
         for name, values in (replicate.responses | replicate.effects).items():

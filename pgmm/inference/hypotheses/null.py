@@ -77,7 +77,7 @@ class Null:
             factor = values[:-1] - values[-1]
             return factor.T @ factor
 
-        theta, step = structure.anywhere, 1e-5 * np.eye(len(structure.start))
+        theta, step = structure.generic_theta, 1e-5 * np.eye(len(structure.start))
         sds = np.sqrt(covariance(theta).diagonal())
         rates = np.array([covariance(theta + h) - covariance(theta - h) for h in step])
         rates, kept = rates / sds / sds[:, None], np.arange(len(own)) != self.component

@@ -14,7 +14,7 @@ import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative, substitute
 from pgmm.algebra.expression import ZERO, Expr, Symbol, symbol, variable
-from pgmm.inference.maximum.newton import Summit
+from pgmm.inference.maximum.newton import Optimum
 from pgmm.structure.arrays import Rows, columns
 from pgmm.structure.errors import StructureError
 from pgmm.structure.responses import ETA, Response, responses, weighted_response
@@ -41,7 +41,7 @@ class _Pairs:
         return ((self.sums**2).sum(axis=1) - self.squares) / 2
 
 
-def standardised_score(structure: Structure, null: Summit) -> float:
+def standardised_score(structure: Structure, null: Optimum) -> float:
     """The score over its sd, with the other parameters projected out. NaN if they leave nothing.
 
     An exponential family has the moments of ``c`` in closed form. For another, they are averages
@@ -60,7 +60,7 @@ def standardised_score(structure: Structure, null: Summit) -> float:
 
 
 def _expected(
-    structure: Structure, known: list[Response], null: Summit, pairs: _Pairs
+    structure: Structure, known: list[Response], null: Optimum, pairs: _Pairs
 ) -> tuple[float, float, float]:
     """The sum of ``c``, its variance, and the part of that which the other scores explain."""
     sums = [
@@ -74,7 +74,7 @@ def _expected(
 
 
 def _moments(
-    structure: Structure, response: Response, effect: Symbol, null: Summit, pairs: _Pairs
+    structure: Structure, response: Response, effect: Symbol, null: Optimum, pairs: _Pairs
 ) -> np.ndarray:
     """For one response: the sum of ``c``, its variance, and its covariance with each score."""
     zero = {variable(effect): ZERO}
@@ -150,7 +150,7 @@ def _derivatives(structure: Structure, term: Term, theta: np.ndarray) -> np.ndar
     slope = derivative(term.density, u)
     roots = [slope, derivative(slope, u), *(derivative(term.density, variable(x)) for x in leaves)]
     evaluate = Evaluator([substitute(root, {u: ZERO}) for root in roots])
-    lookup = term.lookup(inputs(theta), structure.origin)
+    lookup = term.lookup(inputs(theta), structure.effects_start)
     a, b, *rates = (np.broadcast_to(x, term.size) for x in evaluate(lookup))
     scores = np.zeros((inputs.size, term.size))
     for leaf, rate in zip(leaves, rates, strict=True):

@@ -15,7 +15,7 @@ from pgmm.arguments import Effects, Seed, check_choice, check_count
 from pgmm.inference.hypotheses.null import Null, find_null
 from pgmm.inference.hypotheses.score import standardised_score
 from pgmm.inference.maximum.limits import Limit, find_maximum
-from pgmm.inference.maximum.newton import Summit
+from pgmm.inference.maximum.newton import Optimum
 from pgmm.inference.maximum.solution import solve
 from pgmm.inference.simulate import Simulator
 from pgmm.integrators.base import Method
@@ -130,13 +130,13 @@ def _score(structure: Structure, null: Null) -> float:
     ]
     reduced = null.held(replace(structure, terms=tuple(terms)))
     null.lost(structure, reduced)
-    summit = _highest(*find_maximum(Laplace().bind(reduced)))  # with no effect, one node is exact
-    if np.isnan(summit.value):
+    optimum = _highest(*find_maximum(Laplace().bind(reduced)))  # with no effect, one node is exact
+    if np.isnan(optimum.value):
         raise ValueError(f"The fit without {null.label!r} failed. See fit(model).messages.")
     # Any spread but zero gives the same statistic.
-    theta, idle = summit.theta.copy(), list(reduced.aliased[len(structure.aliased) :])
-    theta[idle] = structure.anywhere[idle]
-    if np.isnan(statistic := standardised_score(structure, replace(summit, theta=theta))):
+    theta, idle = optimum.theta.copy(), list(reduced.aliased[len(structure.aliased) :])
+    theta[idle] = structure.generic_theta[idle]
+    if np.isnan(statistic := standardised_score(structure, replace(optimum, theta=theta))):
         raise StructureError(
             f"These data cannot tell the variance of {null.label!r} from the other parameters. "
             "The test needs clusters with more than one row."
@@ -147,11 +147,11 @@ def _score(structure: Structure, null: Null) -> float:
 def _ratio(full: Structure, reduced: Structure, method: Method) -> tuple[float, np.ndarray]:
     """Twice the log likelihood ratio, or NaN if a fit failed, and ``theta`` under the null."""
     null, whole = _highest(*find_maximum(method.bind(reduced))), solve(full, method)
-    ratio = 2 * (_highest(whole.summit, whole.limits).value - null.value)
+    ratio = 2 * (_highest(whole.optimum, whole.limits).value - null.value)
     return 0.0 if ratio < _TIE else ratio, null.theta
 
 
-def _highest(summit: Summit, limits: list[Limit]) -> Summit:
+def _highest(optimum: Optimum, limits: list[Limit]) -> Optimum:
     """The maximum, even if it is only approached. Its value is NaN if the search failed."""
-    reached = summit.converged or any(limit.kind in ("runaway", "separated") for limit in limits)
-    return summit if reached and np.isfinite(summit.value) else replace(summit, value=np.nan)
+    reached = optimum.converged or any(limit.kind in ("runaway", "separated") for limit in limits)
+    return optimum if reached and np.isfinite(optimum.value) else replace(optimum, value=np.nan)

@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from pgmm.inference.maximum.newton import Summit, spectrum
+from pgmm.inference.maximum.newton import Optimum, spectrum
 from pgmm.inference.maximum.runaway import runaway
 from pgmm.inference.maximum.search import free_directions, search, with_hessian
 from pgmm.integrators.base import Integral
@@ -34,30 +34,34 @@ class Limit:
     """A direction in ``theta`` along which the likelihood does not fall.
 
     - ``aliased``: a column that is a combination of earlier ones;
-    - ``separated``: coefficients that grow without end, within the subspace ``loose``;
+    - ``separated``: coefficients that grow without end, within the subspace ``null_space``;
     - ``edge``: a transformed coordinate whose best value is at the end of its range, alone or
-      in a fixed ratio to others (``loose``), as in a row of a singular correlation factor;
-    - ``runaway``: the same, with the coefficients in ``loose`` growing along with it;
-    - ``ridge``: other parameters make up for this one, along ``loose``;
+      in a fixed ratio to others (``null_space``), as in a row of a singular correlation factor;
+    - ``runaway``: the same, with the coefficients in ``null_space`` growing along with it;
+    - ``ridge``: other parameters make up for this one, along ``null_space``;
     - ``idle``: it has no influence where the others stand.
     """
 
     kind: Literal["aliased", "separated", "edge", "runaway", "ridge", "idle"]
     direction: np.ndarray
-    loose: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # (direction, coordinate)
+    null_space: np.ndarray = field(
+        default_factory=lambda: np.zeros((0, 0))
+    )  # (direction, coordinate)
     supremum: tuple[float, float] | None = None  # with its error, where no rule can follow
     retreat: np.ndarray | None = None  # where to hold it, if the search has gone too far
 
     @property
     def held(self) -> list[np.ndarray]:
-        return list(self.loose) if self.kind == "separated" else [self.direction]
+        return list(self.null_space) if self.kind == "separated" else [self.direction]
 
     @property
     def coordinate(self) -> int:
         return int(np.abs(self.direction).argmax())
 
 
-def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[Summit, list[Limit]]:
+def find_maximum(
+    integral: Integral, start: np.ndarray | None = None
+) -> tuple[Optimum, list[Limit]]:
     """The highest point, along the directions that its limits leave free."""
     structure = integral.structure
     theta, unit = (structure.start if start is None else start).copy(), np.eye(len(structure.start))
@@ -65,18 +69,18 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
     aliased = [Limit("aliased", unit[j]) for j in structure.aliased]
     limits, restarts = list(aliased), 3
 
-    def climb(theta: np.ndarray, limits: list[Limit]) -> Summit:
+    def climb(theta: np.ndarray, limits: list[Limit]) -> Optimum:
         held = [row for limit in limits for row in limit.held]
         span = free_directions(len(unit), held)
-        if sketch := integral.sketch():
-            integral.refine(theta := search(sketch, theta, span, 1e-4).theta)
-        summit = search(integral, theta, span)
-        is_lost = runaway(integral, summit.theta) is not None
-        return summit if is_lost else with_hessian(integral, summit)
+        if coarse := integral.coarse():
+            integral.refine(theta := search(coarse, theta, span, 1e-4).theta)
+        optimum = search(integral, theta, span)
+        is_lost = runaway(integral, optimum.theta) is not None
+        return optimum if is_lost else with_hessian(integral, optimum)
 
-    summit = climb(theta, limits)
-    while np.isfinite(summit.value):
-        walk = _Walk(integral, summit, limits)
+    optimum = climb(theta, limits)
+    while np.isfinite(optimum.value):
+        walk = _Walk(integral, optimum, limits)
         tests = (
             walk.separation,
             walk.runaway,
@@ -91,47 +95,49 @@ def find_maximum(integral: Integral, start: np.ndarray | None = None) -> tuple[S
             limits.append(found)
             if found.supremum:  # any further walk would take minutes
                 break
-            summit = climb(summit.theta if found.retreat is None else found.retreat, limits)
+            optimum = climb(optimum.theta if found.retreat is None else found.retreat, limits)
             continue
         if found is None or not restarts:
             break
         restarts -= 1
-        if (other := climb(found, aliased)).value < summit.value + 1e-7:
+        if (other := climb(found, aliased)).value < optimum.value + 1e-7:
             break
-        summit, limits = other, list(aliased)
-    return summit, limits
+        optimum, limits = other, list(aliased)
+    return optimum, limits
 
 
 class _Walk:
     """Each test returns a limit, a point that is higher than this one, or nothing."""
 
-    def __init__(self, integral: Integral, summit: Summit, limits: list[Limit]) -> None:
-        self.integral, self.summit, self.limits = integral, summit, limits
-        self.structure, self.theta = integral.structure, summit.theta
+    def __init__(self, integral: Integral, optimum: Optimum, limits: list[Limit]) -> None:
+        self.integral, self.optimum, self.limits = integral, optimum, limits
+        self.structure, self.theta = integral.structure, optimum.theta
         self.unit = np.eye(len(self.theta))
         self.held = [row for limit in limits for row in limit.held]
-        self.sd = np.sqrt(summit.covariance().diagonal())
-        is_free = ~self.structure.plain & ((summit.directions**2).sum(axis=1) > 0.5)
+        self.sd = np.sqrt(optimum.covariance().diagonal())
+        is_free = ~self.structure.is_untransformed & ((optimum.directions**2).sum(axis=1) > 0.5)
         self.travel = np.where(is_free, self.theta - self.structure.start, 0)
 
     def fall(self, theta: np.ndarray) -> float:
-        return self.summit.value - self.integral.values(theta[None]).sum()
+        return self.optimum.value - self.integral.values(theta[None]).sum()
 
-    def profile(self, j: int, value: float, stretch: np.ndarray | float = 1.0) -> Summit:
+    def profile(self, j: int, value: float, stretch: np.ndarray | float = 1.0) -> Optimum:
         theta = self.theta * stretch
         theta[j] = value
         directions = free_directions(len(theta), [*self.held, self.unit[j]])
         return search(self.integral, theta, directions, 1e-6)
 
     def separation(self) -> Limit | None:
-        span = free_directions(len(self.theta), [*self.held, *self.unit[~self.structure.plain]])
-        inner = self.summit.directions.T @ span
-        values, vectors = np.linalg.eigh(-inner.T @ self.summit.hessian @ inner)
+        span = free_directions(
+            len(self.theta), [*self.held, *self.unit[~self.structure.is_untransformed]]
+        )
+        inner = self.optimum.directions.T @ span
+        values, vectors = np.linalg.eigh(-inner.T @ self.optimum.hessian @ inner)
         # A unit step moves the few rows of a rare level far, so its information is the larger.
         flat = _FLAT * (1 + sum(term.size for term in self.structure.terms) / 10)
         for count in range(np.count_nonzero(values < flat), 0, -1):
-            loose = (span @ vectors[:, :count]).T
-            run = loose.T @ loose @ (self.theta - self.structure.start)
+            null_space = (span @ vectors[:, :count]).T
+            run = null_space.T @ null_space @ (self.theta - self.structure.start)
             if (
                 -_RIDGE
                 < self.fall(self.theta + run)
@@ -139,7 +145,7 @@ class _Walk:
                 < _RIDGE
                 < self.fall(self.theta - run)
             ):
-                return Limit("separated", run, loose)
+                return Limit("separated", run, null_space)
         return None
 
     def runaway(self) -> Limit | np.ndarray | None:
@@ -159,13 +165,15 @@ class _Walk:
         # The search stopped early, so none of the other parameters has an estimate either.
         return Limit("runaway", way, self.unit, self._supremum(profile))
 
-    def _scaled_profile(self, j: int, step: float) -> Summit:
+    def _scaled_profile(self, j: int, step: float) -> Optimum:
         """From a start whose coefficients have grown with the effects, as a runaway's do."""
         moved = self.theta + step * self.unit[j]
         before, after = self.structure.spread(np.array([self.theta, moved])).max(axis=1)
-        return self.profile(j, moved[j], np.where(self.structure.plain, after / before, 1))
+        return self.profile(
+            j, moved[j], np.where(self.structure.is_untransformed, after / before, 1)
+        )
 
-    def _supremum(self, profile: list[Summit]) -> tuple[float, float]:
+    def _supremum(self, profile: list[Optimum]) -> tuple[float, float]:
         """Extrapolate a profile in one over the effects' spread, to zero."""
         x = 1 / self.structure.spread(np.array([point.theta for point in profile])).max(axis=1)
         y = [point.value for point in profile]
@@ -181,7 +189,7 @@ class _Walk:
         """
         for j in np.flatnonzero(np.abs(self.travel) > _FAR):
             way = np.sign(self.travel[j]) * self.unit[j]
-            if 0 < self._rise(self.theta, way)[1] < 1e-11 * (1 + abs(self.summit.value)):
+            if 0 < self._rise(self.theta, way)[1] < 1e-11 * (1 + abs(self.optimum.value)):
                 continue
             for step in np.arange(_FAR - 2, 5 * _FAR, 0.5):
                 theta = np.where(way, self.structure.start + step * way, self.theta)
@@ -202,14 +210,16 @@ class _Walk:
 
     def _along(self, j: int) -> np.ndarray:
         """How all coordinates move with one, on its profile."""
-        column = self.summit.covariance()[j]
+        column = self.optimum.covariance()[j]
         return column[None] / column[j]
 
     def _suspects(self) -> np.ndarray:
         """The vague transformed coordinates, from the furthest travelled."""
-        is_vague = ~self.structure.plain & (self.sd > _VAGUE)
-        for limit in (limit for limit in self.limits if limit.kind == "edge" and limit.loose.size):
-            is_vague &= limit.loose[0] == 0
+        is_vague = ~self.structure.is_untransformed & (self.sd > _VAGUE)
+        for limit in (
+            limit for limit in self.limits if limit.kind == "edge" and limit.null_space.size
+        ):
+            is_vague &= limit.null_space[0] == 0
         suspects = np.flatnonzero(is_vague)
         return suspects[np.argsort(-np.abs(self.theta - self.structure.start)[suspects])]
 
@@ -224,7 +234,7 @@ class _Walk:
                 return Limit("edge", np.sign(run[j]) * self.unit[j], run[None] / abs(run[j]))
         return None
 
-    def _is_trade(self, other: Summit) -> bool:
+    def _is_trade(self, other: Optimum) -> bool:
         """Whether the way there only shifts variance among the effects, and adds none."""
         here, there = self.structure.loadings(np.array([self.theta, other.theta]))
         size, change = np.linalg.norm(here), np.linalg.norm(there - here)
@@ -237,8 +247,8 @@ class _Walk:
             for side in sides.values():
                 if isinstance(side, np.ndarray):
                     return side
-            reached = [side for side in sides.values() if isinstance(side, Summit)]
-            if higher := [s.theta for s in reached if s.value > self.summit.value + _RIDGE]:
+            reached = [side for side in sides.values() if isinstance(side, Optimum)]
+            if higher := [s.theta for s in reached if s.value > self.optimum.value + _RIDGE]:
                 return higher[0]
             open_ = [sign for sign, side in sides.items() if side is not False]
             if reached and (len(open_) == 2 or self._is_trade(reached[0])):
@@ -251,7 +261,7 @@ class _Walk:
                 return Limit("edge", open_[0] * self.unit[j])
         return idle
 
-    def _side(self, j: int, sign: int) -> Summit | np.ndarray | bool:
+    def _side(self, j: int, sign: int) -> Optimum | np.ndarray | bool:
         """Walk one coordinate one way: True if nothing falls, and False if the profile does.
 
         Otherwise, the profile's summit, where the other parameters have made up for the step; or
@@ -268,13 +278,13 @@ class _Walk:
                 return theta
             if fall > 0.5:
                 reached = self.profile(j, theta[j])
-                if reached.value > self.summit.value - _RIDGE:
+                if reached.value > self.optimum.value - _RIDGE:
                     return self._valley(j, reached)
                 return False
             worst = max(worst, fall)
         return bool(worst < _LEVEL)
 
-    def _valley(self, j: int, reached: Summit) -> Summit | np.ndarray | bool:
+    def _valley(self, j: int, reached: Optimum) -> Optimum | np.ndarray | bool:
         """Follow a level profile further, if it has only led out of a covariance of zero.
 
         With a slope's covariate far from zero, as a calendar year is, small intercepts and slopes
@@ -284,26 +294,26 @@ class _Walk:
         before, after = np.linalg.norm(roots, axis=2)
         if self.theta[j] > self.structure.start[j] - 3 or len(after) < 2:
             return reached
-        if reached.value > self.summit.value + _RIDGE or (after > 3 * before).sum() < 2:
+        if reached.value > self.optimum.value + _RIDGE or (after > 3 * before).sum() < 2:
             return reached
         span, last = free_directions(len(self.theta), [self.unit[j]]), reached
         for _ in range(_FOLLOWED):
             last = search(self.integral, last.theta + self.unit[j], span, 1e-8)
-            if last.value > self.summit.value + _RIDGE:
+            if last.value > self.optimum.value + _RIDGE:
                 return last.theta
-            if last.value < self.summit.value - _RIDGE:
+            if last.value < self.optimum.value - _RIDGE:
                 return False
         return reached
 
     def singular(self) -> Limit | None:
-        values, vectors = spectrum(-self.summit.hessian)
-        diagonal = np.abs(self.summit.hessian.diagonal())
+        values, vectors = spectrum(-self.optimum.hessian)
+        diagonal = np.abs(self.optimum.hessian.diagonal())
         for vector in vectors[:, np.abs(values) < _SINGULAR].T:
-            loading = np.abs(self.summit.directions @ (vector * np.sqrt(diagonal + 1e-150)))
+            loading = np.abs(self.optimum.directions @ (vector * np.sqrt(diagonal + 1e-150)))
             j = int(np.flatnonzero(loading > loading.max() / 2)[-1])
             step = max(1, abs(self.theta[j]) / 2)
             reached = self.profile(j, self.theta[j] + step) if self.sd[j] > 30 * step else None
-            if reached and reached.value > self.summit.value - _LEVEL:
+            if reached and reached.value > self.optimum.value - _LEVEL:
                 if self.fall(self.theta + step * self.unit[j]) < _LEVEL:
                     return Limit("idle", self.unit[j])
                 return Limit("ridge", self.unit[j], (reached.theta - self.theta)[None])
@@ -315,9 +325,9 @@ class _Walk:
         span = free_directions(len(self.theta), aliased)
         for start in self._starts():
             own = copy(self.integral)
-            theta = search(self.integral.sketch() or own, start, span, 1e-4).theta
+            theta = search(self.integral.coarse() or own, start, span, 1e-4).theta
             own.refine(theta)
-            if own.values(theta[None]).sum() > self.summit.value + _RIDGE / 4:
+            if own.values(theta[None]).sum() > self.optimum.value + _RIDGE / 4:
                 return theta
         return None
 
@@ -334,8 +344,8 @@ class _Walk:
                 theta[j] = -np.sign(theta[j])
             yield theta
         # Two vague spreads can trade against each other, with a maximum at each end of the trade.
-        vague = np.flatnonzero(~structure.plain & (self.sd > _WIDE)).tolist()
-        covariance = self.summit.covariance()
+        vague = np.flatnonzero(~structure.is_untransformed & (self.sd > _WIDE)).tolist()
+        covariance = self.optimum.covariance()
         for j, sign in product(vague if len(vague) > 1 else (), (-1, 1)):
             theta = self.theta + sign * covariance[j] / self.sd[j] ** 2 * min(2 * self.sd[j], 2)
             if self.sd[j] > 1 or self.fall(theta) < 1.5:

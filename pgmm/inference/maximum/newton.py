@@ -20,7 +20,7 @@ type Objective = Callable[[np.ndarray, bool], Expansion]
 
 
 @dataclass(frozen=True)
-class Summit:
+class Optimum:
     """Where a search ended. ``gradient`` and ``hessian`` are along its ``directions``."""
 
     theta: np.ndarray
@@ -59,16 +59,16 @@ def maximise(
     tolerance: float = CONVERGED,
     iterations: int = MAX_ITERATIONS,
     known: Expansion | None = None,
-    leash: float = np.inf,
+    max_travel: float = np.inf,
     sure: float = 0.0,
-) -> Summit:
+) -> Optimum:
     """Climb from ``start`` within the span of ``directions``, which are orthonormal columns.
 
     ``bounded`` marks the transformed coordinates. The objective flattens out toward the edge of
     their support, where a long step would get lost, so their steps are limited. A Hessian that is
     not exact is used for as long as it makes good progress, and updated by BFGS from then on.
     ``known`` is the objective at the start, if that is at hand. The search pauses once a
-    transformed coordinate has moved by more than ``leash``. Below the decrement ``sure``, a short
+    transformed coordinate has moved by ``max_travel``. Below the decrement ``sure``, a short
     step by an exact Hessian is the last, and is not checked.
     """
 
@@ -94,8 +94,8 @@ def maximise(
             break
         if decrement < sure and here.exact and np.abs(step).max() < _SHORT:
             top = here.value + decrement / 2
-            return Summit(theta + step, top, span, 0 * slope, -matrix, True, True, here)
-        if (np.abs(theta - start) > _reach(start, bounded, leash)).any():
+            return Optimum(theta + step, top, span, 0 * slope, -matrix, True, True, here)
+        if (np.abs(theta - start) > _reach(start, bounded, max_travel)).any():
             break
         if (np.abs(step) > limit).any():
             damping = span.T * (np.abs(span @ slope) / limit) @ span
@@ -130,7 +130,7 @@ def maximise(
             matrix = _bfgs(positive_inverse(positive_inverse(matrix)), span.T @ moved, change)
     if here.exact and here.hessian is not None:
         matrix = -span.T @ here.hessian @ span
-    return Summit(theta, here.value, span, slope, -matrix, here.exact, converged, here)
+    return Optimum(theta, here.value, span, slope, -matrix, here.exact, converged, here)
 
 
 def _reach(theta: np.ndarray, bounded: np.ndarray, near_zero: float) -> np.ndarray:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from pgmm.inference.maximum.limits import Limit, find_maximum
-from pgmm.inference.maximum.newton import Summit
+from pgmm.inference.maximum.newton import Optimum
 from pgmm.integrators.base import Integral
 from pgmm.integrators.choice import exact_integral
 from pgmm.integrators.laplace import Laplace
@@ -30,24 +30,24 @@ class Scored(Linearised):
 
 def fixed_point(
     structure: Structure, method: Quasi, start: np.ndarray | None
-) -> tuple[Integral, Summit, list[Limit]]:
+) -> tuple[Integral, Optimum, list[Limit]]:
     """The maximum of the working model that is linearised at that same maximum."""
     method.check(structure)
     # The iteration is not an ascent, and from a poor start it overflows. Laplace's fit is a good
     # one, and it shows separation, which the working model hides behind vanishing weights.
     guide, integral = Laplace().bind(structure), Scored(structure, method)
-    summit, limits = find_maximum(guide, start)
-    if not np.isfinite(summit.value):
-        return guide, summit, limits
+    optimum, limits = find_maximum(guide, start)
+    if not np.isfinite(optimum.value):
+        return guide, optimum, limits
     separated = [limit for limit in limits if limit.kind == "separated"]
     ran_away = any(limit.kind == "runaway" for limit in limits)
-    theta = structure.start if ran_away else summit.theta
+    theta = structure.start if ran_away else optimum.theta
     integral.begin(theta, guide)
     for _ in range(MAX_ROUNDS):
-        summit, limits = find_maximum(integral.working, theta)
-        theta = summit.theta
-        if not integral.advance(theta) or not np.isfinite(summit.value):
+        optimum, limits = find_maximum(integral.working, theta)
+        theta = optimum.theta
+        if not integral.advance(theta) or not np.isfinite(optimum.value):
             break
     else:
-        summit = replace(summit, converged=False)
-    return integral, summit, [*limits, *separated]
+        optimum = replace(optimum, converged=False)
+    return integral, optimum, [*limits, *separated]

@@ -35,17 +35,17 @@ def hidden_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
     """The same at a maximum that only Laplace's error makes, where no quadrature can check it."""
 
     def rises(far: np.ndarray) -> bool:
-        here, there = integral.truth(theta), integral.truth(far)
+        here, there = integral.reference(theta), integral.reference(far)
         if here is None or there is None:  # only Laplace measures its own error
             return False
-        return there.values.sum() - there.doubt > here.values.sum() + here.doubt
+        return there.values.sum() - there.error > here.values.sum() + here.error
 
     structure = integral.structure
     return _direction(structure, theta, rises) if structure.spread(theta).max() > _LARGE else None
 
 
 def _steepness(structure: Structure, theta: np.ndarray) -> float:
-    inputs, effects = structure.inputs(theta), structure.origin + np.array([[-2], [2]])
+    inputs, effects = structure.inputs(theta), structure.effects_start + np.array([[-2], [2]])
     rows = (t.log_density(inputs, effects) for t in structure.terms if t.role == "likelihood")
     return max(np.ptp(each, axis=0).max() for each in rows)
 
@@ -53,12 +53,12 @@ def _steepness(structure: Structure, theta: np.ndarray) -> float:
 def _direction(
     structure: Structure, theta: np.ndarray, rises: Callable[[np.ndarray], bool]
 ) -> np.ndarray | None:
-    spread, unit = structure.spread(theta), np.eye(len(theta))[~structure.plain]
+    spread, unit = structure.spread(theta), np.eye(len(theta))[~structure.is_untransformed]
     steps = np.vstack([unit, -unit])
     sizes = np.linalg.norm(structure.loadings(theta + np.vstack([0 * theta, steps])), axis=2)
     growing = steps[(sizes[1:] > 1.5 * sizes[0]).any(axis=1)]
     if not growing.size:
         return None
     far = theta + growing.sum(axis=0)
-    far[structure.plain] *= structure.spread(far).max() / spread.max()
+    far[structure.is_untransformed] *= structure.spread(far).max() / spread.max()
     return growing[structure.spread(theta + growing).max(axis=1).argmax()] if rises(far) else None

@@ -10,7 +10,7 @@ from scipy.linalg import null_space
 from pgmm.inference.maximum.newton import (
     CONVERGED,
     SURE,
-    Summit,
+    Optimum,
     maximise,
     numerical_hessian,
     positive_inverse,
@@ -20,7 +20,7 @@ from pgmm.integrators.base import Integral
 
 _ROUNDS = 60
 _MANY = 5000  # clusters from which a pass over the rows is worth saving
-_LEASH = 1.0  # between checks of the rules, so that a coarse one cannot lead the search astray
+_MAX_TRAVEL = 1.0  # between checks of the rules, so that a coarse one cannot lead the search astray
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
 
 
@@ -36,49 +36,51 @@ def search(
     start: np.ndarray,
     directions: np.ndarray | None = None,
     tolerance: float = CONVERGED,
-) -> Summit:
+) -> Optimum:
     """The maximum from ``start``, with rules that are good enough there.
 
     It stops early, unconverged, if an sd runs away beyond the reach of every rule.
     """
-    bounded = ~integral.structure.plain
+    bounded = ~integral.structure.is_untransformed
     # The first rules' error moves the maximum by about 0.01, however many clusters there are.
     clusters = integral.structure.clusters.count
     rough = max(_ROUGH, tolerance, 1e-4 * clusters)
     sure = SURE * (clusters if clusters > _MANY else 1)
-    summit = maximise(integral.expand, start, bounded, directions, rough, 15, leash=_LEASH)
-    known = None if integral.refine(summit.theta) else summit.last
-    strained = 0
+    optimum = maximise(
+        integral.expand, start, bounded, directions, rough, 15, max_travel=_MAX_TRAVEL
+    )
+    known = None if integral.refine(optimum.theta) else optimum.last
+    is_inaccurate = 0
     for _ in range(_ROUNDS):
-        before = summit.theta
-        summit = maximise(
-            integral.expand, before, bounded, directions, tolerance, 25, known, _LEASH, sure
+        before = optimum.theta
+        optimum = maximise(
+            integral.expand, before, bounded, directions, tolerance, 25, known, _MAX_TRAVEL, sure
         )
-        known = None if integral.refine(summit.theta) else summit.last
-        if known and (summit.converged or summit.theta is before):
-            return summit
-        if runaway(integral, summit.theta) is not None:
+        known = None if integral.refine(optimum.theta) else optimum.last
+        if known and (optimum.converged or optimum.theta is before):
+            return optimum
+        if runaway(integral, optimum.theta) is not None:
             break
-        strained += integral.strained and not summit.converged
-        if strained > 1:
+        is_inaccurate += integral.is_inaccurate and not optimum.converged
+        if is_inaccurate > 1:
             break
-    last = known or integral.expand(summit.theta, False)  # by the rules as they now are
-    return replace(summit, value=last.value, converged=False)
+    last = known or integral.expand(optimum.theta, False)  # by the rules as they now are
+    return replace(optimum, value=last.value, converged=False)
 
 
-def with_hessian(integral: Integral, summit: Summit) -> Summit:
+def with_hessian(integral: Integral, optimum: Optimum) -> Optimum:
     """The summit with an exact Hessian, and moved on if that shows it was not the top."""
     for _ in range(3):
-        if summit.exact or not np.isfinite(summit.value):
+        if optimum.exact or not np.isfinite(optimum.value):
             break
-        span = summit.directions
-        hessian = numerical_hessian(integral.gradients, summit.theta, span, summit.hessian)
-        summit = replace(summit, hessian=hessian)
-        step = positive_inverse(-hessian) @ summit.gradient
-        if not summit.converged or step @ summit.gradient < 1e-8:
+        span = optimum.directions
+        hessian = numerical_hessian(integral.gradients, optimum.theta, span, optimum.hessian)
+        optimum = replace(optimum, hessian=hessian)
+        step = positive_inverse(-hessian) @ optimum.gradient
+        if not optimum.converged or step @ optimum.gradient < 1e-8:
             break
-        trial = summit.theta + span @ step
-        if not integral.expand(trial, False).value > summit.value:
+        trial = optimum.theta + span @ step
+        if not integral.expand(trial, False).value > optimum.value:
             break
-        summit = search(integral, trial, span)
-    return summit
+        optimum = search(integral, trial, span)
+    return optimum

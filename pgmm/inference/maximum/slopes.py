@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pgmm.inference.maximum.limits import Limit
-from pgmm.inference.maximum.newton import Summit
+from pgmm.inference.maximum.newton import Optimum
 from pgmm.structure.point import encode
 from pgmm.structure.reading import bind
 from pgmm.structure.structure import Structure
@@ -46,22 +46,22 @@ class Orthogonal:
                     data[scale] = data[scale] / np.linalg.norm(maps[group], axis=1)
         return cls(original, bind(original.graphs, data), maps) if maps else None
 
-    def back(self, summit: Summit, limits: list[Limit]) -> tuple[Summit, list[Limit] | None]:
+    def back(self, optimum: Optimum, limits: list[Limit]) -> tuple[Optimum, list[Limit] | None]:
         """The same maximum in the original, and its limits if they can be told.
 
         The curvature stays as it was measured here, along directions that are carried over.
         """
-        theta, slices = self._theta(summit.theta), self.original.parameters.slices
+        theta, slices = self._theta(optimum.theta), self.original.parameters.slices
         jacobian = np.eye(len(theta))
         known: list[Limit] | None = limits
         for group in self.maps:
             own = np.r_[slices[f"sd_{group}"], slices[f"chol_{group}"]]
             for j in own:
-                step = 1e-6 * max(1, abs(summit.theta[j])) * np.eye(len(theta))[j]
-                rise = self._theta(summit.theta + step) - self._theta(summit.theta - step)
+                step = 1e-6 * max(1, abs(optimum.theta[j])) * np.eye(len(theta))[j]
+                rise = self._theta(optimum.theta + step) - self._theta(optimum.theta - step)
                 jacobian[own, j] = rise[own] / (2 * step[j])
             known = known and _singular(known, own, theta)
-        return replace(summit, theta=theta, directions=jacobian @ summit.directions), known
+        return replace(optimum, theta=theta, directions=jacobian @ optimum.directions), known
 
     def _theta(self, theta: np.ndarray) -> np.ndarray:
         original, values = self.original, self.structure.values(theta)

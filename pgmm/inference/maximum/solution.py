@@ -8,12 +8,12 @@ from functools import cached_property
 import numpy as np
 
 from pgmm.inference.maximum.limits import Limit, find_maximum
-from pgmm.inference.maximum.newton import Summit, maximise
+from pgmm.inference.maximum.newton import Optimum, maximise
 from pgmm.inference.maximum.quasi import fixed_point
 from pgmm.inference.maximum.runaway import hidden_runaway
 from pgmm.inference.maximum.search import free_directions
 from pgmm.inference.maximum.slopes import Orthogonal
-from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Natural, Status, Verdict, judge
+from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Estimands, Status, Verdict, judge
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import applies, exact_integral
@@ -32,9 +32,9 @@ class Solution:
 
     method: Method
     integral: Integral
-    summit: Summit
+    optimum: Optimum
     limits: list[Limit]
-    natural: Natural
+    natural: Estimands
     verdict: Verdict
 
     @property
@@ -43,7 +43,7 @@ class Solution:
 
     @property
     def theta(self) -> np.ndarray:
-        return self.summit.theta
+        return self.optimum.theta
 
     @property
     def is_sound(self) -> bool:
@@ -53,11 +53,11 @@ class Solution:
     @cached_property
     def covariance(self) -> np.ndarray:
         """Of ``theta``. It is zero along the limits, which are held."""
-        return self.summit.covariance()
+        return self.optimum.covariance()
 
     @cached_property
     def se(self) -> np.ndarray:
-        """Along `Natural`, by the delta method. NaN where there is none."""
+        """Along `Estimands`, by the delta method. NaN where there is none."""
         jacobian = self.verdict.jacobian
         return np.sqrt(((jacobian @ self.covariance) * jacobian).sum(axis=1))
 
@@ -68,13 +68,13 @@ def solve(structure: Structure, method: Method, start: np.ndarray | None = None)
         return _judged(method, *fixed_point(structure, method, start))
     integral = method.bind(structure)
     if (other := Orthogonal.of(structure)) and (guide := solve(other.structure, method)).is_sound:
-        summit, limits = other.back(guide.summit, guide.limits)
-        start = summit.theta
+        optimum, limits = other.back(guide.optimum, guide.limits)
+        start = optimum.theta
         integral.refine(start)
         # The likelihoods agree unless the user has added to the formula's model.
-        is_same = np.isclose(integral.values(start[None]).sum(), summit.value, 1e-6, 1e-3)
+        is_same = np.isclose(integral.values(start[None]).sum(), optimum.value, 1e-6, 1e-3)
         if limits is not None and is_same:
-            return _judged(method, integral, summit, limits)
+            return _judged(method, integral, optimum, limits)
     start = _pilot(structure, method) if start is None else start
     return _judged(method, integral, *find_maximum(integral, start))
 
@@ -88,18 +88,20 @@ def _pilot(structure: Structure, method: Method) -> np.ndarray:
     unit = np.eye(len(structure.start))
     directions = free_directions(len(unit), list(unit[list(structure.aliased)]))
     integral = method.bind(structure.thinned(step))
-    summit = maximise(integral.expand, structure.start, ~structure.plain, directions, 0.1, 12)
+    optimum = maximise(
+        integral.expand, structure.start, ~structure.is_untransformed, directions, 0.1, 12
+    )
     # The sample may lack what pins a parameter down, such as a rare level.
-    known = summit.converged and (summit.covariance().diagonal() < 1)
-    return np.where(known, summit.theta, structure.start)
+    known = optimum.converged and (optimum.covariance().diagonal() < 1)
+    return np.where(known, optimum.theta, structure.start)
 
 
-def _judged(method: Method, integral: Integral, summit: Summit, limits: list[Limit]) -> Solution:
+def _judged(method: Method, integral: Integral, optimum: Optimum, limits: list[Limit]) -> Solution:
     structure = integral.structure
-    if not np.isfinite(summit.value):
+    if not np.isfinite(optimum.value):
         explain_infinite(structure)
-    natural = Natural(structure)
-    return Solution(method, integral, summit, limits, natural, judge(natural, summit, limits))
+    natural = Estimands(structure)
+    return Solution(method, integral, optimum, limits, natural, judge(natural, optimum, limits))
 
 
 def against_exact(solution: Solution) -> tuple[Solution, Integral]:
@@ -109,12 +111,12 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     returns the exact integral.
     """
     method, structure, theta = solution.method, solution.structure, solution.theta
-    if method.is_exact or not np.isfinite(solution.summit.value):
+    if method.is_exact or not np.isfinite(solution.optimum.value):
         return solution, solution.integral
     if not applies(AGHQ(), structure):
         if solution.is_sound and (way := hidden_runaway(solution.integral, theta)) is not None:
             limits = [*solution.limits, Limit("runaway", way, np.eye(len(theta)))]
-            solution = _judged(method, solution.integral, solution.summit, limits)
+            solution = _judged(method, solution.integral, solution.optimum, limits)
         return solution, solution.integral
     exact = exact_integral(solution.integral, theta)
     own, other, se = solution.verdict, *_exact_verdict(solution, exact)
@@ -145,7 +147,7 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
     """The exact likelihood's verdict and standard errors, by the least work that settles them."""
     theta, verdict, covariance = solution.theta, solution.verdict, solution.covariance
     exact.refine(theta)
-    is_vague = (covariance.diagonal()[~solution.structure.plain] > 1).any()
+    is_vague = (covariance.diagonal()[~solution.structure.is_untransformed] > 1).any()
     if verdict.status == "converged" and not is_vague:
         gradient = exact.expand(theta, False).gradient
         step = covariance @ gradient

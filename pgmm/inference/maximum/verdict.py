@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from pgmm.inference.maximum.limits import Limit
-from pgmm.inference.maximum.newton import Summit, spectrum
+from pgmm.inference.maximum.newton import Optimum, spectrum
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.variables import Vector
@@ -21,7 +21,7 @@ SEVERITY: tuple[Status, ...] = ("converged", "boundary", "unidentified", "diverg
 _FAR = 1e9  # an unconstrained value at which every transform has reached its limit
 
 
-class Natural:
+class Estimands:
     """The parameters and their Deterministics as one flat vector."""
 
     def __init__(self, structure: Structure) -> None:
@@ -46,7 +46,7 @@ class Natural:
 
 @dataclass(frozen=True)
 class Verdict:
-    """``values`` lie along `Natural`, and ``jacobian`` is NaN for one with no standard error."""
+    """``values`` lie along `Estimands`, and ``jacobian`` is NaN for one with no standard error."""
 
     values: np.ndarray
     jacobian: np.ndarray
@@ -54,8 +54,8 @@ class Verdict:
     messages: tuple[str, ...]
 
 
-def judge(natural: Natural, summit: Summit, limits: list[Limit]) -> Verdict:
-    case = _Case(natural, summit, limits)
+def judge(natural: Estimands, optimum: Optimum, limits: list[Limit]) -> Verdict:
+    case = _Case(natural, optimum, limits)
     readers = {
         "aliased": case.aliased,
         "separated": case.separated,
@@ -65,8 +65,8 @@ def judge(natural: Natural, summit: Summit, limits: list[Limit]) -> Verdict:
         "runaway": case.at_end,
     }
     findings = [readers[limit.kind](limit) for limit in case.limits]
-    is_peak = np.isfinite(summit.value) and (spectrum(-summit.hessian)[0] > 0).all()
-    if not (summit.converged and is_peak) and all(status != "diverged" for status, _ in findings):
+    is_peak = np.isfinite(optimum.value) and (spectrum(-optimum.hessian)[0] > 0).all()
+    if not (optimum.converged and is_peak) and all(status != "diverged" for status, _ in findings):
         text = "The search did not reach a maximum. Give the parameters an initval nearer the data."
         findings.append(("failed", text))
         case.gone[:] = True
@@ -78,22 +78,26 @@ def judge(natural: Natural, summit: Summit, limits: list[Limit]) -> Verdict:
 class _Case:
     """The estimates, as each limit strikes some out. Those ``gone`` have no standard error."""
 
-    def __init__(self, natural: Natural, summit: Summit, limits: list[Limit]) -> None:
-        self.natural, self.structure, self.theta = natural, natural.structure, summit.theta
+    def __init__(self, natural: Estimands, optimum: Optimum, limits: list[Limit]) -> None:
+        self.natural, self.structure, self.theta = natural, natural.structure, optimum.theta
         self.limits, self.kinds = limits, {limit.kind for limit in limits}
         near, far = natural(self.theta), natural(self._beyond(limits))
         self.values = np.where(np.isnan(far) | (np.abs(far) < 2 / _FAR) & (far != near), 0, far)
         self.jacobian, self.gone = natural.jacobian(self.theta), np.zeros(len(far), bool)
-        self.se = np.sqrt(((self.jacobian @ summit.covariance()) * self.jacobian).sum(axis=1))
+        self.se = np.sqrt(((self.jacobian @ optimum.covariance()) * self.jacobian).sum(axis=1))
         # Once every response is predicted for certain, nothing else has any influence.
-        if "separated" in self.kinds and abs(summit.value) < 1e-4:
+        if "separated" in self.kinds and abs(optimum.value) < 1e-4:
             self.limits = [limit for limit in limits if limit.kind in ("aliased", "separated")]
             self._strike(~self.gone)
 
     def _beyond(self, limits: list[Limit]) -> np.ndarray:
         theta = self.theta.copy()
         for limit in (limit for limit in limits if limit.kind in ("edge", "runaway")):
-            way = limit.loose[0] if limit.kind == "edge" and limit.loose.size else limit.direction
+            way = (
+                limit.null_space[0]
+                if limit.kind == "edge" and limit.null_space.size
+                else limit.direction
+            )
             theta = np.where(way == 0, theta, _FAR * way)
         return theta
 
@@ -129,7 +133,7 @@ class _Case:
 
     def separated(self, limit: Limit) -> Finding:
         running = self._moved(limit.direction[None])
-        self._strike(self._moved(limit.loose))
+        self._strike(self._moved(limit.null_space))
         self.values[running] = np.copysign(np.inf, self.jacobian @ limit.direction)[running]
         return "diverged", (
             f"Separation: there is no finite estimate of {self._names(running)}, because some "
@@ -146,9 +150,11 @@ class _Case:
             self.gone |= own
             self._strike(own & ("separated" in self.kinds))
             return "boundary", f"At that limit, {name!r} has no influence on the likelihood."
-        others = self._moved(limit.loose) & ~own if limit.kind == "ridge" else own & False
+        others = self._moved(limit.null_space) & ~own if limit.kind == "ridge" else own & False
         if limit.kind == "ridge" and self._is_rotation(limit):
-            before, after = self.natural(self.theta + np.vstack([0 * limit.loose, limit.loose]))
+            before, after = self.natural(
+                self.theta + np.vstack([0 * limit.null_space, limit.null_space])
+            )
             self.gone |= np.abs(after - before) > 0.05 * self.se
             return "boundary", (
                 f"The effects' covariance is singular, so other values of {name!r} give the same."
@@ -162,11 +168,11 @@ class _Case:
     def _is_rotation(self, ridge: Limit) -> bool:
         """Whether the ridge only turns a factor of the covariance, as a singular one allows."""
         theta = self._beyond([limit for limit in self.limits if limit.kind == "edge"])
-        roots = self.structure.loadings(theta + np.vstack([0 * ridge.loose, ridge.loose]))
+        roots = self.structure.loadings(theta + np.vstack([0 * ridge.null_space, ridge.null_space]))
         sds = np.linalg.norm(roots, axis=2, keepdims=True).max(axis=0)
         here, there = roots / np.maximum(sds, 1e-8 * sds.max(initial=0))
         change, turn = (np.linalg.norm(x) for x in (here @ here.T - there @ there.T, here - there))
-        return bool(change < 0.1 * turn and not self.structure.plain[ridge.coordinate])
+        return bool(change < 0.1 * turn and not self.structure.is_untransformed[ridge.coordinate])
 
     def at_end(self, limit: Limit) -> Finding:
         structure, natural, j = self.structure, self.natural, limit.coordinate
@@ -176,12 +182,14 @@ class _Case:
             # The elements that this coordinate has carried to where no parameter can move them.
             pinned = np.nan_to_num(np.abs(natural.jacobian(beyond))).max(axis=1) < 100 / _FAR
             ended = ~np.isclose(natural(back), ends, rtol=1e-9) & (np.isinf(ends) | pinned)
-        if limit.kind == "edge" and limit.loose.size:  # the ratios along a ray are still estimates
+        if (
+            limit.kind == "edge" and limit.null_space.size
+        ):  # the ratios along a ray are still estimates
             ended &= np.abs(ends) < 2 / _FAR
         self.gone |= ended
         before, after = structure.spread(self.theta + np.outer([0, 3], limit.direction))
         if limit.kind == "runaway":
-            self._strike(self._moved(limit.loose) & ~ended)
+            self._strike(self._moved(limit.null_space) & ~ended)
         if limit.kind == "runaway" or (after > 2 * before).any():
             return "diverged", (
                 f"{name!r} diverges: the likelihood keeps rising as the effects' spread grows, as "

@@ -110,7 +110,7 @@ class Factor(Protocol):
     def solve(self, right: np.ndarray) -> np.ndarray:
         """The inverse times (effect, n)."""
 
-    def colour(self, noise: np.ndarray) -> np.ndarray:
+    def correlate(self, noise: np.ndarray) -> np.ndarray:
         """Standard normal (effect, n) as draws whose covariance is the inverse."""
 
     def inverse(self) -> np.ndarray:
@@ -143,7 +143,7 @@ class General:
     def solve(self, right: np.ndarray) -> np.ndarray:
         return np.column_stack([self._solver.solve(column) for column in right.T])
 
-    def colour(self, noise: np.ndarray) -> np.ndarray:
+    def correlate(self, noise: np.ndarray) -> np.ndarray:
         scaled = noise[self._order] / np.sqrt(self._pivots)[:, None]
         found = spsolve_triangular(self._lower.T, scaled, lower=False, unit_diagonal=True)
         return found[self._rank]
@@ -220,7 +220,7 @@ class Bordered:
         head = self._whiten(head)
         return self._back(head, lapack.dpotrs(self._lower, tail - self._y.T @ head, lower=True)[0])
 
-    def colour(self, noise: np.ndarray) -> np.ndarray:
+    def correlate(self, noise: np.ndarray) -> np.ndarray:
         head, tail = self._split(noise)
         return self._back(head, lapack.dtrtrs(self._lower, tail, lower=True, trans=1)[0])
 

@@ -34,7 +34,7 @@ class Point:
     inputs: np.ndarray
     effects: np.ndarray
     lanes: np.ndarray  # the effects as the rows hold them
-    heights: np.ndarray
+    log_densities: np.ndarray
     slope: np.ndarray
     entries: np.ndarray
 
@@ -87,10 +87,10 @@ class Coupled:
     def at(self, inputs: np.ndarray, effects: np.ndarray) -> Point:
         lanes, edge = self._spread(effects), self.count + len(effects)
         sums = self._sums @ self.kernel.expand(inputs, lanes).ravel()
-        heights = sums[: self.count] + self._constants
-        return Point(inputs, effects, lanes, heights, sums[self.count : edge], sums[edge:])
+        log_densities = sums[: self.count] + self._constants
+        return Point(inputs, effects, lanes, log_densities, sums[self.count : edge], sums[edge:])
 
-    def pull(
+    def vjp(
         self, mode: Point, factor: Factor, height: float, of_mode: np.ndarray, matrix: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's gradient in the inputs of ``height h + of_mode . u + matrix : h''``.
@@ -99,9 +99,12 @@ class Coupled:
         and ``v`` is returned too. The gradient is in lanes.
         """
         matrix = np.concatenate([matrix, _EMPTY]).take(self._entries)
-        third = self._by_effect @ self.kernel.bend(mode.inputs, mode.lanes, matrix).ravel()
+        third = (
+            self._by_effect
+            @ self.kernel.curvature_gradient(mode.inputs, mode.lanes, matrix).ravel()
+        )
         v = factor.solve((of_mode + third)[:, None])[:, 0]
-        return self.kernel.pull(mode.inputs, mode.lanes, height, self._spread(v), matrix), v
+        return self.kernel.vjp(mode.inputs, mode.lanes, height, self._spread(v), matrix), v
 
     def total(self, rows: np.ndarray) -> np.ndarray:
         """(input,) from the rows' parts."""
@@ -137,7 +140,7 @@ class ModeSearch:
         with np.errstate(all="ignore"):
             if self.warm is not None:
                 found = self._ascend(inputs, self.predict(self.warm, inputs))
-            found = found or self._ascend(inputs, self.coupled.structure.origin)
+            found = found or self._ascend(inputs, self.coupled.structure.effects_start)
         if found and (keep or self.warm is None):
             self.warm = found[0]
         return found
@@ -152,7 +155,7 @@ class ModeSearch:
         coupled, of = self.coupled, self.coupled.structure.clusters.of
         here, near, radius = coupled.at(inputs, start), 0, np.full(coupled.count, 4.0)
         for _ in range(MAX_ITERATIONS):
-            if not np.isfinite(here.heights.sum() + here.slope.sum() + here.entries.sum()):
+            if not np.isfinite(here.log_densities.sum() + here.slope.sum() + here.entries.sum()):
                 return None
             factor, definite = self._damped(here.entries)
             step = factor.solve(here.slope[:, None])[:, 0]
@@ -168,10 +171,12 @@ class ModeSearch:
             longest = np.zeros(coupled.count)
             np.maximum.at(longest, of, np.abs(step))
             lengths = np.minimum(1, radius / longest)
-            floor = here.heights - 1e-14 * np.abs(here.heights) - NEAR * (decrements < NEAR)
+            floor = (
+                here.log_densities - 1e-14 * np.abs(here.log_densities) - NEAR * (decrements < NEAR)
+            )
             for _ in range(25):
                 there = coupled.at(inputs, here.effects + lengths[of] * step)
-                fell = ~(there.heights >= floor - (near > 0 and not definite))
+                fell = ~(there.log_densities >= floor - (near > 0 and not definite))
                 if not fell.any():
                     break
                 lengths[fell] /= 4

@@ -13,7 +13,7 @@ import numpy as np
 from pgmm.algebra.calculus import substitute
 from pgmm.algebra.expression import symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
-from pgmm.integrators.base import Truth
+from pgmm.integrators.base import Reference
 from pgmm.integrators.control import climb, ladder
 from pgmm.integrators.linked.cholesky import Factor
 from pgmm.integrators.linked.coupled import Coupled, Point
@@ -89,9 +89,9 @@ def _with_columns(term: Term, is_inner: np.ndarray) -> Term:
     return replace(term, density=density, effects=tuple(effects), columns=tuple(columns))
 
 
-def importance_truth(
+def importance_reference(
     coupled: Coupled, mode: Point, factor: Factor, shift: np.ndarray, laplace: np.ndarray
-) -> Truth:
+) -> Reference:
     """Each cluster's log integral, from draws round ``mode + shift``. The seed is fixed."""
     structure, pattern, inputs = coupled.structure, coupled.pattern, mode.inputs
     inner, own = pattern.inner, pattern.inner.of >= 0
@@ -127,9 +127,9 @@ def importance_truth(
     weights: list[list[np.ndarray]] = []
     rounds = int(np.clip(_ROWS / (2 * _PAIRS * len(coupled.kernel.owners)), *_ROUNDS))
     for _ in range(rounds):
-        weights += map(weigh, factor.colour(rng.standard_normal((pattern.size, _PAIRS))).T)
-        values, doubt, share = _average(np.array(weights))
-        if doubt <= max(_ENOUGH * abs((values - laplace).sum()), 1e-6) and share > _UNEVEN:
+        weights += map(weigh, factor.correlate(rng.standard_normal((pattern.size, _PAIRS))).T)
+        values, error, share = _average(np.array(weights))
+        if error <= max(_ENOUGH * abs((values - laplace).sum()), 1e-6) and share > _UNEVEN:
             break
     messages = []
     if not share > _UNEVEN:
@@ -138,7 +138,7 @@ def importance_truth(
             f"measure it are uneven: {2 * len(weights)} draws are worth "
             f"{2 * len(weights) * share:.0f}. Check the result with NUTS()."
         )
-    return Truth(values, doubt + float(control.doubt.sum()), tuple(messages))
+    return Reference(values, error + float(control.error.sum()), tuple(messages))
 
 
 def _average(log_weights: np.ndarray) -> tuple[np.ndarray, float, float]:

@@ -8,11 +8,11 @@ import numpy as np
 from scipy.linalg import LinAlgError
 
 from pgmm.algebra.functions import HALF_LOG_2PI
-from pgmm.integrators.base import Expansion, Integral, Method, Truth
-from pgmm.integrators.belief import Belief
+from pgmm.integrators.base import Expansion, Integral, Method, Reference
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.cholesky import MAX_BORDER, MAX_WORK, Factor, Pattern
 from pgmm.integrators.linked.coupled import ModeSearch, Point, repeats
-from pgmm.integrators.linked.importance import importance_truth
+from pgmm.integrators.linked.importance import importance_reference
 from pgmm.integrators.linked.nested import is_nested
 from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import quote
@@ -50,10 +50,12 @@ class SparseLaplace(Integral):
     def _values(self, found: tuple[Point, Factor] | None) -> np.ndarray:
         if found is None:
             return np.full(self.coupled.count, -np.inf)
-        return found[0].heights + self.coupled.by_cluster(HALF_LOG_2PI - found[1].log_pivots / 2)
+        return found[0].log_densities + self.coupled.by_cluster(
+            HALF_LOG_2PI - found[1].log_pivots / 2
+        )
 
-    def _pull(self, mode: Point, factor: Factor) -> tuple[np.ndarray, np.ndarray]:
-        return self.coupled.pull(mode, factor, 1, 0 * mode.effects, factor.inverse() / 2)
+    def _vjp(self, mode: Point, factor: Factor) -> tuple[np.ndarray, np.ndarray]:
+        return self.coupled.vjp(mode, factor, 1, 0 * mode.effects, factor.inverse() / 2)
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
         return np.array([self._values(self._mode(theta, len(thetas) == 1)) for theta in thetas])
@@ -65,7 +67,7 @@ class SparseLaplace(Integral):
             return Expansion(-np.inf, np.full(len(theta), np.nan))
         value, inputs = float(self._values(found).sum()), self.structure.inputs
         with np.errstate(all="ignore"):
-            gradient = self.coupled.total(self._pull(*found)[0])
+            gradient = self.coupled.total(self._vjp(*found)[0])
             if not hessian:
                 return Expansion(value, gradient @ inputs.jacobian(theta))
             self.search.drift, profile = self.coupled.profile(*found)
@@ -91,10 +93,12 @@ class SparseLaplace(Integral):
             moved = theta + _STEP * (np.arange(len(theta)) == j)
             there = inputs(moved[None])
             point = self.coupled.at(there, self.search.predict(mode, there))
-            rows, _ = self._pull(point, self.search.factorise(point.entries))
+            rows, _ = self._vjp(point, self.search.factorise(point.entries))
             return (self.coupled.total(rows) @ inputs.jacobian(moved) - slope) / _STEP
 
-        spreads = ~self.structure.plain | inputs.jacobian(theta)[: inputs.scalars].any(axis=0)
+        spreads = ~self.structure.is_untransformed | inputs.jacobian(theta)[: inputs.scalars].any(
+            axis=0
+        )
         for j in np.flatnonzero(spreads):
             hessian[j] = hessian[:, j] = column(j)
         values, vectors = np.linalg.eigh(-hessian)
@@ -111,12 +115,14 @@ class SparseLaplace(Integral):
     def scores(self, theta: np.ndarray) -> np.ndarray:
         if (found := self._mode(theta)) is None:
             return np.full((self.coupled.count, len(theta)), np.nan)
-        return self.coupled.scores(self._pull(*found)[0]) @ self.structure.inputs.jacobian(theta)
+        return self.coupled.scores(self._vjp(*found)[0]) @ self.structure.inputs.jacobian(theta)
 
-    def belief(self, theta: np.ndarray) -> Belief:
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         pattern, of = self.coupled.pattern, self.structure.clusters.of
         if (found := self._mode(theta)) is None:
-            return Belief(np.full(pattern.size, np.nan), lambda a, b: np.full(len(a), np.nan))
+            return ConditionalDistribution(
+                np.full(pattern.size, np.nan), lambda a, b: np.full(len(a), np.nan)
+            )
         mode, known = found[0], np.append(found[1].inverse(), 0)
 
         def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -134,7 +140,7 @@ class SparseLaplace(Integral):
                     result[apart[own]] = factor.solve(1.0 * units)[many[own], which[own] - first]
             return result
 
-        return Belief(mode.effects, covariance)
+        return ConditionalDistribution(mode.effects, covariance)
 
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         size = self.coupled.pattern.size
@@ -144,14 +150,14 @@ class SparseLaplace(Integral):
             values[at] = self._values(found := self._mode(theta, keep=False))
             if found is not None:
                 noise = rng.standard_normal((size, len(at)))
-                effects[at] = found[0].effects + found[1].colour(noise).T
+                effects[at] = found[0].effects + found[1].correlate(noise).T
         return values, effects
 
-    def truth(self, theta: np.ndarray) -> Truth | None:
+    def reference(self, theta: np.ndarray) -> Reference | None:
         if is_nested(self.structure):
             return None
         values = self._values(found := self._mode(theta))
         if found is None:
-            return Truth(values, np.inf)
+            return Reference(values, np.inf)
         # The multiplier is also the leading term of the gap between the mean and the mode.
-        return importance_truth(self.coupled, *found, self._pull(*found)[1], values)
+        return importance_reference(self.coupled, *found, self._vjp(*found)[1], values)

@@ -107,7 +107,7 @@ class Levels:
         x = x.swapaxes(0, 1)
         return (self._sum @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:]).swapaxes(0, 1)
 
-    def heights(self, outer: Outer, z: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def log_densities(self, outer: Outer, z: np.ndarray, values: np.ndarray) -> np.ndarray:
         """log p(y, z) (point, outer) from the inner clusters' log integrals (point, inner)."""
         empty = (self.outer == self.size) * (z**2 / 2 + HALF_LOG_2PI)
         volume = np.log(np.einsum("cii->ci", outer.scale))

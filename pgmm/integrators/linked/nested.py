@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pgmm.integrators.base import Expansion, Integral
-from pgmm.integrators.belief import Belief
-from pgmm.integrators.framed import STILL, frame_rates
+from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.framed import NEGLIGIBLE_FRAME_RATE, frame_rates
 from pgmm.integrators.linked.coupled import ModeSearch, repeats
 from pgmm.integrators.linked.levels import Levels, Outer
 from pgmm.kernel.kernel import TIGHT
@@ -76,17 +76,17 @@ class Nested(Integral):
             self._kept = (outer, z, [run]) if len(run[1]) == len(z) else None
             yield run
 
-    def heights(self, outer: Outer, z: np.ndarray) -> np.ndarray:
+    def log_densities(self, outer: Outer, z: np.ndarray) -> np.ndarray:
         """log p(y, z), with the inner effects integrated out: (point, cluster)."""
         parts = []
         for at, given, frames in self.runs(outer, z):
             (values,) = self.kernel.integrate(outer.inputs, frames, self.plan, given=given)
-            parts.append(self.levels.heights(outer, z[at], values))
+            parts.append(self.levels.log_densities(outer, z[at], values))
         return np.concatenate(parts)
 
     def weigh(self, outer: Outer, rule: np.ndarray) -> Sum:
         z = self.shift + self.stretch * rule[:, None, :-2]
-        terms = self.heights(outer, z) + rule[:, -2:-1] + np.log(self.stretch).sum(axis=1)
+        terms = self.log_densities(outer, z) + rule[:, -2:-1] + np.log(self.stretch).sum(axis=1)
         top = np.nan_to_num(terms.max(axis=0), neginf=0)
         with np.errstate(divide="ignore", invalid="ignore"):
             shares = np.exp(terms - top)
@@ -135,7 +135,7 @@ class Nested(Integral):
                 outer.inputs, frames, self.plan, hessian, given=given, weight=weight
             )
             assert found.cotangents is not None
-            through = kernel.pull_frames(outer.inputs, frames, found.cotangents, given=given)
+            through = kernel.frames_vjp(outer.inputs, frames, found.cotangents, given=given)
             slopes = levels.total(self.packs.collect(found.scores + through))
             weighted = shares[..., None] * slopes
             scores += weighted[..., :p].sum(axis=0)
@@ -146,11 +146,11 @@ class Nested(Integral):
             rates = frame_rates(kernel.form.dimension, frames, found.cotangents)
             motion += (weight * rates).sum(axis=0).mean()
         matrix -= scores.T @ scores
-        through, outer_motion = self._pull_frames(outer, of_centre, of_scale)
-        still = bool(max(motion, outer_motion) < STILL)
+        through, outer_motion = self._frames_vjp(outer, of_centre, of_scale)
+        still = bool(max(motion, outer_motion) < NEGLIGIBLE_FRAME_RATE)
         return float(nodes.values.sum()), scores + through, matrix if hessian else None, still
 
-    def _pull_frames(
+    def _frames_vjp(
         self, outer: Outer, of_centre: np.ndarray, of_scale: np.ndarray
     ) -> tuple[np.ndarray, float]:
         """The scores through the outer frames, and the mean rate at which those move the value."""
@@ -162,14 +162,14 @@ class Nested(Integral):
         matrix = np.einsum("ei,eij,ej->e", q[a], (rates + rates.mT)[levels.of[a]] / 2, q[b])
         of_mode = np.zeros(levels.size + 1)
         of_mode[levels.outer] = of_centre
-        rows, _ = coupled.pull(outer.mode, outer.factor, 0, of_mode[:-1], matrix)
+        rows, _ = coupled.vjp(outer.mode, outer.factor, 0, of_mode[:-1], matrix)
         motion = np.abs(of_centre[:, None] @ outer.scale).mean() / 2 + np.abs(rates).mean()
         return coupled.scores(rows), motion
 
-    def belief(self, theta: np.ndarray) -> Belief:
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         levels, kernel, n = self.levels, self.kernel, self.levels.size
         if not (outer := self.outer(theta)):
-            return Belief(np.full(n, np.nan), lambda a, b: np.full(len(a), np.nan))
+            return ConditionalDistribution(np.full(n, np.nan), lambda a, b: np.full(len(a), np.nan))
         nodes, d = self.weigh(outer, self.rule), kernel.form.dimension
         means, within = levels.means(outer, nodes.z), np.zeros((len(levels.inner), d, d))
         for at, given, frames in self.runs(outer, nodes.z):
@@ -186,10 +186,12 @@ class Nested(Integral):
             between = sum(gap[a] * gap[b] for gap in gaps) * (levels.of[a] == levels.of[b])
             return between + within[of[a], slot[a], slot[b]] * (of[a] == of[b]) * (of[a] >= 0)
 
-        return Belief(mean, covariance, lambda: self._nodes(outer, nodes), levels.is_inner)
+        return ConditionalDistribution(
+            mean, covariance, lambda: self._nodes(outer, nodes), levels.is_inner
+        )
 
     def _nodes(self, outer: Outer, nodes: Sum) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Every pair of an outer and an inner node, as `Belief` wants them."""
+        """Every pair of an outer and an inner node, as `ConditionalDistribution` wants them."""
         levels, kernel, plan = self.levels, self.kernel, self.plan
         first, count = plan.arguments["spans"][self.packs.pack_of].T
         for z, above in zip(nodes.z[:, None], nodes.shares, strict=True):
@@ -235,7 +237,7 @@ class Nested(Integral):
         for first in range(0, count, step):
             t = rng.standard_t(4, (length, min(step, count - first), *mean.shape))
             z = mean + 0.9 * np.maximum(sd, self.stretch / 2) * t
-            weights = self.heights(outer, z.reshape(-1, *mean.shape)).reshape(z.shape[:-1])
+            weights = self.log_densities(outer, z.reshape(-1, *mean.shape)).reshape(z.shape[:-1])
             weights += 2.5 * np.log1p(t**2 / 4).sum(axis=-1)
             state, height = z[0], weights[0]
             for proposed, weight in zip(z[1:], weights[1:], strict=True):

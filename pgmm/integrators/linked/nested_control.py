@@ -8,11 +8,11 @@ from itertools import takewhile
 
 import numpy as np
 
-from pgmm.integrators.base import Truth
+from pgmm.integrators.base import Reference
 from pgmm.integrators.control import STEEP_NODES, Climb, allowance, climb, ladder
 from pgmm.integrators.linked.levels import Outer
 from pgmm.integrators.linked.nested import Nested
-from pgmm.integrators.modes import survey
+from pgmm.integrators.modes import find_other_modes
 from pgmm.kernel.kernel import LOOSE
 from pgmm.kernel.rules import Plan
 from pgmm.structure.concavity import is_concave
@@ -52,20 +52,20 @@ class NestedControlled(Nested):
         self.rules = _within(ladder(d), _MOST * d**3)
         self.rule, self.level = self.rules[0], 0
         self.plan = Plan(ladder(self.kernel.form.dimension), self.plan.levels)
-        self._checked: tuple[np.ndarray, Truth] | None = None
+        self._checked: tuple[np.ndarray, Reference] | None = None
 
     def refine(self, theta: np.ndarray) -> bool:
         if self._checked and np.array_equal(self._checked[0], theta):
             return False
         if not (outer := self.outer(theta)):
-            self._checked = theta.copy(), Truth(np.full(self.levels.count, -np.inf), np.inf)
+            self._checked = theta.copy(), Reference(np.full(self.levels.count, -np.inf), np.inf)
             return False
         before, missed = (self.level, self.plan.levels), np.zeros(self.levels.count)
         # Inner rules that an earlier point needed would now cost too much.
-        if self.strained or self.plan.most > _COSTLY:
+        if self.is_inaccurate or self.plan.most > _COSTLY:
             self.plan = Plan(self.plan.rules, 0 * self.plan.levels)
         if not is_concave(self.structure, theta):
-            missed = self._survey(outer)
+            missed = self._find_other_modes(outer)
         moved = self._centre(outer)
         while True:
             inner, levels = self._climb_inner(outer), self.plan.levels
@@ -76,38 +76,40 @@ class NestedControlled(Nested):
             # The inner errors are a mean over the outer nodes, which a like rule hardly changes.
             if self.level <= level + 2:
                 break
-        doubt = above.doubt + np.bincount(self.levels.parent, inner.doubt) + missed
+        error = above.error + np.bincount(self.levels.parent, inner.error) + missed
         rest = np.bincount(self.levels.parent, np.nan_to_num(inner.finest - inner.values))
         self._checked = (
             theta.copy(),
-            Truth(above.finest + rest, float(doubt.sum()), self._warn(doubt)),
+            Reference(above.finest + rest, float(error.sum()), self._warn(error)),
         )
         widths = (
             len(self.rule) ** (1 / self.shift.shape[1]),
             self.plan.most ** (1 / self.kernel.form.dimension),
         )
-        self.is_steep, self.strained = max(widths) > STEEP_NODES, doubt.sum() > self.budget
+        self.is_steep, self.is_inaccurate = max(widths) > STEEP_NODES, error.sum() > self.budget
         return bool(moved or self.level != before[0] or (self.plan.levels != before[1]).any())
 
-    def truth(self, theta: np.ndarray) -> Truth:
+    def reference(self, theta: np.ndarray) -> Reference:
         self.refine(theta)
         assert self._checked is not None
         return self._checked[1]
 
-    def _warn(self, doubt: np.ndarray) -> tuple[str, ...]:
-        if doubt.sum() <= self.budget:
+    def _warn(self, error: np.ndarray) -> tuple[str, ...]:
+        if error.sum() <= self.budget:
             return ()
         dim, labels = self.structure.cluster_labels
         return (
-            f"The integrand of {dim} {labels[doubt.argmax()]} is too abrupt, or has modes too far "
+            f"The integrand of {dim} {labels[error.argmax()]} is too abrupt, or has modes too far "
             f"apart, for the finest rule, so the log marginal likelihood is uncertain by about "
-            f"{doubt.sum():.2g}. Check it with NUTS().",
+            f"{error.sum():.2g}. Check it with NUTS().",
         )
 
-    def _survey(self, outer: Outer) -> np.ndarray:
+    def _find_other_modes(self, outer: Outer) -> np.ndarray:
         """Widen the rules for further modes, and return the log mass of those left out."""
         ((_, given, frames),) = self.runs(outer, self.shift[None])
-        _, needed, missed = survey(self.kernel, outer.inputs, frames, self.plan.rules, given=given)
+        _, needed, missed = find_other_modes(
+            self.kernel, outer.inputs, frames, self.plan.rules, given=given
+        )
         self.plan = Plan(self.plan.rules, np.maximum(self.plan.levels, needed))
         while self.shift.shape[1] == 1 and self.rule[:, 0].max() < _WIDE:
             self.level += 1
@@ -124,7 +126,7 @@ class NestedControlled(Nested):
         stencil = _STENCIL * np.vstack([np.zeros(d), np.eye(d), -np.eye(d)])[:, None]
         for _ in range(_MOVES):
             here, up, down = np.split(
-                self.heights(outer, self.shift + self.stretch * stencil), [1, 1 + d]
+                self.log_densities(outer, self.shift + self.stretch * stencil), [1, 1 + d]
             )
             with np.errstate(invalid="ignore", divide="ignore"):
                 curvature = ((2 * here - up - down) / _STENCIL**2).T

@@ -14,7 +14,7 @@ from pgmm.models import glmm, load
 import pgmm
 from pgmm.results import storage
 
-STORED = Path(__file__).parent / "data" / "fit-format-1.nc"
+STORED = Path(__file__).parents[1] / "data" / "fit-format-1.nc"
 FORMULA = "cbind(incidence, size - incidence) ~ period + (1 | herd)"
 ATOMS = st.text() | st.integers() | st.dates() | st.booleans() | st.none() | st.floats(-9, 9)
 

@@ -16,7 +16,7 @@ from pgmm import ADVI, AGHQ, GHQ, GVA, MQL, NUTS, PQL, Laplace, Quadrature
 from pgmm.comparison import moments, tables
 from pgmm.structure.variables import Labels
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 QUIET = {"random_seed": 1, "progressbar": False}
 AT = {"a": -0.5, "sigma": 2.5}
 SUCCESSES, TRIALS = np.array([0, 1, 2, 3, 4, 4, 0, 1]), 4

@@ -175,10 +175,10 @@ def test_nested_conditional_has_the_exact_moments_and_draws():
 
     integral, theta = bound(model, AGHQ(tol=1e-7), at)
     both, structure = model["u_a"][parent] + model["u_b"], integral.structure
-    belief = integral.belief(theta)
-    mean, _ = belief.moments(structure, structure.trace(pm.math.sigmoid(both)), theta)
+    distribution = integral.conditional(theta)
+    mean, _ = distribution.moments(structure, structure.trace(pm.math.sigmoid(both)), theta)
     np.testing.assert_allclose(mean, chance, atol=1e-4)
-    mean, variance = belief.moments(structure, structure.trace(both), theta)
+    mean, variance = distribution.moments(structure, structure.trace(both), theta)
     np.testing.assert_allclose(variance + mean**2, expect(lambda v, u: (v + u) ** 2), rtol=1e-5)
 
 
@@ -343,7 +343,7 @@ def test_factors_agree_with_dense_algebra(patterns, which, kind, seed):
     assert factor.log_pivots.sum() == pytest.approx(np.linalg.slogdet(matrix)[1])
     np.testing.assert_allclose(factor.inverse(), inverse[pattern.row, pattern.column], atol=1e-9)
     np.testing.assert_allclose(factor.solve(np.eye(len(matrix))), inverse, atol=1e-9)
-    root = factor.colour(np.eye(len(matrix)))
+    root = factor.correlate(np.eye(len(matrix)))
     np.testing.assert_allclose(root @ root.T, inverse, atol=1e-9)
     entries[pattern.diagonal] -= 0.2
     with pytest.raises(np.linalg.LinAlgError):
@@ -355,7 +355,7 @@ def test_effects_that_meet_in_no_row_have_their_covariance():
     design = np.hstack([indicators(data["a"]), indicators(data["c"])])
     *_, inverse = dense_laplace(data["y"], predictor(data), design, np.eye(design.shape[1]))
     integral, theta = bound(pgmm.models.glmm(CROSSED, data, "bernoulli"), Laplace(), at)
-    found = integral.belief(theta).covariance(*np.indices(inverse.shape).reshape(2, -1))
+    found = integral.conditional(theta).covariance(*np.indices(inverse.shape).reshape(2, -1))
     np.testing.assert_allclose(found, inverse.ravel(), atol=1e-7)
 
 

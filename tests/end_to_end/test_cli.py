@@ -86,7 +86,7 @@ def test_failure_is_one_line(arguments, status, cause, cbpp, capsys):
 
 
 def test_a_fit_without_a_maximum_is_a_failure(capsys):
-    path = Path(__file__).parent / "data" / "hard" / "complete_separation.csv"
+    path = Path(__file__).parents[1] / "data" / "hard" / "complete_separation.csv"
     status, printed, error = run(capsys, "fit", path, "y ~ x + (1 | g)", "--family", "bernoulli")
     assert status == cli.NO_MAXIMUM
     assert "diverged" in printed

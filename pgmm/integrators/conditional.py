@@ -20,7 +20,7 @@ type Covariance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Belief:
+class ConditionalDistribution:
     """p(effects | y, theta) as a method sees it.
 
     Attributes
@@ -44,7 +44,7 @@ class Belief:
     @classmethod
     def from_frames(
         cls, clusters: Clusters, centres: np.ndarray, scales: np.ndarray, nodes: Any = None
-    ) -> Belief:
+    ) -> ConditionalDistribution:
         """Independent clusters with means (cluster, d) and covariance factors (cluster, d, d)."""
         of, slot = clusters.of, clusters.slot
 

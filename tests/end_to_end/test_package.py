@@ -14,7 +14,7 @@ import pytest
 
 import pgmm
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 FOLDERS = {"pgmm": "pgmm", "models": "pgmm/models"}
 
 

@@ -29,7 +29,7 @@ def closed():
 
 @pytest.fixture(scope="module")
 def stored():
-    return pgmm.load(Path(__file__).parent / "data" / "comparison-format-1.nc")
+    return pgmm.load(Path(__file__).parents[1] / "data" / "comparison-format-1.nc")
 
 
 @pytest.fixture(scope="module")
