@@ -89,10 +89,14 @@ def of_guess(structure: Structure) -> None:
 
 
 def _is_coefficients(structure: Structure, rv: Variable) -> bool:
-    """Whether rows see several elements of a vector, and nearly all see the same one."""
+    """Whether nearly all rows see a scalar, or several elements of a vector and one in common."""
     at = structure.effects.slices[rv.name]
-    if rv.ndim != 1 or structure.model.rvs_to_transforms[rv] is not None:
+    if rv.ndim > 1 or structure.model.rvs_to_transforms[rv] is not None:
         return False
+    if not rv.ndim:
+        terms = [term for term in structure.terms if term.role == "likelihood"]
+        seen = sum((effect == at.start).sum() for term in terms for effect in term.effects)
+        return bool(seen > _MOST_ROWS * sum(term.size for term in terms))
     rows, uses = 0, np.zeros(at.stop - at.start)
     for term in (t for t in structure.terms if t.role == "likelihood" and len(t.effects) > 1):
         own = [e for e in term.effects if at.start <= e[0] < at.stop]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -76,7 +77,7 @@ def copy_into(
             copies[x].tag.observations = copies[value]
         if x in model.rvs_to_initial_values:
             start = starts[x]
-            start = copies[start] if isinstance(start, Variable) else start
+            start = copies[start] if isinstance(start, Variable) else deepcopy(start)
             target.rvs_to_initial_values[copies[x]] = start
     for x in named:
         target.add_named_variable(copies[x], model.named_vars_to_dims.get(x.name))
@@ -86,11 +87,27 @@ def copy_into(
     return copies
 
 
+def snapshot(model: pm.Model) -> pm.Model:
+    """A copy that no later change to the model, or to the arrays it was made from, can reach."""
+    formula = getattr(model, "formula", None)
+    fields = vars(formula) if formula else {}
+    graphs = {name: x for name, x in fields.items() if isinstance(x, Variable)}
+    # A pm.Data owns its array, which pm.set_data replaces and never edits, so that can be shared.
+    held = {x: x.get_value(borrow=True) for x in model.data_vars if isinstance(x, SharedVariable)}
+    copy = pm.Model(model=None)
+    copies = copy_into(copy, model, model.named_vars, held, graphs.values())
+    if formula:
+        vars(copy)["formula"] = replace(formula, **{name: copies[x] for name, x in graphs.items()})
+    return copy
+
+
 def _input(x: Variable, values: Mapping[Variable, Any]) -> Variable:
-    if isinstance(x, Constant):
+    if isinstance(x, Constant) and not getattr(x.data, "ndim", 0):
         return x
     copy = _twin(x)
-    if isinstance(x, SharedVariable):
+    if isinstance(x, Constant):  # PyTensor's constants are views of the user's own arrays
+        copy.data = deepcopy(x.data)
+    elif isinstance(x, SharedVariable):
         value = values[x] if x in values else deepcopy(x.get_value(borrow=True))
         rules = {"strict": x.container.strict, "allow_downcast": x.container.allow_downcast}
         copy.container = Container(x.type, [x.type.filter(value, **rules)], name=x.name, **rules)

@@ -2,29 +2,51 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
-from pymc.distributions.transforms import Ordered
+from pymc.distributions.transforms import Ordered, ZeroSumTransform
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.basic import Join, MakeVector
+from pytensor.tensor.blas import BatchedDot
+from pytensor.tensor.einsum import Einsum
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
+from pytensor.xtensor.math import Dot as DimsDot
+from pytensor.xtensor.shape import Concat, Transpose
 
 from pgmm.arguments import Effects
 from pgmm.structure.errors import StructureError
 
-# Distributions whose first argument moves them without spreading them. Student's t has it second.
-_LOCATION = dict.fromkeys(
+# By distribution, the position of the argument that moves it without spreading it.
+LOCATION: dict[str | None, int] = dict.fromkeys(
     ("normal", "multivariate_normal", "laplace", "logistic", "cauchy", "gumbel", "lognormal"), 0
 ) | {"t": 1}
-_SIZES = {"Shape", "Shape_i"}
-_PRODUCTS = {"Dot", "StructuredDot", "BatchedDot", "Einsum"}
+_PRODUCTS = Dot | BatchedDot | Einsum | DimsDot
+_JOINS = Join | MakeVector | IncSubtensor | AdvancedIncSubtensor | Concat
 _LINEAR = ps.Add | ps.Sub | ps.Neg | ps.Identity | ps.Cast | ps.Switch | ps.Second
-_SPREADING = ps.Exp | ps.Abs | ps.Sqrt | ps.Softplus | ps.Sqr
+_POSITIVE = ps.Exp | ps.Abs | ps.Sqrt | ps.Softplus | ps.Sqr
+
+
+class Scaling(NamedTuple):
+    """The product that gives a non-centred effect its spread, and that product's other factor."""
+
+    product: Variable
+    factor: Variable
+
+
+class _Population(NamedTuple):
+    """A family of distributions, and the free variables that set its spread."""
+
+    family: str | None
+    spread: frozenset[Variable]
 
 
 @dataclass(frozen=True)
@@ -38,14 +60,14 @@ class Roles:
     unobserved
         Free variables on which nothing observed depends, such as missing responses.
     scalings
-        For a non-centred effect, the product that gives it its spread, and the other factor.
+        Of the non-centred effects.
     """
 
     effects: tuple[Variable, ...]
     parameters: tuple[Variable, ...]
     likelihood: tuple[Variable, ...]
     unobserved: tuple[Variable, ...]
-    scalings: dict[Variable, tuple[Variable, Variable]]
+    scalings: dict[Variable, Scaling]
 
 
 def quote(variables: Iterable[Variable | str]) -> str:
@@ -56,7 +78,7 @@ def quote(variables: Iterable[Variable | str]) -> str:
 
 def untransposed(rv: Variable) -> Variable:
     """The draw itself, which ``pymc.dims`` transposes into the order of ``dims``."""
-    return rv.owner.inputs[0] if type(rv.owner.op).__name__ == "Transpose" else rv
+    return rv.owner.inputs[0] if isinstance(rv.owner.op, Transpose) else rv
 
 
 def distribution(rv: Variable) -> tuple[str | None, list[Variable]]:
@@ -86,8 +108,8 @@ def find_roles(model: pm.Model, effects: Effects = None) -> Roles:
             f"{quote(discrete)} is discrete. pgmm needs continuous effects and parameters: "
             "sum it out, for instance with pm.Mixture."
         )
-    scalings = {rv: found for rv in free if rv.ndim and (found := graph.scaling(rv))}
-    chosen = graph.guess(free, scalings) if effects is None else _named(model, free, effects)
+    scalings = {rv: found for rv in free if (found := graph.scaling(rv))}
+    chosen = _guess(graph, free, scalings) if effects is None else _named(free, effects)
     parameters = [rv for rv in free if rv not in chosen]
     for rv in parameters:
         if parents := [e for e in chosen if e in graph.parents(rv)]:
@@ -105,7 +127,7 @@ def find_roles(model: pm.Model, effects: Effects = None) -> Roles:
     )
 
 
-def _named(model: pm.Model, free: list[Variable], names: str | Sequence[str]) -> list[Variable]:
+def _named(free: list[Variable], names: str | Sequence[str]) -> list[Variable]:
     names = [getattr(n, "name", n) for n in ([names] if isinstance(names, str) else names)]
     unknown = [name for name in names if name not in [rv.name for rv in free]]
     if unknown or not names:
@@ -116,17 +138,71 @@ def _named(model: pm.Model, free: list[Variable], names: str | Sequence[str]) ->
     return [rv for rv in free if rv.name in names]
 
 
+def _guess(
+    graph: _Graph, free: list[Variable], scalings: dict[Variable, Scaling]
+) -> list[Variable]:
+    """The arrays whose spread another variable sets, and the scalars of the same populations."""
+    transforms = graph.model.rvs_to_transforms
+    arrays = [rv for rv in free if rv.ndim and not isinstance(transforms[rv], Ordered)]
+    scales = {rv: graph.sources[scaling.factor] for rv, scaling in scalings.items()}
+    scaled = [rv for rv in scalings if graph.is_positive(scalings[rv].factor)]
+    # An array that feeds the spread of another, as log-sds do, is a parameter.
+    in_scales = {source for rv in scaled if rv.ndim for source in scales[rv]}
+    non_centred = set(scaled) - in_scales
+    clear = [rv for rv in arrays if graph.spread(rv) or rv in non_centred]
+    unclear = [
+        rv
+        for rv in arrays
+        if rv in scalings and rv not in {*clear, *in_scales} and scales[rv].isdisjoint(clear)
+    ]
+    if unclear and len(clear + unclear) > 1:
+        # Of two arrays that multiply each other, as loadings and scores do, the effects are larger.
+        likeliest = clear or [max(unclear, key=lambda rv: rv.size.eval(mode="FAST_COMPILE"))]
+        raise StructureError(
+            f"It is not clear which of {quote(clear + unclear)} are random effects. Name "
+            f"them, as in effects={[rv.name for rv in likeliest]}."
+        )
+
+    def population(rv: Variable) -> _Population:
+        scale = scales[rv] if rv in non_centred else frozenset()
+        return _Population(distribution(rv)[0], graph.spread(rv) | scale)
+
+    chosen = clear or unclear
+    above = in_scales.union(*map(graph.parents, free))
+    scalars = [rv for rv in free if not rv.ndim and rv not in above and population(rv).spread]
+    # With no such array, the effects may have been declared one by one, in a loop.
+    repeated = {each for each, count in Counter(map(population, scalars)).items() if count > 1}
+    populations = set(map(population, chosen)) or repeated
+    chosen += [rv for rv in scalars if population(rv) in populations]
+    if not chosen:
+        hint = f" If {quote(arrays)} should be integrated out, name it in effects=."
+        raise StructureError(
+            "The model has no random effect: no array's spread is set by another free variable."
+            + (hint if arrays else "")
+        )
+    return [rv for rv in free if rv in chosen]
+
+
 class _Graph:
+    """Which free variables reach each variable of a model's graph.
+
+    Attributes
+    ----------
+    sources
+        By variable, the free variables whose values reach it, not looking behind them.
+    needed
+        The free variables on which the likelihood depends, however indirectly.
+    """
+
     def __init__(self, model: pm.Model, targets: list[Variable]) -> None:
         self.model = model
         self.clients: dict[Variable, list[Apply]] = defaultdict(list)
-        # The free variables whose values reach each variable, not looking behind them.
         self.sources: dict[Variable, frozenset[Variable]] = defaultdict(frozenset)
         free = set(model.free_RVs)
         for node in toposort(targets):
             for x in node.inputs:
                 self.clients[x].append(node)
-            inputs = [] if type(node.op).__name__ in _SIZES else node.inputs
+            inputs = [] if isinstance(node.op, Shape | Shape_i) else node.inputs
             reached = frozenset().union(*(self.sources[x] for x in inputs))
             for output in node.outputs:
                 self.sources[output] = frozenset([output]) if output in free else reached
@@ -140,75 +216,52 @@ class _Graph:
     def parents(self, rv: Variable) -> set[Variable]:
         return {p for x in distribution(rv)[1] for p in self.sources[x]}
 
-    def has_spread(self, rv: Variable) -> bool:
-        """Whether a free variable sets the spread of ``rv`` in its own distribution."""
+    def spread(self, rv: Variable) -> frozenset[Variable]:
+        """The free variables that set the spread of ``rv`` in its own distribution."""
         name, arguments = distribution(rv)
-        return any(self.sources[x] for i, x in enumerate(arguments) if i != _LOCATION.get(name))  # type: ignore[arg-type]
+        others = [x for i, x in enumerate(arguments) if i != LOCATION.get(name)]
+        return frozenset().union(*(self.sources[x] for x in others))
 
-    def scaling(self, rv: Variable) -> tuple[Variable, Variable] | None:
+    def is_real(self, rv: Variable) -> bool:
+        """Whether each element may have either sign, so that scaling it makes an effect."""
+        transform = self.model.rvs_to_transforms[rv]
+        return transform is None or transform.name == ZeroSumTransform.name
+
+    def scaling(self, rv: Variable) -> Scaling | None:
         """The first product of ``rv``, or of elements of it, with another free variable.
 
-        One with something like an sd comes before any other, such as one with a correlation.
+        On the way it may be joined to other standard variables, by stacking or concatenation.
+        A product with something like an sd comes before any other, such as one with a correlation.
         """
-        if self.model.rvs_to_transforms[rv] is not None and "ZeroSum" not in str(rv.owner.op):
+        if not self.is_real(rv):
             return None
-        pending, seen, products = [rv], {rv}, []
-        for x in pending:
+        reached, products = [rv], []
+        for x in reached:
             for node in self.clients[x]:
-                op = getattr(node.op, "core_op", node.op)
-                scalar = (
-                    op.scalar_op if isinstance(op, Elemwise) else getattr(op, "scalar_op", None)
-                )
-                output = node.outputs[-1]
-                if isinstance(scalar, ps.TrueDiv) and node.inputs[0] is not x:
+                op, output = getattr(node.op, "core_op", node.op), node.outputs[-1]
+                scalar_op = getattr(op, "scalar_op", None)
+                is_product = isinstance(scalar_op, ps.Mul | ps.TrueDiv) or isinstance(op, _PRODUCTS)
+                is_divisor = isinstance(scalar_op, ps.TrueDiv) and node.inputs[0] is not x
+                is_linear = is_product or scalar_op is None or isinstance(scalar_op, _LINEAR)
+                if is_divisor or not is_linear or output in reached:
                     continue
-                if isinstance(scalar, ps.Mul | ps.TrueDiv) or type(op).__name__ in _PRODUCTS:
-                    others = [
-                        i for i in node.inputs if self.sources[i] and rv not in self.sources[i]
-                    ]
-                    if others:
-                        products.append((output, others[0]))
-                        continue
-                elif scalar is not None and not isinstance(scalar, _LINEAR):
-                    continue
-                if self.sources[output] == {rv} and output not in seen:
-                    seen.add(output)
-                    pending.append(output)
-        return max(products, key=lambda product: self.is_positive(product[1]), default=None)
+                factors = [i for i in node.inputs if self.sources[i] and rv not in self.sources[i]]
+                if is_product and factors:
+                    products.append(Scaling(output, factors[0]))
+                elif self.sources[output] == self.sources[x] or self._joins_standard(node):
+                    reached.append(output)
+        return max(products, key=lambda scaling: self.is_positive(scaling.factor), default=None)
+
+    def _joins_standard(self, node: Apply) -> bool:
+        """Whether a node lays side by side variables whose distributions are fixed."""
+        joined = self.sources[node.outputs[0]]
+        return isinstance(node.op, _JOINS) and all(
+            self.is_real(rv) and not self.parents(rv) for rv in joined
+        )
 
     def is_positive(self, x: Variable) -> bool:
         """Whether ``x`` looks like a standard deviation or a Cholesky factor."""
         if any(self.model.rvs_to_transforms[rv] is not None for rv in self.sources[x]):
             return True
         inner = (v.owner.op for v in ancestors([x], self.sources[x]) if v.owner and self.sources[v])
-        return any(isinstance(getattr(op, "scalar_op", None), _SPREADING) for op in inner)
-
-    def guess(
-        self, free: list[Variable], scalings: dict[Variable, tuple[Variable, Variable]]
-    ) -> list[Variable]:
-        transforms = self.model.rvs_to_transforms
-        arrays = [rv for rv in free if rv.ndim and not isinstance(transforms[rv], Ordered)]
-        spread = [rv for rv in arrays if self.has_spread(rv)]
-        scaled = [rv for rv in scalings if self.is_positive(scalings[rv][1])]
-        # An array that feeds the spread of another, as log-sds do, is a parameter.
-        factors = {p for rv in scaled for p in self.sources[scalings[rv][1]]}
-        sure = [rv for rv in arrays if rv in spread or (rv in scaled and rv not in factors)]
-        doubtful = [
-            rv
-            for rv in scalings
-            if rv not in sure and rv not in factors and not self.sources[scalings[rv][1]] & {*sure}
-        ]
-        if sure and not doubtful:
-            return sure
-        if not sure and len(doubtful) == 1:
-            return doubtful
-        if doubtful:
-            raise StructureError(
-                f"It is not clear which of {quote(sure + doubtful)} are random effects. Name "
-                f"them, as in effects={[rv.name for rv in sure or doubtful[:1]]}."
-            )
-        hint = f" If {quote(arrays)} should be integrated out, name it in effects=." * bool(arrays)
-        raise StructureError(
-            "The model has no random effect: no array's spread is set by another free variable."
-            + hint
-        )
+        return any(isinstance(getattr(op, "scalar_op", None), _POSITIVE) for op in inner)

@@ -152,6 +152,7 @@ class Tracer:
 
     def elemwise(self, op: Any, args: list[Any], dtype: str) -> Traced:
         if all(map(is_data, args)):
+            dtype = "float64" if dtype.startswith("float") else dtype  # whatever floatX is
             if type(op) in (ps.Cast, ps.Identity, ps.Second):
                 last = np.broadcast_arrays(*args)[-1] if len(args) > 1 else args[0]
                 return last.astype(dtype, copy=False)

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import pymc as pm
 import xarray as xr
 
 from pgmm.arguments import Effects, Seed, check_choice, check_count, normal_quantile
@@ -31,6 +30,8 @@ from pgmm.results.estimate import Estimate
 from pgmm.results.facts import Facts
 from pgmm.results.progress import progress, track
 from pgmm.results.summary import Page, parameter_tables, sizes
+from pgmm.structure.copies import snapshot
+from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import read
 
@@ -289,7 +290,7 @@ _METHODS = (None, "wald", "profile", "bootstrap")
 
 
 def fit(
-    model: pm.Model,
+    model: Model,
     method: Method | None = None,
     *,
     effects: Effects = None,
@@ -297,7 +298,8 @@ def fit(
 ) -> Fit:
     """Maximise log p(y | parameters). The priors are not used.
 
-    A hard fit is a result: see its ``status`` and ``messages``.
+    A hard fit is a result: see its ``status`` and ``messages``. The fit keeps its own copy of the
+    model and the data, so later changes to either leave it as it is.
 
     Examples
     --------
@@ -306,7 +308,7 @@ def fit(
     0.648
     """
     with progress("Fitting", show=progressbar):
-        structure = read(model, effects)
+        structure = read(snapshot(as_pymc(model)), effects)
         method = resolve(method, structure, "fit")
         return labelled(*against_exact(solve(structure, method)))
 
@@ -330,7 +332,7 @@ def labelled(solution: Solution, exact: Integral) -> Fit:
     return Fit(value, estimates, se, solution.method, status, messages, solution)
 
 
-def restore(groups: Mapping[str, xr.Dataset], model: pm.Model | None, progressbar: bool) -> Fit:
+def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: bool) -> Fit:
     """A saved fit. With its model, the maximum is found again, which no file could hold."""
     about, value = groups["/"].attrs, saving.unpack_estimate(groups["/log_marginal"])
     method, estimates, se = (
@@ -347,7 +349,7 @@ def restore(groups: Mapping[str, xr.Dataset], model: pm.Model | None, progressba
         "the same rows, or leave model= out."
     )
     try:
-        structure = read(model, facts.effects)
+        structure = read(snapshot(as_pymc(model)), facts.effects)
     except StructureError as error:
         raise different from error
     ours, theirs = identity(structure), facts.identity
