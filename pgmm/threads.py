@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache
+from threading import RLock, local
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,26 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _alone.reset(token)
+
+
+def fork_safe_lock() -> RLock:
+    """A lock that a fork waits for, so that no child inherits it held, or its work half done."""
+    lock = RLock()
+    if hasattr(os, "register_at_fork"):  # Windows has no fork
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+class PerThread[T](local):
+    """Work space: each thread that reads ``value`` gets its own from ``make``, as does a copy."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self.make, self.value = make, make()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerThread, (self.make,)
 
 
 @cache

@@ -15,6 +15,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 from zlib import crc32
 
+from pgmm.threads import fork_safe_lock
+
 # As bounds, these two stand for "finite" and "strictly positive".
 BIG = sys.float_info.max
 TINY = math.ulp(0.0)
@@ -103,6 +105,7 @@ class Expr:
 
 
 _NODES: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_adding = fork_safe_lock()
 
 
 def _is_scalar(x: object) -> bool:
@@ -114,7 +117,7 @@ def node(op: str, args: tuple[Expr, ...], value: Any, bounds: Bounds) -> Expr:
     key = (op, args, value)
     found = _NODES.get(key)
     if found is None:
-        found = _NODES[key] = Expr()
+        found = Expr()
         found.op, found.args, found.value = op, args, value
         (found.low, found.high), found.rates = bounds, {}
         if op == "symbol":
@@ -124,6 +127,8 @@ def node(op: str, args: tuple[Expr, ...], value: Any, bounds: Bounds) -> Expr:
             found.symbols = frozenset().union(*(a.symbols for a in args))
             text = f"{op}{value}"
         found.rank = hash((crc32(text.encode()), *(a.rank for a in args)))
+        with _adding:  # another thread may have made the same node meanwhile
+            found = _NODES.setdefault(key, found)
     return found
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,7 +15,7 @@ from scipy import special, stats
 
 from pgmm import quadrature
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Method
+from pgmm.integrators.base import Integrator
 from pgmm.integrators.choice import applies
 from pgmm.integrators.classical import Quadrature, Windowed
 from pgmm.integrators.conditional import ConditionalDistribution
@@ -40,10 +42,9 @@ class View:
     values: ArrayLike | None
 
     @classmethod
-    def of(cls, method: Method, structure: Structure, theta: np.ndarray) -> View:
-        integral = method.bind(structure)
-        integral.refine(theta)
-        values = None if "log_marginal" in method.refuses else integral.values(theta[None])[0]
+    def of(cls, method: Any, structure: Structure, theta: np.ndarray) -> View:
+        integral = method.at(structure, theta)
+        values = integral.values(theta[None])[0] if method.has_likelihood else None
         return cls(integral.conditional(theta), values)
 
     @classmethod
@@ -193,14 +194,14 @@ def node_errors(structure: Structure, theta: np.ndarray, progressbar: bool) -> x
     truth = exact.reference(theta)
     assert truth is not None
     errors: dict[str, dict[int, float]] = {}
-    window = None
+    # The search for the classical rules' ranges costs more than any rule, so it is made once.
+    reach = cache(lambda: Windowed(structure, quadrature.midpoint(1)).needed_reach(theta))
     for name, nodes, method in track(list(_rules(structure)), "Trying rules", progressbar):
-        integral = method.bind(structure)
-        if isinstance(integral, Windowed) and window is not None:
-            integral.window = window  # the search for the ranges costs more than any rule
-        else:
-            integral.refine(theta)
-            window = getattr(integral, "window", None)
+        integral = (
+            Windowed(structure, method.rule, reach())
+            if isinstance(method, Quadrature)
+            else method.at(structure, theta)
+        )
         total = (integral.values(theta[None])[0] - truth.values).sum()
         errors.setdefault(name, {})[nodes] = abs(total)
     counts = sorted({nodes for row in errors.values() for nodes in row})
@@ -213,10 +214,10 @@ def node_errors(structure: Structure, theta: np.ndarray, progressbar: bool) -> x
     )
 
 
-def _rules(structure: Structure) -> Iterator[tuple[str, int, Method]]:
+def _rules(structure: Structure) -> Iterator[tuple[str, int, Integrator]]:
     depth = structure.width
     for n in (n for n in NODE_COUNTS if n**depth <= _MOST_NODES):
-        methods: dict[str, Method] = {"AGHQ": AGHQ(nodes=n), "GHQ": GHQ(n)}
+        methods: dict[str, Integrator] = {"AGHQ": AGHQ(nodes=n), "GHQ": GHQ(n)}
         if n > 1:
             methods |= {
                 "Gauss-Legendre": Quadrature(quadrature.legendre(n)),

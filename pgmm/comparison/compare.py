@@ -23,7 +23,7 @@ from pgmm.inference.maximum.solution import solve
 from pgmm.integrators.advi import ADVI
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
-from pgmm.integrators.choice import applies, resolve
+from pgmm.integrators.choice import applies, has_exact, resolve
 from pgmm.integrators.gva import GVA
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.nuts import MIN_BRIDGE_DRAWS, NUTS
@@ -161,7 +161,7 @@ def _choose(
         reference, usual = reference or NUTS(), [ADVI()]
     else:
         if reference is None and level != "fit":
-            is_exact = level == "conditional" and applies(AGHQ(), structure)
+            is_exact = level == "conditional" and has_exact(structure)
             reference = AGHQ() if is_exact else NUTS()
         reference = resolve(reference, structure, level)
         usual = [m for m in _USUAL if level not in m.refuses and applies(m, structure)]
@@ -249,7 +249,7 @@ def _anatomy(
 ) -> dict[str, xr.Dataset]:
     """The clusters' shapes and the errors by node count, at the reference's parameters."""
     theta = next(iter(runs.values())).theta
-    if theta is None or not applies(AGHQ(), structure):
+    if theta is None or not has_exact(structure):
         return {}
     found = {"nodes": node_errors(structure, theta, progressbar)}
     if has_shapes(structure):

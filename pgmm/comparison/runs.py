@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -20,11 +21,9 @@ from pgmm.inference.fitted.fit import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
 from pgmm.inference.maximum.solution import against_exact, solve
 from pgmm.inference.maximum.verdict import SOUND, Estimands
-from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
-from pgmm.integrators.choice import applies, resolve
+from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.integrators.nuts import NUTS
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
@@ -131,18 +130,16 @@ def _known(found: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     return table
 
 
-def at_conditional(task: Task, method: Method, rng: np.random.Generator) -> Run:
+def at_conditional(task: Task, method: Any, rng: np.random.Generator) -> Run:
     """``log_marginal`` and the effects, at the task's parameters."""
     structure, theta = task.structure, task.theta
     assert theta is not None
     if isinstance(method, Sampler):
         return _sampled_conditional(task, method, theta, rng)
     with _timed() as clock:
-        integral = method.bind(structure)
-        integral.refine(theta)
+        integral = method.at(structure, theta)
         distribution = integral.conditional(theta)
-    has_likelihood = "log_marginal" not in method.refuses
-    value = estimate(method, integral, theta) if has_likelihood else NO_LIKELIHOOD
+    value = estimate(method, integral, theta) if method.has_likelihood else NO_LIKELIHOOD
     if np.isinf(value.value):
         return Run("failed", value.messages)
     found = _moments(distribution, structure, theta, effect_variables(structure))
@@ -150,7 +147,7 @@ def at_conditional(task: Task, method: Method, rng: np.random.Generator) -> Run:
     _, drawn = integral.sample(np.broadcast_to(theta, (task.chains * draws, len(theta))), rng)
     return Run(
         # Without quadrature, a message only says that the error is uncertain.
-        status="unsound" if value.messages and applies(AGHQ(), structure) else "ok",
+        status="unsound" if value.messages and has_exact(structure) else "ok",
         messages=value.messages,
         likelihood=value,
         effects=_known({name: found[name] for name in task.effects(is_drawn=True)}),
@@ -176,7 +173,7 @@ def _sampled_conditional(
     clock.compiling += attrs["compile_seconds"]
     clock.running -= attrs["compile_seconds"]
     found = run.moments(effect_variables(structure))
-    is_chain = isinstance(method, NUTS)
+    is_chain = not run.is_gaussian
     effects = (
         moments.drawn(structure.values(theta, run.effects, variables))
         if is_chain

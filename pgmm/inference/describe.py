@@ -8,13 +8,7 @@ import numpy as np
 import pymc as pm
 
 from pgmm.arguments import Effects
-from pgmm.integrators.advi import ADVI
-from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.ghq import GHQ
-from pgmm.integrators.gva import GVA
-from pgmm.integrators.laplace import Laplace
-from pgmm.integrators.nuts import NUTS
-from pgmm.integrators.quasi import MQL, PQL
+from pgmm.integrators.choice import every_method
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
@@ -79,7 +73,7 @@ def describe(model: pm.Model, *, effects: Effects = None) -> Description:
     """
     structure = read(model, effects)
     methods: dict[str, str | None] = {}
-    for method in (AGHQ(), Laplace(), GHQ(), GVA(), ADVI(), NUTS(), PQL(), MQL()):
+    for method in every_method():
         try:
             method.check(structure)
             methods[type(method).__name__] = None

@@ -11,9 +11,8 @@ import pymc as pm
 import xarray as xr
 
 from pgmm.arguments import Effects, Seed, check_count
-from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Integral, Method, Reference
-from pgmm.integrators.choice import exact_integral, resolve
+from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.choice import find_reference, resolve
 from pgmm.integrators.sampler import Sampler
 from pgmm.results.estimate import Estimate
 from pgmm.results.progress import progress
@@ -24,7 +23,7 @@ from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 
 if TYPE_CHECKING:
-    from pgmm.inference.sampled import Run
+    from pgmm.integrators.joint.runs import Run
 
 
 def log_marginal(
@@ -53,13 +52,11 @@ def log_marginal(
     -91.99
     """
     structure = read(model, effects)
-    method, theta = resolve(method, structure, "log_marginal"), encode(structure, at)
-    if isinstance(method, Sampler):
-        return _sample(structure, method, theta, random_seed, progressbar).estimate()
+    chosen, theta = resolve(method, structure, "log_marginal"), encode(structure, at)
+    if isinstance(chosen, Sampler):
+        return _sample(structure, chosen, theta, random_seed, progressbar).estimate()
     with progress("Integrating", show=progressbar):
-        integral = method.bind(structure)
-        integral.refine(theta)
-        found = estimate(method, integral, theta)
+        found = estimate(chosen, chosen.at(structure, theta), theta)
     _warn(found.messages)
     return found
 
@@ -98,13 +95,6 @@ def estimate(
     )
 
 
-def find_reference(integral: Integral, theta: np.ndarray) -> Reference:
-    """The exact values, from the integral itself or from the best method that applies."""
-    reference = integral.reference(theta) or exact_integral(integral).reference(theta)
-    assert reference is not None
-    return reference
-
-
 def conditional(
     model: pm.Model,
     method: Method | None = None,
@@ -127,24 +117,23 @@ def conditional(
     check_count("draws", draws)
     check_count("chains", chains)
     structure = read(model, effects)
-    method, theta = resolve(method, structure, "conditional"), encode(structure, at)
+    chosen, theta = resolve(method, structure, "conditional"), encode(structure, at)
     variables = effect_variables(structure)
-    if isinstance(method, Sampler):
-        run = _sample(structure, method, theta, random_seed, progressbar, draws, chains)
-        tree = conditional_tree(structure, method, theta, run.moments(variables), run.effects)
+    if isinstance(chosen, Sampler):
+        run = _sample(structure, chosen, theta, random_seed, progressbar, draws, chains)
+        tree = conditional_tree(structure, chosen, theta, run.moments(variables), run.effects)
         tree["sample_stats"] = run.tree["sample_stats"]
         tree["posterior"].attrs |= run.tree["posterior"].attrs
         return tree
     with progress("Drawing the effects", show=progressbar):
-        integral = method.bind(structure)
-        integral.refine(theta)
-        if isinstance(method, AGHQ) and (reference := integral.reference(theta)):
+        integral = chosen.at(structure, theta)
+        if chosen.is_exact and (reference := integral.reference(theta)):
             _warn(reference.messages)
         distribution = integral.conditional(theta)
         moments = {name: distribution.moments(structure, x, theta) for name, x in variables.items()}
         thetas = np.broadcast_to(theta, (chains * draws, len(theta)))
         _, drawn = integral.sample(thetas, np.random.default_rng(random_seed))
-    return conditional_tree(structure, method, theta, moments, drawn.reshape(chains, draws, -1))
+    return conditional_tree(structure, chosen, theta, moments, drawn.reshape(chains, draws, -1))
 
 
 def conditional_tree(

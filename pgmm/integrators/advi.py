@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from pgmm.integrators.sampler import Sampler
+import numpy as np
+import pymc as pm
+
+from pgmm.integrators.sampler import Draws, Request, Sampler
+from pgmm.results.estimate import Estimate
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,3 +21,31 @@ class ADVI(Sampler):
 
     kind = "lower_bound"
     refuses = {"fit": "GVA()", "marginalize": "GVA()"}  # noqa: RUF012
+
+    @property
+    def draws_for_likelihood(self) -> int:
+        return 1  # the bound comes from the normals themselves
+
+    def sample(self, model: pm.Model, request: Request) -> Draws:
+        from pgmm.integrators.joint import advi  # which loads ArviZ
+
+        return advi.sample(model, **request.options)
+
+    def evidence(self, draws: Any, rng: np.random.Generator) -> Estimate:
+        return Estimate(draws.elbo, draws.gap, draws.elbo_mcse, "lower_bound")
+
+    def cautions(self, draws: Any) -> tuple[str, ...]:
+        from pgmm.integrators.joint.advi import GOOD_K
+
+        if draws.pareto_k <= GOOD_K:
+            return ()
+        return (
+            "ADVI's independent normals are far from the posterior (Pareto k "
+            f"{draws.pareto_k:.2f}, above {GOOD_K}), so its sds may be too small and its ELBO well "
+            "below the log evidence. Use AGHQ() or NUTS().",
+        )
+
+    def by_cluster(self, density: Any, draws: Any, rng: np.random.Generator) -> Any:
+        from pgmm.integrators.joint.runs import MeanField
+
+        return MeanField(density, self, draws, rng)

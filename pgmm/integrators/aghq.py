@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from pgmm.arguments import check_count
-from pgmm.integrators.base import Integral, Method, Reference, check_independent
+from pgmm.integrators.base import Integral, Integrator, Method, Reference, check_independent
 from pgmm.integrators.control import (
     MAX_NODES,
     STEEP_NODES,
@@ -22,21 +24,22 @@ from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.linked.nested import Nested, is_nested
 from pgmm.integrators.linked.nested_control import NestedControlled
 from pgmm.integrators.modes import find_other_modes
-from pgmm.kernel.kernel import LOOSE, TIGHT
-from pgmm.kernel.rules import Plan
+from pgmm.kernel.kernel import LOOSE, ROUGH, TIGHT
+from pgmm.kernel.rules import Plan, hermite_rule
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4
 _COARSE = 0.1  # the tolerance of an integral that only explores
+_MANY_CLUSTERS = 5000  # from which a check of another method is worth making cheaper
 MAX_RULE = 1000  # nodes along one axis
 # Changes in a parameter, and in a cluster's value, that leave the errors within their margin.
 _SAME_THETA, _SAME_VALUE = 1e-2, 5e-2
 
 
 @dataclass(frozen=True, repr=False)
-class AGHQ(Method):
+class AGHQ(Integrator):
     """Quadrature in a frame at each cluster's mode, scaled by its curvature.
 
     Parameters
@@ -79,9 +82,19 @@ class AGHQ(Method):
             if self.nodes is None:
                 return NestedControlled(structure, self.tol)
             return Nested(structure, int(self.nodes))
-        return (
-            Controlled(structure, self.tol) if self.nodes is None else Fixed(structure, self.nodes)
-        )
+        if self.nodes is None:
+            return Controlled(structure, self.tol)
+        return RuleIntegral(structure, hermite_rule(int(self.nodes), structure.clusters.dimension))
+
+    def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
+        if self != AGHQ():
+            return self.bind(structure)
+        # The rules are chosen in the tails, so at typical draws they are some ten times better,
+        # which keeps the evidence's bias below its Monte Carlo error.
+        tol = max(self.tol, accuracy / allowance(1, structure.clusters.count))
+        if is_nested(structure):
+            return AGHQ(tol=tol).bind(structure)
+        return Controlled(structure, tol, batch_tolerance=ROUGH)
 
 
 def check_rule(method: Method, structure: Structure, nodes: int) -> None:
@@ -99,23 +112,44 @@ def check_budget(method: Method, nodes: int, size: int) -> None:
         )
 
 
-class Fixed(RuleIntegral):
-    def __init__(self, structure: Structure, nodes: int) -> None:
-        super().__init__(structure)
-        self.plan = self.kernel.hermite(nodes)
+@dataclass(frozen=True)
+class _Check:
+    """The errors of the rules at ``theta``, and the log mass of any modes that they leave out."""
+
+    theta: np.ndarray
+    found: Climb
+    missed: np.ndarray
 
 
 class Controlled(RuleIntegral):
     """Each pack has its own rule. Rules only ever get finer, so a search cannot go in circles."""
 
-    def __init__(self, structure: Structure, tol: float) -> None:
-        super().__init__(structure)
+    def __init__(
+        self,
+        structure: Structure,
+        tol: float,
+        start: np.ndarray | None = None,
+        batch_tolerance: float = 0.0,
+    ) -> None:
+        super().__init__(structure, start=start)
         # A good rule does not care where exactly its frame lies.
-        self.tolerance = LOOSE if tol < _COARSE else TIGHT
+        self.tolerance, self.batch_tolerance = LOOSE if tol < _COARSE else TIGHT, batch_tolerance
         self.tol, self.budget = tol, allowance(tol, structure.clusters.count)
         self.plan = Plan(ladder(self.kernel.form.dimension), np.zeros(len(self.packs.cluster), int))
-        self._checked: tuple[np.ndarray, Climb, np.ndarray] | None = None
+        self._checked: _Check | None = None
         self._is_multimodal = False
+
+    def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
+        """On a large data set, it need be no better than a tenth of the other's error."""
+        exact = Controlled(self.structure, self.tol, other.start_for_others())
+        is_large = self.structure.cluster_count > _MANY_CLUSTERS
+        # The first rules show a Gaussian approximation's error, but not that of a finer rule.
+        if theta is None or not is_large or isinstance(other, RuleIntegral):
+            return exact
+        gap = np.nan_to_num(
+            abs((exact.values(theta[None]) - other.values(theta[None])).sum()), posinf=0
+        )
+        return Controlled(self.structure, self.tol * max(1, gap / 10 / self.budget), exact.warm)
 
     def coarse(self) -> Integral | None:
         # With three or four effects, the last digits take most of the nodes.
@@ -131,47 +165,50 @@ class Controlled(RuleIntegral):
         values, effects = map(np.concatenate, zip(*pairs, strict=True))
         return values, effects
 
-    def _is_checked(self, theta: np.ndarray) -> bool:
-        """Whether every cluster's integrand is all but the one whose error was last measured."""
-        if self._checked is None:
+    def _still_holds(self, check: _Check, theta: np.ndarray) -> bool:
+        """Whether every cluster's integrand is all but the one whose error was measured."""
+        if np.abs(theta - check.theta).max(initial=0) > _SAME_THETA:
             return False
-        before, found, _ = self._checked
-        if np.abs(theta - before).max(initial=0) > _SAME_THETA:
-            return False
-        self.known = theta[None].copy(), self.values(theta[None])
-        return np.allclose(self.known[1], found.values, rtol=0, atol=_SAME_VALUE)
+        values = self.values(theta[None])
+        self.known = theta[None].copy(), values
+        return np.allclose(values, check.found.values, rtol=0, atol=_SAME_VALUE)
 
-    def refine(self, theta: np.ndarray) -> bool:
-        if self._is_checked(theta):
-            return False
-        inputs, before = self.structure.inputs(theta[None]), self.plan.levels
-        frames, rules = self.frames(inputs), self.plan.rules
-        lowest, missed = before, np.zeros(self.packs.count)
+    def _check(self, theta: np.ndarray) -> tuple[Self, _Check]:
+        """The integral with good rules at ``theta``, and the measurement that shows it."""
+        if (check := self._checked) is not None and self._still_holds(check, theta):
+            return self, check
+        inputs, rules = self.structure.inputs(theta[None]), self.plan.rules
+        frames, is_multimodal = self.frames(inputs), self._is_multimodal
+        lowest, missed = self.plan.levels, np.zeros(self.packs.count)
         if not is_concave(self.structure, theta):
             frames, needed, missed = find_other_modes(self.kernel, inputs, frames, rules)
             self.warm = np.where(np.isfinite(frames), frames, self.warm)
-            lowest = np.maximum(before, needed)
-            self._is_multimodal |= bool(needed.any())
+            lowest, is_multimodal = np.maximum(lowest, needed), is_multimodal or bool(needed.any())
 
         def evaluate(plan: Plan) -> np.ndarray:
             return self.kernel.integrate(inputs, frames, plan)[0][0]
 
         found = climb(evaluate, rules, self.packs, 0.8 * self.budget, lowest)
-        self._checked, self.known = (
-            (theta.copy(), found, missed),
-            (theta[None].copy(), found.values[None]),
-        )
-        self.plan = Plan(rules, found.levels)
-        self.is_steep = self.plan.most ** (1 / self.kernel.form.dimension) > STEEP_NODES
-        self.is_inaccurate = found.error.sum() > self.budget
-        return bool((self.plan.levels != before).any())
+        is_inaccurate = bool(found.error.sum() > self.budget)
+        has_same_flags = (is_inaccurate, is_multimodal) == (self.is_inaccurate, self._is_multimodal)
+        result = self
+        if not (has_same_flags and np.array_equal(found.levels, self.plan.levels)):
+            result = copy(self)
+            result.plan = Plan(rules, found.levels)
+            result.is_steep = result.plan.most ** (1 / self.kernel.form.dimension) > STEEP_NODES
+            result.is_inaccurate, result._is_multimodal = is_inaccurate, is_multimodal
+        result._checked = check = _Check(theta.copy(), found, missed)
+        result.known = theta[None].copy(), found.values[None]
+        return result, check
+
+    def refined(self, theta: np.ndarray) -> Self:
+        return self._check(theta)[0]
 
     def reference(self, theta: np.ndarray) -> Reference:
-        self.refine(theta)
-        assert self._checked is not None
-        _, found, missed = self._checked
+        good, check = self._check(theta)
+        found, missed = check.found, check.missed
         with np.errstate(invalid="ignore"):
-            exact = self.values(theta[None])[0] + np.nan_to_num(found.finest - found.values)
+            exact = good.values(theta[None])[0] + np.nan_to_num(found.finest - found.values)
         error, messages = found.error + missed, []
         if error.sum() > self.budget:
             dim, labels = self.structure.cluster_labels

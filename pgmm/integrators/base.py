@@ -1,16 +1,21 @@
-"""What a method is, and what it must be able to do."""
+"""What a method is, and what it must be able to do.
+
+There are three kinds. An `Integrator` gives a smooth likelihood, `quasi.Quasi` a working model in
+its place, and a `sampler.Sampler` draws from the joint model.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from copy import copy
 from dataclasses import dataclass, fields
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.graph import total_graph
+from pgmm.pickling import Portable
 from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
@@ -21,6 +26,7 @@ class Method:
     """A way to remove the effects: a small frozen value that holds its own settings."""
 
     kind: ClassVar[Literal["estimate", "lower_bound"]] = "estimate"
+    has_likelihood: ClassVar[bool] = True
     # The verbs that it cannot answer, each with a method that can.
     refuses: ClassVar[Mapping[str, str]] = {}
 
@@ -34,6 +40,11 @@ class Method:
         """Whether it controls its own error, so that no other method need check it."""
         return False
 
+    @property
+    def needs_own_parameters(self) -> bool:
+        """Whether it must have the structure as it was read, and not one in other coordinates."""
+        return False
+
     def require(self, verb: str) -> None:
         if verb in self.refuses:
             raise ValueError(f"{self!r} cannot answer {verb}. Use {self.refuses[verb]}.")
@@ -41,9 +52,22 @@ class Method:
     def check(self, structure: Structure) -> None:
         """Raise a `StructureError` if the method does not apply. This compiles nothing."""
 
+
+@dataclass(frozen=True, repr=False)
+class Integrator(Method, ABC):
+    """A method that sums over the effects. With `bind`, it answers every verb."""
+
+    @abstractmethod
     def bind(self, structure: Structure) -> Integral:
         """The method at work on one model."""
-        raise NotImplementedError
+
+    def at(self, structure: Structure, theta: np.ndarray) -> Integral:
+        """The integral, with rules that are good enough at ``theta``."""
+        return self.bind(structure).refined(theta)
+
+    def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
+        """An integral for importance weights, which need the total only to ``accuracy``."""
+        return self.bind(structure)
 
 
 def check_independent(method: Method, structure: Structure, most: int, instead: str) -> None:
@@ -83,16 +107,18 @@ class Reference:
     messages: tuple[str, ...] = ()
 
 
-class Integral(ABC):
+class Integral(Portable, ABC):
     """A method bound to a structure: ``log p(y | theta)`` and ``p(effects | y, theta)``.
 
-    Between calls of `refine` its value is a smooth function of ``theta``. It keeps its rules and
-    its last modes as a warm start. Clusters are those of ``structure.clusters``, so crossed
-    effects make a single one. Effects are flat vectors, as `Structure` lays them out.
+    Its rules never change, so its value is a smooth function of ``theta``; `refined` makes another
+    with better ones. It may remember its last modes, but only as a start for the next search, so
+    its methods can be called in any order and from several threads. Clusters are those of
+    ``structure.clusters``. Effects are flat vectors, as `Structure` lays them out.
     """
 
-    # Whether the last `refine` needed the rules for a cliff, and whether the finest fell short.
+    # Whether it was refined to the rules for a cliff, and whether even the finest fell short.
     is_steep = is_inaccurate = False
+    budget = 0.0  # the error that it allows itself in the total, if it controls its error
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
@@ -102,14 +128,14 @@ class Integral(ABC):
         return None
 
     def refined(self, theta: np.ndarray) -> Self:
-        """An integral whose rules are good enough at ``theta``. This one is left as it is."""
-        other = copy(self)
-        other.refine(theta)
-        return other
+        """An integral whose rules are good enough at ``theta``: this same one, if they are."""
+        return self
 
     def refine(self, theta: np.ndarray) -> bool:
-        """Make the rules good enough at ``theta``, and return whether that changed them."""
-        return False
+        """Become `refined`, and return whether that was a change."""
+        other = self.refined(theta)
+        vars(self).update(vars(other))
+        return other is not self
 
     @abstractmethod
     def values(self, thetas: np.ndarray) -> np.ndarray:
@@ -138,3 +164,19 @@ class Integral(ABC):
     def reference(self, theta: np.ndarray) -> Reference | None:
         """The exact values, if the method knows them itself. Otherwise quadrature is asked."""
         return None
+
+    def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
+        """This integral, made no dearer than it need be to measure the error of ``other``."""
+        return self
+
+    def start_for_others(self) -> np.ndarray | None:
+        """Frames near the clusters' modes, from which another integral's search can start."""
+        return None
+
+    def graph(self, raw: Any) -> Any:
+        """log p(y | parameters) as a differentiable PyTensor graph, whose elements sum to it.
+
+        ``raw`` holds PyMC's unconstrained values of the parameters, end to end. By default the
+        graph calls `expand`.
+        """
+        return total_graph(self, raw)

@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
+import pkgutil
+from collections.abc import Iterator
+from importlib import import_module
+from inspect import isabstract, signature
+from typing import Any
+
 import numpy as np
 
-from pgmm.integrators.aghq import AGHQ, Controlled
-from pgmm.integrators.base import Integral, Method
-from pgmm.integrators.framed import Framed, RuleIntegral
+from pgmm import integrators
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Integral, Method, Reference
 from pgmm.integrators.laplace import Laplace
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
-_MANY_CLUSTERS = 5000
+
+def every_method() -> list[Method]:
+    """Each method that needs no argument, by name: pgmm's own, and any that the user defined."""
+    for module in pkgutil.iter_modules(integrators.__path__):
+        import_module(f"{integrators.__name__}.{module.name}")
+    kinds = {kind.__name__: kind for kind in _subclasses(Method) if _needs_no_argument(kind)}
+    return [kinds[name]() for name in sorted(kinds)]
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _needs_no_argument(kind: type) -> bool:
+    settings = signature(kind).parameters.values()
+    return not isabstract(kind) and all(x.default is not x.empty for x in settings)
 
 
 def applies(method: Method, structure: Structure) -> bool:
@@ -22,10 +45,18 @@ def applies(method: Method, structure: Structure) -> bool:
     return True
 
 
-def resolve(method: Method | None, structure: Structure, verb: str) -> Method:
-    """The method asked for; by default ``AGHQ()``, or ``Laplace()`` where that does not apply."""
+def has_exact(structure: Structure) -> bool:
+    """Whether error-controlled quadrature applies, against which other methods are measured."""
+    return applies(AGHQ(), structure)
+
+
+def resolve(method: Method | None, structure: Structure, verb: str) -> Any:
+    """The method asked for; by default ``AGHQ()``, or ``Laplace()`` where that does not apply.
+
+    It is of a kind that answers the ``verb``.
+    """
     if method is None:
-        method = AGHQ() if applies(AGHQ(), structure) else Laplace()
+        method = AGHQ() if has_exact(structure) else Laplace()
     if not isinstance(method, Method):
         raise TypeError(
             f"method must be a value such as pgmm.AGHQ() or pgmm.Laplace(), not {method!r}."
@@ -42,12 +73,11 @@ def exact_integral(beside: Integral, theta: np.ndarray | None = None) -> Integra
     need be no better than a small part of that error.
     """
     integral = resolve(None, beside.structure, "log_marginal").bind(beside.structure)
-    if isinstance(integral, Framed) and isinstance(beside, Framed) and not beside.options:
-        integral.warm = beside.warm
-    is_rough = (
-        not isinstance(beside, RuleIntegral) and beside.structure.cluster_count > _MANY_CLUSTERS
-    )
-    if theta is not None and is_rough and isinstance(integral, Controlled):
-        gap = (integral.values(theta[None]) - beside.values(theta[None])).sum()
-        integral.budget = max(integral.budget, np.nan_to_num(abs(gap), posinf=0) / 10)
-    return integral
+    return integral.for_checking(beside, theta)
+
+
+def find_reference(integral: Integral, theta: np.ndarray) -> Reference:
+    """The exact values, from the integral itself or from the best method that applies."""
+    reference = integral.reference(theta) or exact_integral(integral).reference(theta)
+    assert reference is not None
+    return reference

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from pgmm.integrators.aghq import check_rule
-from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.framed import OnNodes
 from pgmm.kernel.kernel import scale_order
-from pgmm.kernel.rules import Plan, tensor_rule
+from pgmm.kernel.rules import tensor_rule
 from pgmm.quadrature import Rule
 from pgmm.structure.structure import Structure
 
@@ -19,7 +20,7 @@ _SETTLED = 1e-3  # a relative change in the ranges that is not worth a new searc
 
 
 @dataclass(frozen=True, repr=False)
-class Quadrature(Method):
+class Quadrature(Integrator):
     """A rule of `pgmm.quadrature`, between the points where the integrand has died away.
 
     Examples
@@ -47,26 +48,32 @@ class Quadrature(Method):
 
 
 class Windowed(OnNodes):
-    """The ranges are held in units of each frame, so between refinements they move with it."""
+    """A rule laid over ranges that are held in units of each frame, and so move with it.
 
-    def __init__(self, structure: Structure, rule: Rule) -> None:
-        super().__init__(structure)
-        d = self.kernel.form.dimension
-        table = tensor_rule(rule.points, rule.log_weights, rule.signs, d)
-        self.plan = Plan.uniform(table, len(self.packs.cluster))
-        self._lay(np.full((2, self.packs.count, d), np.sqrt(2 * FALL)))
+    ``reach`` is (side, cluster, axis): how far down and up each range goes. By default, as far as
+    a Gaussian needs.
+    """
 
-    def _lay(self, reach: np.ndarray) -> None:
-        """``reach`` is (side, cluster, axis): how far down and up the range goes."""
-        self._reach, d, size = reach, reach.shape[-1], self.kernel.form.frame
+    def __init__(self, structure: Structure, rule: Rule, reach: np.ndarray | None = None) -> None:
+        d = structure.clusters.dimension
+        super().__init__(structure, tensor_rule(rule.points, rule.log_weights, rule.signs, d))
+        count, size = self.packs.count, self.kernel.form.frame
+        reach = np.full((2, count, d), np.sqrt(2 * FALL)) if reach is None else reach
+        self.rule, self.reach = rule, reach
         shift, stretch = (reach[1] - reach[0]) / 2, (reach[1] + reach[0]) / 2
-        window = np.tile(np.eye(size), (self.packs.count, 1, 1))
+        window = np.tile(np.eye(size), (count, 1, 1))
         for at, (i, j) in enumerate(zip(*scale_order(d), strict=True), start=d):
             window[:, i, at], window[:, at, at] = shift[:, j], stretch[:, j]
-        lanes = self.packs.spread(window.reshape(self.packs.count, -1))
+        lanes = self.packs.spread(window.reshape(count, -1))
         self.window = lanes.reshape(len(lanes), size, size, -1)
 
-    def refine(self, theta: np.ndarray) -> bool:
+    def refined(self, theta: np.ndarray) -> Self:
+        reach = self.needed_reach(theta)
+        has_moved = np.abs(reach / self.reach - 1).max() > _SETTLED
+        return type(self)(self.structure, self.rule, reach) if has_moved else self
+
+    def needed_reach(self, theta: np.ndarray) -> np.ndarray:
+        """Where each integrand has fallen by `FALL`, by bisection on the log scale."""
         inputs = self.structure.inputs(theta[None])
         centres, scales = self.kernel.unpack(self.frames(inputs))
         floor = self.kernel.density(inputs, centres) - FALL
@@ -79,8 +86,4 @@ class Windowed(OnNodes):
                 self.kernel.density(inputs, centres + np.exp(middle)[..., None] * steps) > floor
             )
             low, high = np.where(inside, middle, low), np.where(inside, high, middle)
-        reach = np.exp(high).reshape(2, -1, self.packs.count).transpose(0, 2, 1)
-        changed = np.abs(reach / self._reach - 1).max() > _SETTLED
-        self._lay(reach)
-        self.known = None
-        return bool(changed)
+        return np.exp(high).reshape(2, -1, self.packs.count).transpose(0, 2, 1)

@@ -6,12 +6,15 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+import pytensor
+import pytensor.tensor as pt
 
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.graph import inputs_graph
 from pgmm.kernel.kernel import TIGHT, Derivatives, Kernel, scale_order
 from pgmm.kernel.rules import Plan
 from pgmm.structure.structure import Structure
@@ -46,22 +49,37 @@ def _once(inputs: np.ndarray) -> np.ndarray:
 
 
 class Framed(Integral):
-    """The frames and their warm start. As it stands, the effects are the frames' Gaussians."""
+    """The frames and their warm start. As it stands, the effects are the frames' Gaussians.
 
-    plan: Plan
+    Parameters
+    ----------
+    rule
+        The nodes for every cluster, as `kernel.rules` lays them out. By default, a single one.
+    start
+        Frames from which the first search for the modes starts.
+    """
+
     tolerance = TIGHT
     batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
+    options: ClassVar[dict[str, Any]] = {}  # for the programs that find the frames
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(
+        self, structure: Structure, rule: np.ndarray | None = None, start: np.ndarray | None = None
+    ) -> None:
         super().__init__(structure)
         self.kernel = structure.derived(Kernel.of)
         self.packs = self.kernel.packs
-        self.options: dict[str, Any] = {}
-        centres = np.zeros((1, self.packs.count, self.kernel.form.dimension))
-        if structure.effects_start.any():
-            centres[0, structure.clusters.of, structure.clusters.slot] = structure.effects_start
-        self.warm = self.kernel.frames(centres)
+        packs = len(self.packs.cluster)
+        self.plan = self.kernel.hermite(1) if rule is None else Plan.uniform(rule, packs)
+        self.warm = self._initial_frames() if start is None else start
         self.known: tuple[np.ndarray, np.ndarray] | None = None  # a theta and its values
+
+    def _initial_frames(self) -> np.ndarray:
+        clusters, start = self.structure.clusters, self.structure.effects_start
+        centres = np.zeros((1, self.packs.count, self.kernel.form.dimension))
+        if start.any():
+            centres[0, clusters.of, clusters.slot] = start
+        return self.kernel.frames(centres)
 
     def search(self, inputs: np.ndarray) -> np.ndarray:
         """The frames for a batch of inputs."""
@@ -88,8 +106,8 @@ class Framed(Integral):
             yield self.structure.inputs(thetas[start : start + step])
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
-        if self.known is not None and np.array_equal(thetas, self.known[0]):
-            return self.known[1]
+        if (known := self.known) is not None and np.array_equal(thetas, known[0]):
+            return known[1]
         return np.vstack([self.integrate(x, self.frames(x)) for x in self.batches(thetas)])
 
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
@@ -136,6 +154,29 @@ class Framed(Integral):
             )
         return values, effects
 
+    def start_for_others(self) -> np.ndarray | None:
+        return self.warm
+
+    def graph(self, raw: Any) -> Any:
+        """Each cluster's value, by Ops that compile under Numba and hold a copy of the rules."""
+        from pgmm.kernel import ops  # which loads Numba
+
+        options = self.options | self.plan.arguments | {"tolerance": np.array([self.tolerance])}
+        layout, memory = ops.freeze(self.kernel, self.structure.inputs.size, options)
+        inputs = inputs_graph(self.structure.inputs, raw)
+        # Arrays are shared variables, so that other data of the same structure compile nothing.
+        start = pytensor.shared(self.packs.collect(self.warm)[0])
+        modes = ops.Mode(layout)(memory, inputs, start)
+        values = self.values_graph(layout, memory, inputs, modes)[:, 0]
+        values += pytensor.shared(self.packs.constants)
+        return pt.switch(pt.isnan(values), -np.inf, values)
+
+    def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
+        """`integrate` as an Op, given the frames at the modes."""
+        from pgmm.kernel import ops
+
+        return ops.Integrate(layout)(memory, inputs, frames)
+
 
 class RuleIntegral(Framed):
     """A rule's sum in each frame. The effects have their exact conditional distribution."""
@@ -147,6 +188,13 @@ class RuleIntegral(Framed):
 
     def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
         return self.kernel.integrate(inputs, self.placed(frames), self.plan)[0]
+
+    def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
+        if (window := self.window) is not None:
+            maps = self.packs.collect(window.reshape(len(window), -1, window.shape[-1]))
+            maps = pytensor.shared(maps.reshape(-1, *window.shape[1:3]))
+            frames = (maps * frames[:, None, :]).sum(axis=-1)
+        return super().values_graph(layout, memory, inputs, frames)
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         frames = self.frames(inputs)

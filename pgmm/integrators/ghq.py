@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from pgmm.arguments import check_count
 from pgmm.integrators.aghq import MAX_RULE, check_rule
-from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.framed import OnNodes
+from pgmm.kernel.rules import hermite_rule
 from pgmm.structure.structure import Structure
 
 
 @dataclass(frozen=True, repr=False)
-class GHQ(Method):
+class GHQ(Integrator):
     """Gauss-Hermite at the mode of the effects' own distribution, scaled by its curvature.
 
     It fails when a cluster is informative, because the integrand is then a spike between nodes.
@@ -28,7 +30,13 @@ class GHQ(Method):
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
-        integral = OnNodes(structure)
-        integral.plan = integral.kernel.hermite(self.nodes)
-        integral.options = {"to likelihood": 0}
-        return integral
+        return Blind(structure, hermite_rule(int(self.nodes), structure.clusters.dimension))
+
+
+class Blind(OnNodes):
+    """The frames are those of the effects' own distribution."""
+
+    options: ClassVar[dict[str, Any]] = {"to likelihood": 0}
+
+    def start_for_others(self) -> None:
+        return None

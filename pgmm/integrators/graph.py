@@ -3,68 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from threading import Lock
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType, disconnected_grad, grad_not_implemented
+from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph import Apply, Op
 from pytensor.tensor.elemwise import Elemwise
 
 from pgmm.algebra.expression import Expr, factors, intercept, walk
 from pgmm.algebra.functions import ROOT2
-from pgmm.integrators.aghq import Controlled, Fixed
-from pgmm.integrators.base import Integral
-from pgmm.integrators.classical import Windowed
-from pgmm.integrators.framed import Framed, OnNodes
-from pgmm.integrators.gva import Variational
-from pgmm.integrators.laplace import ClusterLaplace
-from pgmm.kernel import ops
 from pgmm.structure.inputs import Inputs
 
-type Source = Callable[[], Integral]
-
-# By exact type, since a subclass may compute something else.
-_COMPILED = (ClusterLaplace, Fixed, Controlled, OnNodes, Windowed, Variational)
-_LOCK = Lock()  # an integral keeps a warm start, so threads must take turns
+if TYPE_CHECKING:
+    from pgmm.integrators.base import Integral
 
 
-def log_marginal_graph(source: Source, raw: Any) -> Any:
-    """log p(y | parameters) from PyMC's unconstrained values of the parameters, end to end.
-
-    For independent clusters it is a vector (cluster,) of compiled Ops, which hold a copy of the
-    rules as they are now. For nested and crossed effects it is their total, by `Expand`, which
-    keeps ``source`` and so needs one that can be pickled.
-    """
-    integral = source()
-    inputs = integral.structure.inputs
-    if isinstance(integral, Framed) and type(integral) in _COMPILED:
-        return _by_cluster(integral, inputs_graph(inputs, raw))
-    return Expand(source).make_node(pt.dot(np.linalg.inv(inputs.basis), raw)).outputs[0]
-
-
-def _by_cluster(integral: Any, inputs: Any) -> Any:
-    kernel, packs = integral.kernel, integral.packs
-    options = (
-        integral.options | integral.plan.arguments | {"tolerance": np.array([integral.tolerance])}
-    )
-    layout, memory = ops.freeze(kernel, integral.structure.inputs.size, options)
-    # Arrays are shared variables, so that other data of the same structure compile nothing.
-    start = pytensor.shared(packs.collect(integral.warm)[0])
-    frames: Any = ops.Mode(layout)(memory, inputs, start)
-    if isinstance(integral, Variational):
-        best = disconnected_grad(ops.MaximiseBound(layout)(memory, inputs, frames))
-        values: Any = ops.Bound(layout)(memory, inputs, best)
-    else:
-        if isinstance(integral, Windowed) and (window := integral.window) is not None:
-            maps = packs.collect(window.reshape(len(window), -1, window.shape[-1]))
-            maps = pytensor.shared(maps.reshape(-1, *window.shape[1:3]))
-            frames = (maps * frames[:, None, :]).sum(axis=-1)
-        values = ops.Integrate(layout)(memory, inputs, frames)
-    values = values[:, 0] + pytensor.shared(packs.constants)
-    return pt.switch(pt.isnan(values), -np.inf, values)
+def total_graph(integral: Integral, raw: Any) -> Any:
+    """The integral's total from PyMC's unconstrained values of the parameters, by `Expand`."""
+    theta = pt.dot(np.linalg.inv(integral.structure.inputs.basis), raw)
+    return Expand(integral).make_node(theta).outputs[0]
 
 
 class Expand(Op):
@@ -73,8 +32,8 @@ class Expand(Op):
     itypes = [pt.dvector]  # noqa: RUF012
     otypes = [pt.dscalar, pt.dvector]  # noqa: RUF012
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, integral: Integral) -> None:
+        self.integral = integral
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
         return [(), shapes[0]]
@@ -82,8 +41,8 @@ class Expand(Op):
     def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
         (theta,), value, gradient = inputs, -np.inf, np.zeros_like(inputs[0])
         if np.isfinite(theta).all():
-            with _LOCK, np.errstate(all="ignore"):
-                found = self.source().expand(theta.copy(), False)
+            with np.errstate(all="ignore"):
+                found = self.integral.expand(theta.copy(), False)
             if np.isfinite(found.value):
                 value, gradient = found.value, found.gradient
         output_storage[0][0], output_storage[1][0] = np.array(value), np.array(gradient)

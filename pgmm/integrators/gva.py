@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
+from pytensor.gradient import disconnected_grad
 
-from pgmm.integrators.base import Integral, Method, check_independent
+from pgmm.integrators.base import Integral, Integrator, check_independent
 from pgmm.integrators.control import MAX_NODES, Ladder, allowance, climb
 from pgmm.integrators.framed import Framed
 from pgmm.kernel.kernel import Derivatives
@@ -21,7 +24,7 @@ _TOL = 1e-5  # for the normal expectations, in the sense of AGHQ's
 
 
 @dataclass(frozen=True, repr=False)
-class GVA(Method):
+class GVA(Integrator):
     """The best lower bound that one Gaussian for each cluster gives, found without sampling.
 
     The gap to the exact log marginal likelihood is the sum of the clusters' Kullback-Leibler
@@ -64,17 +67,23 @@ class Variational(Framed):
     def _bounds(self, inputs: np.ndarray, frames: np.ndarray, plan: Plan) -> np.ndarray:
         return self.kernel.bound_values(inputs, frames, plan)[0]
 
-    def refine(self, theta: np.ndarray) -> bool:
-        inputs, first = self.structure.inputs(theta[None]), self.plan.levels
+    def refined(self, theta: np.ndarray) -> Self:
+        inputs, integral = self.structure.inputs(theta[None]), self
         budget = allowance(_TOL, self.structure.clusters.count)
         while True:
-            frames, before = self.frames(inputs), self.plan.levels
-            evaluate = partial(self._bounds, inputs, frames)
-            found = climb(evaluate, self.plan.rules, self.packs, budget, before)
-            self.plan = Plan(self.plan.rules, np.maximum(before, found.levels))
-            self.known = theta[None].copy(), found.values[None]
-            if (self.plan.levels == before).all():
-                return bool((before != first).any())
+            plan, evaluate = integral.plan, partial(self._bounds, inputs, integral.frames(inputs))
+            found = climb(evaluate, plan.rules, self.packs, budget, plan.levels)
+            if (found.levels <= plan.levels).all():
+                return integral
+            integral = copy(integral)
+            integral.plan = Plan(plan.rules, np.maximum(plan.levels, found.levels))
+            integral.known = None
+
+    def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
+        from pgmm.kernel import ops
+
+        best = disconnected_grad(ops.MaximiseBound(layout)(memory, inputs, frames))
+        return ops.Bound(layout)(memory, inputs, best)
 
     def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
         return self.kernel.bound_values(inputs, frames, self.plan)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.framed import Framed
 from pgmm.integrators.linked.laplace import SparseLaplace, check_size
 from pgmm.kernel.kernel import Derivatives
@@ -16,7 +16,7 @@ MAX_DIMENSION = 4
 
 
 @dataclass(frozen=True, repr=False)
-class Laplace(Method):
+class Laplace(Integrator):
     """``h(c) + log(sqrt(2 pi) s)`` at each cluster's mode ``c``: quadrature with one node.
 
     Crossed, nested and other linked effects have one joint mode and a sparse curvature.
@@ -33,10 +33,6 @@ class Laplace(Method):
 
 
 class ClusterLaplace(Framed):
-    def __init__(self, structure: Structure) -> None:
-        super().__init__(structure)
-        self.plan = self.kernel.hermite(1)
-
     def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
         return self.kernel.integrate(inputs, frames, self.plan)[0]
 

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
 
 from pgmm.arguments import check_count
-from pgmm.integrators.sampler import Sampler
+from pgmm.integrators.sampler import Draws, Request, Sampler
+from pgmm.results.estimate import Estimate
 
 MIN_BRIDGE_DRAWS = 16
 
@@ -30,8 +35,6 @@ class NUTS(Sampler):
     NUTS(target_accept=0.95)
     """
 
-    refuses = {"fit": "AGHQ()", "marginalize": "AGHQ()"}  # noqa: RUF012
-
     tune: int = 500
     target_accept: float | None = None
     bridge_draws: int = 1000
@@ -45,3 +48,25 @@ class NUTS(Sampler):
             )
         if self.target_accept is not None and not 0 < self.target_accept < 1:
             raise ValueError(f"target_accept must lie between 0 and 1, not {self.target_accept}.")
+
+    @property
+    def draws_for_likelihood(self) -> int:
+        return self.bridge_draws
+
+    def sample(self, model: pm.Model, request: Request) -> Draws:
+        from pgmm.integrators.joint import nuts  # which loads nutpie and ArviZ
+
+        return nuts.sample(
+            model, tune=self.tune, target_accept=self.target_accept, **request.options
+        )
+
+    def evidence(self, draws: Any, rng: np.random.Generator) -> Estimate:
+        from pgmm.integrators.joint import bridge
+
+        half = draws.flat[:, : draws.flat.shape[1] // 2]
+        if 2 * half.shape[1] < MIN_BRIDGE_DRAWS or not np.ptp(half, axis=(0, 1)).all():
+            text = "There are too few distinct draws for bridge sampling. Raise draws."
+            return Estimate(np.nan, np.nan, np.nan, messages=(text,))
+        found = bridge.log_evidence(draws, random_seed=rng)
+        error = np.nan if found.messages else 0
+        return Estimate(found.value, error, found.mcse, messages=found.messages)

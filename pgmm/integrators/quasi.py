@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import count
@@ -29,14 +30,18 @@ _STANDARD_NORMAL = -0.5 * symbol("effect", 0) ** 2
 
 
 @dataclass(frozen=True, repr=False)
-class Quasi(Method):
+class Quasi(Method, ABC):
     """A weighted linear mixed model on the working response ``eta + (y - mean) / mean'``."""
 
-    at_modes: ClassVar[bool]
+    has_likelihood = False
     refuses: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("log_marginal", "posterior", "log_evidence", "marginalize"),
         "AGHQ() or Laplace(), which have a likelihood",
     )
+
+    @abstractmethod
+    def expansion_point(self, guide: Integral, theta: np.ndarray) -> np.ndarray:
+        """The effects at which to linearise, given a model that ``guide`` solves."""
 
     def check(self, structure: Structure) -> None:
         try:
@@ -51,9 +56,15 @@ class Quasi(Method):
                 "Use AGHQ() or Laplace()."
             ) from None
 
-    def bind(self, structure: Structure) -> Integral:
+    def at(self, structure: Structure, theta: np.ndarray) -> Linearised:
+        """The working model that is linearised at its own effects, for these parameters."""
         self.check(structure)
-        return Linearised(structure, self)
+        model = Linearised(structure, self)
+        model.begin(theta, Laplace().bind(structure))
+        for _ in range(MAX_ROUNDS):
+            if not model.advance(theta):
+                return model
+        raise ValueError(f"{self!r} does not settle at these parameters. Use Laplace().")
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +75,8 @@ class PQL(Quasi):
     stays at 1 where the family fixes it. On small binary clusters the sds come out too small.
     """
 
-    at_modes = True
+    def expansion_point(self, guide: Integral, theta: np.ndarray) -> np.ndarray:
+        return guide.conditional(theta).mean
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,11 +86,12 @@ class MQL(Quasi):
     Its coefficients are close to the population-averaged ones, and not to the model's own.
     """
 
-    at_modes = False
+    def expansion_point(self, guide: Integral, theta: np.ndarray) -> np.ndarray:
+        return guide.structure.effects_start
 
 
 class Linearised(Integral):
-    """The working model, which Laplace's method solves exactly. `refine` linearises afresh."""
+    """The working model, which Laplace's method solves exactly."""
 
     working: Integral
     predictors: list[np.ndarray]  # where each response is linearised
@@ -109,14 +122,6 @@ class Linearised(Integral):
             self._linearise(moved)
         return change > _SETTLED
 
-    def refine(self, theta: np.ndarray) -> bool:
-        if fresh := not hasattr(self, "working"):
-            self.begin(theta, Laplace().bind(self.structure))
-        for rounds in range(MAX_ROUNDS):
-            if not self.advance(theta):
-                return fresh or rounds > 0
-        raise ValueError(f"{self.method!r} does not settle at these parameters. Use Laplace().")
-
     def values(self, thetas: np.ndarray) -> np.ndarray:
         raise self._no_likelihood()
 
@@ -142,9 +147,7 @@ class Linearised(Integral):
         return self.structure.evaluate(Rows((response.size,), (x,)), theta, effects)
 
     def _targets(self, theta: np.ndarray, guide: Integral) -> list[np.ndarray]:
-        effects = (
-            guide.conditional(theta).mean if self.method.at_modes else self.structure.effects_start
-        )
+        effects = self.method.expansion_point(guide, theta)
         return [self._rows(r.predictor, r, theta, effects) for r in self.responses]
 
     def _linearise(self, predictors: list[np.ndarray]) -> None:

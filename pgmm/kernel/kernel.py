@@ -57,7 +57,6 @@ class Kernel:
         self.packs, self.form = packs, packs.form
         self._work = np.concatenate([[0], np.cumsum(packs.work)])
         self._real = packs.real[None, :, None, :]
-        self._table = words(self.arguments(0))
 
     @classmethod
     def of(cls, structure: Structure) -> Kernel:
@@ -216,7 +215,7 @@ class Kernel:
         for name, n in outputs.items():
             found[name] = given[name] = np.zeros((batch, len(self._work) - 1, n, LANES))
             given[f"{name} stride"] = _stride(found[name])
-        table = self._table | {"inputs size": size, "last batch": batch} | words(given)
+        table = words(self.arguments(size) | {"last batch": batch} | given)
         width = size * ("half hessian" in code.slots)
 
         def run(job: dict[str, int]) -> np.ndarray:

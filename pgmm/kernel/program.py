@@ -13,7 +13,6 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from struct import Struct
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -25,9 +24,11 @@ from pgmm.algebra.expression import Expr, walk
 from pgmm.files import replacing
 from pgmm.kernel import machine
 from pgmm.kernel.writer import Writer
+from pgmm.threads import fork_safe_lock
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_seconds, _lock = [0.0], Lock()
+_seconds = [0.0]
+_compiling = fork_safe_lock()  # all programs are loaded into one LLVM engine
 
 
 def compile_seconds() -> float:
@@ -73,7 +74,7 @@ def build(identity: str, write: Callable[[Writer], None]) -> Program:
     began = time.perf_counter()
     key = sha256(f"{_environment()}{identity}".encode()).hexdigest()
     name, path = f"pgmm_{key}", cache_folder() / f"{key}.kernel"
-    with _lock:
+    with _compiling:
         if not (record := _load(path)):
             writer = Writer(name)
             with np.errstate(over="ignore"):  # the bounds of expressions saturate by design

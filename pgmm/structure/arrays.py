@@ -177,9 +177,12 @@ def zeros(x: Traced) -> np.ndarray:
 class Arrays:
     """Operations on traced values. Columns with equal contents become one symbol."""
 
-    def __init__(self) -> None:
-        self._serial = count()
+    def __init__(self, first_serial: int = 0) -> None:
+        self._serial = count(first_serial)
         self._columns: WeakValueDictionary[Any, Column] = WeakValueDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Arrays, (next(self._serial),)
 
     def column(
         self,

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from numbers import Integral as Whole
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import joblib
@@ -28,7 +27,6 @@ type Key = tuple[int, ...]
 _OVERHEAD = 5_000  # what a fit costs however small it is, in rows
 _BATCH = 500_000  # rows in one task: about a second of work, and the most that a kill loses
 _ATTEMPTS = 3
-_turn = Lock()
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,9 @@ class Runner:
                 tasks[*key, first] = range(first, min(first + size, self.replicates))
         done = {task: found for task in tasks if (found := store.get(task)) is not None}
         work = {task: len(tasks[task]) * costs[task[:-1]] for task in tasks if task not in done}
-        with progress("Replicates", sum(work.values()), self.progressbar) as advance:
+        # Workers that are threads restore BLAS's limit out of turn, so it is restored here too.
+        bar = progress("Replicates", sum(work.values()), self.progressbar)
+        with bar as advance, threadpool_limits(1):
             calls = {t: (t, cells[t[:-1]].replicate, tasks[t], store.entropy) for t in work}
             for task, found in self._finished(calls):
                 store.put(task, found)
@@ -95,8 +95,7 @@ def _batch(
     task: Key, replicate: Callable[[np.random.Generator], np.ndarray], numbers: range, entropy: int
 ) -> tuple[Key, np.ndarray]:
     seeds = (np.random.SeedSequence(entropy, spawn_key=(*task[:-1], n)) for n in numbers)
-    # Workers already fill the cores. Threads of one worker share caches, so they take turns.
-    with _turn, threadpool_limits(1), threads.alone():
+    with threadpool_limits(1), threads.alone():  # the workers already fill the cores
         return task, np.array([replicate(np.random.default_rng(seed)) for seed in seeds])
 
 

@@ -43,8 +43,8 @@ def indicators(codes):
 
 def bound(model, method, at, effects=None):
     structure = read(model, effects)
-    integral, theta = method.bind(structure), encode(structure, at)
-    integral.refine(theta)
+    theta = encode(structure, at)
+    integral = method.at(structure, theta)
     return integral, theta
 
 
@@ -209,8 +209,8 @@ def test_gaussian_rows_with_outer_slopes_have_a_closed_form(method):
 )
 def test_derivatives_are_those_of_the_values(formula, method):
     structure = read(pgmm.models.glmm(formula, table(5), "bernoulli"), None)
-    integral, theta = method.bind(structure), structure.start + 0.3
-    integral.refine(theta)
+    theta = structure.start + 0.3
+    integral = method.at(structure, theta)
     steps = 1e-4 * np.eye(len(theta))
     scores = (integral.values(theta + steps) - integral.values(theta - steps)).T / 2e-4
     np.testing.assert_allclose(integral.scores(theta), scores, atol=2e-6)

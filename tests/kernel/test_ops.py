@@ -17,7 +17,7 @@ from scipy import optimize, special, stats
 from pgmm import AGHQ, GHQ, GVA, Laplace, Quadrature
 from pgmm.algebra.expression import node, symbol
 from pgmm.algebra.functions import FUNCTIONS
-from pgmm.integrators.graph import inputs_graph, log_marginal_graph
+from pgmm.integrators.graph import inputs_graph
 from pgmm.kernel import ops
 from pgmm.kernel.kernel import TIGHT, Kernel
 from pgmm.quadrature import legendre
@@ -32,9 +32,8 @@ METHODS += [Quadrature(legendre(20))]
 
 def graph_of(model, method, raw):
     """The function from raw values to the clusters' graph, with the rules made good at ``raw``."""
-    integral = method.bind(read(model))
-    integral.refine(np.linalg.solve(integral.structure.inputs.basis, raw))
-    return lambda x: log_marginal_graph(lambda: integral, x)
+    structure = read(model)
+    return method.at(structure, np.linalg.solve(structure.inputs.basis, raw)).graph
 
 
 def evaluate(function, point):

@@ -12,7 +12,7 @@ from pgmm.inference.bayes.parameters import MAX_PROPOSED, Draws
 from pgmm.inference.maximum.solution import MATTERS
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method, Reference
-from pgmm.integrators.choice import applies, exact_integral
+from pgmm.integrators.choice import exact_integral, has_exact
 from pgmm.results.progress import track
 
 _TYPICAL = 32  # draws at which an approximate method is checked
@@ -67,9 +67,9 @@ def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generat
     say little about the exact posterior, which is then sampled too.
     """
     integral, structure = target.integral, target.integral.structure
-    has_exact = applies(AGHQ(), structure)
-    exact = integral if method.is_exact or not has_exact else exact_integral(integral)
-    points = typical(draws.thetas, has_exact and not method.is_exact)
+    is_checkable = has_exact(structure)
+    exact = integral if method.is_exact or not is_checkable else exact_integral(integral)
+    points = typical(draws.thetas, is_checkable and not method.is_exact)
     gaps = Gaps.at(
         target, points, lambda theta: exact.reference(theta) or Reference(np.array([np.nan]))
     )
@@ -77,7 +77,7 @@ def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generat
     error = float(abs(gaps.values.mean() + spread**2 / 2) + gaps.errors.mean())
     if not spread > MATTERS:
         return Bias(error, messages)
-    if has_exact and not method.is_exact and structure.parameters.size <= MAX_PROPOSED:
+    if is_checkable and not method.is_exact and structure.parameters.size <= MAX_PROPOSED:
         rough = Target(AGHQ(tol=1e-2).bind(structure), target.progressbar)
         if found := _against_exact(rough, draws, rng):
             return Bias(found.error, messages + found.messages)

@@ -11,7 +11,7 @@ from arviz_stats.base import array_stats
 from scipy.special import logsumexp, softmax
 
 from pgmm.inference.bayes.evidence import improper
-from pgmm.inference.bayes.mode import approximate, reflections, require_decay
+from pgmm.inference.bayes.mode import Approximation, approximate, reflections, require_decay
 from pgmm.inference.bayes.proposal import Mirrored, Proposal
 from pgmm.integrators.base import Integral
 from pgmm.results.progress import track
@@ -30,12 +30,28 @@ _MOST = 25  # proposals for each draw that was asked for
 _CHUNK = 1 << 19  # parameter values times effects at once
 
 
-@dataclass(frozen=True)
+@dataclass
 class Target:
-    """The parameters' unnormalised posterior, evaluated in chunks under a progress bar."""
+    """The parameters' unnormalised posterior, evaluated in chunks under a progress bar.
+
+    It serves one run, in the course of which it changes to integrals with finer rules.
+    """
 
     integral: Integral
     progressbar: bool = False
+
+    def refine(self, thetas: np.ndarray) -> bool:
+        """Change to an integral that is good at all ``thetas``, and return whether it is new."""
+        before = self.integral
+        for theta in thetas:
+            self.integral = self.integral.refined(theta)
+        return self.integral is not before
+
+    def approximate(self) -> Approximation:
+        """The Gaussian at the mode. From now on the rules are good there."""
+        mode = approximate(self.integral)
+        self.integral = mode.integral
+        return mode
 
     def chunks(self, size: int, label: str) -> Iterator[slice]:
         structure = self.integral.structure
@@ -123,9 +139,9 @@ class Importance:
     """
 
     def __init__(self, target: Target, rng: np.random.Generator) -> None:
-        self.target, self.rng, integral = target, rng, target.integral
-        structure = integral.structure
-        self.mode = mode = approximate(integral)
+        self.target, self.rng = target, rng
+        self.mode = mode = target.approximate()
+        integral, structure = mode.integral, mode.integral.structure
         if improper(structure.model, list(structure.effects.shapes)):
             require_decay(integral, mode)
         gaussian = Proposal.gaussian(mode.mean, mode.root, ~structure.is_untransformed)
@@ -174,9 +190,8 @@ class Importance:
             if efficiency > (0.6 if pilot else 0.75) or (pilot > 2 and 0.1 < efficiency < best):
                 break
             size, best = min(round(1.6 * size), _FITTED), max(best, 1.1 * efficiency)
-        for theta in extremes(integral, run.thetas[run.resample(200, self.rng)]):
-            integral.refine(theta)
-        integral.values(self.mode.mean[None])  # so that the warm start is the mode's
+        self.target.refine(extremes(integral, run.thetas[run.resample(200, self.rng)]))
+        self.target.integral.values(self.mode.mean[None])  # so that the warm start is the mode's
 
     def extend(self, run: Weighted) -> Weighted:
         """Add proposals until the run is worth its length, or start anew if it is very uneven.

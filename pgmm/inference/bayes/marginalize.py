@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
-from uuid import UUID, uuid4
-from weakref import WeakValueDictionary
 
 import joblib
 import pymc as pm
@@ -17,58 +14,21 @@ from pytensor.graph.traversal import ancestors
 
 from pgmm.arguments import Effects
 from pgmm.inference.bayes.mode import approximate
-from pgmm.integrators.base import Integral, Method
+from pgmm.integrators.base import Integral, Integrator, Method
 from pgmm.integrators.choice import resolve
-from pgmm.integrators.graph import log_marginal_graph
 from pgmm.results.progress import progress
 from pgmm.structure.copies import copy_into
 from pgmm.structure.reading import read
 from pgmm.structure.roles import find_roles, quote
 
 
-@dataclass(eq=False)
-class Recipe:
-    """An integral, which another process makes again instead of unpickling its work space."""
-
-    model: pm.Model
-    effects: list[str]
-    method: Method | None
-    made: Integral | None = None
-    token: UUID = field(default_factory=uuid4)
-
-    def __post_init__(self) -> None:
-        _RECIPES[self.token] = self
-
-    def __call__(self) -> Integral:
-        if self.made is None:
-            if self.method is None:
-                raise ValueError("This marginal model works only in the process that made it.")
-            made = self.method.bind(read(self.model, self.effects))
-            approximate(made)
-            self.made = made
-        return self.made
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (self.model, self.effects, self.method, self.token)
-
-
-_RECIPES: WeakValueDictionary[UUID, Recipe] = WeakValueDictionary()
-
-
-def _revive(model: pm.Model, effects: list[str], method: Method | None, token: UUID) -> Recipe:
-    return _RECIPES.get(token) or Recipe(model, effects, method, token=token)
-
-
 class MarginalModel(pm.Model):
     """A ``pm.Model`` that remembers how its effects were removed. Its data cannot be changed."""
 
-    recipe: Recipe
+    integral: Integral
+    method: Method | None
     # The containers of the model that it came from, and a digest of what each held.
     sources: Sequence[tuple[SharedVariable, str]] = ()
-
-    @property
-    def integral(self) -> Integral:
-        return self.recipe()
 
     def set_data(self, name: str, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
@@ -106,8 +66,7 @@ def marginalize(
 
     A sampler needs a smooth density, so ``AGHQ()`` chooses its rules once, at the posterior's mode
     and in its tails, and `recover` checks them against the draws. With independent clusters the
-    model compiles to machine code. Nested and crossed effects run in Numba's object mode, one
-    thread at a time.
+    model compiles to machine code. Nested and crossed effects run in Numba's object mode.
 
     Examples
     --------
@@ -119,17 +78,15 @@ def marginalize(
     names = [str(rv.name) for rv in find_roles(model, effects).effects]
     copy_into(frozen := pm.Model(model=None), model, model.named_vars)
     structure = read(frozen, names)
-    method = resolve(method, structure, "marginalize")
-    method.require("log_marginal")
+    chosen: Integrator = resolve(method, structure, "marginalize")
     if not structure.parameters.size:
         raise ValueError(
             f"With {quote(names)} integrated out, the model has no free variable left. "
             "Use log_marginal(model, at={})."
         )
     with progress("Choosing the rules", show=progressbar):
-        integral = method.bind(structure)
-        approximate(integral)
-    marginal = marginal_model(integral, method)
+        integral = approximate(chosen.bind(structure)).integral
+    marginal = marginal_model(integral, chosen)
     marginal.sources = [(x, _digest(x)) for x in model.data_vars if isinstance(x, SharedVariable)]
     return marginal
 
@@ -146,13 +103,11 @@ def marginal_model(integral: Integral, method: Method | None = None) -> Marginal
     ]
     names = {str(x.name) for x in (*roles.parameters, *others)}
     copy_into(marginal := MarginalModel(model=None), model, names)
-    marginal.recipe = Recipe(model, list(integral.structure.effects.shapes), method, integral)
+    marginal.integral, marginal.method = integral, method
     name = "log_marginal"
     while name in model.named_vars:
         name += "_"
-    pm.Potential(
-        name, log_marginal_graph(marginal.recipe, _unconstrained(marginal)), model=marginal
-    )
+    pm.Potential(name, integral.graph(_unconstrained(marginal)), model=marginal)
     return marginal
 
 

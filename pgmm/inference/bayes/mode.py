@@ -22,15 +22,19 @@ _DENSE = 100  # parameters up to which the prior's Hessian has its cross terms
 
 @dataclass(frozen=True)
 class Approximation:
-    """A Gaussian in ``theta``, with the covariance ``root @ root.T``."""
+    """A Gaussian in ``theta``, with the covariance ``root @ root.T``.
 
+    The ``integral`` has rules that are good at its mean and in its tails.
+    """
+
+    integral: Integral
     mean: np.ndarray
     root: np.ndarray
     converged: bool = True
 
 
 def approximate(integral: Integral) -> Approximation:
-    """The Gaussian at the posterior's mode. The rules are left good there and in the tails."""
+    """The Gaussian at the posterior's mode."""
     structure = integral.structure
     theta, bounded = _start(integral), ~structure.is_untransformed
 
@@ -49,17 +53,18 @@ def approximate(integral: Integral) -> Approximation:
         values, vectors = spectrum(-optimum.hessian)
         if optimum.converged and values.min(initial=0) < -1e-3:  # a saddle, as between twin modes
             theta = theta + vectors[:, 0] / max(1, np.linalg.norm(vectors[:, 0]))
-        elif not integral.refine(theta) and settled:
+            continue
+        before, integral = integral, integral.refined(theta)
+        if integral is before and settled:
             break
     root = _root(integral, theta, optimum.hessian)
     for j in np.flatnonzero(bounded):
         sd = np.linalg.norm(root[j])
         step = root @ root[j] / sd * min(TAIL, _FARTHEST / sd)
-        integral.refine(theta - step)
-        integral.refine(theta + step)
+        integral = integral.refined(theta - step).refined(theta + step)
     integral.values(theta[None])  # so that the warm start is the mode's
     # A kink stops the search short of its tolerance, but within the posterior's width.
-    return Approximation(theta, root, bool(np.linalg.norm(optimum.gradient @ root) < 10))
+    return Approximation(integral, theta, root, bool(np.linalg.norm(optimum.gradient @ root) < 10))
 
 
 def _start(integral: Integral) -> np.ndarray:

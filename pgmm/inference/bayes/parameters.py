@@ -10,7 +10,6 @@ import xarray as xr
 
 from pgmm.algebra.expression import symbol
 from pgmm.inference.bayes.importance import Density, Importance, Target, Weighted, extremes
-from pgmm.inference.bayes.mode import approximate
 from pgmm.structure.arrays import evaluate, objects
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
@@ -50,12 +49,12 @@ def draw_parameters(
     """
     integral, size = target.integral, shape[0] * shape[1]
     if not (count := integral.structure.parameters.size):
-        integral.refine(np.zeros(0))
+        target.refine(np.zeros((1, 0)))
         height = float(target(np.zeros((1, 0)))[0])
         attrs = {"sampler": "exact", "pareto_k": np.nan, "effective_draws": float(size)}
         return Draws(np.zeros((size, 0)), height, 0.0, attrs, {"lp": np.full(size, height)})
     if count > MAX_PROPOSED:
-        approximate(integral)
+        target.approximate()
         return by_nuts(target, shape, rng)
     sampler = Importance(target, rng)
     sampler.adapt()
@@ -90,7 +89,7 @@ def _rules_hold(target: Target, thetas: np.ndarray) -> bool:
     points = np.vstack([typical, ends])
     limits = np.repeat([ACCURACY, EXTREME], [len(typical), len(ends)])
     before = target(points)
-    if not sum(integral.refine(theta) for theta in points):
+    if not target.refine(points):
         return True
     return bool((abs(target(points) - before) <= limits).all())
 

@@ -15,12 +15,9 @@ from pgmm.inference.bayes import bias, trees
 from pgmm.inference.bayes.evidence import improper, require_proper
 from pgmm.inference.bayes.importance import Target, extremes
 from pgmm.inference.bayes.parameters import ACCURACY, FEWEST, draw_parameters, encode_draws
-from pgmm.integrators.aghq import AGHQ, Controlled
-from pgmm.integrators.base import Integral, Method
-from pgmm.integrators.choice import applies, resolve
-from pgmm.integrators.control import allowance
+from pgmm.integrators.base import Integrator, Method
+from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.sampler import Sampler
-from pgmm.kernel.kernel import ROUGH
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
 from pgmm.structure.errors import StructureError
@@ -93,17 +90,17 @@ def posterior(
         return _joint(model, method, effects, shape, keep, rng, progressbar)
     began = _clock()
     structure = read(model, effects)
-    method = resolve(method, structure, "posterior")
+    chosen: Integrator = resolve(method, structure, "posterior")
     keep.check(structure, max(chains * draws, FEWEST))
-    target = Target(_bind(method, structure), progressbar)
+    target = Target(chosen.bind_for_weights(structure, ACCURACY), progressbar)
     store = trees.Store(target, keep, rng)
     found = draw_parameters(target, shape, rng, store)
     tree, drawn = trees.build(store, found, shape), _clock()
-    error = bias.measure(method, target, found, rng)
+    error = bias.measure(chosen, target, found, rng)
     messages, ended = found.messages + error.messages, _clock()
     compiling = found.attrs.get("compile_seconds", 0.0)
     attrs: dict[str, Any] = found.attrs | {
-        "method": repr(method),
+        "method": repr(chosen),
         "messages": "\n".join(messages),
         "sound": int(not found.messages),
         "compile_seconds": float(ended[0] - began[0] + compiling),
@@ -112,8 +109,8 @@ def posterior(
     }
     if not improper(model, list(structure.effects.shapes)):
         attrs["log_evidence"], attrs["log_evidence_mcse"] = found.log_evidence, found.mcse
-        attrs["log_evidence_error"], attrs["log_evidence_kind"] = error.error, method.kind
-    tree.attrs["method"] = repr(method)
+        attrs["log_evidence_error"], attrs["log_evidence_kind"] = error.error, chosen.kind
+    tree.attrs["method"] = repr(chosen)
     tree["posterior"].attrs.update(attrs)
     if messages:
         warnings.warn(attrs["messages"], stacklevel=2)
@@ -123,18 +120,6 @@ def posterior(
 def _clock() -> tuple[float, float]:
     """Seconds of compiling, and of all else."""
     return compile_seconds(), perf_counter() - compile_seconds()
-
-
-def _bind(method: Method, structure: Structure) -> Integral:
-    if method != AGHQ():
-        return method.bind(structure)
-    # The rules are chosen in the tails, so at typical draws they are some ten times better, which
-    # keeps the evidence's bias below its Monte Carlo error.
-    loose = ACCURACY / allowance(1, structure.clusters.count)
-    integral = AGHQ(tol=max(AGHQ().tol, loose)).bind(structure)
-    if isinstance(integral, Controlled):
-        integral.batch_tolerance = ROUGH
-    return integral
 
 
 def _joint(
@@ -161,9 +146,9 @@ def _joint(
     drawn = tree["posterior"].to_dataset()
     if with_values and structure is not None:
         thetas = encode_draws(structure, drawn).reshape(size, -1)
-        exact = _bind(AGHQ(), structure)
+        exact = resolve(None, structure, "posterior").bind_for_weights(structure, ACCURACY)
         for theta in [*extremes(exact, thetas), np.median(thetas, axis=0)]:
-            exact.refine(theta)
+            exact = exact.refined(theta)
         store = trees.Store(Target(exact, progressbar), trees.Keep(False), rng)
         store(thetas)
         tree["log_likelihood"] = trees.by_cluster(structure, store.values.reshape(*shape, -1))
@@ -176,7 +161,7 @@ def _joint(
 
 def _is_affordable(structure: Structure, size: int) -> bool:
     work = sum(term.size * 10.0 ** len(term.effects) for term in structure.terms)
-    return size * work <= AFFORDABLE and applies(AGHQ(), structure)
+    return size * work <= AFFORDABLE and has_exact(structure)
 
 
 def log_evidence(

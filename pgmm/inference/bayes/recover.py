@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from copy import copy
 from functools import partial
 
 import numpy as np
@@ -15,12 +14,9 @@ from pgmm.inference.bayes import bias, trees
 from pgmm.inference.bayes.importance import Target, extremes
 from pgmm.inference.bayes.marginalize import MarginalModel
 from pgmm.inference.bayes.parameters import Draws, encode_draws
-from pgmm.inference.marginal import find_reference
 from pgmm.inference.maximum.solution import MATTERS
-from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
-from pgmm.integrators.choice import applies
-from pgmm.integrators.control import allowance
+from pgmm.integrators.choice import find_reference, has_exact
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 
@@ -53,18 +49,18 @@ def recover(
         ``tree`` with the effects and their Deterministics in ``posterior``, and with the groups
         ``observed_data`` and ``log_likelihood`` (by cluster).
     """
-    if not isinstance(marginal_model, MarginalModel) or marginal_model.recipe.method is None:
+    if not isinstance(marginal_model, MarginalModel) or marginal_model.method is None:
         raise TypeError(
             "recover needs the model that pgmm.marginalize returned, not the original or a copy."
         )
     marginal_model.warn_if_stale()
-    method, integral = marginal_model.recipe.method, marginal_model.integral
+    method, integral = marginal_model.method, marginal_model.integral
     thetas, keep = _thetas(integral.structure, tree), trees.Keep()
     given = tree["posterior"].to_dataset()
     keep.check(integral.structure, len(thetas), optional=False)
-    # Checking makes the rules finer, and the model's own must stay those that were sampled.
-    target = Target(copy(integral), progressbar)
+    target = Target(integral, progressbar)
     error, messages = _check(method, target, thetas)
+    target.refine(np.vstack([bias.typical(thetas, False), extremes(integral, thetas)]))
     store = trees.Store(target, keep, np.random.default_rng(random_seed))
     shape = given.sizes["chain"], given.sizes["draw"]
     found = trees.build(store, Draws(thetas, np.nan, np.nan, {}), shape)
@@ -91,20 +87,20 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
     order no mean is off by more posterior sds than the error's own sd.
     """
     integral = target.integral
-    has_exact = applies(AGHQ(), integral.structure)
-    typical = bias.typical(thetas, has_exact)
+    is_checkable = has_exact(integral.structure)
+    typical = bias.typical(thetas, is_checkable)
     points = np.vstack([typical, extremes(integral, thetas)])
     gaps = bias.Gaps.at(target, points, partial(find_reference, integral))
     sizes, spread, messages = abs(gaps.values), gaps.spread(len(typical)), [*gaps.messages]
-    if isinstance(method, AGHQ) and method.is_exact:
-        if sizes.max() > max(_HARMLESS, allowance(method.tol, integral.structure.clusters.count)):
+    if method.is_exact:
+        if sizes.max() > max(_HARMLESS, integral.budget):
             messages.append(
                 f"The marginal model's rules were not good enough: log_marginal was off by up to "
                 f"{sizes.max():.2g} at the draws. Use pgmm.posterior, which refines them as it "
                 "goes, or marginalize with a smaller tol."
             )
     elif spread > MATTERS:
-        instead = "AGHQ()" if has_exact else "NUTS()"
+        instead = "AGHQ()" if is_checkable else "NUTS()"
         messages.append(
             f"The error of {method!r} varies by {spread:.2g} across the draws, so under the exact "
             f"likelihood a mean could move by about that many posterior sds. Use {instead}."

@@ -16,6 +16,7 @@ from pgmm.integrators.linked.cholesky import Factor, Pattern
 from pgmm.kernel.mode import MAX_ITERATIONS, NEAR
 from pgmm.kernel.rows import RowKernel
 from pgmm.structure.structure import Structure
+from pgmm.threads import PerThread
 
 _EMPTY = np.zeros(1)  # what an empty slot holds
 _FOUND = 1e-20  # the Newton decrement at the mode; the log determinant's error is its root
@@ -128,18 +129,21 @@ class ModeSearch:
 
     def __init__(self, structure: Structure) -> None:
         self.coupled = structure.derived(Coupled)
-        self.factorise = self.coupled.pattern.factoriser()
+        self._factoriser = PerThread(self.coupled.pattern.factoriser)
         self.warm: Point | None = None
         self.drift: np.ndarray | None = None
 
+    def factorise(self, entries: np.ndarray) -> Factor:
+        return self._factoriser.value(entries)
+
     def __call__(self, inputs: np.ndarray, keep: bool = True) -> tuple[Point, Factor] | None:
         """The mode for one row of inputs and the factor of ``-h''`` there, if there is a mode."""
-        if self.warm is not None and np.array_equal(inputs, self.warm.inputs):
-            return self.warm, self.factorise(self.warm.entries)
+        if (warm := self.warm) is not None and np.array_equal(inputs, warm.inputs):
+            return warm, self.factorise(warm.entries)
         found = None
         with np.errstate(all="ignore"):
-            if self.warm is not None:
-                found = self._ascend(inputs, self.predict(self.warm, inputs))
+            if warm is not None:
+                found = self._ascend(inputs, self.predict(warm, inputs))
             found = found or self._ascend(inputs, self.coupled.structure.effects_start)
         if found and (keep or self.warm is None):
             self.warm = found[0]

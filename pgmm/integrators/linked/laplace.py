@@ -61,8 +61,8 @@ class SparseLaplace(Integral):
         return np.array([self._values(self._mode(theta, len(thetas) == 1)) for theta in thetas])
 
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
-        if self._last is not None and np.array_equal(self._last[0], theta):
-            return self._last[1]
+        if (last := self._last) is not None and np.array_equal(last[0], theta):
+            return last[1]
         if (found := self._mode(theta)) is None:
             return Expansion(-np.inf, np.full(len(theta), np.nan))
         value, inputs = float(self._values(found).sum()), self.structure.inputs
@@ -76,8 +76,8 @@ class SparseLaplace(Integral):
             exact = False
             with suppress(LinAlgError):
                 exact = self._sharpen(theta, found[0], slope, guide)
-        self._last = theta.copy(), Expansion(value, slope, guide, exact)
-        return self._last[1]
+        self._last = last = theta.copy(), Expansion(value, slope, guide, exact)
+        return last[1]
 
     def _sharpen(
         self, theta: np.ndarray, mode: Point, slope: np.ndarray, hessian: np.ndarray

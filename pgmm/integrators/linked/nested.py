@@ -63,14 +63,15 @@ class Nested(Integral):
 
     def outer(self, theta: np.ndarray, keep: bool = True) -> Outer | None:
         found = self.search(self.structure.inputs(theta[None]), keep)
-        if found and not (self._outer and self._outer.mode is found[0]):
-            self._outer = self.levels.frame(*found)
-        return found and self._outer
+        outer = self._outer
+        if found and not (outer and outer.mode is found[0]):
+            outer = self._outer = self.levels.frame(*found)
+        return found and outer
 
     def runs(self, outer: Outer, z: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """`Levels.runs`. A single run is kept, since the next pass is often at the same points."""
-        if self._kept and self._kept[0] is outer and np.array_equal(self._kept[1], z):
-            yield from self._kept[2]
+        if (kept := self._kept) and kept[0] is outer and np.array_equal(kept[1], z):
+            yield from kept[2]
             return
         for run in self.levels.runs(outer, z, self.tolerance):
             self._kept = (outer, z, [run]) if len(run[1]) == len(z) else None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Self
 
 import numpy as np
 
@@ -41,7 +43,9 @@ class _OnePack:
 
 
 class NestedControlled(Nested):
-    """Each level has half of the error that is allowed. Short of strain, rules only get finer."""
+    """Each level has half of the error that is allowed. The rules only get finer, except that
+    inner rules which have become very costly are chosen afresh.
+    """
 
     tolerance = LOOSE
 
@@ -54,12 +58,27 @@ class NestedControlled(Nested):
         self.plan = Plan(ladder(self.kernel.form.dimension), self.plan.levels)
         self._checked: tuple[np.ndarray, Reference] | None = None
 
-    def refine(self, theta: np.ndarray) -> bool:
-        if self._checked and np.array_equal(self._checked[0], theta):
-            return False
+    def refined(self, theta: np.ndarray) -> Self:
+        return self._check(theta)[0]
+
+    def reference(self, theta: np.ndarray) -> Reference:
+        return self._check(theta)[1]
+
+    def _check(self, theta: np.ndarray) -> tuple[Self, Reference]:
+        """The integral with good rules at ``theta``, and its best values there."""
+        if (checked := self._checked) and np.array_equal(checked[0], theta):
+            return self, checked[1]
+        other = copy(self)
+        other.shift, other.stretch = self.shift.copy(), self.stretch.copy()
+        has_changed, reference = other._choose_rules(theta)
+        result = other if has_changed or other.is_inaccurate != self.is_inaccurate else self
+        result._checked = theta.copy(), reference
+        return result, reference
+
+    def _choose_rules(self, theta: np.ndarray) -> tuple[bool, Reference]:
+        """On a copy that no one else holds yet. It returns whether the rules have changed."""
         if not (outer := self.outer(theta)):
-            self._checked = theta.copy(), Reference(np.full(self.levels.count, -np.inf), np.inf)
-            return False
+            return False, Reference(np.full(self.levels.count, -np.inf), np.inf)
         before, missed = (self.level, self.plan.levels), np.zeros(self.levels.count)
         # Inner rules that an earlier point needed would now cost too much.
         if self.is_inaccurate or self.plan.most > _COSTLY:
@@ -78,21 +97,14 @@ class NestedControlled(Nested):
                 break
         error = above.error + np.bincount(self.levels.parent, inner.error) + missed
         rest = np.bincount(self.levels.parent, np.nan_to_num(inner.finest - inner.values))
-        self._checked = (
-            theta.copy(),
-            Reference(above.finest + rest, float(error.sum()), self._warn(error)),
-        )
+        reference = Reference(above.finest + rest, float(error.sum()), self._warn(error))
         widths = (
             len(self.rule) ** (1 / self.shift.shape[1]),
             self.plan.most ** (1 / self.kernel.form.dimension),
         )
         self.is_steep, self.is_inaccurate = max(widths) > STEEP_NODES, error.sum() > self.budget
-        return bool(moved or self.level != before[0] or (self.plan.levels != before[1]).any())
-
-    def reference(self, theta: np.ndarray) -> Reference:
-        self.refine(theta)
-        assert self._checked is not None
-        return self._checked[1]
+        has_new_rules = self.level != before[0] or (self.plan.levels != before[1]).any()
+        return bool(moved or has_new_rules), reference
 
     def _warn(self, error: np.ndarray) -> tuple[str, ...]:
         if error.sum() <= self.budget:
