@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -58,7 +59,7 @@ def recover(
     thetas, keep = _thetas(integral.structure, tree), trees.Keep()
     given = tree["posterior"].to_dataset()
     keep.check(integral.structure, len(thetas), optional=False)
-    target = Target(integral, progressbar)
+    target = Target(copy(integral), progressbar)  # so that every call starts from the same modes
     error, messages = _check(method, target, thetas)
     target.refine(np.vstack([bias.typical(thetas, False), extremes(integral, thetas)]))
     store = trees.Store(target, keep, np.random.default_rng(random_seed))

@@ -22,9 +22,9 @@ from pgmm.inference.fitted.profile import Profiles
 from pgmm.inference.marginal import estimate
 from pgmm.inference.maximum.solution import Solution, against_exact, solve
 from pgmm.inference.maximum.verdict import SOUND, Status, Verdict
-from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Method
-from pgmm.integrators.choice import applies, resolve
+from pgmm.integrators.choice import has_exact, resolve
+from pgmm.pickling import Portable
 from pgmm.results import storage
 from pgmm.results.estimate import Estimate
 from pgmm.results.facts import Facts
@@ -37,7 +37,7 @@ from pgmm.structure.reading import read
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Portable):
     """A maximum of the likelihood. ``print`` shows it in full.
 
     Attributes
@@ -146,7 +146,7 @@ class Fit:
             known = table["estimate"].notna().to_numpy()
             ends[known] = percentiles(draws[:, known], list(table.index[known]), prob)
         elif "profile" in how:
-            if "log_marginal" in self.method.refuses:
+            if not self.method.has_likelihood:
                 raise ValueError(
                     f"{self.method!r} has no likelihood to profile. Use method='wald' or "
                     "method='bootstrap', or fit with AGHQ()."
@@ -269,7 +269,7 @@ class Fit:
         facts, value = self.facts, self.log_marginal
         error = "not measured" if np.isnan(value.error) else f"{value.error:.2g}"
         remark = f"integration error {error}"
-        if "log_marginal" in self.method.refuses:
+        if not self.method.has_likelihood:
             remark = f"at these estimates, not a maximum; {remark}"
         elif value.kind == "lower_bound":
             remark = f"a lower bound, {remark}"
@@ -321,7 +321,7 @@ def labelled(solution: Solution, exact: Integral) -> Fit:
     status, messages = verdict.status, verdict.messages
     is_sound = status in SOUND
     # Where no quadrature applies, a message only says that Laplace's error is uncertain.
-    if value.messages and is_sound and applies(AGHQ(), solution.structure):
+    if value.messages and is_sound and has_exact(solution.structure):
         status = "failed"
     messages += value.messages * (is_sound or status == "failed")
     if status != verdict.status:
