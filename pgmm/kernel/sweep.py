@@ -17,6 +17,12 @@ from pgmm.kernel.writer import Array, Cell, Index, Int, Writer
 type Average = Callable[[Sequence[Expr]], Sequence[Expr]]
 
 
+def offsets_of(density: Expr) -> list[Expr]:
+    """Its ``offset`` symbols, up to the last that it holds."""
+    indices = [leaf.index for leaf in density.symbols if leaf.kind == "offset"]
+    return [symbol("offset", j) for j in range(max(indices, default=-1) + 1)]
+
+
 @dataclass(frozen=True)
 class Run:
     """Consecutive inputs that reach a row through ``leaf``, each times an element of ``values``."""
@@ -36,11 +42,15 @@ class Run:
 
 @dataclass(frozen=True)
 class Row:
-    """One row in each lane. Its symbols are bound; a lane may have run out of rows."""
+    """One row in each lane. Its symbols are bound; a lane may have run out of rows.
+
+    ``first_offset`` is the place of its ``offset`` symbols, if any, in the array ``offsets``.
+    """
 
     term: TermForm
     present: Expr
     runs: tuple[Run, ...]
+    first_offset: Index = 0
 
     @property
     def varying(self) -> Expr:
@@ -149,7 +159,19 @@ class Sweep:
                 for j in range(-self.form.given, 0):
                     slot = self.form.dimension + self.form.given + j
                     runs.append(Run(symbol("effect", slot), self.inputs + j))
-                yield Row(term, less(w.real(step), counts), tuple(runs))
+                present = less(w.real(step), counts)
+                yield Row(term, present, tuple(runs), self._bind_offsets(number, step))
+
+    def _bind_offsets(self, number: int, step: Int) -> Index:
+        """Read a row's ``offset`` symbols, which unlike its columns change from call to call."""
+        w, leaves = self.writer, offsets_of(self.form.terms[number].density)
+        if not leaves:
+            return 0
+        place = (w.whole(f"ends {number}", self.pack) + step) * len(leaves)
+        first = w.argument(f"first offset {number}") + place
+        values = self.lanes("offsets", 0).at(first)
+        self.bind(leaves, [values[j] for j in range(len(leaves))])
+        return first
 
     def bind(self, leaves: Sequence[Expr], values: Sequence[Expr] | np.ndarray) -> None:
         for leaf, value in zip(leaves, values, strict=True):
