@@ -87,6 +87,7 @@ def estimate(
     return Estimate(
         value=float(values.sum()),
         error=float(abs((reference.values - values).sum()) + reference.error),
+        mcse=reference.mcse,
         kind=method.kind,
         by_cluster=structure.by_cluster(values),
         error_by_cluster=structure.by_cluster(reference.values - values),

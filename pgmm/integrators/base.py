@@ -100,11 +100,15 @@ class Expansion:
 
 @dataclass(frozen=True)
 class Reference:
-    """Each cluster's exact log marginal likelihood, with the ``error`` left in the total."""
+    """Each cluster's exact log marginal likelihood, with the ``error`` left in the total.
+
+    ``mcse`` is the Monte Carlo error in the total of the integral that gave this reference.
+    """
 
     values: np.ndarray
     error: float = 0.0
     messages: tuple[str, ...] = ()
+    mcse: float = 0.0
 
 
 class Integral(Portable, ABC):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
@@ -62,12 +62,13 @@ class Framed(Integral):
     tolerance = TIGHT
     batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
     options: ClassVar[dict[str, Any]] = {}  # for the programs that find the frames
+    make_kernel: ClassVar[Callable[[Structure], Kernel]] = Kernel.of
 
     def __init__(
         self, structure: Structure, rule: np.ndarray | None = None, start: np.ndarray | None = None
     ) -> None:
         super().__init__(structure)
-        self.kernel = structure.derived(Kernel.of)
+        self.kernel = structure.derived(self.make_kernel)
         self.packs = self.kernel.packs
         packs = len(self.packs.cluster)
         self.plan = self.kernel.hermite(1) if rule is None else Plan.uniform(rule, packs)
@@ -159,11 +160,14 @@ class Framed(Integral):
 
     def graph(self, raw: Any) -> Any:
         """Each cluster's value, by Ops that compile under Numba and hold a copy of the rules."""
+        inputs = self.structure.inputs
+        return self.graph_of_inputs(inputs_graph(inputs, raw), inputs.size)
+
+    def graph_of_inputs(self, inputs: Any, size: int) -> Any:
         from pgmm.kernel import ops  # which loads Numba
 
         options = self.options | self.plan.arguments | {"tolerance": np.array([self.tolerance])}
-        layout, memory = ops.freeze(self.kernel, self.structure.inputs.size, options)
-        inputs = inputs_graph(self.structure.inputs, raw)
+        layout, memory = ops.freeze(self.kernel, size, options)
         # Arrays are shared variables, so that other data of the same structure compile nothing.
         start = pytensor.shared(self.packs.collect(self.warm)[0])
         modes = ops.Mode(layout)(memory, inputs, start)
@@ -240,19 +244,30 @@ class RuleIntegral(Framed):
         self, inputs: np.ndarray, plan: Plan, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `draw`, by picking a node of each cluster's rule in proportion to its share."""
+        pairs = [
+            self.pick_nodes(part, self.placed(self.frames(part)), plan, len(part), rng)
+            for part in np.array_split(inputs, min(len(inputs), 1 + plan.most // 4))
+        ]
+        values, effects = map(np.concatenate, zip(*pairs, strict=True))
+        return values, effects
+
+    def pick_nodes(
+        self,
+        inputs: np.ndarray,
+        frames: np.ndarray,
+        plan: Plan,
+        size: int,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and ``size`` nodes of each cluster. There are as many inputs, or one."""
+        values, shares = self.kernel.integrate(inputs, frames, plan, "shares")
+        cumulative = self.packs.collect(shares).clip(0).cumsum(axis=-1)
+        chances = rng.random((size, self.packs.count)) * cumulative[..., -1]
+        centres, scales = self.kernel.unpack(frames)
         first = plan.arguments["spans"][self.packs.pack_of, 0]
-        values, effects = [], []
-        for part in np.array_split(inputs, min(len(inputs), 1 + plan.most // 4)):
-            frames = self.placed(self.frames(part))
-            value, shares = self.kernel.integrate(part, frames, plan, "shares")
-            cumulative = self.packs.collect(shares).clip(0).cumsum(axis=-1)
-            chances = rng.random(value.shape) * cumulative[..., -1]
-            centres, scales = self.kernel.unpack(frames)
-            picked = first + (cumulative < chances[..., None]).sum(axis=-1)
-            points = plan.arguments["rules"][picked, : centres.shape[-1]]
-            values.append(value)
-            effects.append(centres + np.einsum("bcij,bcj->bci", scales, points))
-        return np.concatenate(values), np.concatenate(effects)
+        picked = first + (cumulative < chances[..., None]).sum(axis=-1)
+        points = plan.arguments["rules"][picked, : centres.shape[-1]]
+        return values, centres + (scales @ points[..., None])[..., 0]
 
 
 class OnNodes(RuleIntegral):

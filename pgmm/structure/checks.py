@@ -11,7 +11,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pgmm.algebra.expression import factors, walk
-from pgmm.structure.errors import StructureError
+from pgmm.structure.errors import DataError, StructureError
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
@@ -25,38 +25,36 @@ _compared: set[Any] = set()
 _MOST_ROWS = 0.9
 
 
-def bad_index(
-    graphs: Graphs, array: Variable, index: Variable, value: int, size: int
-) -> ValueError:
+def bad_index(graphs: Graphs, array: Variable, index: Variable, value: int, size: int) -> DataError:
     def name(x: Variable, otherwise: str) -> str:
         names = [v.name for v in ancestors([x]) if v.name in graphs.model.named_vars]
         effects = [n for n in names if n in [rv.name for rv in graphs.roles.effects]]
         return repr((effects or names)[0]) if names else otherwise
 
     advice = "A missing label is coded -1: drop those rows" if value == -1 else "Count from 0"
-    return ValueError(
+    return DataError(
         f"The index {name(index, 'array')} into {name(array, 'an array')} holds {value}, which is "
         f"out of range for its {size} elements. {advice}, as pandas.factorize does."
     )
 
 
-def bad_shapes(graphs: Graphs, subject: str) -> ValueError:
+def bad_shapes(graphs: Graphs, subject: str) -> DataError:
     arrays = {x.name: v.shape for x, v in graphs.data.items() if x.name and np.ndim(v)}
     shapes = ", ".join(f"{name!r} {shape}" for name, shape in arrays.items())
-    return ValueError(
+    return DataError(
         f"{subject} combines arrays whose shapes do not match. If pm.set_data changed the number "
         f"of rows, give it every container that has them: {shapes}."
     )
 
 
-def bad_data(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> ValueError:
-    return _not_a_number(graphs, data) or ValueError(
+def bad_data(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> DataError:
+    return _not_a_number(graphs, data) or DataError(
         f"A covariate of {quote(graphs.roles.likelihood)} becomes NaN or infinite when it is "
         "transformed, as the log of zero does. Drop those rows, or change the transformation."
     )
 
 
-def _not_a_number(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> ValueError | None:
+def _not_a_number(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> DataError | None:
     """Names the first array behind the likelihood that holds a NaN or an infinity."""
     tracer, roles = Tracer(data), graphs.roles
     for test in (np.isnan, np.isinf):
@@ -68,7 +66,7 @@ def _not_a_number(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> ValueE
                     continue
                 if values.size > 1 and (bad := np.argwhere(test(values))).size:
                     what = repr(x.name) if x.name else f"A covariate of {target.name!r}"
-                    return ValueError(
+                    return DataError(
                         f"{what} has {len(bad)} NaN or infinite value(s), the first at position "
                         f"{', '.join(map(str, bad[0]))}. Drop those rows, or fill them in."
                     )
@@ -115,7 +113,7 @@ def of_data(structure: Structure) -> None:
             raise _outside(structure, rv.name, np.flatnonzero(y != np.round(y)))
         value = structure.graphs.value(rv)
         if value.owner and np.dtype(rv.dtype).kind in "iu" and np.max(y, initial=0) >= 2**31:
-            raise ValueError(
+            raise DataError(
                 f"{rv.name!r} has counts up to {y.max():g}, and PyMC holds those of a pm.Data in "
                 "32 bits. Count in larger units, or use a continuous family such as the gamma."
             )
@@ -155,11 +153,11 @@ def observed(structure: Structure, rv: Variable) -> np.ndarray:
     return np.asarray(Tracer(structure.data)(structure.graphs.plain([value])[0]))
 
 
-def _outside(structure: Structure, name: str, rows: np.ndarray) -> ValueError:
+def _outside(structure: Structure, name: str, rows: np.ndarray) -> DataError:
     rv, shown = structure.model[name], ""
     if rv in structure.model.observed_RVs and rows[0] < (y := observed(structure, rv)).size:
         shown = f" ({y.flat[rows[0]]:g})"
-    return ValueError(
+    return DataError(
         f"{name!r} has {len(rows)} value(s) outside the support of its distribution, the first at "
         f"position {rows[0]}{shown}. Correct them or their rows' covariates, or choose another "
         "distribution. If the support depends on the parameters, give them a possible initval."

@@ -1,5 +1,9 @@
-"""The error for a model that pgmm cannot integrate."""
+"""The errors for a model that pgmm cannot integrate, and for data that no method could use."""
 
 
 class StructureError(ValueError):
     """The model's effects cannot be integrated out in the way that was asked for."""
+
+
+class DataError(ValueError):
+    """The model's data are at fault, as an index out of range or a missing covariate is."""

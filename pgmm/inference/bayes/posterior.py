@@ -20,7 +20,7 @@ from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
-from pgmm.structure.errors import StructureError
+from pgmm.structure.errors import DataError
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 
@@ -135,12 +135,15 @@ def _joint(
 
     try:
         structure = read(model, effects)
-    except StructureError:
-        structure = None  # the samplers need no clusters
+    except DataError:
+        raise
+    except Exception:  # The samplers run on PyMC's own density, so they need no reading of ours.
+        structure = None
     (chains, draws), size = shape, shape[0] * shape[1]
     with_values = keep.likelihood and structure is not None and _is_affordable(structure, size)
     if structure is not None:
         trees.Keep(True, with_values).check(structure, size, optional=False)
+    dropped = [] if keep.effects else trees.with_effects(model, effects)
     options: dict[str, Any] = {"random_seed": rng, "progressbar": progressbar}
     tree = sampled.posterior(model, method, effects=effects, draws=draws, chains=chains, **options)
     drawn = tree["posterior"].to_dataset()
@@ -152,8 +155,7 @@ def _joint(
         store = trees.Store(Target(exact, progressbar), trees.Keep(False), rng)
         store(thetas)
         tree["log_likelihood"] = trees.by_cluster(structure, store.values.reshape(*shape, -1))
-    if not keep.effects:
-        tree["posterior"] = drawn.drop_vars(trees.with_effects(model, effects), errors="ignore")
+    tree["posterior"] = drawn.drop_vars(dropped, errors="ignore")
     tree["posterior"].attrs.setdefault("sampler", type(method).__name__.lower())
     tree["posterior"].attrs.setdefault("pareto_k", np.nan)
     return tree
