@@ -25,8 +25,12 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def normal_quantile(prob: float) -> float:
-    """The half width of a central interval, in standard deviations."""
+def check_probability(prob: float) -> None:
     if not (isinstance(prob, Real) and 0 < prob < 1):
         raise ValueError(f"prob must lie between 0 and 1, as 0.9 does, not {prob!r}.")
+
+
+def normal_quantile(prob: float) -> float:
+    """The half width of a central interval, in standard deviations."""
+    check_probability(prob)
     return -NormalDist().inv_cdf((1 - prob) / 2)
