@@ -20,6 +20,8 @@ from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 
+_INFORMATION_STEP = 1e-3  # in a whitened coefficient, which moves the predictors by as much
+
 
 @dataclass(frozen=True, repr=False)
 class Method:
@@ -152,6 +154,27 @@ class Integral(Portable, ABC):
     def gradients(self, thetas: np.ndarray) -> np.ndarray:
         """The gradient at each of several points that lie close together."""
         return np.array([self.expand(theta, False).gradient for theta in thetas])
+
+    def information(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """Minus the Hessian in ``theta[which]``, smooth enough for the restricted likelihood.
+
+        Rules that control their error give a good Hessian. Otherwise gradients are differenced.
+        """
+        found = self.expand(theta)
+        if found.hessian is not None and (found.exact or self.budget):
+            return -found.hessian[np.ix_(which, which)]
+        steps = _INFORMATION_STEP * np.eye(len(theta))[which]
+        gradients = self.gradients(theta + np.vstack([steps, -steps]))[:, which]
+        slopes = (gradients[: len(steps)] - gradients[len(steps) :]) / (2 * _INFORMATION_STEP)
+        return -(slopes + slopes.T) / 2
+
+    def log_det_information(self, theta: np.ndarray, hessian: bool = True) -> Expansion | None:
+        """For the mean's coefficients, if their information has a closed form free of them."""
+        return None
+
+    def information_slopes(self, theta: np.ndarray) -> np.ndarray | None:
+        """The derivatives of that information: (parameter, coefficient, coefficient)."""
+        return None
 
     @abstractmethod
     def scores(self, theta: np.ndarray) -> np.ndarray:

@@ -82,6 +82,18 @@ class Wald:
         return FTest(count, den_df, float(statistic), f_tail(statistic, count, den_df))
 
 
+@dataclass(frozen=True)
+class Sandwich:
+    """A cluster-robust covariance, and the degrees of freedom of each estimate."""
+
+    covariance: np.ndarray
+    df: np.ndarray
+
+    @property
+    def se(self) -> np.ndarray:
+        return np.sqrt(self.covariance.diagonal())
+
+
 def satterthwaite(variance: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     """``2 v**2 / Var(v)``, from the ``slopes`` (axis, ...) of the variance ``v``."""
     spread = (slopes**2).sum(axis=0)
