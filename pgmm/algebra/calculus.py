@@ -33,6 +33,7 @@ from pgmm.algebra.functions import (
     switch,
 )
 from pgmm.algebra.translate import SAME, foreign, numpy_function, partials
+from pgmm.algebra.vectors import Element, VectorFunction
 
 
 def rebuild(x: Expr, args: Sequence[Expr]) -> Expr:
@@ -90,6 +91,10 @@ def _tangent(x: Expr, seeds: tuple[tuple[Expr, Expr], ...]) -> Expr:
         return linear((tangent(a, seeds), c) for a, c in summands(x))
     if x.op == "switch":
         return switch(x.args[0], tangent(x.args[1], seeds), tangent(x.args[2], seeds))
+    if isinstance(x.value, VectorFunction):
+        return foreign(x.value.tangent, [*x.args, *(tangent(a, seeds) for a in x.args)])
+    if isinstance(x.value, Element):
+        return foreign(x.value, [tangent(x.args[0], seeds)])
     rates = [(i, tangent(a, seeds)) for i, a in enumerate(x.args)]
     return add(*(_partial(x, i) * rate for i, rate in rates if rate is not ZERO))
 

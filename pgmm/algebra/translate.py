@@ -38,6 +38,7 @@ from pgmm.algebra.functions import (
     sigmoid,
     switch,
 )
+from pgmm.algebra.vectors import Element, VectorFunction
 
 # Functions that have the same meaning on both sides.
 SAME = {
@@ -111,8 +112,10 @@ def from_scalar(op: Any, args: Sequence[Expr]) -> Expr:
 
 
 def foreign(op: Any, args: Sequence[Expr]) -> Expr:
-    """A function with no rule here: a PyTensor scalar op, or a plain function of arrays."""
-    if all(a.op == "constant" for a in args):
+    """A function with no rule here: a PyTensor scalar op, or one of `vectors`."""
+    if isinstance(op, Element) and not args[0].symbols:
+        return constant(op(args[0].value(*(a.value for a in args[0].args))))
+    if not isinstance(op, VectorFunction) and all(a.op == "constant" for a in args):
         return constant(numpy_function(op)(*(np.float64(a.value) for a in args)))
     return node("foreign", tuple(args), op, (-math.inf, math.inf))
 

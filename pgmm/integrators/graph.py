@@ -14,6 +14,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 from pgmm.algebra.expression import Expr, factors, intercept, walk
 from pgmm.algebra.functions import ROOT2
+from pgmm.algebra.vectors import Element, VectorFunction
 from pgmm.structure.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ def _operation(x: Expr, args: list[Any]) -> Any:
             return pt.add(np.float64(intercept(x)), *terms)
         case "product":
             return pt.mul(1, *(a**p for a, (_, p) in zip(args, factors(x), strict=True)))
+        case "foreign" if isinstance(x.value, VectorFunction):
+            return x.value.graph(pt.stack(args))
+        case "foreign" if isinstance(x.value, Element):
+            return x.value(*args)
         case "foreign":
             return Elemwise(x.value)(*args).astype("float64")  # type: ignore[union-attr]
     return (_FUNCTIONS.get(x.op) or getattr(pt, x.op))(*args).astype("float64")

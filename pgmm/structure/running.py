@@ -7,36 +7,30 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.graph.basic import Apply
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Constant
 from pytensor.tensor.blockwise import Blockwise
 
+from pgmm.algebra.vectors import VectorFunction
 from pgmm.structure.arrays import Arrays, Untraceable, is_data
 
 MAX_STEPS = 200
 
 
-class Element:
-    """One element of an op's output, as a function of the elements of its inputs."""
-
-    def __init__(self, node: Apply, args: list[Any], output: int, element: int) -> None:
-        self.node, self.args, self.output, self.element = node, args, output, element
-
-    def __repr__(self) -> str:
-        return f"{self.node.op}[{self.output}][{self.element}]"
-
-    def __call__(self, *values: Any) -> np.ndarray:
-        return np.vectorize(self._one, otypes=[float])(*values)
-
-    def _one(self, *values: float) -> float:
-        rest = iter(values)
-        args = [
-            a if is_data(a) else np.fromiter(rest, float, a.size).reshape(a.shape)
-            for a in self.args
-        ]
-        try:
-            return np.ravel(perform(self.node, args)[self.output])[self.element]
-        except np.linalg.LinAlgError:  # a singular matrix, at the edge of the parameters' range
-            return np.nan
+def as_function(node: Apply, args: list[Any], outputs: int) -> VectorFunction:
+    """An operation with so many ``outputs`` in all, as a function of what is not data."""
+    size = sum(a.size for a in args if not is_data(a))
+    flat, inputs, start = pt.tensor(dtype="float64", shape=(size,)), [], 0
+    for x, a in zip(node.inputs, args, strict=True):
+        if is_data(a):
+            inputs.append(x if isinstance(x, Constant) else x.type.make_constant(a))
+            continue
+        part = flat[start : start + a.size].reshape(a.shape).astype(x.dtype)
+        inputs.append(pt.scalar_from_tensor(part) if isinstance(x.type, ps.ScalarType) else part)
+        start += a.size
+    results = node.clone_with_new_inputs(inputs, strict=False).outputs
+    joined = pt.concatenate([pt.as_tensor(y).ravel().astype("float64") for y in results])
+    return VectorFunction(flat, joined, outputs, str(node.op))
 
 
 def perform(node: Apply, args: list[Any]) -> list[Any]:

@@ -11,7 +11,11 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape
+from pytensor.tensor.subtensor import Subtensor
 
 from pgmm.structure.arrays import Traced, has_effects
 from pgmm.structure.trace import UNCHANGED, Tracer
@@ -24,17 +28,16 @@ def split_sum(tracer: Tracer, x: Variable) -> Iterator[Traced]:
         yield tracer(x)
         return
     op, single = node.op, all(x.type.broadcastable)
-    name = type(getattr(op, "core_op", op)).__name__
+    core = op.core_op if isinstance(op, Blockwise) else op
     if isinstance(op, CheckAndRaise):
         tracer.guard(node)
     if (
-        isinstance(op, CheckAndRaise)
-        or name in UNCHANGED | {"DimShuffle", "Reshape"}
+        isinstance(core, CheckAndRaise | UNCHANGED | DimShuffle | Reshape)
         or (isinstance(op, CAReduce) and isinstance(op.scalar_op, ps.Add) and single)
-        or (name == "Subtensor" and single and all(node.inputs[0].type.broadcastable))
+        or (isinstance(core, Subtensor) and single and all(node.inputs[0].type.broadcastable))
     ):
         yield from split_sum(tracer, node.inputs[0])
-    elif name == "Dot" and single:
+    elif isinstance(core, Dot) and single:
         yield tracer.elemwise(ps.mul, [tracer(i).reshape((-1,)) for i in node.inputs], "float64")
     elif isinstance(op, Elemwise) and single:
         yield from _arithmetic(tracer, node)

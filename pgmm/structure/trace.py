@@ -11,22 +11,51 @@ import math
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import (
+    Alloc,
+    AllocEmpty,
+    ExtractDiag,
+    Join,
+    MakeVector,
+    ScalarFromTensor,
+    Split,
+    TensorFromScalar,
+)
+from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.subtensor import unflatten_index_variables
+from pytensor.tensor.extra_ops import CumOp, Repeat
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.linalg.inverse import MatrixInverse
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
+from pytensor.tensor.math import All, Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.special import LogAddExp, LogSoftmax, LogSumExp, Softmax, XLog1PY, XLogY
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    IncSubtensor,
+    Subtensor,
+    unflatten_index_variables,
+)
+from scipy import sparse
 
 from pgmm import threads
 from pgmm.algebra.expression import Expr, add
 from pgmm.algebra.functions import apply, exp, log, log1p, switch
 from pgmm.algebra.translate import foreign, from_scalar, numpy_function
+from pgmm.algebra.vectors import Element
 from pgmm.structure import linalg
 from pgmm.structure.arrays import (
     Arrays,
@@ -40,23 +69,12 @@ from pgmm.structure.arrays import (
     is_data,
     objects,
 )
-from pgmm.structure.running import Element, perform, plain, unroll
+from pgmm.structure.running import as_function, perform, plain, unroll
 
-UNCHANGED = {
-    "DeepCopyOp",
-    "DisconnectedGrad",
-    "InitialPoint",
-    "ScalarFromTensor",
-    "SpecifyAssumptions",
-    "SpecifyShape",
-    "TensorFromScalar",
-    "TensorFromXTensor",
-    "ViewOp",
-    "XTensorFromTensor",
-    "ZeroGrad",
-}
+# Operations that return their first input, as far as its values go.
+UNCHANGED = TypeCastingOp | DeepCopyOp | ScalarFromTensor | TensorFromScalar | SpecifyShape
+_MOVES = AdvancedSubtensor | ExtractDiag | Repeat | Split | Subtensor
 _SCALARS = (np.generic, int, float)
-_MOVES = {"AdvancedSubtensor", "ExtractDiag", "Repeat", "Split", "Subtensor"}
 
 
 @dataclass(frozen=True)
@@ -113,32 +131,33 @@ class Tracer:
         pending = list(node.inputs[1:])
         while pending:
             x = pending.pop()
-            name = type(getattr(x.owner, "op", None)).__name__
-            if name in ("All", "MakeVector", "ScalarFromTensor", "DimShuffle"):
+            if x.owner and isinstance(x.owner.op, All | MakeVector | ScalarFromTensor | DimShuffle):
                 pending += x.owner.inputs
             else:
                 self.guards.append(Guard(self(x), node.op.msg))
 
     def _apply(self, node: Apply, args: list[Any]) -> list[Any]:
-        op, name = node.op, type(node.op).__name__
+        op = node.op
         if isinstance(op, Elemwise) and len(node.outputs) == 1:
             return [self.elemwise(op.scalar_op, args, node.outputs[0].dtype)]
-        if _is_check(op):
+        if isinstance(op, CheckAndRaise):
             self.guard(node)
             return args
-        if name in UNCHANGED:
+        if isinstance(op, UNCHANGED):
             return args[:1]
-        if name in ("Shape", "Shape_i"):
-            return [np.array(args[0].shape if name == "Shape" else args[0].shape[op.i], np.int64)]
+        if isinstance(op, Shape):
+            return [np.array(args[0].shape, np.int64)]
+        if isinstance(op, Shape_i):
+            return [np.array(args[0].shape[op.i], np.int64)]
         if isinstance(op, ps.ScalarOp) and len(node.outputs) == 1:
             return [self.elemwise(op, args, node.outputs[0].dtype)]
-        if name == "AllocEmpty":
+        if isinstance(op, AllocEmpty):
             return [np.zeros([int(n) for n in args], op.dtype)]
-        if name == "AdvancedSubtensor":
+        if isinstance(op, AdvancedSubtensor):
             _check_indices(node, args)
         if isinstance(op, OpFromGraph):
             return self._inner(node, args)
-        if name == "Scan":
+        if isinstance(op, Scan):
             with suppress(Untraceable) if all(map(is_data, args)) else nullcontext():
                 return unroll(self.arrays, op, args, lambda inner: self._through(op, inner))
         if all(map(is_data, args)):
@@ -171,22 +190,24 @@ class Tracer:
 
     def _inner(self, node: Apply, args: list[Any]) -> list[Any]:
         """An op that wraps a graph. Those with a stable form of their own are not opened."""
-        op, name, arrays = node.op, type(node.op).__name__, self.arrays
+        op, arrays = node.op, self.arrays
         if not all(map(is_data, args)):
-            if name == "LogAddExp":
+            if isinstance(op, LogAddExp):
                 return [arrays.map(_logsumexp, *args)]
-            if name in ("XLogY", "XLog1PY"):
-                f = log if name == "XLogY" else log1p
+            if isinstance(op, XLogY | XLog1PY):
+                f = log if isinstance(op, XLogY) else log1p
                 return [arrays.map(lambda x, y: switch(apply("eq", x, 0), 0, x * f(y)), *args)]
-            if name in ("LogSumExp", "Softmax", "LogSoftmax"):
+            if isinstance(op, LogSumExp | Softmax | LogSoftmax):
                 (x,) = args
                 axes = range(x.ndim) if op.axis is None else [a % x.ndim for a in np.ravel(op.axis)]
                 norm = linalg.reduce(arrays, _logsumexp, x, axes)
-                if name == "LogSumExp":
+                if isinstance(op, LogSumExp):
                     return [norm]
                 norm = norm.reshape([1 if a in axes else n for a, n in enumerate(x.shape)])
                 return [
-                    arrays.map(lambda a, b: exp(a - b) if name == "Softmax" else a - b, x, norm)
+                    arrays.map(
+                        lambda a, b: exp(a - b) if isinstance(op, Softmax) else a - b, x, norm
+                    )
                 ]
         return self._through(op, args)
 
@@ -198,14 +219,13 @@ class Tracer:
     def _symbolic(self, node: Apply, args: list[Any]) -> list[Any]:
         arrays, x = self.arrays, args[0]
         op = node.op.core_op if isinstance(node.op, Blockwise) else node.op
-        name = type(op).__name__
-        if name in ("Dot", "StructuredDot", "BatchedDot"):
+        if isinstance(op, Dot | BatchedDot) or _is_sparse_dot(op, args):
             return [_dot(arrays, *args)]
-        if name == "Cholesky" and op.lower:
+        if isinstance(op, Cholesky) and op.lower:
             return [linalg.cholesky(arrays, x)]
-        if name == "MatrixInverse" and linalg.is_diagonal(x):
+        if isinstance(op, MatrixInverse) and linalg.is_diagonal(x):
             return [arrays.map(lambda on, a: switch(on, 1 / a, 0), np.eye(x.shape[-1]), x)]
-        if name == "SolveTriangular" and op.b_ndim == 1 and not op.unit_diagonal:
+        if isinstance(op, SolveTriangular) and op.b_ndim == 1 and not op.unit_diagonal:
             return [linalg.solve_triangular(arrays, x, args[1], op.lower)]
         if op is not node.op:
             raise Untraceable(f"passes them through {op}, which pgmm cannot follow")
@@ -220,25 +240,25 @@ class Tracer:
                 return [linalg.total(arrays, x, op.axis)]
             pair = lambda a, b: from_scalar(op.scalar_op, [a, b])  # noqa: E731
             return [linalg.reduce(arrays, lambda *each: functools.reduce(pair, each), x, op.axis)]
-        if name == "Reshape":
+        if isinstance(op, Reshape):
             return [x.reshape([int(n) for n in args[1]])]
-        if name == "Alloc":
+        if isinstance(op, Alloc):
             return [arrays.broadcast(x, tuple(int(n) for n in args[1:]))]
-        if name == "MakeVector":
+        if isinstance(op, MakeVector):
             return [arrays.join(args)]
-        if name == "Join":
+        if isinstance(op, Join):
             starts = np.cumsum([0, *(a.size for a in args)])
             ids = [indices(a.shape, start) for a, start in zip(args, starts, strict=False)]
             return [arrays.take(arrays.join(args), np.concatenate(ids, op.axis))]
-        if name in _MOVES and all(map(is_data, args[1:])):
+        if isinstance(op, _MOVES) and all(map(is_data, args[1:])):
             moved = perform(node, [indices(x.shape), *args[1:]])
             return [arrays.take(x, np.asarray(ids, np.intp)) for ids in moved]
-        if name in ("IncSubtensor", "AdvancedIncSubtensor") and all(map(is_data, args[2:])):
+        if isinstance(op, IncSubtensor | AdvancedIncSubtensor) and all(map(is_data, args[2:])):
             return [self._scatter(op, *args)]
-        if name == "CumOp" and op.mode == "add" and not has_effects(x):
+        if isinstance(op, CumOp) and op.mode == "add" and not has_effects(x):
             with np.errstate(over="ignore"):  # the bounds of expressions saturate by design
                 return [np.cumsum(arrays.small(x), axis=op.axis)]
-        if name == "CumOp":
+        if isinstance(op, CumOp):
             raise Untraceable("accumulates them, so that each reaches the rows of the next")
         raise Untraceable(f"passes them through {op}, which pgmm cannot follow")
 
@@ -256,13 +276,15 @@ class Tracer:
         return self.arrays.map(add, x, self.arrays.segment_sum(y, targets.ravel(), x.shape))
 
     def _opaque(self, node: Apply, args: list[Any]) -> list[Any]:
-        """Any other operation on the parameters alone is run as it is, element by element."""
+        """Any other operation on the parameters alone stays a PyTensor graph."""
         args = [a if is_data(a) else self.arrays.small(a) for a in args]
-        flat = [e for a in args if not is_data(a) for e in a.flat]
         outputs = perform(node, [a if is_data(a) else evaluate(a, self.theta) for a in args])
+        function = as_function(node, args, sum(map(np.size, outputs)))
+        whole = foreign(function, [e for a in args if not is_data(a) for e in a.flat])
+        places = count()
         return [
-            objects([foreign(Element(node, args, k, i), flat) for i in range(y.size)], y.shape)
-            for k, y in enumerate(map(np.asarray, outputs))
+            objects([foreign(Element(next(places)), [whole]) for _ in range(y.size)], y.shape)
+            for y in map(np.asarray, outputs)
         ]
 
 
@@ -278,16 +300,20 @@ def _array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, _SCALARS) else value
 
 
-def _is_check(op: Any) -> bool:
-    return CheckAndRaise in type(op).__mro__  # isinstance is slow for an abstract class
-
-
 def _needs(node: Apply) -> list[Variable]:
-    return node.inputs[:1] if _is_check(node.op) else node.inputs
+    return node.inputs[:1] if isinstance(node.op, CheckAndRaise) else node.inputs
 
 
 def _logsumexp(*terms: Expr) -> Expr:
     return functools.reduce(lambda a, b: apply("logaddexp", a, b), terms)
+
+
+def _is_sparse_dot(op: Any, args: list[Any]) -> bool:
+    if not any(map(sparse.issparse, args)):
+        return False
+    from pytensor.sparse import math as products  # slow to import, unless the model has done so
+
+    return isinstance(op, products.Dot | products.StructuredDot)
 
 
 def _dot(arrays: Arrays, a: Any, b: Any) -> Traced:

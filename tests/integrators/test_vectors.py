@@ -111,6 +111,16 @@ def test_a_covariance_by_hand_has_the_closed_form(name):
     assert pgmm.log_marginal(spelled(name, design, y), at=AT).value == pytest.approx(expected)
 
 
+def test_a_precision_matrix_gives_the_marginal_model_of_its_covariance():
+    found = []
+    for name in ("tau", "cov"):
+        marginal = pgmm.marginalize(spelled(name, *gaussian(0, np.eye(2))), progressbar=False)
+        point = {key: value + 0.2 for key, value in marginal.initial_point().items()}
+        both = marginal.compile_fn([marginal.logp(), marginal.dlogp()], mode="FAST_COMPILE")
+        found.append(np.hstack(both(point)))
+    assert found[0] == pytest.approx(found[1], abs=1e-8)
+
+
 def test_a_matrix_without_an_inverse_has_no_density():
     structure = read(spelled("tau", *gaussian(0, np.eye(2))))
     thetas = np.array([encode(structure, AT | {"angle": angle}) for angle in (0.3, 50)])
