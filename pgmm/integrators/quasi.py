@@ -17,11 +17,11 @@ from pgmm.integrators.base import Expansion, Integral, Method
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.laplace import Laplace
 from pgmm.structure.arrays import Column, Rows, evaluate
+from pgmm.structure.builder import TermBuilder
 from pgmm.structure.errors import StructureError
-from pgmm.structure.inputs import Inputs
 from pgmm.structure.responses import ETA, Response, responses
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term, TermBuilder
+from pgmm.structure.terms import Term
 
 MAX_ROUNDS = 200
 _SETTLED = 1e-11  # the weighted sum of the squared changes in the linear predictor
@@ -151,15 +151,15 @@ class Linearised(Integral):
         return [self._rows(r.predictor, r, theta, effects) for r in self.responses]
 
     def _linearise(self, predictors: list[np.ndarray]) -> None:
-        structure, builder = self.structure, TermBuilder(self.structure.is_untransformed)
+        structure = self.structure
+        builder = TermBuilder(structure.is_untransformed, structure.effects, structure.is_standard)
         for response, eta in zip(self.responses, predictors, strict=True):
             density = _working_density(response, eta)
             builder.add(response.name, "likelihood", density, response.size, None)
-        basis = structure.inputs.basis
-        terms, expressions, coordinates = builder.finish(basis)
+        found = builder.finish(structure.inputs.basis)
         priors: list[Term] = [term for term in structure.terms if term.role == "prior"]
-        inputs = Inputs(basis, expressions, coordinates, len(builder.scalars))
-        model = replace(structure, terms=(*terms, *priors), inputs=inputs)
+        terms = (*found.terms, *priors)
+        model = replace(structure, terms=terms, inputs=found.inputs, blocks=found.blocks)
         self.predictors, self.working = predictors, Laplace().bind(model)
 
 

@@ -12,6 +12,8 @@ import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import Dot
 from pytensor.tensor.random.type import RandomType
 
 from pgmm.algebra.functions import HALF_LOG_2PI
@@ -153,8 +155,21 @@ def _standardise(rv: Variable, z: Variable) -> list[Variable] | None:
         return [location + scale * z, density, (pt.log(scale) + 0 * z).sum()]
     if name == "multivariate_normal":
         location, covariance = arguments
-        factor = pt.linalg.cholesky(covariance)
+        factor = _cholesky_factor(covariance)
         diagonal = pt.diagonal(factor, axis1=-2, axis2=-1)
         value = location + (factor * z[..., None, :]).sum(axis=-1)
-        return [value, normal, (pt.log(diagonal) + 0 * z).sum()]
+        return [value, normal, (pt.log(abs(diagonal)) + 0 * z).sum()]
     return None
+
+
+def _cholesky_factor(covariance: Variable) -> Variable:
+    """The factor that was given as ``chol=``, if one was. Factoring its square loses digits."""
+    square = covariance
+    while square.owner and isinstance(square.owner.op, DimShuffle) and not square.owner.op.drop:
+        square = square.owner.inputs[0]
+    if square.owner and isinstance(getattr(square.owner.op, "core_op", square.owner.op), Dot):
+        given, transposed = square.owner.inputs
+        is_tagged = getattr(given.tag, "lower_triangular", False)
+        if is_tagged and transposed.owner and transposed.owner.inputs == [given]:
+            return given
+    return pt.linalg.cholesky(covariance)

@@ -35,6 +35,11 @@ class Inputs:
         result[..., len(self.expressions) :] = theta[..., self.coordinates]
         return result
 
+    def reaches_expressions(self, coordinate: int) -> bool:
+        """Whether a coordinate of ``theta`` moves any input other than its own."""
+        moved = np.abs(self.basis[:, coordinate]) > 1e-9 * np.abs(self.basis[:, coordinate]).max()
+        return any(moved[leaf.index] for x in self.expressions for leaf in x.symbols)
+
     @cached_property
     def _derivatives(self) -> list[tuple[np.ndarray, Evaluator]]:
         """For orders one and two: the indices and the values of the entries that are not zero."""

@@ -17,6 +17,7 @@ from pgmm.structure.arrays import (
     Rows,
     Traced,
     Untraceable,
+    columns,
     has_effects,
     indices,
     is_data,
@@ -48,15 +49,31 @@ def reduce(
 def total(arrays: Arrays, x: Traced, axes: Sequence[int] | None) -> Traced:
     lines = _lines(x, axes)
     length = lines.shape[-1]
-    if 0 < length <= SHORT and not _one_hot(x, lines):
+    if _keeps_zeros(x, lines):
         return reduce(arrays, add, x, axes)
     segments = np.empty(x.size, np.intp)
     segments[lines.ravel()] = np.repeat(np.arange(math.prod(lines.shape[:-1])), length)
     return arrays.segment_sum(x, segments, lines.shape[:-1])
 
 
-def _one_hot(x: Traced, lines: np.ndarray) -> bool:
-    return has_effects(x) and (~zeros(x))[lines].sum(axis=-1).max(initial=0) <= 1
+def _keeps_zeros(x: Traced, lines: np.ndarray) -> bool:
+    """Whether to add up whole lines, zeros and all, so that they share one expression.
+
+    That is right unless the zeros are all that keeps unrelated effects out of a row.
+    """
+    length = lines.shape[-1]
+    if not has_effects(x) or not 0 < length <= MAX_SUMMANDS:
+        return 0 < length <= SHORT
+    most = (~zeros(x))[lines].sum(axis=-1).max(initial=0)
+    return most > 1 and (length <= SHORT or most == length or _share_effects(x, lines))
+
+
+def _share_effects(x: Any, lines: np.ndarray) -> bool:
+    """Whether all the elements of a line hold the same effects, as correlated slopes do."""
+    if x.which is not None:
+        return False
+    effects = (c.array[lines] for c in columns(x.pieces[0]) if c.kind == "effect")
+    return all((each == each[..., :1]).all() for each in effects)
 
 
 def stack(arrays: Arrays, parts: Sequence[Traced]) -> Traced:

@@ -17,19 +17,17 @@ from pgmm.algebra.functions import switch
 from pgmm.arguments import Effects
 from pgmm.structure import checks
 from pgmm.structure.arrays import Arrays, Rows, Traced, Untraceable, columns, is_data, objects
+from pgmm.structure.builder import TermBuilder
 from pgmm.structure.errors import StructureError
 from pgmm.structure.graphs import Graphs
-from pgmm.structure.inputs import Inputs
 from pgmm.structure.roles import find_roles, quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.summands import split_sum
-from pgmm.structure.terms import TermBuilder
 from pgmm.structure.trace import BadIndex, Guard, Tracer
 from pgmm.structure.variables import Labels, Vector
-from pgmm.structure.whitening import whiten
 
 MAX_PARAMETERS = 1000
-MAX_EFFECTS_IN_ROW = 10
+MAX_EFFECTS_IN_ROW = 40
 MAX_FORMS = 200  # different expressions among the rows, each of which is compiled
 
 
@@ -67,7 +65,7 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         is_untransformed[at] = model.rvs_to_transforms[rv] is None
         symbols = [symbol("theta", i) for i in range(at.start, at.stop)]
         known[graphs.value(rv)] = objects(symbols, start[rv].shape)
-    origin = np.zeros(effects.size)
+    effects_start, is_standard = np.zeros(effects.size), np.ones(effects.size, bool)
     for rv, form in graphs.standard.items():
         at = effects.slices[rv.name]
         known[graphs.value(rv)] = form.value
@@ -75,9 +73,9 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
             start[rv].shape, (arrays.column("effect", np.arange(at.start, at.stop)),)
         )
         if form.variable is form.value:
-            origin[at] = start[rv].ravel()
+            effects_start[at], is_standard[at] = start[rv].ravel(), False
 
-    builder = TermBuilder(is_untransformed)
+    builder = TermBuilder(is_untransformed, effects, is_standard)
     densities = [
         *(
             (x.name, "likelihood", g)
@@ -89,11 +87,10 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         with _explained(graphs, repr(name)):
             _add_density(builder, Tracer(known, arrays, raw), name, role, graph)
     try:
-        basis, aliased = whiten(builder.regressions(), parameters.size)
+        found = builder.finish()
     except FloatingPointError:
         raise checks.bad_data(graphs, data) from None
-    terms, expressions, coordinates = builder.finish(basis)
-    if (forms := len({term.density for term in terms})) > MAX_FORMS:
+    if (forms := len({term.density for term in found.terms})) > MAX_FORMS:
         raise StructureError(
             f"The likelihood is written as {forms} different expressions, and the limit is "
             f"{MAX_FORMS}. Declare it on whole arrays, with an index, in place of a loop."
@@ -105,12 +102,11 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         parameters=parameters,
         effects=effects,
         is_untransformed=is_untransformed,
-        aliased=tuple(aliased),
-        start=np.linalg.solve(basis, raw),
-        effects_start=origin,
-        inputs=Inputs(basis, expressions, coordinates, len(builder.scalars)),
-        terms=tuple(terms),
+        is_standard=is_standard,
+        start=np.linalg.solve(found.inputs.basis, raw),
+        effects_start=effects_start,
         tracer=lambda: Tracer(known, arrays, raw),
+        **vars(found),
     )
     checks.of_data(structure)
     return structure

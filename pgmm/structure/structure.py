@@ -15,6 +15,7 @@ from pytensor.graph.basic import Variable
 from pytensor.scalar import TrueDiv
 
 from pgmm.structure.arrays import Rows, Traced, Untraceable, evaluate, has_effects, is_data
+from pgmm.structure.blocks import Block
 from pgmm.structure.clusters import Clusters, Nesting, components, find_nesting
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.inputs import Inputs
@@ -39,6 +40,13 @@ class Structure:
     ----------
     is_untransformed
         Whether each coordinate of ``theta`` belongs to an untransformed variable.
+    is_coefficient, is_covariance
+        Each coordinate's role: a predictor is linear in it, or it shapes the distribution of the
+        effects. Any other, such as a residual sd, has neither.
+    is_standard
+        Whether each effect is free of location and scale.
+    blocks
+        The effects that reach the rows through a linear predictor, by covariance factor.
     aliased
         Coordinates whose column is a combination of earlier ones.
     start, effects_start
@@ -53,6 +61,10 @@ class Structure:
     parameters: Vector
     effects: Vector
     is_untransformed: np.ndarray
+    is_coefficient: np.ndarray
+    is_covariance: np.ndarray
+    is_standard: np.ndarray
+    blocks: tuple[Block, ...]
     aliased: tuple[int, ...]
     start: np.ndarray
     effects_start: np.ndarray
@@ -110,8 +122,8 @@ class Structure:
     @cached_property
     def cluster_count(self) -> int:
         """The number of clusters, and one more if there are rows that no effect reaches."""
-        loose = any(not term.effects and term.role != "check" for term in self.terms)
-        return self.clusters.count + loose
+        has_rest = any(not term.effects and term.role != "check" for term in self.terms)
+        return self.clusters.count + has_rest
 
     def cluster_of(self, term: Term) -> np.ndarray:
         """The cluster of each row of a term."""
@@ -129,26 +141,31 @@ class Structure:
             shared &= np.ptp(np.unravel_index(own or [0], shape), axis=1) == 0
         return int(np.argmax(shared * shape))
 
-    def thinned(self, step: int) -> Structure:
-        """Every ``step``-th cluster. It has the same ``theta``, but its effects have no names."""
+    def thinned(self, step: int) -> Structure | None:
+        """Every ``step``-th cluster, unless that leaves a term with no rows.
+
+        It has the same ``theta``, but its effects have no names.
+        """
         kept = self.clusters.of % step == 0
         renumbered = np.cumsum(kept) - 1
-        terms = []
-        for term in self.terms:
-            rows = (
-                np.flatnonzero(kept[term.effects[0]])
-                if term.effects
-                else np.arange(0, term.size, step)
-            )
-            part = term.select(rows)
-            terms += [replace(part, effects=tuple(renumbered[e] for e in part.effects))] * bool(
-                rows.size
-            )
+        rows = [
+            np.flatnonzero(kept[term.effects[0]]) if term.effects else np.arange(0, term.size, step)
+            for term in self.terms
+        ]
+        if not all(map(len, rows)):
+            return None
+        parts = map(Term.select, self.terms, rows)
+        terms = (replace(t, effects=tuple(renumbered[e] for e in t.effects)) for t in parts)
         shapes: dict[str, tuple[int, ...]] = {
             name: (int(kept[at].sum()),) for name, at in self.effects.slices.items()
         }
         return replace(
-            self, terms=tuple(terms), effects=Vector(shapes), effects_start=self.effects_start[kept]
+            self,
+            terms=tuple(terms),
+            blocks=tuple(block.select(rows, kept) for block in self.blocks),
+            effects=Vector(shapes),
+            effects_start=self.effects_start[kept],
+            is_standard=self.is_standard[kept],
         )
 
     @cached_property

@@ -44,6 +44,12 @@ def whiten(designs: Sequence[Design], size: int) -> tuple[np.ndarray, list[int]]
     return basis, aliased
 
 
+def whitening_basis(matrices: Sequence[np.ndarray]) -> np.ndarray:
+    """The same for matrices whose columns share their coefficients."""
+    size = matrices[0].shape[1]
+    return whiten([Design((matrix,), np.eye(size)) for matrix in matrices], size)[0]
+
+
 def _root(design: Design) -> np.ndarray:
     return cross_root(lambda at: design.raw(at).astype(float, copy=False), len(design.blocks[0]))
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from pytensor.graph.replace import graph_replace
 
-from pgmm.inference.hypotheses.score import inputs_of
 from pgmm.structure.errors import StructureError
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.roles import quote
@@ -40,7 +39,7 @@ class Null:
         inputs, used = reduced.inputs, set(reduced.aliased)
         for term in (term for term in reduced.terms if term.source != self.name):
             for leaf in term.density.symbols:
-                for i in range(inputs.size)[inputs_of(term, leaf)]:
+                for i in range(inputs.size)[term.inputs_of(leaf)]:
                     if i < len(inputs.expressions):
                         used |= {x.index for x in inputs.expressions[i].symbols}
                     else:

@@ -155,13 +155,5 @@ def _derivatives(structure: Structure, term: Term, theta: np.ndarray) -> np.ndar
     scores = np.zeros((inputs.size, term.size))
     for leaf, rate in zip(leaves, rates, strict=True):
         design = term.designs[leaf.index].rows(slice(None)).T if leaf.kind == "predictor" else 1
-        scores[inputs_of(term, leaf)] += rate * design
+        scores[term.inputs_of(leaf)] += rate * design
     return np.vstack([a, b, inputs.jacobian(theta).T @ scores])
-
-
-def inputs_of(term: Term, leaf: Symbol) -> slice:
-    """The inputs that a symbol of a term stands for."""
-    if leaf.kind == "predictor":
-        design = term.designs[leaf.index]
-        return slice(design.start, design.start + design.width)
-    return slice(leaf.index, leaf.index + (leaf.kind == "input"))

@@ -9,8 +9,6 @@ import numpy as np
 import pymc as pm
 from scipy.special import chdtrc, ndtr
 
-from pgmm.algebra.calculus import substitute
-from pgmm.algebra.expression import ZERO, symbol
 from pgmm.arguments import Effects, Seed, check_choice, check_count
 from pgmm.inference.hypotheses.null import Null, find_null
 from pgmm.inference.hypotheses.score import standardised_score
@@ -122,13 +120,7 @@ def _score(structure: Structure, null: Null) -> float:
             f"The score test is for a single variance, and {null.label!r} is not the only one in "
             "this model. Use kind='lrt' or kind='bootstrap', which keep the others."
         )
-    # With one effect, this is `Null.graphs` without the cost of tracing the model again.
-    zero = {symbol("effect", 0): ZERO}
-    terms = [
-        term if term.role == "prior" else replace(term, density=substitute(term.density, zero))
-        for term in structure.terms
-    ]
-    reduced = null.held(replace(structure, terms=tuple(terms)))
+    reduced = null.held(bind(null.graphs(structure)))
     null.lost(structure, reduced)
     optimum = _highest(*find_maximum(Laplace().bind(reduced)))  # with no effect, one node is exact
     if np.isnan(optimum.value):

@@ -83,11 +83,11 @@ def _pilot(structure: Structure, method: Method) -> np.ndarray:
     """A start from a sample of the clusters, which saves most passes over a large data set."""
     rows = sum(term.size for term in structure.terms)
     step = min(rows // _PILOT_ROWS, structure.clusters.count // 100, 31)
-    if step < 4:
+    if step < 4 or (sample := structure.thinned(step)) is None:
         return structure.start
     unit = np.eye(len(structure.start))
     directions = free_directions(len(unit), list(unit[list(structure.aliased)]))
-    integral = method.bind(structure.thinned(step))
+    integral = method.bind(sample)
     optimum = maximise(
         integral.expand, structure.start, ~structure.is_untransformed, directions, 0.1, 12
     )

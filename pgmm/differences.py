@@ -1,0 +1,37 @@
+"""Finite differences, for the derivatives that no expression is at hand to give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+# Near the cube root of the machine's precision, which balances rounding against curvature.
+RELATIVE_STEP = 1e-5
+
+type Batched = Callable[[np.ndarray], np.ndarray]
+
+
+def jacobian(function: Batched, x: np.ndarray, steps: np.ndarray | None = None) -> np.ndarray:
+    """Central differences of a function of a batch of points: (..., direction).
+
+    Parameters
+    ----------
+    function
+        Takes points (batch, coordinate), and gives values (batch, ...). It is called once.
+    steps
+        A row for each direction. Each derivative is for a unit of length along its row. By
+        default they are the coordinates, with steps in proportion to their size.
+
+    Examples
+    --------
+    >>> jacobian(lambda points: points**2, np.array([1.0, 3.0])).round(6)
+    array([[2., 0.],
+           [0., 6.]])
+    """
+    if steps is None:
+        steps = np.diag(RELATIVE_STEP * np.maximum(1, np.abs(x)))
+    values = function(np.vstack([x + steps, x - steps]))
+    up, down = np.moveaxis(values[: len(steps)], 0, -1), np.moveaxis(values[len(steps) :], 0, -1)
+    with np.errstate(invalid="ignore"):
+        return (up - down) / (2 * np.linalg.norm(steps, axis=1))

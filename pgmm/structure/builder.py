@@ -1,0 +1,285 @@
+"""Turn traced densities into terms, the inputs that they share, and the parameters' roles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pgmm.algebra.calculus import is_affine, rebuild, substitute, transform
+from pgmm.algebra.expression import (
+    ONE,
+    ZERO,
+    Expr,
+    factors,
+    intercept,
+    linear,
+    product,
+    scaled,
+    summands,
+    symbol,
+    walk,
+)
+from pgmm.algebra.functions import stable_gamma
+from pgmm.structure.arrays import Column
+from pgmm.structure.blocks import Block, BlockBuilder
+from pgmm.structure.inputs import Inputs
+from pgmm.structure.loadings import Predictors, find_predictors, linear_parameters, parameters_in
+from pgmm.structure.terms import Design, Term, data_values
+from pgmm.structure.variables import Vector
+from pgmm.structure.whitening import whiten
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the densities say of a model. `Structure` describes these fields."""
+
+    terms: tuple[Term, ...]
+    inputs: Inputs
+    blocks: tuple[Block, ...]
+    aliased: tuple[int, ...]
+    is_coefficient: np.ndarray
+    is_covariance: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Density:
+    source: str
+    role: str
+    size: int
+    positions: np.ndarray | None
+    predictors: Predictors
+
+
+def _is_data(x: Expr) -> bool:
+    return x.kinds <= {"data"}
+
+
+class TermBuilder:
+    """Collects the densities of a model.
+
+    Parameters
+    ----------
+    is_untransformed
+        Whether each parameter is untransformed, so that it can be a regression coefficient.
+    effects, is_standard
+        The effects' layout, and whether each is free of location and scale.
+    """
+
+    def __init__(
+        self, is_untransformed: np.ndarray, effects: Vector, is_standard: np.ndarray
+    ) -> None:
+        self.is_untransformed, self.effects = is_untransformed, effects
+        self.is_standard = is_standard
+        self._densities: list[_Density] = []
+        self._entries: list[Expr] = []
+        self._scalars: dict[Expr, Expr] = {}
+
+    def add(
+        self, source: str, role: str, piece: Expr, size: int, positions: np.ndarray | None
+    ) -> None:
+        if piece is ZERO or not size:
+            return
+        # Sums go first, so that two gamma functions are seen together before either is opened.
+        (piece,) = transform([piece], lambda x: stable_gamma(x, _is_data) if x.op == "sum" else x)
+        (piece,) = transform([piece], lambda x: stable_gamma(x, _is_data))
+
+        def is_loaded(effect: Column) -> bool:
+            return role != "prior" and self.is_standard[effect.array[0]]
+
+        predictors = find_predictors(piece, is_loaded)
+        self._densities.append(_Density(source, role, size, positions, predictors))
+
+    def scalar(self, x: Expr) -> Expr:
+        """The ``input`` symbol for an expression in the parameters."""
+        return self._scalars.setdefault(self._in_parameters(x), symbol("input", len(self._scalars)))
+
+    def _in_parameters(self, x: Expr) -> Expr:
+        return self._entries[x.value.index] if x.kinds == {"entry"} else x
+
+    def is_combination(self, x: Expr) -> bool:
+        """Whether ``x`` is a linear combination of untransformed parameters."""
+        return not intercept(x) and all(
+            t.op == "symbol" and t.value.kind == "theta" and self.is_untransformed[t.value.index]
+            for t, _ in summands(x)
+        )
+
+    def weights(self, coefficients: Sequence[Expr]) -> np.ndarray:
+        """Linear ``coefficients`` as a matrix, (coefficient, parameter)."""
+        matrix = np.zeros((len(coefficients), len(self.is_untransformed)))
+        for row, x in zip(matrix, coefficients, strict=True):
+            for term, weight in summands(x):
+                row[term.value.index] = weight
+        return matrix
+
+    def finish(self, basis: np.ndarray | None = None) -> Reading:
+        """By default the regression coefficients get the ``basis`` that whitens their designs."""
+        blocks = BlockBuilder([each.predictors.parts for each in self._densities], self.effects)
+        self._entries, size = blocks.entries, len(self.is_untransformed)
+        splitters = [_Splitter(self, each.size) for each in self._densities]
+        terms = list(map(_term, self._densities, blocks.random, splitters))
+        pairs = [p for s in splitters for p in zip(s.designs, s.coefficients, strict=True)]
+        regressions = [design for design, coefficients in pairs if coefficients is None]
+        is_regressor = np.any([np.zeros(size), *(d.mixing.any(axis=0) for d in regressions)], 0)
+        basis, aliased = whiten(regressions, size) if basis is None else (basis, [])
+
+        # The inputs are the scalars, then the runs that other designs multiply, then regressors.
+        expressions, starts = list(self._scalars), dict[tuple[Expr, ...], int]()
+        for _, coefficients in pairs:
+            if coefficients is not None and coefficients not in starts:
+                starts[coefficients] = len(expressions)
+                expressions += coefficients
+
+        def place(design: Design, coefficients: tuple[Expr, ...] | None) -> Design:
+            if coefficients is not None:
+                return replace(design, start=starts[coefficients])
+            mixing = design.mixing @ basis[:, is_regressor]
+            first, last = np.flatnonzero(mixing.any(axis=0))[[0, -1]] if mixing.any() else (0, -1)
+            return Design(design.blocks, mixing[:, first : last + 1], len(expressions) + first)
+
+        places = {x: i for i, x in enumerate(expressions)}
+        entries = [
+            places.get(symbol("entry", i), places.get(x)) for i, x in enumerate(self._entries)
+        ]
+        inputs = Inputs(
+            basis,
+            list(map(self._in_parameters, expressions)),
+            np.flatnonzero(is_regressor),
+            len(self._scalars),
+        )
+        is_covariance, is_linear = self._roles()
+        return Reading(
+            terms=tuple(
+                replace(term, designs=tuple(map(place, term.designs, splitter.coefficients)))
+                for term, splitter in zip(terms, splitters, strict=True)
+            ),
+            inputs=inputs,
+            blocks=tuple(
+                replace(b, entries=np.append(entries, -1)[b.entries]) for b in blocks.blocks
+            ),
+            # A column may be a combination of others while its coefficient acts elsewhere too.
+            aliased=tuple(j for j in aliased if not inputs.reaches_expressions(j)),
+            is_coefficient=(is_regressor | is_linear) & ~is_covariance,
+            is_covariance=is_covariance,
+        )
+
+    def _roles(self) -> tuple[np.ndarray, np.ndarray]:
+        """Which parameters shape the effects' distribution, and which a predictor is linear in."""
+        is_covariance, is_linear = np.zeros((2, len(self.is_untransformed)), bool)
+        for density in self._densities:
+            predictors = density.predictors
+            own = parameters_in(predictors.outer) if density.role == "prior" else predictors.scaling
+            is_covariance[list(own)] = True
+            for fixed in predictors.fixed:
+                is_linear[list(linear_parameters(fixed))] = True
+        return is_covariance, is_linear
+
+
+def _term(density: _Density, random: Sequence[Expr], split: _Splitter) -> Term:
+    whole = density.predictors.outer
+    fixed = linear([(t, c) for t, c in summands(whole) if _is_data(t)], intercept(whole))
+    outer = split(linear((t, c) for t, c in summands(whole) if not _is_data(t)))
+    parts = {symbol("random", k): split(x) for k, x in enumerate(random)}
+    return Term(
+        source=density.source,
+        role=density.role,
+        size=density.size,
+        density=substitute(outer, parts),
+        effects=tuple(split.effects),
+        columns=tuple(split.columns),
+        designs=tuple(split.designs),
+        constant=fixed.value if fixed.op == "constant" else np.asarray(data_values(fixed), float),
+        positions=density.positions,
+        outer=outer,
+        random=tuple(parts.values()),
+    )
+
+
+class _Splitter:
+    """Splits one traced expression into what the kernel computes and what it is given."""
+
+    def __init__(self, builder: TermBuilder, size: int) -> None:
+        self.builder, self.size = builder, size
+        self.effects: list[np.ndarray] = []
+        self.columns: list[np.ndarray] = []
+        self.designs: list[Design] = []
+        self.coefficients: list[tuple[Expr, ...] | None] = []  # None for a regression
+        self._done: dict[Expr, Expr] = {}
+        self._predictors: dict[Expr, Expr] = {}
+
+    def __call__(self, x: Expr) -> Expr:
+        if x not in self._done:
+            self._done[x] = self._split(x)
+        return self._done[x]
+
+    def _split(self, x: Expr) -> Expr:
+        if x.kinds <= {"random"}:
+            return x
+        if x.op == "symbol" and x.value.kind == "entry":
+            return self.builder.scalar(x)
+        if _is_data(x):
+            self.columns.append(data_values(x))
+            return symbol("column", len(self.columns) - 1)
+        if x.kinds == {"theta"} and (x.op == "symbol" or not _is_simple(x)):
+            number, rest = scaled(x)
+            return number * self.builder.scalar(rest)
+        if x.op == "symbol" and x.value.kind == "effect":
+            self.effects.append(x.value.array)
+            return symbol("effect", len(self.effects) - 1)
+        if x.op == "symbol" and not self._is_regression(x):
+            return self._predictor([self._block(x.value)], None, x.value.coefficients)
+        regression = [(t, c) for t, c in summands(x) if self._is_regression(t)]
+        is_predictor = "random" in x.kinds and is_affine(x, "random")
+        if any(is_predictor or t.kinds != {"theta"} for t, _ in regression):
+            whole = linear(regression)
+            rest = x - whole
+            return self._regression(whole) + self(rest)
+        if x.op == "product":
+            shared = product((b, p) for b, p in factors(x) if b.kinds == {"theta"})
+            if shared is not ONE and shared is not x:
+                return self(shared) * self(x / shared)
+        return rebuild(x, [self(a) for a in x.args])
+
+    def _is_regression(self, x: Expr) -> bool:
+        """Whether ``x`` is data times a linear combination of untransformed parameters."""
+        rest = product((b, p) for b, p in factors(x) if not _is_data(b))
+        if rest.op == "symbol" and rest.value.kind in ("design", "choice"):
+            return rest is x and all(map(self.builder.is_combination, rest.value.coefficients))
+        return self.builder.is_combination(rest)
+
+    def _regression(self, x: Expr) -> Expr:
+        number, x = scaled(x)
+        if x not in self._predictors:
+            blocks, weights = [], []
+            for term, weight in summands(x):
+                if term.op == "symbol" and isinstance(term.value, Column):
+                    blocks.append(self._block(term.value))
+                    weights.append(weight * self.builder.weights(term.value.coefficients))
+                else:
+                    data = product((b, p) for b, p in factors(term) if _is_data(b))
+                    blocks.append(np.broadcast_to(data_values(data), self.size)[:, None])
+                    weights.append(weight * self.builder.weights([term / data]))
+            self._predictors[x] = self._predictor(blocks, np.vstack(weights), None)
+        return number * self._predictors[x]
+
+    def _block(self, column: Column) -> np.ndarray:
+        if column.kind == "choice":
+            return column.array[:, None] == np.arange(len(column.coefficients))
+        return column.matrix if column.array is None else column.matrix[column.array]
+
+    def _predictor(
+        self,
+        blocks: list[np.ndarray],
+        mixing: np.ndarray | None,
+        coefficients: tuple[Expr, ...] | None,
+    ) -> Expr:
+        mixing = np.eye(len(coefficients or ())) if mixing is None else mixing
+        self.designs.append(Design(tuple(blocks), mixing))
+        self.coefficients.append(coefficients)
+        return symbol("predictor", len(self.designs) - 1)
+
+
+def _is_simple(x: Expr) -> bool:
+    """A function of one parameter stays in the kernel, so its parts cancel exactly there."""
+    return len(x.symbols) == 1 and all(n.op != "foreign" for n in walk([x]))
