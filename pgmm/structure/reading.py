@@ -28,6 +28,7 @@ from pgmm.structure.variables import Labels, Vector
 
 MAX_PARAMETERS = 1000
 MAX_EFFECTS_IN_ROW = 40
+MAX_LEVELS_IN_ROW = 10  # of one vector of effects, as with multiple membership
 MAX_FORMS = 200  # different expressions among the rows, each of which is compiled
 
 
@@ -122,13 +123,18 @@ def _add_density(
     for kind, part in parts:
         rows = tracer.arrays.rows(part)
         for i, piece in enumerate(rows.pieces):
-            width = sum(column.kind == "effect" for column in columns(piece))
-            if width > MAX_EFFECTS_IN_ROW:
-                raise Untraceable(f"joins {width} of them")
+            _check_width(piece, builder.effects)
             positions = None if rows.which is None else rows.positions(i)
             builder.add(
                 name, kind, piece, rows.size if positions is None else len(positions), positions
             )
+
+
+def _check_width(piece: Expr, layout: Vector) -> None:
+    owners = [layout.owner(c.array[0])[0] for c in columns(piece) if c.kind == "effect"]
+    levels = max((owners.count(n) for n in owners if len(layout.shapes[n]) == 1), default=0)
+    if len(owners) > MAX_EFFECTS_IN_ROW or levels > MAX_LEVELS_IN_ROW:
+        raise Untraceable(f"joins {len(owners)} of them")
 
 
 def _penalties(arrays: Arrays, guard: Guard, name: str) -> Iterator[Traced]:
