@@ -13,6 +13,7 @@ import pgmm
 from pgmm.results.progress import track
 
 INTERCEPT, SLOPE, TREATMENT, SD = -1.0, 1.0, 0.5, 1.0
+PROB = 0.9
 NODES, WEIGHTS = roots_hermitenorm(60)
 
 
@@ -30,11 +31,11 @@ def replicate(clusters: int, size: int, rng: np.random.Generator) -> dict[str, f
     average = expit(fixed[:, None] + SD * NODES) @ WEIGHTS / WEIGHTS.sum()
     fresh = expit(fixed + SD * rng.normal(size=clusters))
     return {
-        "effect, propagated": covered(fit.effects(), u),
-        "effect, naive": covered(fit.effects("naive"), u),
-        "known cluster": covered(fit.predict(rows), expit(fixed + u)),
-        "new cluster": covered(fit.predict(rows, cluster="new"), fresh),
-        "population": covered(fit.predict(rows, cluster="population"), average),
+        "effect, propagated": covered(fit.effects(prob=PROB), u),
+        "effect, naive": covered(fit.effects("naive", PROB), u),
+        "known cluster": covered(fit.predict(rows, prob=PROB), expit(fixed + u)),
+        "new cluster": covered(fit.predict(rows, cluster="new", prob=PROB), fresh),
+        "population": covered(fit.predict(rows, cluster="population", prob=PROB), average),
     }
 
 

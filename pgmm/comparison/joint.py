@@ -11,7 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pgmm.arguments import Effects
 from pgmm.comparison.runs import Run, of_posterior
 from pgmm.inference.bayes.posterior import posterior
-from pgmm.inference.fitted.facts import MAX_DERIVED
+from pgmm.inference.fitted.elements import MAX_DERIVED
 from pgmm.integrators.base import Method
 from pgmm.integrators.sampler import Sampler
 from pgmm.structure.errors import StructureError

@@ -186,6 +186,6 @@ def _fitted_effects(fit: Fit, figure_kwargs: Mapping[str, Any] | None) -> PlotCo
         ax.axhline(0, **GUIDE)
         ax.vlines(x, part["lower"], part["upper"], colour, alpha=0.3, rasterized=len(x) > _CROWD)
         ax.plot(x, part["mean"], color=colour, **_dots(len(x)))
-        ax.set(title=plain(name), ylabel="mean and 90% interval")
+        ax.set(title=plain(name), ylabel="mean and 95% interval")
         _ranks(ax, part.index.get_level_values("label"))
     return collection

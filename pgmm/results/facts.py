@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import expit, ndtr
+from scipy.special import expit
 
 from pgmm.results.storage import from_frame, to_frame
+from pgmm.results.wald import FTest, Sandwich, Wald, t_quantile, t_tails
+
+# The dims of the arrays in a file.
+_DIMS = {
+    "covariance": ("element", "other"),
+    "slopes": ("axis", "element", "other"),
+    "asymptotic": ("element", "other"),
+    "robust": ("element", "other"),
+    "robust_df": ("element",),
+}
 
 
 @dataclass(frozen=True)
@@ -60,8 +71,14 @@ class Facts:
     table
         For each element: its ``role`` (``fixed``, ``random`` or ``other``), ``estimate``, ``se``,
         ``floor``, ``ceiling``, and its ``position`` among all the elements of ``Fit.estimates``.
-    covariance, robust
-        Of those elements. There is no robust one without independent clusters.
+    covariance, slopes
+        Of those elements, as in `Wald`. There are no slopes where the tests are z tests.
+    asymptotic
+        The covariance by maximum likelihood, where that is another.
+    robust, robust_df
+        The cluster-robust covariance, if there are independent clusters.
+    reml, log_restricted
+        Whether the estimates are restricted ones; the restricted maximum, or NaN.
     heading
         The formula and the family, or the names of the likelihood.
     rows
@@ -76,13 +93,13 @@ class Facts:
     extent
         The ``effects`` in a row, and the ``bounded`` parameters that are not of their spread.
     identity
-        A ``digest`` of names and labels, and the joint log ``density`` at a fixed point. It
-        takes a pass over the rows, so only a saved fit has it.
+        A ``digest`` of names and labels, and the joint log ``density`` at a fixed point.
+
+    The robust covariance and the identity take passes over the rows, so only a saved fit has them.
     """
 
     table: pd.DataFrame
     covariance: np.ndarray
-    robust: np.ndarray | None
     heading: dict[str, str]
     notes: tuple[str, ...]
     rows: float
@@ -93,39 +110,72 @@ class Facts:
     response: dict[str, Any]
     extent: dict[str, int]
     identity: dict[str, Any] = field(default_factory=dict)
+    slopes: np.ndarray | None = None
+    asymptotic: np.ndarray | None = None
+    robust: np.ndarray | None = None
+    robust_df: np.ndarray | None = None
+    reml: bool = False
+    log_restricted: float = np.nan
 
-    def cov(self, robust: bool) -> np.ndarray:
-        if not robust:
-            return self.covariance
+    @property
+    def wald(self) -> Wald:
+        if self.slopes is None:
+            return Wald.known(self.covariance)
+        return Wald(self.covariance, self.slopes)
+
+    @property
+    def sandwich(self) -> Sandwich | None:
         if self.robust is None:
-            raise ValueError(
-                "Cluster-robust standard errors need a likelihood and several independent "
-                "clusters, which crossed effects, PQL and MQL do not have. Use "
-                "confint(method='bootstrap')."
-            )
-        return self.robust
+            return None
+        df = np.full(len(self.table), np.inf) if self.robust_df is None else self.robust_df
+        return Sandwich(self.robust, df)
 
-    def summary(self, robust: bool = False) -> pd.DataFrame:
-        table = self.table[["estimate"]].assign(se=np.sqrt(self.cov(robust).diagonal()))
-        z = (table["estimate"] / table["se"]).where(self.table["role"] == "fixed")
-        return table.assign(z=z, p=2 * ndtr(-z.abs()), role=self.table["role"])
+    @property
+    def is_fixed(self) -> np.ndarray:
+        return self.table["role"].to_numpy() == "fixed"
+
+    def summary(
+        self, errors: Wald | Sandwich, prob: float = 0.95, exponentiate: bool = False
+    ) -> pd.DataFrame:
+        """The table of `Fit.summary`. Intervals are on a scale that keeps both ends in range."""
+        estimate, se, is_fixed = self.table["estimate"].to_numpy(), errors.se, self.is_fixed
+        with np.errstate(divide="ignore", invalid="ignore"):
+            z, df = np.where(is_fixed, [estimate / se, errors.df], np.nan)
+        df[np.isnan(se)] = np.nan
+        half = t_quantile(prob, np.where(is_fixed, df, np.inf)) * se
+        ends = np.array([estimate - half, estimate + half])
+        floors, ceilings = self.table["floor"].to_numpy(), self.table["ceiling"].to_numpy()
+        for i in np.flatnonzero(~is_fixed):
+            ends[:, i] = Support(floors[i], ceilings[i]).wald(estimate[i], half[i])
+        if exponentiate:
+            with np.errstate(over="ignore", invalid="ignore"):
+                estimate = np.where(is_fixed, np.exp(estimate), estimate)
+                se = np.where(is_fixed, estimate * se, se)
+                ends = np.where(is_fixed, np.exp(ends), ends)
+        columns = {"estimate": estimate, "se": se, "z": z, "p": t_tails(z, df)}
+        columns |= {"role": self.table["role"].array, "df": df, "lower": ends[0], "upper": ends[1]}
+        table = pd.DataFrame(columns, self.table.index)
+        table.attrs = {"prob": prob}
+        return table
+
+    def tests(self, wald: Wald, hypotheses: Mapping[str, tuple[np.ndarray, Any]]) -> pd.DataFrame:
+        """An F test for each ``contrasts @ estimates = values``, with contrasts of all elements."""
+        estimates = np.nan_to_num(self.table["estimate"].to_numpy(), posinf=0, neginf=0)
+        rows = [wald.of(x).test(x @ estimates - values) for x, values in hypotheses.values()]
+        return pd.DataFrame(rows, pd.Index(list(hypotheses), name="term"), list(FTest._fields))
 
     def support(self, name: str) -> Support:
         return Support(*self.table.loc[name, ["floor", "ceiling"]])
 
-    def wald(self, name: str, half: float) -> np.ndarray:
-        """The estimate plus and minus ``half``, taken on a scale that keeps both ends in range."""
-        return self.support(name).wald(self.table.at[name, "estimate"], half)
-
     def to_groups(self) -> dict[str, xr.Dataset]:
         values = {f.name: getattr(self, f.name) for f in fields(self)}
-        table = values.pop("table")
-        present = [name for name in ("covariance", "robust") if values[name] is not None]
-        matrices = {name: (("element", "other"), values.pop(name)) for name in present}
-        return {"/facts": xr.Dataset(matrices, attrs=values), "/parameters": from_frame(table)}
+        table, arrays = values.pop("table"), {name: values.pop(name) for name in _DIMS}
+        present = {name: (_DIMS[name], x) for name, x in arrays.items() if x is not None}
+        return {"/facts": xr.Dataset(present, attrs=values), "/parameters": from_frame(table)}
 
     @classmethod
     def from_groups(cls, groups: dict[str, xr.Dataset]) -> Facts:
+        """The defaults make a file without the restricted parts a maximum-likelihood fit."""
         facts = groups["/facts"]
-        matrices: dict[str, Any] = {str(name): x.values for name, x in facts.items()}
-        return cls(to_frame(groups["/parameters"]), **matrices, **facts.attrs)
+        arrays: dict[str, Any] = {str(name): x.values for name, x in facts.items()}
+        return cls(to_frame(groups["/parameters"]), **arrays, **facts.attrs)

@@ -53,18 +53,38 @@ def _aligned(table: pd.DataFrame) -> str:
 
 def parameter_tables(facts: Facts) -> dict[str, pd.DataFrame]:
     """The parameters by role. One that is no ordinary estimate says so beside its value."""
-    summary, tables = facts.summary(), {}
+    summary, tables = facts.summary(facts.wald), {}
     for role, title in _TITLES.items():
         part = summary[summary["role"] == role]
         cells = {"estimate": _numbers(part["estimate"]), "se": _numbers(part["se"])}
         if role == "fixed":
-            cells["z"] = part["z"].map(lambda z: "" if np.isnan(z) else f"{z:.2f}")
-            cells["p"] = part["p"].map(pvalue)
+            cells |= {"95% from": _numbers(part["lower"]), "to": _numbers(part["upper"])}
+            if np.isfinite(part["df"]).any():
+                cells |= {"df": _decimals(part["df"], 1), "t": _decimals(part["z"], 2)}
+            else:
+                cells["z"] = _decimals(part["z"], 2)
+            cells["p"] = list(map(pvalue, part["p"]))
         if part["se"].isna().any():
             cells[""] = [_remark(facts, name) for name in part.index]
         if len(part):
             tables[title] = pd.DataFrame(cells, part.index)
     return tables
+
+
+def term_table(tests: pd.DataFrame) -> pd.DataFrame:
+    """The table of `Fit.anova` as text."""
+    cells = {"df": _decimals(tests["df"], 0), "den_df": _decimals(tests["den_df"], 1)}
+    cells |= {"F": _decimals(tests["F"], 2), "p": list(map(pvalue, tests["p"]))}
+    return pd.DataFrame(cells, tests.index)
+
+
+def _decimals(values: pd.Series, places: int) -> list[str]:
+    def one(x: float) -> str:
+        if np.isnan(x):
+            return ""
+        return f"{x:.{places}f}" if abs(x) < 1e6 else f"{x:.2g}"
+
+    return [one(x) for x in values]
 
 
 def _remark(facts: Facts, name: str) -> str:
@@ -94,6 +114,17 @@ def pvalue(p: float) -> str:
     if np.isnan(p):
         return ""
     return "<2e-16" if p < 2e-16 else f"{p:.1e}" if p < 1e-4 else f"{p:.4f}"
+
+
+def estimator(facts: Facts) -> str:
+    """Where the estimates and their errors come from."""
+    if facts.reml:
+        return (
+            f"restricted maximum likelihood (restricted log likelihood {facts.log_restricted:.3f})"
+        )
+    if np.isnan(facts.log_restricted):
+        return "unrestricted, with z tests"
+    return "unrestricted; errors and df from the restricted likelihood"
 
 
 def sizes(facts: Facts) -> dict[str, str]:

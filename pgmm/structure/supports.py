@@ -23,9 +23,9 @@ def supports(x: Traced, parameters: int) -> tuple[np.ndarray, np.ndarray]:
     return -_ceiling(-values) + 0.0, _ceiling(values) + 0.0
 
 
+@np.errstate(invalid="ignore")
 def _ceiling(values: np.ndarray) -> np.ndarray:
     second, first = np.sort(np.where(np.isnan(values), -np.inf, values), axis=0)[-2:]
-    with np.errstate(invalid="ignore"):
-        is_end = first - second <= 1e-8
+    is_end = first - second <= 1e-8
     rounded = np.round(first, 7)  # an algebraic transform approaches its end slowly
     return np.where(is_end, np.where(np.abs(first - rounded) < 1e-8, rounded, first), np.inf)

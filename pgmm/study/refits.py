@@ -13,7 +13,8 @@ import pandas as pd
 import pymc as pm
 
 from pgmm.arguments import Effects, Seed, normal_quantile
-from pgmm.inference.fitted.facts import elements, identity
+from pgmm.inference.fitted.elements import elements
+from pgmm.inference.fitted.identity import identity
 from pgmm.inference.fitted.intervals import of_effects
 from pgmm.inference.maximum.solution import Solution, solve
 from pgmm.inference.maximum.verdict import Estimands

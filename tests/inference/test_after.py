@@ -173,7 +173,7 @@ def test_intervals_for_a_gaussian_intercept_have_their_closed_forms():
 def test_mixture_interval_is_the_quantile_of_its_mixture():
     fit = pgmm.fit(declarations.centred())
     b0, b1, sigma = (float(fit.estimates[name]) for name in ("beta0", "beta1", "sigma"))
-    found = fit.effects("mixture").iloc[0]
+    found = fit.effects("mixture", 0.9).iloc[0]
 
     def covered(u):
         p = special.expit(b0 + b1 * declarations.X[:5] + u)

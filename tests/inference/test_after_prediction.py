@@ -33,7 +33,7 @@ def test_population_average_and_its_interval():
 
     centre, names = logit_mean(b, sd), ["beta[Intercept]", "sd_herd"]
     slope = (np.array([logit_mean(b + 1e-5, sd), logit_mean(b, sd + 1e-5)]) - centre) / 1e-5
-    half = stats.norm.ppf(0.95) * np.sqrt(slope @ fit.cov().loc[names, names].to_numpy() @ slope)
+    half = stats.norm.ppf(0.975) * np.sqrt(slope @ fit.cov().loc[names, names].to_numpy() @ slope)
     found = fit.predict(ROWS, cluster="population").loc["old"]
     assert list(found) == pytest.approx(
         special.expit(centre + half * np.array([0, -1, 1])), abs=2e-5

@@ -9,7 +9,9 @@ import pandas as pd
 
 from pgmm.inference.fitted.intervals import Interval, Kind, of_effects
 from pgmm.inference.maximum.solution import Solution
+from pgmm.inference.restricted.estimation import Estimation
 from pgmm.results.facts import Facts
+from pgmm.results.wald import t_quantile
 
 
 def is_usable(solution: Solution) -> bool:
@@ -36,11 +38,12 @@ def undetermined(
     return moved
 
 
-def effect_table(solution: Solution, facts: Facts, interval: Kind, prob: float) -> pd.DataFrame:
-    structure = solution.structure
+def effect_table(estimation: Estimation, facts: Facts, interval: Kind, prob: float) -> pd.DataFrame:
+    """The table of `Fit.effects`, with the ``df`` from which a saved fit makes other intervals."""
+    solution, structure = estimation.solution, estimation.solution.structure
     spread = facts.table["estimate"][facts.table["role"] == "random"]
     if usable := is_usable(solution) and spread.notna().all():
-        intervals = of_effects(solution, interval, prob)
+        intervals = of_effects(solution, interval, prob, errors=estimation.errors)
     else:
         intervals = [
             Interval(*np.full((3, *x.shape), np.nan)) for x in structure.user_effects.values()
@@ -53,12 +56,21 @@ def effect_table(solution: Solution, facts: Facts, interval: Kind, prob: float) 
             return conditional.moments(structure, structure.user_effects[name], theta)[0]
 
         columns = {key: getattr(found, key).ravel() for key in ("mean", "sd", "lower", "upper")}
+        columns["df"] = np.broadcast_to(found.df, found.sd.shape).ravel()
         part = pd.DataFrame(columns, _index(solution, name, x.shape or (1,), sizes[name][0]))
         if usable:
             part[undetermined(solution, mean, found.sd).ravel()] = np.nan
         parts.append(part)
     table = pd.concat(parts)
     table.attrs = {"interval": interval, "prob": prob}
+    return table
+
+
+def with_probability(saved: pd.DataFrame, prob: float) -> pd.DataFrame:
+    """A table of propagated intervals, for another ``prob``."""
+    half = t_quantile(prob, saved.get("df", np.inf)) * saved["sd"]
+    table = saved.assign(lower=saved["mean"] - half, upper=saved["mean"] + half)
+    table.attrs = saved.attrs | {"prob": prob}
     return table
 
 

@@ -11,29 +11,42 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pgmm.arguments import Effects, Seed, check_choice, check_count, normal_quantile
+from pgmm.arguments import (
+    Effects,
+    Seed,
+    check_choice,
+    check_count,
+    check_probability,
+    normal_quantile,
+)
 from pgmm.inference.fitted import residuals, saving
 from pgmm.inference.fitted.confint import bootstrap, percentiles, select
-from pgmm.inference.fitted.effects import effect_table, is_usable
-from pgmm.inference.fitted.facts import gather, identity
+from pgmm.inference.fitted.effects import effect_table, is_usable, with_probability
+from pgmm.inference.fitted.facts import gather
+from pgmm.inference.fitted.identity import identity
 from pgmm.inference.fitted.intervals import KINDS, Kind
 from pgmm.inference.fitted.predict import Cluster, Scale, predict
 from pgmm.inference.fitted.profile import Profiles
 from pgmm.inference.marginal import estimate
 from pgmm.inference.maximum.solution import Solution, against_exact, solve
 from pgmm.inference.maximum.verdict import SOUND, Status, Verdict
+from pgmm.inference.restricted.estimation import Estimation
+from pgmm.inference.restricted.sandwich import sandwich
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import has_exact, resolve
 from pgmm.pickling import Portable
 from pgmm.results import storage
+from pgmm.results.equations import read_hypothesis
 from pgmm.results.estimate import Estimate
 from pgmm.results.facts import Facts
 from pgmm.results.progress import progress, track
 from pgmm.results.summary import Page, parameter_tables, sizes
+from pgmm.results.wald import Sandwich, Wald
 from pgmm.structure.copies import snapshot
 from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import read
+from pgmm.structure.structure import Structure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,28 +68,33 @@ class Fit(Portable):
     method: Method
     status: Status
     messages: tuple[str, ...]
-    _solution: Solution | None
+    _estimation: Estimation | None
     _saved: Mapping[str, xr.Dataset] = field(default_factory=dict)
 
     @property
     def has_model(self) -> bool:
         """False for a fit that was loaded without its model."""
-        return self._solution is not None
+        return self._estimation is not None
 
     @property
     def solution(self) -> Solution:
-        """The fit as arrays, with its integral."""
-        if self._solution is None:
+        """The estimates as arrays, with their integral."""
+        return self.estimation.solution
+
+    @property
+    def estimation(self) -> Estimation:
+        """That, with the errors and the unrestricted maximum."""
+        if self._estimation is None:
             raise ValueError(
                 "This needs the model, and the fit was loaded without it. Use "
                 "pgmm.load(path, model=model)."
             )
-        return self._solution
+        return self._estimation
 
     @cached_property
     def facts(self) -> Facts:
         """What can be said without the model."""
-        return Facts.from_groups(dict(self._saved)) if self._saved else gather(self.solution)
+        return Facts.from_groups(dict(self._saved)) if self._saved else gather(self.estimation)
 
     @property
     def aic(self) -> float:
@@ -95,20 +113,44 @@ class Fit(Portable):
         """
         return dict(self.facts.icc)
 
-    def summary(self, robust: bool = False) -> pd.DataFrame:
-        """A row for each parameter: ``estimate``, ``se``, ``z``, ``p`` and ``role``.
+    def summary(
+        self, robust: bool = False, *, prob: float = 0.95, exponentiate: bool = False
+    ) -> pd.DataFrame:
+        """A row for each parameter, with a Wald interval from ``lower`` to ``upper``.
 
-        Only fixed effects have the Wald test of zero. ``robust`` is as in `cov`.
+        Only the fixed effects have a test of zero: ``z`` is the estimate over its ``se``, and ``p``
+        refers it to a t distribution on ``df``. ``robust`` is as in `cov`.
+
+        Parameters
+        ----------
+        exponentiate
+            Gives the fixed effects as odds ratios, rate ratios or the like, with their intervals.
+            Their ``se`` is then by the delta method, and ``p`` is still that of a ratio of one.
         """
-        return self.facts.summary(robust)
+        return self.facts.summary(self._errors(robust), prob, exponentiate)
 
     def cov(self, robust: bool = False) -> pd.DataFrame:
-        """The covariance of the estimates on their natural scale, from the observed information.
+        """The covariance of the estimates on their natural scale.
 
-        ``robust`` gives the sandwich of the clusters' scores, times ``m / (m - 1)``.
+        ``robust`` gives the sandwich of the clusters' scores, corrected for their leverage.
         """
         names = self.facts.table.index
-        return pd.DataFrame(self.facts.cov(robust), names, names.rename(None), copy=True)
+        return pd.DataFrame(self._errors(robust).covariance, names, names.rename(None), copy=True)
+
+    def test(self, hypothesis: Any) -> pd.DataFrame:
+        """The F test of a linear hypothesis, as one row: ``df``, ``den_df``, ``F`` and ``p``.
+
+        Parameters
+        ----------
+        hypothesis
+            Equations in the coefficients' names, such as ``"dose[low] = dose[high], age = 0"``.
+            Or a matrix whose product with the fixed effects is zero: it has a column for each, in
+            the order of `summary`, or is a DataFrame with some of their names as its columns.
+        """
+        facts = self.facts
+        matrix, values = read_hypothesis(hypothesis, list(facts.table.index[facts.is_fixed]))
+        contrasts = matrix @ np.eye(len(facts.table))[facts.is_fixed]
+        return facts.tests(facts.wald, {"hypothesis": (contrasts, values)})
 
     def confint(
         self,
@@ -137,12 +179,14 @@ class Fit(Portable):
         check_choice("method", method, (None, "wald") if robust else _METHODS)
         table = facts.table.loc[select(facts.table, parameters)]
         how = np.where(robust | (table["role"] == "fixed"), method or "wald", method or "profile")
-        se = self.summary(robust)["se"]
-        ends = np.array([facts.wald(name, z * se[name]) for name in table.index]).reshape(-1, 2)
+        wald = self.summary(robust, prob=prob).loc[table.index]
+        ends = wald[["lower", "upper"]].to_numpy(copy=True)
         if method == "bootstrap":
             check_count("replicates", replicates)
             positions, rng = table["position"].to_numpy(), np.random.default_rng(random_seed)
-            draws = bootstrap(self._sound("A bootstrap"), positions, replicates, rng, progressbar)
+            draws = bootstrap(
+                self._sound("A bootstrap").solution, positions, replicates, rng, progressbar
+            )
             known = table["estimate"].notna().to_numpy()
             ends[known] = percentiles(draws[:, known], list(table.index[known]), prob)
         elif "profile" in how:
@@ -151,7 +195,7 @@ class Fit(Portable):
                     f"{self.method!r} has no likelihood to profile. Use method='wald' or "
                     "method='bootstrap', or fit with AGHQ()."
                 )
-            profiles = Profiles(self._usable("A profile"))
+            profiles = Profiles(self._usable("A profile").unrestricted)
             for i in track(np.flatnonzero(how == "profile"), "Profiling", progressbar):
                 name, position = table.index[i], table["position"].iloc[i]
                 ends[i] = profiles.interval(name, position, facts.support(name), z)
@@ -159,8 +203,8 @@ class Fit(Portable):
         result.attrs = {"prob": prob}
         return result
 
-    def effects(self, interval: Kind = "propagated", prob: float = 0.9) -> pd.DataFrame:
-        """A row for each effect and label: ``mean``, ``sd``, ``lower`` and ``upper``.
+    def effects(self, interval: Kind = "propagated", prob: float = 0.95) -> pd.DataFrame:
+        """A row for each effect and label: ``mean``, ``sd``, and ``lower`` to ``upper``.
 
         Parameters
         ----------
@@ -171,13 +215,8 @@ class Fit(Portable):
             ``"mixture"`` are for one random intercept with no other cluster-level term.
         """
         check_choice("interval", interval, KINDS)
-        z = normal_quantile(prob)
-        if self.has_model or interval != "propagated":
-            return effect_table(self.solution, self.facts, interval, prob)
-        table = storage.to_frame(self._saved["/effects"])
-        table.attrs = table.attrs | {"prob": prob}
-        half = z * table["sd"]
-        return table.assign(lower=table["mean"] - half, upper=table["mean"] + half)
+        check_probability(prob)
+        return self._effects(interval, prob).drop(columns="df", errors="ignore")
 
     def predict(
         self,
@@ -185,7 +224,7 @@ class Fit(Portable):
         *,
         scale: Scale = "response",
         cluster: Cluster = "known",
-        prob: float = 0.9,
+        prob: float = 0.95,
         var_name: str | None = None,
     ) -> pd.DataFrame:
         """Each row's expected response, or linear predictor: ``mean``, ``lower`` and ``upper``.
@@ -218,7 +257,9 @@ class Fit(Portable):
         The effects are drawn anew, or with ``cluster="known"`` held at their conditional means.
         """
         rng = np.random.default_rng(random_seed)
-        return residuals.simulate(self._usable("Simulation"), draws, cluster, rng, progressbar)
+        return residuals.simulate(
+            self._usable("Simulation").solution, draws, cluster, rng, progressbar
+        )
 
     def residuals(
         self,
@@ -235,7 +276,7 @@ class Fit(Portable):
         on (0, 1) if the model is right. ``cluster="known"`` simulates given one conditional draw
         of the effects. ``"new"`` draws them anew, which leaves a cluster's residuals correlated.
         """
-        solution, rng = self._usable("Simulation"), np.random.default_rng(random_seed)
+        solution, rng = self._usable("Simulation").solution, np.random.default_rng(random_seed)
         return residuals.residuals(solution, draws, cluster, var_name, rng, progressbar)
 
     def save(self, path: storage.PathLike) -> None:
@@ -246,17 +287,48 @@ class Fit(Portable):
             "/log_marginal": saving.pack_estimate(self.log_marginal),
             "/estimates": self.estimates,
             "/se": self.se,
-            "/effects": storage.from_frame(self.effects()),
+            "/effects": storage.from_frame(self._effects("propagated", 0.95)),
         }
-        known = self.facts.identity or identity(self.solution.structure)
-        storage.write(groups | replace(self.facts, identity=known).to_groups(), path, "fit")
+        facts = replace(
+            self.facts, identity=self.facts.identity or identity(self.solution.structure)
+        )
+        if robust := self._sandwich:
+            facts = replace(facts, robust=robust.covariance, robust_df=robust.df)
+        storage.write(groups | facts.to_groups(), path, "fit")
 
-    def _usable(self, subject: str) -> Solution:
+    @cached_property
+    def _sandwich(self) -> Sandwich | None:
+        if self._saved:
+            return self.facts.sandwich
+        if not (self.method.has_likelihood and np.isfinite(self.log_marginal.value)):
+            return None
+        found, positions = self.estimation, self.facts.table["position"].to_numpy(int)
+        return sandwich(
+            self.solution.integral, found.errors, positions, found.has_restricted_errors
+        )
+
+    def _errors(self, robust: bool) -> Wald | Sandwich:
+        if not robust:
+            return self.facts.wald
+        if self._sandwich is None:
+            raise ValueError(
+                "Cluster-robust standard errors need a likelihood and several independent "
+                "clusters, which crossed effects, PQL and MQL do not have. Use "
+                "confint(method='bootstrap')."
+            )
+        return self._sandwich
+
+    def _effects(self, interval: Kind, prob: float) -> pd.DataFrame:
+        if self.has_model or interval != "propagated":
+            return effect_table(self.estimation, self.facts, interval, prob)
+        return with_probability(storage.to_frame(self._saved["/effects"]), prob)
+
+    def _usable(self, subject: str) -> Estimation:
         if not is_usable(self.solution):
             raise self._refusal(subject)
-        return self.solution
+        return self.estimation
 
-    def _sound(self, subject: str) -> Solution:
+    def _sound(self, subject: str) -> Estimation:
         if self.status == "diverged":
             raise self._refusal(subject)
         return self._usable(subject)
@@ -310,7 +382,11 @@ def fit(
     with progress("Fitting", show=progressbar):
         structure = read(snapshot(as_pymc(model)), effects)
         method = resolve(method, structure, "fit")
-        return labelled(*against_exact(solve(structure, method)))
+        return _fitted(structure, method)
+
+
+def _fitted(structure: Structure, method: Method) -> Fit:
+    return labelled(*against_exact(solve(structure, method)))
 
 
 def labelled(solution: Solution, exact: Integral) -> Fit:
@@ -327,9 +403,10 @@ def labelled(solution: Solution, exact: Integral) -> Fit:
     if status != verdict.status:
         failed = Verdict(verdict.values, np.nan * verdict.jacobian, status, messages)
         solution = replace(solution, verdict=failed)
+    estimation = Estimation.asymptotic(solution)
     estimates = solution.structure.labels.dataset(split(verdict.values.copy()))
-    se = estimates.copy(data=split(solution.se.copy()))
-    return Fit(value, estimates, se, solution.method, status, messages, solution)
+    se = estimates.copy(data=split(estimation.errors.se.copy()))
+    return Fit(value, estimates, se, solution.method, status, messages, estimation)
 
 
 def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: bool) -> Fit:
@@ -357,5 +434,5 @@ def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: 
     if ours["digest"] != theirs["digest"] or not is_close:
         raise different
     with progress("Restoring the fit", show=progressbar):
-        again = labelled(*against_exact(solve(structure, resolve(method, structure, "fit"))))
-    return replace(saved, _solution=again.solution)
+        again = _fitted(structure, resolve(method, structure, "fit"))
+    return replace(saved, _estimation=again.estimation)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from scipy.special import erf, roots_hermitenorm
@@ -12,10 +12,10 @@ from scipy.special import erf, roots_hermitenorm
 from pgmm.algebra.calculus import Evaluator, derivative, is_affine
 from pgmm.algebra.expression import symbol
 from pgmm.arguments import check_choice, normal_quantile
-from pgmm.inference.maximum.newton import spectrum
 from pgmm.inference.maximum.solution import Solution
+from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.simulate import Simulator
-from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.results.wald import t_quantile
 from pgmm.structure.arrays import Traced
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import bind
@@ -24,16 +24,16 @@ from pgmm.structure.structure import Structure
 
 Kind = Literal["naive", "adjusted", "mixture", "propagated"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-STEP = 2e-4  # of a difference quotient, in standard errors
 
 
 @dataclass(frozen=True)
 class Interval:
-    """``mean`` plus and minus ``half``. ``sd`` is that of the error in ``mean``."""
+    """``mean`` plus and minus ``half``. ``sd`` is that of the error in ``mean``, on ``df``."""
 
     mean: np.ndarray
     sd: np.ndarray
     half: np.ndarray
+    df: Any = np.inf
 
     @classmethod
     def normal(cls, mean: np.ndarray, variance: np.ndarray, prob: float) -> Interval:
@@ -52,18 +52,6 @@ class Interval:
         return np.abs(truth - self.mean) <= self.half
 
 
-def error_axes(solution: Solution) -> np.ndarray:
-    """Rows whose outer products add up to the covariance of ``theta``."""
-    optimum = solution.optimum
-    values, vectors = spectrum(-optimum.hessian)
-    return (optimum.directions @ vectors / np.sqrt(np.maximum(np.abs(values), 1e-14))).T
-
-
-def nudged(solution: Solution) -> Iterator[np.ndarray]:
-    """``theta``, moved by `STEP` standard errors along each axis of its error."""
-    yield from solution.theta + STEP * error_axes(solution)
-
-
 def naive(solution: Solution, xs: Sequence[Traced], prob: float) -> list[Interval]:
     """From the conditional moments alone, as if the parameters were known."""
     structure, theta = solution.structure, solution.theta
@@ -72,27 +60,28 @@ def naive(solution: Solution, xs: Sequence[Traced], prob: float) -> list[Interva
 
 
 def propagated(
-    solution: Solution,
-    xs: Sequence[Traced],
-    prob: float,
-    conditional: Callable[[np.ndarray], ConditionalDistribution] | None = None,
+    solution: Solution, errors: Errors, xs: Sequence[Traced], prob: float
 ) -> list[Interval]:
     """With the variance ``Var(x | y) + J Cov(theta) J'``, where ``J = d E[x | y] / d theta``.
 
     ``xs`` are traced arrays, such as ``structure.user_effects.values()`` or a linear predictor.
-    ``conditional`` gives the effects' distribution at any ``theta``: by default, the fit's.
     """
-    structure, conditional = solution.structure, conditional or solution.integral.conditional
+    if not xs:
+        return []
 
-    def moments(theta: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        found = conditional(theta)
-        return [found.moments(structure, x, theta) for x in xs]
+    def moments(theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        conditional = solution.integral.conditional(theta)
+        pairs = [conditional.moments(solution.structure, x, theta) for x in xs]
+        means, variances = zip(*pairs, strict=True)
+        return np.concatenate(means, None), np.concatenate(variances, None)
 
-    centre = moments(solution.theta)
-    for theta in nudged(solution):
-        for (mean, variance), (moved, _) in zip(centre, moments(theta), strict=True):
-            variance += ((moved - mean) / STEP) ** 2
-    return [Interval.normal(mean, variance, prob) for mean, variance in centre]
+    variance, df = errors.spread(moments)
+    sd = np.sqrt(np.maximum(variance, 0))
+    flat = np.array(
+        np.broadcast_arrays(moments(solution.theta)[0], sd, t_quantile(prob, df) * sd, df)
+    )
+    parts = np.split(flat, np.cumsum([x.size for x in xs])[:-1], axis=1)
+    return [Interval(*part.reshape(4, *x.shape)) for part, x in zip(parts, xs, strict=True)]
 
 
 def adjusted(solution: Solution, prob: float) -> Interval:
@@ -128,16 +117,19 @@ def mixture(solution: Solution, prob: float) -> Interval:
     )
 
 
-def of_effects(solution: Solution, kind: Kind, prob: float, check: bool = True) -> list[Interval]:
-    """An interval for each of ``structure.user_effects``.
+def of_effects(
+    solution: Solution, kind: Kind, prob: float, check: bool = True, errors: Errors | None = None
+) -> list[Interval]:
+    """An interval for each of ``structure.user_effects``, by default with asymptotic ``errors``.
 
     ``check=False`` is for a caller that knows the formula to hold, as a study of one design does.
     """
     check_choice("interval", kind, KINDS)
-    structure = solution.structure
-    if kind in ("naive", "propagated"):
-        function = naive if kind == "naive" else propagated
-        return function(solution, list(structure.user_effects.values()), prob)
+    structure, effects = solution.structure, list(solution.structure.user_effects.values())
+    if kind == "naive":
+        return naive(solution, effects, prob)
+    if kind == "propagated":
+        return propagated(solution, errors or Errors.asymptotic(solution), effects, prob)
     if check:
         check_intercept(structure, kind)
     if check and kind == "mixture":

@@ -14,13 +14,15 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pgmm.algebra.expression import Expr
 from pgmm.algebra.functions import log, log1p
-from pgmm.arguments import check_choice, normal_quantile
+from pgmm.arguments import check_choice, check_probability
 from pgmm.inference.fitted.effects import undetermined
-from pgmm.inference.fitted.intervals import STEP, Interval, nudged
 from pgmm.inference.fitted.link import Link, find_link, is_linear
 from pgmm.inference.maximum.solution import Solution
+from pgmm.inference.restricted.errors import Errors
+from pgmm.inference.restricted.estimation import Estimation
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.results.facts import Support
+from pgmm.results.wald import t_quantile
 from pgmm.structure.arrays import Rows, Traced
 from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import distribution, quote
@@ -37,10 +39,12 @@ type Data = dict[Variable, Any]
 
 
 def predict(
-    solution: Solution, new: Any, scale: Scale, cluster: Cluster, prob: float, name: str | None
+    estimation: Estimation, new: Any, scale: Scale, cluster: Cluster, prob: float, name: str | None
 ) -> pd.DataFrame:
     check_choice("scale", scale, get_args(Scale))
     check_choice("cluster", cluster, get_args(Cluster))
+    check_probability(prob)
+    solution = estimation.solution
     structure, link = solution.structure, find_link(solution.structure, name)
     if cluster in ("new", "either", "population"):
         _check_normal(structure, cluster)
@@ -59,7 +63,7 @@ def predict(
         data = _given(structure, link, new)
     tracer.known |= data
     x = _traced(structure, tracer, link.mean if link.predictor is None else link.predictor)
-    work = _Prediction(solution, link, structure.data | data, cluster, normal_quantile(prob))
+    work = _Prediction(solution, estimation.errors, link, structure.data | data, cluster, prob)
     if link.predictor is None:
         columns = work.without_predictor(tracer, x)
     elif scale == "link" or link.predictor is link.mean:
@@ -170,10 +174,11 @@ def _traced(structure: Structure, tracer: Tracer, graph: Variable) -> Traced:
 @dataclass(frozen=True)
 class _Prediction:
     solution: Solution
+    errors: Errors
     link: Link
     data: Data
     cluster: Cluster
-    z: float
+    prob: float
 
     def conditional(
         self, theta: np.ndarray, with_uncertainty: bool = True
@@ -196,21 +201,22 @@ class _Prediction:
     def moments(self, x: Traced, theta: np.ndarray, with_uncertainty: bool = True) -> Moments:
         return self.conditional(theta, with_uncertainty).moments(self.solution.structure, x, theta)
 
-    def delta(self, function: Callable[[np.ndarray], np.ndarray], centre: np.ndarray) -> np.ndarray:
-        """The variance that the parameters' error gives to a function of them."""
-        squares = (((function(theta) - centre) / STEP) ** 2 for theta in nudged(self.solution))
-        with np.errstate(invalid="ignore"):
-            return sum(squares, np.zeros(centre.shape))
+    def half_width(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Of the interval for a function of the parameters alone."""
+        variance, df = self.errors.spread(lambda theta: (function(theta), 0.0))
+        return t_quantile(self.prob, df) * np.sqrt(variance)
 
     def linear(self, x: Traced) -> dict[str, np.ndarray]:
-        def centre(theta: np.ndarray) -> np.ndarray:
-            return self.moments(x, theta)[0]
+        def moments(theta: np.ndarray) -> Moments:
+            mean, variance = self.moments(x, theta)
+            return mean, 0 * variance if self.cluster == "population" else variance
 
-        mean, variance = self.moments(x, self.solution.theta)
-        sd = np.sqrt(variance * (self.cluster != "population") + self.delta(centre, mean))
-        lost = undetermined(self.solution, centre, sd)
-        found = Interval(*(np.where(lost, np.nan, values) for values in (mean, sd, self.z * sd)))
-        return {key: getattr(found, key) for key in ("mean", "sd", "lower", "upper")}
+        variance, df = self.errors.spread(moments)
+        sd = np.sqrt(variance)
+        lost = undetermined(self.solution, lambda theta: moments(theta)[0], sd)
+        mean, sd = np.where(lost, np.nan, [moments(self.solution.theta)[0], sd])
+        half = t_quantile(self.prob, df) * sd
+        return {"mean": mean, "sd": sd, "lower": mean - half, "upper": mean + half}
 
     def inverse(self, theta: np.ndarray, eta: np.ndarray) -> np.ndarray:
         return self.link.inverse(self.solution.structure, self.data, theta, eta)
@@ -229,27 +235,29 @@ class _Prediction:
             return self.around(average, mean, support)
         # The image of the predictor's interval, which for a monotone link is that of its ends.
         ends = self.inverse(theta, eta["lower"]), self.inverse(theta, eta["upper"])
-        moved = theta + sum(each - theta for each in nudged(self.solution)) / STEP
+        moved = theta + self.errors.axes.sum(axis=0)
         is_fixed = np.allclose(self.inverse(moved, eta["lower"]), ends[0], 1e-6, 0, equal_nan=True)
         if is_fixed and self.link.family != "categorical":
             return {"mean": mean, "lower": np.minimum(*ends), "upper": np.maximum(*ends)}
         # Otherwise the effects' part and the parameters' part of each side add in quadrature.
-        centre, half = support.free(self.inverse(theta, eta["mean"])), self.moments(x, theta)[1]
-        low, high, half = centre, centre, self.z * np.sqrt(half)
+        low = high = centre = support.free(self.inverse(theta, eta["mean"]))
+        quantile = (eta["upper"] - eta["mean"]) / np.maximum(eta["sd"], 1e-300)
+        half = quantile * np.sqrt(self.moments(x, self.errors.theta)[1])
         for share in np.linspace(-1, 1, 9):
             image = support.free(self.inverse(theta, eta["mean"] + share * half))
             low, high = np.minimum(low, image), np.maximum(high, image)
-        shared = self.z**2 * self.delta(
-            lambda theta: support.free(self.inverse(theta, self.moments(x, theta)[0])), centre
+        shared = self.half_width(
+            lambda theta: support.free(self.inverse(theta, self.moments(x, theta)[0]))
         )
         with np.errstate(invalid="ignore"):
-            lower = support.back(centre - np.sqrt((centre - low) ** 2 + shared))
-            upper = support.back(centre + np.sqrt((high - centre) ** 2 + shared))
+            lower = support.back(centre - np.sqrt((centre - low) ** 2 + shared**2))
+            upper = support.back(centre + np.sqrt((high - centre) ** 2 + shared**2))
         return {"mean": mean, "lower": lower, "upper": upper}
 
     def averager(self, x: Traced) -> Callable[[np.ndarray], np.ndarray]:
         """The mean over new effects, by the trapezoid rule, which suits any width of the link."""
-        widest = float(np.sqrt(self.moments(x, self.solution.theta, False)[1].max()))
+        thetas = self.solution.theta, self.errors.theta
+        widest = max(float(np.sqrt(self.moments(x, at, False)[1].max())) for at in thetas)
         reach = 6.5 + min(widest, 6) * (not self.link.is_probability)  # exp(eta) leans upward
         count = int(min(2 * reach * max(widest, 1) / 0.8, _MAX_NODES))
         nodes = np.linspace(-reach, reach, count) if widest else np.zeros(1)
@@ -267,7 +275,7 @@ class _Prediction:
     ) -> dict[str, np.ndarray]:
         """The delta method's interval, on a scale that keeps it in range."""
         centre = support.free(mean)
-        half = self.z * np.sqrt(self.delta(lambda theta: support.free(function(theta)), centre))
+        half = self.half_width(lambda theta: support.free(function(theta)))
         half = np.where(np.isinf(centre), 0, half)
         return {
             "mean": mean,

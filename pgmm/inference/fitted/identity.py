@@ -1,0 +1,77 @@
+"""What tells whether two fits are to the same rows, or of the same model."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pgmm.structure.checks import observed
+from pgmm.structure.roles import distribution
+from pgmm.structure.structure import Structure
+from pgmm.structure.trace import Tracer
+
+
+def scattered_effects(structure: Structure) -> np.ndarray:
+    """Effects at which nothing vanishes by chance."""
+    return structure.effects_start + 0.3 * np.sin(1 + np.arange(structure.effects.size))
+
+
+def _digest(*arrays: Any) -> str:
+    hashed = (pd.util.hash_array(np.ravel(x)).tobytes() for x in arrays)
+    return sha256(b"".join(hashed)).hexdigest()
+
+
+def describe_response(structure: Structure) -> tuple[float, dict[str, Any]]:
+    """The number of rows, and what tells whether another fit is to the same ones."""
+    model, tracer = structure.model, Tracer(structure.data)
+    rows, families, discrete, arrays, index = 0.0, [], [], list[np.ndarray](), None
+    formula, known = structure.formula, True
+    for target in structure.roles.likelihood:
+        rv, weights = target, np.ones(())
+        if formula:
+            rv, y = formula.response, tracer(model[formula.containers["observed"]])
+            index = _digest(pd.util.hash_pandas_object(formula.index).to_numpy())
+            if "weights" in formula.containers:
+                weights = tracer(model[formula.containers["weights"]])
+        elif target in model.observed_RVs:
+            y = observed(structure, target)
+        else:
+            terms = [
+                t for t in structure.terms if (t.source, t.role) == (target.name, "likelihood")
+            ]
+            rows, known = rows + sum(term.size for term in terms), False
+            families.append("Potential")
+            continue
+        family, arguments = distribution(rv)
+        trials = np.ones(())
+        if family == "binomial":
+            trials = tracer(structure.graphs.over_values(arguments[:1])[0])
+        parts = [np.broadcast_to(x, y.shape).astype(float) + 0.0 for x in (y, trials, weights)]
+        rows, arrays = rows + parts[2].sum(), arrays + parts
+        families.append(family or type(rv.owner.op).__name__)
+        discrete.append(np.dtype(rv.type.dtype).kind != "f")
+    values = _digest(*arrays) if known else None
+    return float(rows), {
+        "values": values,
+        "index": index,
+        "families": families,
+        "discrete": discrete,
+    }
+
+
+def identity(structure: Structure) -> dict[str, Any]:
+    """What differs between two models, or two data sets, that have different likelihoods."""
+    shapes = structure.parameters.shapes | structure.effects.shapes
+    labels = [
+        structure.labels.coords(dim, length).astype(object)
+        for name, shape in shapes.items()
+        for dim, length in zip(structure.labels.dims(name, shape), shape, strict=True)
+    ]
+    texts = np.array([repr(shapes), *(str(x) for each in labels for x in each)], object)
+    inputs, effects = structure.inputs(structure.generic_theta), scattered_effects(structure)
+    rows = np.concatenate([term.log_density(inputs, effects) for term in structure.terms])
+    # No row may drown the others, as one far from this point would.
+    return {"digest": _digest(texts), "density": float(np.arcsinh(np.nan_to_num(rows)).sum())}
