@@ -1,0 +1,100 @@
+"""The columns of ``X`` and ``y`` in reduced rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pgmm.integrators.gaussian.outer import Outer
+from pgmm.integrators.gaussian.units import Rotation, Units, distinct
+
+_EQUAL = 1e-14  # the rounding between the covariates of two units with one design
+_MANY_UNITS = 2000  # with fewer, pooling takes longer than it saves
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Some columns of data, less a multiple of the outer effects' columns.
+
+    Attributes
+    ----------
+    between : (..., column, slot, unit)
+    within : (..., group, column, column)
+        The cross-products of the within rows, for the groups that have any.
+    with_outer : (..., group, column, bin, outer column)
+        Those with the outer effects' within rows.
+    removed : (..., column, bin, outer column)
+        The multiple that was taken off. The last two are ``None`` without outer effects.
+    """
+
+    between: np.ndarray
+    within: np.ndarray
+    with_outer: np.ndarray | None = None
+    removed: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls, rotation: Rotation, outer: Outer | None, between: np.ndarray, rest: np.ndarray
+    ) -> Columns:
+        """From the two parts that `Rotation.split` gives."""
+        parts, count = [rest[rows] for rows in rotation.within_rows], rest.shape[1]
+        within = np.array([part.T @ part for part in parts]).reshape(-1, count, count)
+        if outer is None:
+            return cls(between, within)
+        with_outer = np.zeros((len(parts), count, *outer.has_within.shape))
+        for found, rows, part in zip(with_outer, rotation.within_rows, parts, strict=True):
+            if outer.has_within.any():
+                own = outer.rows if isinstance(rows, slice) else outer.rows[rows]
+                found[:] = (own.T @ part).T.reshape(found.shape) * outer.has_within
+        return cls(between, within, with_outer, np.zeros(with_outer.shape[1:]))
+
+    def combined(self, weights: np.ndarray) -> Columns:
+        """The combinations that the rows of ``weights`` (..., new column, column) give."""
+        by_group = weights[..., None, :, :]
+        between, within = combine(weights, self.between), by_group @ self.within @ by_group.mT
+        if self.with_outer is None or self.removed is None:
+            return Columns(between, within)
+        with_outer, removed = combine(by_group, self.with_outer), combine(weights, self.removed)
+        return Columns(between, within, with_outer, removed)
+
+
+def flat(x: np.ndarray) -> np.ndarray:
+    """With its last two axes as one."""
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
+
+
+def combine(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """(..., new, a, b) from weights (..., new, column) and (..., column, a, b)."""
+    result = weights @ flat(x)
+    return result.reshape(*result.shape[:-1], *x.shape[-2:])
+
+
+def pooled(units: Units, columns: Columns) -> tuple[Units, Columns]:
+    """Fewer units with the same total likelihood, where there are no outer effects.
+
+    Units with one design have one covariance, so only the cross-products of their between rows
+    matter. The rows of the triangular root of those stand in for the units.
+    """
+    count, width = len(units.multiplicity), columns.between[..., 0].size
+    if count < _MANY_UNITS:
+        return units, columns
+    design = np.vstack([units.covariates.reshape(-1, count), units.group])
+    if len(distinct(design[:, :_MANY_UNITS], _EQUAL)[0]) > _MANY_UNITS / 2:
+        return units, columns
+    first, kind = distinct(design, _EQUAL)
+    sizes = np.bincount(kind)
+    is_common = sizes > 4 * width
+    values = columns.between.reshape(width, count)
+    rare = np.flatnonzero(~is_common[kind])
+    order, ends = np.argsort(kind), np.cumsum(sizes)
+    roots = [
+        np.linalg.qr(values.take(order[ends[i] - sizes[i] : ends[i]], axis=1).T, mode="r").T
+        for i in np.flatnonzero(is_common)
+    ]
+    kept = np.concatenate([rare, np.repeat(first[is_common], width)])
+    multiplicity = np.concatenate([np.ones(len(rare)), np.repeat(sizes[is_common] / width, width)])
+    between = np.hstack([values[:, rare], *roots]).reshape(*columns.between.shape[:-1], -1)
+    covariates, group = units.covariates.take(kept, axis=-1), units.group.take(kept, axis=-1)
+    fewer = Units(covariates, group, multiplicity, units.within_counts)
+    return fewer, replace(columns, between=between)

@@ -1,0 +1,225 @@
+"""The closed integral of a linear Gaussian model, with its exact derivatives.
+
+With ``r = y - X beta``, the log likelihood is ``constant - (log det V + r' V^-1 r) / 2``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.linalg import LinAlgError
+
+from pgmm.integrators.base import Expansion, Integral, Reference
+from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.gaussian.clusters import Shares
+from pgmm.integrators.gaussian.columns import flat
+from pgmm.integrators.gaussian.covariance import Covariance, Residuals
+from pgmm.integrators.gaussian.effects import Conditional
+from pgmm.integrators.gaussian.point import Point, variance_coordinates
+from pgmm.integrators.gaussian.proof import mean_coefficients
+from pgmm.integrators.gaussian.reading import LinearModel, linear_model
+from pgmm.structure.structure import Structure
+
+_BATCH = 1 << 20  # numbers in the arrays for a batch of parameters
+_DEAR = 2e8  # multiplications in an exact Hessian, from which the average information leads
+_NEAR = 1e-4  # a Newton decrement from which it no longer does
+
+
+def has_closed_form(structure: Structure) -> bool:
+    """Whether `GaussianIntegral` applies, and is the quickest way."""
+    model = linear_model(structure)
+    return model is not None and model.is_quick
+
+
+class GaussianIntegral(Integral):
+    """It compiles nothing, and has no error but rounding."""
+
+    def __init__(self, structure: Structure) -> None:
+        super().__init__(structure)
+        model = linear_model(structure)
+        assert model is not None
+        self.model: LinearModel = model
+        jacobian = structure.inputs.jacobian(structure.generic_theta)
+        self.coordinates = variance_coordinates(model, jacobian)
+        self._varying = np.concatenate(self.coordinates)
+        self._last: Point | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
+    def point(self, theta: np.ndarray) -> Point:
+        """The covariance at ``theta``. The last one is kept, for steps in the coefficients."""
+        last = self._last
+        if last is None or (last.theta != theta)[self._varying].any():
+            last = self._last = Point(self.model, self.structure.inputs, self.coordinates, theta)
+        return last
+
+    @cached_property
+    def coefficients(self) -> np.ndarray:
+        return mean_coefficients(self.structure)
+
+    @cached_property
+    def _shares(self) -> Shares:
+        return Shares(self.model)
+
+    def _weights(self, inputs: np.ndarray) -> np.ndarray:
+        return self.model.regression.weights(inputs[..., self.model.mean_inputs])
+
+    def _checked(self, inputs: np.ndarray) -> Any:
+        """Minus infinity where PyMC's checks of the parameters fail, and otherwise zero."""
+        effects = self.structure.effects_start
+        return sum(term.log_density(inputs, effects).sum(axis=-1) for term in self.model.checks)
+
+    @np.errstate(all="ignore")
+    def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        with suppress(LinAlgError):
+            if np.isfinite((found := self._expand(theta, hessian)).value):
+                return found
+        return Expansion(-np.inf, np.full(len(theta), np.nan))
+
+    def _expand(self, theta: np.ndarray, hessian: bool) -> Expansion:
+        point, mapping, mean = self.point(theta), self.structure.inputs, self.model.mean_inputs
+        inputs, covariance = mapping(theta), point.covariance
+        weights = self._weights(inputs)
+        residuals = point.residuals.combined(weights)
+        # Rounding can take a sum of squares below zero where there is no residual at all.
+        deviance = point.log_determinant + abs(covariance.gram(residuals)[0, 0])
+        value = float(self.model.constants.sum() + self._checked(inputs) - deviance / 2)
+        of_deviance = covariance.gradient(residuals, determinant=True)
+        gradient = -point.in_inputs(of_deviance) / 2
+        gradient[mean] += point.gram[:-1] @ weights[0]
+        if not hessian:
+            return Expansion(value, mapping.pull_back(theta, gradient, None)[0])
+
+        slope, matrix = mapping.pull_back(theta, gradient, np.zeros((len(inputs), len(inputs))))
+        design = mapping.jacobian(theta)[mean]
+        products = covariance.products(point.changes, point.residuals, weights)
+        squares, place = products.traces(), point.placement
+        mixed = place.T @ products.first[:, 0, :-1] @ design
+        matrix = matrix - design.T @ point.gram[:-1, :-1] @ design - mixed - mixed.T
+        matrix -= place.T @ (squares + point.curvature(of_deviance) / 2) @ place
+        # `squares` has the traces as its expectation, so it can stand in for them.
+        if self._is_dear:
+            average = matrix + place.T @ squares @ place / 2
+            if not self._is_near(slope, average):
+                return Expansion(value, slope, average)
+        return Expansion(value, slope, matrix + place.T @ point.traces @ place / 2, exact=True)
+
+    @cached_property
+    def _is_dear(self) -> bool:
+        layout = self.model.layout
+        return bool(layout and len(self.coordinates[0]) * layout.bins * layout.size**3 > _DEAR)
+
+    def _is_near(self, slope: np.ndarray, hessian: np.ndarray) -> bool:
+        values, vectors = np.linalg.eigh(-hessian)
+        return bool(((slope @ vectors) ** 2 / np.abs(values).clip(1e-8)).sum() < _NEAR)
+
+    def design(self, theta: np.ndarray) -> np.ndarray:
+        """The columns of the mean's `coefficients`, as weights on ``[X y]``: (coefficient, column)."""
+        jacobian = self.structure.inputs.jacobian(theta)[self.model.mean_inputs]
+        return np.vstack([jacobian, np.zeros(len(theta))])[:, self.coefficients].T
+
+    @np.errstate(all="ignore")
+    def log_det_information(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        """``log det X' V^-1 X``, which the restricted likelihood takes half of."""
+        try:
+            point, design = self.point(theta), self.design(theta)
+            root = np.linalg.cholesky(design @ point.gram @ design.T)
+            weights = np.linalg.solve(root, design)  # of columns whose information is the identity
+            found = point.covariance.gradient(point.residuals.combined(weights), determinant=False)
+        except LinAlgError:
+            return Expansion(np.nan, np.full(len(theta), np.nan))
+        value, gradient = float(2 * np.log(root.diagonal()).sum()), point.in_inputs(found)
+        zeros = np.zeros((len(gradient), len(gradient))) if hessian else None
+        slope, matrix = self.structure.inputs.pull_back(theta, gradient, zeros)
+        if matrix is None:
+            return Expansion(value, slope)
+        products = point.covariance.products(point.changes, point.residuals, weights)
+        first = flat(products.first @ weights.T)
+        curvature = 2 * products.traces() - first @ first.T + point.curvature(found)
+        return Expansion(
+            value, slope, matrix + point.placement.T @ curvature @ point.placement, True
+        )
+
+    def information_slopes(self, theta: np.ndarray) -> np.ndarray:
+        """The derivative of ``X' V^-1 X``: (parameter, coefficient, coefficient)."""
+        point, design = self.point(theta), self.design(theta)
+        first = point.covariance.products(point.changes, point.residuals, design).first
+        return -np.tensordot(point.placement.T, first @ design.T, 1)
+
+    def _solve(self, inputs: np.ndarray) -> tuple[Covariance, np.ndarray, Residuals]:
+        """For every unit: the covariance, the residual's weights, and that residual."""
+        model, weights = self.model, self._weights(inputs)
+        factors = [block.factor(inputs) for block in model.blocks]
+        covariance = model.design.covariance(factors, model.variances(inputs))
+        return covariance, weights, covariance.residuals(model.regression.columns.combined(weights))
+
+    def _batches(self, count: int) -> Iterator[slice]:
+        units, layout = self.model.design.rotation.units, self.model.layout
+        size = len(self.model.rows.cluster) + 4 * units.group.size * len(units.group)
+        step = max(1, _BATCH // (size + (4 * layout.bins * layout.size**2 if layout else 0)))
+        return (slice(start, start + step) for start in range(0, count, step))
+
+    @np.errstate(all="ignore")
+    def _evaluate(
+        self, thetas: np.ndarray, draws: int = 0, rng: np.random.Generator | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The values of one batch, and ``draws`` of the effects for each of its members."""
+        inputs, size = self.structure.inputs(thetas), self.structure.effects.size
+        try:
+            covariance, weights, residuals = self._solve(inputs)
+        except LinAlgError:
+            if len(thetas) == 1:
+                return np.full((1, self.model.rows.clusters), -np.inf), np.full(
+                    (draws, size), np.nan
+                )
+            parts = [self._evaluate(theta[None], draws, rng) for theta in thetas]
+            return np.vstack([part[0] for part in parts]), np.vstack([part[1] for part in parts])
+        values = self.model.constants - self._shares.deviances(covariance, weights, residuals) / 2
+        values[:, 0] += self._checked(inputs)
+        values[~np.isfinite(values)] = -np.inf
+        if rng is None:
+            return values, np.zeros((0, size))
+        return values, Conditional(self.model, size, covariance, residuals).draws(draws, rng)
+
+    def values(self, thetas: np.ndarray) -> np.ndarray:
+        return np.vstack([self._evaluate(thetas[at])[0] for at in self._batches(len(thetas))])
+
+    def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        if (thetas == thetas[0]).all():
+            values, effects = self._evaluate(thetas[:1], len(thetas), rng)
+            return values.repeat(len(thetas), axis=0), effects
+        parts = [self._evaluate(thetas[at], 1, rng) for at in self._batches(len(thetas))]
+        return np.vstack([part[0] for part in parts]), np.vstack([part[1] for part in parts])
+
+    @np.errstate(all="ignore")
+    def scores(self, theta: np.ndarray) -> np.ndarray:
+        if self.model.rows.clusters == 1:
+            return self.expand(theta, False).gradient[None]
+        mapping = self.structure.inputs
+        try:
+            point = Point(self.model, mapping, self.coordinates, theta, is_pooled=False)
+            coefficients, directions = self._shares.scores(point, self._weights(point.inputs))
+        except LinAlgError:
+            return np.full((self.model.rows.clusters, len(theta)), np.nan)
+        design = mapping.jacobian(theta)[self.model.mean_inputs]
+        return coefficients.T @ design + directions.T @ point.placement
+
+    @np.errstate(all="ignore")
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
+        size = self.structure.effects.size
+        try:
+            covariance, _, residuals = self._solve(self.structure.inputs(theta))
+        except LinAlgError:
+            return ConditionalDistribution(
+                np.full(size, np.nan), lambda a, b: np.full(len(a), np.nan)
+            )
+        conditional = Conditional(self.model, size, covariance, residuals)
+        return ConditionalDistribution(conditional.mean(), conditional.covariance)
+
+    def reference(self, theta: np.ndarray) -> Reference:
+        return Reference(self.values(theta[None])[0])

@@ -1,0 +1,160 @@
+"""Prove from the algebra that a model is linear Gaussian, however it is spelled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from pgmm.algebra.calculus import derivative, is_affine, substitute
+from pgmm.algebra.expression import (
+    ONE,
+    ZERO,
+    Expr,
+    Symbol,
+    factors,
+    product,
+    scaled,
+    symbol,
+    variable,
+    walk,
+)
+from pgmm.algebra.functions import log
+from pgmm.structure.structure import Structure
+from pgmm.structure.terms import Term
+
+_RESIDUAL = symbol("residual", 0)
+_PARAMETERS, _EFFECTS = ("input", "predictor"), ("random", "effect")
+
+
+@dataclass(frozen=True)
+class NormalForm:
+    """A row's log density as
+
+        constant - (weight * residual^2 / variance + frequency * log(variance)) / 2
+
+    where ``residual = response - sum of covariate * symbol``. Only the ``variance`` depends on the
+    parameters. The ``constant`` may name them, but they cancel.
+
+    Attributes
+    ----------
+    mean, random
+        The covariate of each symbol for the parameters, and of each for the effects.
+    """
+
+    response: Expr
+    mean: dict[Symbol, Expr]
+    random: dict[Symbol, Expr]
+    variance: Expr
+    weight: Expr
+    frequency: Expr
+    constant: Expr
+
+
+def parameter_symbols(x: Expr) -> list[Symbol]:
+    """The symbols through which the parameters reach an expression, in a fixed order."""
+    return _symbols(x, _PARAMETERS)
+
+
+def _symbols(x: Expr, kinds: tuple[str, ...]) -> list[Symbol]:
+    return sorted((s for s in x.symbols if s.kind in kinds), key=lambda s: (s.kind, s.index))
+
+
+def _is_data(x: Expr) -> bool:
+    return x.kinds <= {"column"}
+
+
+def normal_form(term: Term) -> NormalForm | None:
+    """``None`` if no proof was found that its rows are normal, with a linear mean."""
+    return _normal_form(term.outer or term.density)
+
+
+@lru_cache(maxsize=256)
+def _normal_form(density: Expr) -> NormalForm | None:
+    squared = (base for x in walk([density]) for base, power in factors(x) if power == 2)
+    return next(filter(None, (_with_residual(density, base) for base in squared)), None)
+
+
+def _with_residual(density: Expr, residual: Expr) -> NormalForm | None:
+    density = substitute(density, {residual: _RESIDUAL})
+    slope = derivative(density, _RESIDUAL)
+    curvature = -derivative(slope, _RESIDUAL)
+    if _symbols(density, _EFFECTS) or "residual" in curvature.kinds or curvature is ZERO:
+        return None
+    if substitute(slope, {_RESIDUAL: ZERO}) is not ZERO:
+        return None
+
+    number, curvature = scaled(curvature)
+    weight = product((base, power) for base, power in factors(curvature) if _is_data(base))
+    if weight is ONE:
+        variance = 1 / (number * curvature)
+    else:
+        variance, weight = weight / curvature, number * weight
+    rest = substitute(density, {_RESIDUAL: ZERO})
+    if set(parameter_symbols(rest)) != set(parameter_symbols(variance)):
+        return None
+    frequencies = {
+        -2 * derivative(rest, s) * variance / derivative(variance, s)
+        for s in map(variable, parameter_symbols(variance))
+    }
+    frequency = frequencies.pop() if frequencies else ONE
+    if frequencies or not _is_data(frequency):
+        return None
+
+    effects = _symbols(residual, _EFFECTS)
+    if not (is_affine(residual, "random") and is_affine(residual, "effect")):
+        return None
+    fixed = substitute(residual, {variable(s): ZERO for s in effects})
+    mean = {s: -derivative(fixed, variable(s)) for s in parameter_symbols(fixed)}
+    random = {s: -derivative(residual, variable(s)) for s in effects}
+    if not all(map(_is_data, mean.values())) or any(_symbols(x, _EFFECTS) for x in random.values()):
+        return None
+    # A switch on a parameter has no derivative, but is not linear.
+    if any(x.op == "switch" and not _is_data(x.args[0]) for x in walk([residual])):
+        return None
+    response = substitute(fixed, {variable(s): ZERO for s in mean})
+    # Most often every covariate then has the sign that it has in the data.
+    sign = -1 if -ONE in [*random.values(), *mean.values()][:1] else 1
+    return NormalForm(
+        response=sign * response,
+        mean={s: sign * x for s, x in mean.items()},
+        random={s: sign * x for s, x in random.items()},
+        variance=variance,
+        weight=weight,
+        frequency=frequency,
+        constant=rest + frequency * log(variance) / 2,
+    )
+
+
+def _is_gaussian(term: Term) -> bool:
+    if term.role == "check":
+        return not term.effects
+    if term.role == "likelihood":
+        return normal_form(term) is not None
+    slopes = (derivative(term.density, symbol("effect", j)) for j in range(len(term.effects)))
+    has_kink = any(x.op == "switch" and "effect" in x.args[0].kinds for x in walk([term.density]))
+    return not has_kink and all(is_affine(slope, "effect") for slope in slopes)
+
+
+def is_linear_gaussian(structure: Structure) -> bool:
+    """Whether the effects and the responses are normal, with a mean that is linear in both them
+    and its coefficients. Laplace's method is then exact, and REML has its classical meaning.
+    """
+    return all(map(_is_gaussian, structure.terms))
+
+
+def mean_coefficients(structure: Structure) -> np.ndarray:
+    """The coordinates of ``theta`` that move a linear Gaussian model's mean and nothing else.
+
+    The coefficients of a residual sd are not among them, and nor are aliased ones.
+    """
+    in_variance = np.zeros(structure.inputs.size, bool)
+    for term in structure.terms:
+        if term.role == "likelihood" and (form := normal_form(term)):
+            for leaf in parameter_symbols(form.variance):
+                in_variance[term.inputs_of(leaf)] = True
+    jacobian = structure.inputs.jacobian(structure.generic_theta)
+    is_chosen = structure.is_coefficient & ~jacobian[in_variance].any(axis=0)
+    is_chosen[list(structure.aliased)] = False
+    return np.flatnonzero(is_chosen)
