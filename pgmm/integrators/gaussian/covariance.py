@@ -19,7 +19,7 @@ from pgmm.integrators.gaussian.units import Units
 
 @dataclass(frozen=True)
 class Directions:
-    """Changes ``V_a`` in ``V``: first those of the units and the residuals, then each outer block's.
+    """Changes ``V_a`` in ``V``: those of the units and the residuals, then each outer block's.
 
     Attributes
     ----------
@@ -193,7 +193,7 @@ class Changes:
 
 @dataclass(frozen=True)
 class Products:
-    """``first[a] = U' V^-1 V_a V^-1 W``, and the parts of ``Q_ab = U' V^-1 V_a V^-1 V_b V^-1 U``."""
+    """``first[a] = U' V^-1 V_a V^-1 W``, and in parts ``Q_ab = U' V^-1 V_a V^-1 V_b V^-1 U``."""
 
     first: np.ndarray
     pairs: Pairs

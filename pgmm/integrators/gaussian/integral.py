@@ -119,7 +119,7 @@ class GaussianIntegral(Integral):
         return bool(((slope @ vectors) ** 2 / np.abs(values).clip(1e-8)).sum() < _NEAR)
 
     def design(self, theta: np.ndarray) -> np.ndarray:
-        """The columns of the mean's `coefficients`, as weights on ``[X y]``: (coefficient, column)."""
+        """The mean's `coefficients`, as weights on ``[X y]``: (coefficient, column)."""
         jacobian = self.structure.inputs.jacobian(theta)[self.model.mean_inputs]
         return np.vstack([jacobian, np.zeros(len(theta))])[:, self.coefficients].T
 

@@ -1,6 +1,6 @@
 """The responses' covariance where outer effects link the units: nested and crossed designs.
 
-With ``V1`` the covariance given the outer effects, ``Z`` their columns and ``G = factor @ factor.T``,
+With ``V1`` the covariance given the outer effects, and ``Z`` their columns,
 
     F = Z' V1^-1 Z        A = I + factor' F factor        C = factor A^-1 factor'
 
@@ -105,7 +105,7 @@ class LinkedCovariance(Covariance):
             self.cholesky = Cholesky(precision)
 
     def _gram(self, between: np.ndarray, within: np.ndarray) -> np.ndarray:
-        """``Z' weights Z``, with the weights of the between rows and of each group's within rows."""
+        """``Z' weights Z``, with weights for the between rows, and for each group's within rows."""
         total = self.outer.gram(between)
         if self.outer.has_within.any():
             for weights, matrix in zip(np.moveaxis(within, -1, 0), self.outer.within, strict=True):

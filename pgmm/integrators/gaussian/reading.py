@@ -41,7 +41,7 @@ _STANDARD_NORMAL = -0.5 * symbol("effect", 0) ** 2
 
 @dataclass(frozen=True)
 class Effects:
-    """A block with a square factor: ``entries`` (k, k) and ``effects`` (level, k), or -1 for none."""
+    """A block with a square factor: ``entries`` (k, k) and ``effects`` (level, k); -1 is none."""
 
     loadings: Loadings
     entries: np.ndarray
@@ -214,7 +214,7 @@ class LinearModel:
 
 
 def linear_model(structure: Structure) -> LinearModel | None:
-    """``None`` unless the model is linear Gaussian, with its effects in blocks of a size that fits."""
+    """``None`` unless the model is linear Gaussian, with its effects in blocks that fit."""
     return structure.derived(_linear_model)
 
 

@@ -155,7 +155,7 @@ def _for_every_row(rows: Rows, block: Loadings) -> tuple[np.ndarray, np.ndarray,
 def _orthonormalise(
     cell: np.ndarray, sizes: np.ndarray, covariates: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Gram-Schmidt in every cell at once: Q as (covariate, row), and R as (covariate, same, cell)."""
+    """Gram-Schmidt in all cells at once: Q (covariate, row), and R (covariate, same, cell)."""
     width, cells = covariates.shape[1], len(sizes)
     vectors, roots = np.array(covariates.T, float, order="C"), np.zeros((width, width, cells))
     rank = np.zeros(cells, int)
