@@ -7,6 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 import scipy  # whose submodules load on first use
 
+from pgmm.results.progress import track
 from pgmm.results.wald import t_quantile, t_tails
 
 Adjust = Literal["tukey", "sidak", "bonferroni", "holm", "none"]
@@ -41,9 +42,8 @@ def adjusted(
 def _tukey_tails(t: np.ndarray, df: np.ndarray, means: int) -> np.ndarray:
     """Where SciPy's integral has no digits left, Bonferroni's upper bound is given."""
     p = np.minimum(t_tails(t, df) * means * (means - 1) / 2, 1)
-    near = p > _NEGLIGIBLE
-    tails = scipy.stats.studentized_range.sf(np.sqrt(2) * np.abs(t[near]), means, df[near])
-    p[near] = np.minimum(tails, p[near])
+    for i in track(np.flatnonzero(p > _NEGLIGIBLE), "Tukey's p-values"):
+        p[i] = min(p[i], scipy.stats.studentized_range.sf(np.sqrt(2) * abs(t[i]), means, df[i]))
     return p
 
 

@@ -41,6 +41,26 @@ type Data = dict[Variable, Any]
 def predict(
     estimation: Estimation, new: Any, scale: Scale, cluster: Cluster, prob: float, name: str | None
 ) -> pd.DataFrame:
+    structure = estimation.solution.structure
+    prediction = prepare(estimation, new, scale, cluster, prob, name)
+    columns = prediction.columns(scale)
+    table = pd.DataFrame({key: values.ravel() for key, values in columns.items()})
+    index = pd.DataFrame(new).index if new is not None and structure.formula else None
+    table.index = _index(structure, prediction.link, columns["mean"].shape, index, new is None)
+    table.attrs = {"scale": scale, "cluster": cluster, "prob": prob}
+    return table
+
+
+def prepare(
+    estimation: Estimation,
+    new: Any,
+    scale: Scale,
+    cluster: Cluster,
+    prob: float,
+    name: str | None = None,
+    cells: int | None = None,
+) -> Prediction:
+    """Trace what is to be predicted. With ``cells``, a formula's rows are averaged into so many."""
     check_choice("scale", scale, get_args(Scale))
     check_choice("cluster", cluster, get_args(Cluster))
     check_probability(prob)
@@ -53,28 +73,25 @@ def predict(
             f"{link.name!r} has no single linear predictor. Use scale='response', or name a "
             "pm.Deterministic in var_name=."
         )
-    tracer, index = structure.tracer(), None
+    tracer = structure.tracer()
     if new is None:
         data: Data = {}
     elif structure.formula:
-        index = pd.DataFrame(new).index
         data = _encoded(structure, tracer, pd.DataFrame(new), cluster)
     else:
         data = _given(structure, link, new)
+    if cells:
+        data = {container: _averaged(values, cells) for container, values in data.items()}
     tracer.known |= data
     x = _traced(structure, tracer, link.mean if link.predictor is None else link.predictor)
-    work = _Prediction(solution, estimation.errors, link, structure.data | data, cluster, prob)
-    if link.predictor is None:
-        columns = work.without_predictor(tracer, x)
-    elif scale == "link" or link.predictor is link.mean:
-        columns = work.linear(x)
-    else:
-        columns = work.response(x)
-    shape = columns["mean"].shape
-    table = pd.DataFrame({key: values.ravel() for key, values in columns.items()})
-    table.index = _index(structure, link, shape, index, new is None)
-    table.attrs = {"scale": scale, "cluster": cluster, "prob": prob}
-    return table
+    data = structure.data | data
+    return Prediction(solution, estimation.errors, link, tracer, x, data, cluster, prob)
+
+
+def _averaged(values: np.ndarray, cells: int) -> np.ndarray:
+    """The mean of each run of rows. Whole numbers, such as a new cluster's index, are all alike."""
+    runs = values.reshape(cells, -1, *values.shape[1:])
+    return runs.mean(axis=1) if values.dtype.kind == "f" else runs[:, 0]
 
 
 def _check_normal(structure: Structure, cluster: str) -> None:
@@ -172,13 +189,33 @@ def _traced(structure: Structure, tracer: Tracer, graph: Variable) -> Traced:
 
 
 @dataclass(frozen=True)
-class _Prediction:
+class Prediction:
+    """``x`` is the linear predictor of the rows in ``data``, or their mean if there is none."""
+
     solution: Solution
     errors: Errors
     link: Link
+    tracer: Tracer
+    x: Traced
     data: Data
     cluster: Cluster
     prob: float
+
+    def columns(self, scale: Scale) -> dict[str, np.ndarray]:
+        """The ``mean``, and the ``lower`` and ``upper`` ends of its interval."""
+        if self.link.predictor is None:
+            return self.without_predictor(self.tracer, self.x)
+        return self.response(self.x) if self.needs_inverse(scale) else self.linear(self.x)
+
+    def expectation(self, scale: Scale) -> Callable[[np.ndarray], np.ndarray]:
+        """That ``mean`` as a function of ``theta``."""
+        if self.needs_inverse(scale):
+            return self.averager(self.x)
+        return lambda theta: self.moments(self.x, theta, False)[0]
+
+    def needs_inverse(self, scale: Scale) -> bool:
+        predictor = self.link.predictor
+        return scale == "response" and predictor is not None and predictor is not self.link.mean
 
     def conditional(
         self, theta: np.ndarray, with_uncertainty: bool = True

@@ -15,6 +15,7 @@ from pgmm.results.wald import Wald, satterthwaite
 
 STEP = 2e-4  # of a difference quotient, in standard errors
 _NORMAL = 2000  # degrees of freedom from which t's quantiles are the normal's, to about 0.1%
+_MANY = 10_000  # elements, from which their degrees of freedom are then not worth finding
 _EMPTY = 1e-12  # an eigenvalue of a correlation matrix that stands for a held direction
 
 type Moments = tuple[np.ndarray, Any]
@@ -34,7 +35,8 @@ class Errors:
     Attributes
     ----------
     theta
-        Where it was measured. That is the restricted maximum, unless the fit is to do without.
+        Where functions of the parameters are linearised. It has the fit's coefficients, and the
+        other parameters at which the errors were measured.
     jacobian : (element, parameter)
         Of `Estimands` there. It is NaN for an element that has no standard error.
     coefficient_axes : (axis, parameter)
@@ -82,17 +84,8 @@ class Errors:
 
     def wald(self, jacobian: np.ndarray) -> Wald:
         """For the functions of ``theta`` that have this Jacobian."""
-        return self._wald(jacobian @ self.axes.T, np.isnan(jacobian).any(axis=1))
-
-    def wald_of(self, function: Callable[[np.ndarray], np.ndarray]) -> Wald:
-        """For a vector-valued function of ``theta``, by the delta method."""
-        centre = function(self.theta)
-        moves = [(function(self.theta + STEP * axis) - centre) / STEP for axis in self.axes]
-        loadings = np.reshape(moves, (len(self.axes), len(centre))).T
-        return self._wald(loadings, ~np.isfinite(loadings).all(axis=1))
-
-    def _wald(self, loadings: np.ndarray, is_missing: np.ndarray) -> Wald:
-        loadings = np.where(is_missing[:, None], 0, loadings)
+        is_missing = np.isnan(jacobian).any(axis=1)
+        loadings = np.nan_to_num(jacobian) @ self.axes.T
         own = loadings[:, : len(self.coefficient_axes)]
         covariance = np.where(is_missing[:, None] | is_missing, np.nan, loadings @ loadings.T)
         return Wald(covariance, own @ self.slopes @ own.T)
@@ -104,7 +97,8 @@ class Errors:
         Its variance is ``Var(x | theta) + J Cov(theta) J'``, where ``J`` is the slope of the mean.
         """
         mean, variance = moments(self.theta)
-        total, is_normal = variance + np.zeros(mean.shape), self.least_df > _NORMAL
+        total, shape = variance + np.zeros(mean.shape), (-1, mean.size)
+        is_normal = np.isinf(self.least_df) or (self.least_df > _NORMAL and mean.size > _MANY)
         loadings, rises = [], []
         for i, axis in enumerate(self.axes):
             moved_mean, moved_variance = moments(self.theta + STEP * axis)
@@ -118,10 +112,10 @@ class Errors:
                 rises.append(np.broadcast_to(moved_variance - variance, mean.shape).ravel() / STEP)
         if is_normal:
             return Spread(total, np.array(self.least_df))
-        df = self._df(total.ravel(), np.array(loadings), np.array(rises)).reshape(mean.shape)
+        df = self._df(total.ravel(), np.reshape(loadings, shape), np.reshape(rises, shape))
         # Satterthwaite's formula falls to zero for a variance that is small beside its error, and
         # would make the interval endless. No prediction rests on fewer clusters than a coefficient.
-        return Spread(total, np.maximum(df, self.least_df))
+        return Spread(total, np.maximum(df, self.least_df).reshape(mean.shape))
 
     def _df(self, variance: np.ndarray, loadings: np.ndarray, rises: Any) -> np.ndarray:
         """``loadings`` (coefficient axis, element); ``rises`` in the variance from other causes."""

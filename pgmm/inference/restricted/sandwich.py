@@ -36,13 +36,15 @@ def sandwich(
         influence = scores @ loadings * np.sqrt(count / (count - 1))
         return Sandwich(influence.T @ influence, df)
 
-    # At the restricted maximum, the other parameters' scores do not add up to zero.
-    others = (scores[:, size:] - scores[:, size:].mean(axis=0)) * np.sqrt(count / (count - 1))
+    # Away from the unrestricted maximum, the scores do not quite add up to zero.
+    centred = scores - scores.mean(axis=0)
+    others = centred[:, size:] * np.sqrt(count / (count - 1))
     if count * size**2 <= MAX_LEVERAGE_CELLS and size <= MAX_LEVERAGE_COEFFICIENTS:
         leverages = _leverages(integral, errors)[has_rows]
-        own, df = _bell_mccaffrey(scores[:, :size], leverages, np.nan_to_num(loadings[:size]))
+        at_best = scores[:, :size] - leverages @ scores[:, :size].sum(axis=0)
+        own, df = _bell_mccaffrey(at_best, leverages, np.nan_to_num(loadings[:size]))
     elif count > size:
-        own, df[:] = scores[:, :size] * np.sqrt(count / (count - size)), count - size
+        own, df[:] = centred[:, :size] * np.sqrt(count / (count - size)), count - size
     else:
         return None
     influence = np.hstack([own, others]) @ loadings
