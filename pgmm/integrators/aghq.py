@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from pgmm.arguments import check_count
+from pgmm.arguments import check_choice, check_count
 from pgmm.integrators.base import Integral, Integrator, Method, Reference, check_independent
 from pgmm.integrators.control import (
     MAX_NODES,
@@ -20,7 +20,7 @@ from pgmm.integrators.control import (
     ladder,
 )
 from pgmm.integrators.framed import RuleIntegral
-from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.laplace import ENGINES, Engine, Laplace, check_symbolic, symbolic
 from pgmm.integrators.linked.nested import Nested, is_nested
 from pgmm.integrators.linked.nested_control import NestedControlled
 from pgmm.integrators.modes import find_other_modes
@@ -49,6 +49,9 @@ class AGHQ(Integrator):
         rule that is good enough, and one for skewed shapes where Hermite's converges slowly.
     tol
         Without ``nodes``, the total is within ``tol * max(1, clusters / 1000)`` of the truth.
+    engine
+        ``"pytensor"`` is the same rule as a plain PyTensor graph on the model's own log density.
+        It is slow, and needs ``nodes`` and independent clusters.
 
     Examples
     --------
@@ -58,24 +61,39 @@ class AGHQ(Integrator):
 
     nodes: int | None = None
     tol: float = 1e-4
+    engine: Engine = "kernel"
 
     def __post_init__(self) -> None:
         if self.nodes is not None:
             check_count("nodes", self.nodes, MAX_RULE)
         if not 0 < self.tol < np.inf:
             raise ValueError(f"tol must be a positive number, not {self.tol!r}.")
+        check_choice("engine", self.engine, ENGINES)
+        if self.engine == "pytensor" and self.nodes is None:
+            raise ValueError(
+                "engine='pytensor' does not choose its own rule. Give a count, as in "
+                "AGHQ(nodes=9, engine='pytensor')."
+            )
+
+    @property
+    def needs_own_parameters(self) -> bool:
+        return self.engine == "pytensor"
 
     @property
     def is_exact(self) -> bool:
         return self.nodes is None
 
     def check(self, structure: Structure) -> None:
-        if not is_nested(structure):
+        if self.engine == "pytensor":
+            check_symbolic(self, structure)
+        if self.engine == "pytensor" or not is_nested(structure):
             return check_rule(self, structure, self.nodes or 1)
         check_budget(self, self.nodes or 1, structure.width)
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
+        if self.engine == "pytensor" and self.nodes:
+            return symbolic(structure, int(self.nodes))
         if self.nodes == 1:
             return Laplace().bind(structure)
         if is_nested(structure):

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from pgmm.integrators.base import Integral, Integrator
+from pgmm.arguments import check_choice
+from pgmm.integrators.base import Integral, Integrator, check_independent
 from pgmm.integrators.framed import Framed
 from pgmm.integrators.linked.laplace import SparseLaplace, check_size
 from pgmm.kernel.kernel import Derivatives
 from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4
+ENGINES = ("kernel", "pytensor")
+
+type Engine = Literal["kernel", "pytensor"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,16 +25,46 @@ class Laplace(Integrator):
     """``h(c) + log(sqrt(2 pi) s)`` at each cluster's mode ``c``: quadrature with one node.
 
     Crossed, nested and other linked effects have one joint mode and a sparse curvature.
+
+    Parameters
+    ----------
+    engine
+        ``"pytensor"`` is the same method as a plain PyTensor graph on the model's own log density,
+        with an Op for the mode and the Hessian. It is slow, and needs independent clusters.
     """
 
+    engine: Engine = "kernel"
+
+    def __post_init__(self) -> None:
+        check_choice("engine", self.engine, ENGINES)
+
+    @property
+    def needs_own_parameters(self) -> bool:
+        return self.engine == "pytensor"
+
     def check(self, structure: Structure) -> None:
-        if structure.clusters.dimension > MAX_DIMENSION:
+        if self.engine == "pytensor":
+            check_symbolic(self, structure)
+        elif structure.clusters.dimension > MAX_DIMENSION:
             check_size(self, structure)
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
+        if self.engine == "pytensor":
+            return symbolic(structure, nodes=1)
         fits_lanes = structure.clusters.dimension <= MAX_DIMENSION
         return ClusterLaplace(structure) if fits_lanes else SparseLaplace(structure)
+
+
+def check_symbolic(method: Integrator, structure: Structure) -> None:
+    most = max(MAX_DIMENSION, structure.width)
+    check_independent(method, structure, most, "the default engine")
+
+
+def symbolic(structure: Structure, nodes: int) -> Integral:
+    from pgmm.integrators.symbolic.integral import Symbolic  # which few fits need
+
+    return Symbolic(structure, nodes)
 
 
 class ClusterLaplace(Framed):
