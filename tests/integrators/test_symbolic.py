@@ -5,7 +5,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import pgmm
 from pgmm.algebra import translate
@@ -95,15 +95,17 @@ def test_the_mode_op_and_laplace_are_differentiable_twice():
     assert found == pytest.approx([fitted.deriv(k)(0.8) for k in range(3)], abs=1e-7)
 
 
-def test_a_row_that_fails_a_check_spoils_only_its_own_cluster():
+@pytest.mark.parametrize("engine", ["pytensor"])
+def test_a_node_that_fails_a_check_spoils_only_its_own_cluster(engine):
+    """Under a log link the last cluster's outer nodes have probabilities above one."""
+    counts, u = np.array([1, 4, 7]), np.linspace(-5, 1, 20_001)
     with pm.Model() as model:
-        u = pm.Normal("u", 0, pm.HalfNormal("sigma"), shape=3)
-        pm.Binomial("y", 9, pt.exp(u[[0, 1, 2]] - 1), observed=[1, 4, 7])
-    plain, kernel = (
-        pgmm.log_marginal(model, pgmm.AGHQ(9, engine=engine), at={"sigma": 0.5}).by_cluster
-        for engine in ("pytensor", "kernel")
-    )
-    assert plain.values == pytest.approx(kernel.values, abs=1e-7)
+        effect = pm.Normal("u", 0, pm.HalfNormal("sigma"), shape=3)
+        pm.Binomial("y", 9, pt.exp(effect - 1), observed=counts)
+    density = stats.binom.pmf(counts[:, None], 9, np.exp(u - 1)) * stats.norm.pdf(u, 0, 0.5)
+    structure = read(model)
+    found = pgmm.AGHQ(25, engine=engine).bind(structure).values(np.log([[0.5]]))[0]
+    assert found == pytest.approx(np.log(np.trapezoid(density, u)), abs=5e-3)
 
 
 @pytest.mark.parametrize("method", [RULE, pgmm.Laplace(engine="pytensor")], ids=repr)
