@@ -123,7 +123,7 @@ class Simulator:
                 flat[at] = _draw(tracer, name, graph).ravel()
             value: Any = form.value
             if form.variable is not value:  # traced, since a singular covariance has no factor
-                value = structure.evaluate(structure.named[name], theta, flat)
+                value = structure.evaluate(structure.unconstrained[name], theta, flat)
             tracer.known[structure.graphs.value(rv)] = value
             tracer.known[form.variable] = flat[at].reshape(structure.effects.shapes[name])
         return tracer, flat

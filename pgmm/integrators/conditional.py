@@ -12,8 +12,9 @@ import numpy as np
 from pgmm.algebra.calculus import derivative, is_affine, substitute
 from pgmm.algebra.expression import Expr, variable
 from pgmm.kernel.rules import expectation_rule
-from pgmm.structure.arrays import Arrays, Rows, Traced, columns
+from pgmm.structure.arrays import FIELDS_START, Arrays, Rows, Traced, columns
 from pgmm.structure.clusters import Clusters
+from pgmm.structure.fields import Fields
 from pgmm.structure.structure import Structure
 
 type Covariance = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -65,8 +66,42 @@ class ConditionalDistribution:
             def at_effects(e: Expr, effects: np.ndarray, size: int = len(at)) -> np.ndarray:
                 return structure.evaluate(Rows((size,), (e,)), theta, effects)
 
-            mean[at], variance[at] = self._moments(piece, at_effects)
+            distribution, piece = self._with_fields(piece, structure.inputs.basis @ theta)
+            mean[at], variance[at] = distribution._moments(piece, at_effects)
         return mean.reshape(x.shape), variance.reshape(x.shape)
+
+    def _with_fields(self, piece: Expr, raw: np.ndarray) -> tuple[ConditionalDistribution, Expr]:
+        """The joint normal of the effects and the fields in ``piece``, as one longer vector."""
+        leaves = [c for c in columns(piece) if c.kind == "effect" and c.matrix is not None]
+        if not leaves:
+            return self, piece
+        members = tuple(dict.fromkeys(c.matrix for c in leaves))
+        fields, size = Fields(members, tuple(f.parameters for f in members)), len(self.mean)
+        affine, sources, arrays = fields.at(raw), fields.sources, Arrays(first_serial=FIELDS_START)
+        first = dict(zip(members, np.cumsum([size, *(f.size for f in members)]), strict=False))
+        placed = {
+            variable(c): arrays.column("effect", c.array - FIELDS_START + first[c.matrix])
+            for c in leaves
+        }
+
+        def with_sources(effects: np.ndarray) -> np.ndarray:
+            pairs = np.repeat(effects, len(sources)), np.tile(sources, len(effects))
+            return self.covariance(*pairs).reshape(len(effects), len(sources))
+
+        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            a, b = (a, b) if a[0] >= size else (b, a)
+            if a[0] < size:
+                return self.covariance(a, b)
+            others, which = np.unique(b, return_inverse=True)
+            if b[0] < size:
+                crossed = with_sources(others)
+            else:
+                crossed = affine.matrix[others - size] @ with_sources(sources)
+            pairs, place = np.unique([a - size, which], axis=1, return_inverse=True)
+            return np.einsum("ik,ik->i", affine.matrix[pairs[0]], crossed[pairs[1]])[place.ravel()]
+
+        mean = np.concatenate([self.mean, affine.mean + affine.matrix @ self.mean[sources]])
+        return ConditionalDistribution(mean, covariance), substitute(piece, placed)
 
     def _moments(
         self, piece: Expr, evaluate: Callable[[Expr, np.ndarray], np.ndarray]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
@@ -62,13 +62,12 @@ class Framed(Integral):
     tolerance = TIGHT
     batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
     options: ClassVar[dict[str, Any]] = {}  # for the programs that find the frames
-    make_kernel: ClassVar[Callable[[Structure], Kernel]] = Kernel.of
 
     def __init__(
         self, structure: Structure, rule: np.ndarray | None = None, start: np.ndarray | None = None
     ) -> None:
         super().__init__(structure)
-        self.kernel = structure.derived(self.make_kernel)
+        self.kernel = structure.derived(Kernel.of)
         self.packs = self.kernel.packs
         packs = len(self.packs.cluster)
         self.plan = self.kernel.hermite(1) if rule is None else Plan.uniform(rule, packs)
@@ -160,14 +159,11 @@ class Framed(Integral):
 
     def graph(self, raw: Any) -> Any:
         """Each cluster's value, by Ops that compile under Numba and hold a copy of the rules."""
-        inputs = self.structure.inputs
-        return self.graph_of_inputs(inputs_graph(inputs, raw), inputs.size)
-
-    def graph_of_inputs(self, inputs: Any, size: int) -> Any:
         from pgmm.kernel import ops  # which loads Numba
 
         options = self.options | self.plan.arguments | {"tolerance": np.array([self.tolerance])}
-        layout, memory = ops.freeze(self.kernel, size, options)
+        layout, memory = ops.freeze(self.kernel, self.structure.inputs.size, options)
+        inputs = inputs_graph(self.structure.inputs, raw)
         # Arrays are shared variables, so that other data of the same structure compile nothing.
         start = pytensor.shared(self.packs.collect(self.warm)[0])
         modes = ops.Mode(layout)(memory, inputs, start)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.special import logsumexp, ndtri
@@ -18,7 +18,6 @@ from pgmm.integrators.base import Integral, Reference
 from pgmm.integrators.framed import RuleIntegral
 from pgmm.integrators.modes import find_other_modes
 from pgmm.kernel.kernel import Derivatives
-from pgmm.kernel.loadings import LoadingsKernel
 from pgmm.kernel.rules import Plan
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
@@ -82,9 +81,6 @@ class SobolIntegral(RuleIntegral):
     target
         The Monte Carlo error at which it then aims.
     """
-
-    kernel: LoadingsKernel
-    make_kernel = LoadingsKernel.of
 
     def __init__(self, structure: Structure, draws: int | None = None, target: float = TARGET):
         super().__init__(structure)
@@ -183,6 +179,3 @@ class SobolIntegral(RuleIntegral):
             values.append(np.broadcast_to(value, (len(part), self.packs.count)))
             effects.append(self.pick_nodes(distinct, moments, plan, len(part), rng)[1])
         return np.concatenate(values), np.concatenate(effects)
-
-    def graph_of_inputs(self, inputs: Any, size: int) -> Any:
-        return super().graph_of_inputs(inputs[self.kernel.source], len(self.kernel.source))

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -35,6 +36,7 @@ from pgmm.algebra.expression import (
 
 MAX_SMALL = 20_000  # elements that may each have an expression of their own
 MAX_SUMMANDS = 64  # effects that one element may add up
+FIELDS_START = 1 << 40  # the index of a field's first element, which lies beyond all effects
 
 
 class Untraceable(Exception):
@@ -46,7 +48,8 @@ class Column(Symbol):
     """A symbol with one value a row. Its ``kind`` says what ``array`` holds.
 
     - ``data``: the values.
-    - ``effect``: the index of each row's effect.
+    - ``effect``: the index of each row's effect; or of its element, from `FIELDS_START` on, of
+      the `fields.Field` in ``matrix``.
     - ``choice``: the index of each row's entry in ``coefficients``.
     - ``design``: each row's index into ``matrix`` (``None`` for all), which multiplies
       ``coefficients``.
@@ -118,11 +121,17 @@ def evaluate(x: Traced, theta: np.ndarray, effects: np.ndarray | None = None) ->
     """``x`` at ``theta`` (..., parameter) and ``effects`` (..., effect), as (..., *x.shape)."""
     batch = np.broadcast_shapes(theta.shape[:-1], () if effects is None else effects.shape[:-1])
 
+    @cache
+    def elements(field: Any) -> np.ndarray:
+        return field(theta[..., field.parameters], effects)
+
     def lookup(leaf: Symbol) -> Any:
         if not isinstance(leaf, Column):
             return theta[..., leaf.index, None]
         if leaf.kind == "data":
             return leaf.array
+        if leaf.kind == "effect" and leaf.matrix is not None:
+            return elements(leaf.matrix)[..., leaf.array - FIELDS_START]
         if leaf.kind == "effect":
             return np.take(np.asarray(effects), leaf.array, axis=-1)
         values = evaluate(objects(leaf.coefficients, [-1]), theta)

@@ -22,8 +22,9 @@ from pgmm.algebra.expression import (
     walk,
 )
 from pgmm.algebra.functions import stable_gamma
-from pgmm.structure.arrays import Column
+from pgmm.structure.arrays import FIELDS_START, Column, columns
 from pgmm.structure.blocks import Block, BlockBuilder
+from pgmm.structure.fields import Field, Fields
 from pgmm.structure.inputs import Inputs
 from pgmm.structure.loadings import Predictors, find_predictors, linear_parameters, parameters_in
 from pgmm.structure.terms import Design, Term, data_values
@@ -38,6 +39,7 @@ class Reading:
     terms: tuple[Term, ...]
     inputs: Inputs
     blocks: tuple[Block, ...]
+    fields: Fields | None
     aliased: tuple[int, ...]
     is_coefficient: np.ndarray
     is_covariance: np.ndarray
@@ -50,6 +52,7 @@ class _Density:
     size: int
     positions: np.ndarray | None
     predictors: Predictors
+    linear: Predictors  # the same, with any effect counted, which shows the parameters' roles
 
 
 def _is_data(x: Expr) -> bool:
@@ -75,6 +78,7 @@ class TermBuilder:
         self._densities: list[_Density] = []
         self._entries: list[Expr] = []
         self._scalars: dict[Expr, Expr] = {}
+        self._fields: dict[Field, int] = {}  # the index of each one's first element
 
     def add(
         self, source: str, role: str, piece: Expr, size: int, positions: np.ndarray | None
@@ -86,10 +90,32 @@ class TermBuilder:
         (piece,) = transform([piece], lambda x: stable_gamma(x, _is_data))
 
         def is_loaded(effect: Column) -> bool:
-            return role != "prior" and self.is_standard[effect.array[0]]
+            return role != "prior" and effect.matrix is None and self.is_standard[effect.array[0]]
 
-        predictors = find_predictors(piece, is_loaded)
-        self._densities.append(_Density(source, role, size, positions, predictors))
+        predictors = linear = find_predictors(piece, is_loaded)
+        if role != "prior" and not all(is_loaded(c) for c in columns(piece) if c.kind == "effect"):
+            linear = find_predictors(piece, lambda effect: True)
+        self._densities.append(_Density(source, role, size, positions, predictors, linear))
+
+    def indices(self, effect: Column) -> np.ndarray:
+        """Each row's effect. The elements of fields are numbered on from the last effect."""
+        if effect.matrix is None:
+            return effect.array
+        end = self.effects.size + sum(field.size for field in self._fields)
+        return effect.array - FIELDS_START + self._fields.setdefault(effect.matrix, end)
+
+    def _with_fields(self, terms: list[Term]) -> tuple[list[Term], Fields | None]:
+        if not self._fields:
+            return terms, None
+        inputs = (
+            np.array([self.scalar(symbol("theta", int(j))).value.index for j in f.parameters], int)
+            for f in self._fields
+        )
+        fields, size = Fields(tuple(self._fields), tuple(inputs)), self.effects.size
+        return [
+            replace(term, fields=fields) if any(e[0] >= size for e in term.effects) else term
+            for term in terms
+        ], fields
 
     def scalar(self, x: Expr) -> Expr:
         """The ``input`` symbol for an expression in the parameters."""
@@ -118,7 +144,9 @@ class TermBuilder:
         blocks = BlockBuilder([each.predictors.parts for each in self._densities], self.effects)
         self._entries, size = blocks.entries, len(self.is_untransformed)
         splitters = [_Splitter(self, each.size) for each in self._densities]
-        terms = list(map(_term, self._densities, blocks.random, splitters))
+        terms, fields = self._with_fields(
+            list(map(_term, self._densities, blocks.random, splitters))
+        )
         pairs = [p for s in splitters for p in zip(s.designs, s.coefficients, strict=True)]
         regressions = [design for design, coefficients in pairs if coefficients is None]
         is_regressor = np.any([np.zeros(size), *(d.mixing.any(axis=0) for d in regressions)], 0)
@@ -155,6 +183,7 @@ class TermBuilder:
                 for term, splitter in zip(terms, splitters, strict=True)
             ),
             inputs=inputs,
+            fields=fields,
             blocks=tuple(
                 replace(b, entries=np.append(entries, -1)[b.entries]) for b in blocks.blocks
             ),
@@ -168,11 +197,13 @@ class TermBuilder:
         """Which parameters shape the effects' distribution, and which a predictor is linear in."""
         is_covariance, is_linear = np.zeros((2, len(self.is_untransformed)), bool)
         for density in self._densities:
-            predictors = density.predictors
+            predictors = density.linear
             own = parameters_in(predictors.outer) if density.role == "prior" else predictors.scaling
             is_covariance[list(own)] = True
             for fixed in predictors.fixed:
                 is_linear[list(linear_parameters(fixed))] = True
+        for field in self._fields:
+            is_covariance[field.scaling()] = True
         return is_covariance, is_linear
 
 
@@ -225,7 +256,7 @@ class _Splitter:
             number, rest = scaled(x)
             return number * self.builder.scalar(rest)
         if x.op == "symbol" and x.value.kind == "effect":
-            self.effects.append(x.value.array)
+            self.effects.append(self.builder.indices(x.value))
             return symbol("effect", len(self.effects) - 1)
         if x.op == "symbol" and not self._is_regression(x):
             return self._predictor([self._block(x.value)], None, x.value.coefficients)

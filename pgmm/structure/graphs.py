@@ -9,6 +9,8 @@ from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.multivariate import ZeroSumNormalRV
+from pymc.distributions.transforms import LogTransform, ZeroSumTransform
 from pymc.initial_point import make_initial_point_expression
 from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
@@ -130,7 +132,7 @@ class Graphs:
 
         def derive() -> list[Variable]:
             z = value.type()
-            parts = None if self.model.rvs_to_transforms[rv] else _standardise(rv, z)
+            parts = _standardise(rv, z, self.model.rvs_to_transforms[rv])
             return [z, *self.over_values(parts)] if parts else []
 
         if parts := self._templates.get(("standard", rv.name), derive):
@@ -139,16 +141,24 @@ class Graphs:
         return Standard(value, value, prior, pt.zeros(()))
 
 
-def _standardise(rv: Variable, z: Variable) -> list[Variable] | None:
+def _standardise(rv: Variable, z: Variable, transform: Any) -> list[Variable] | None:
     name, arguments = distribution(rv)
     if hasattr(z.type, "dims"):
-        if name != "normal":
+        if name != "normal" or transform:
             return None
         location, scale = arguments
         spread = (scale + 0 * z).values
         value = (location + scale * z).transpose(*z.type.dims)
         return [value, -0.5 * z.values**2 - HALF_LOG_2PI, pt.log(spread).sum()]
     normal = -0.5 * z**2 - HALF_LOG_2PI
+    # These two are normal on the unconstrained scale.
+    if name == "lognormal" and isinstance(transform, LogTransform):
+        name = "normal"
+    elif isinstance(rv.owner.op, ZeroSumNormalRV) and isinstance(transform, ZeroSumTransform):
+        *_, sigma, _ = rv.owner.inputs
+        name, arguments = "normal", [pt.zeros(()), sigma]
+    elif transform:
+        return None
     if name == "normal" or name == "t":
         *shape, location, scale = arguments
         density = pm.logp(pm.StudentT.dist(nu=shape[0], sigma=1), z) if shape else normal
@@ -157,7 +167,7 @@ def _standardise(rv: Variable, z: Variable) -> list[Variable] | None:
         location, covariance = arguments
         factor = _cholesky_factor(covariance)
         diagonal = pt.diagonal(factor, axis1=-2, axis2=-1)
-        value = location + (factor * z[..., None, :]).sum(axis=-1)
+        value = location + (factor @ z[..., None])[..., 0]
         return [value, normal, (pt.log(abs(diagonal)) + 0 * z).sum()]
     return None
 

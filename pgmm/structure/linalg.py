@@ -76,6 +76,17 @@ def _share_effects(x: Any, lines: np.ndarray) -> bool:
     return all((each == each[..., :1]).all() for each in effects)
 
 
+def accumulate(arrays: Arrays, x: Traced, axis: int | None) -> Traced:
+    """The cumulative sums along an axis."""
+    x, axis = (x.reshape((-1,)), 0) if axis is None else (x, axis)
+    length = x.shape[axis]
+    if length > MAX_SUMMANDS:
+        raise Untraceable(f"accumulates {length} of them")
+    lines = arrays.take(x, np.moveaxis(indices(x.shape), axis, -1)[..., None, :])
+    sums = total(arrays, arrays.map(multiply, lines, np.tri(length)), [x.ndim])
+    return arrays.take(sums, np.moveaxis(indices(sums.shape), -1, axis))
+
+
 def stack(arrays: Arrays, parts: Sequence[Traced]) -> Traced:
     """The parts, broadcast together, along a new last axis."""
     shape = np.broadcast_shapes(*(part.shape for part in parts))
@@ -98,11 +109,18 @@ def matmul(arrays: Arrays, a: Any, b: Any) -> Traced:
             pieces = [arrays.column("design", None, tuple(c), a) for c in arrays.small(b).T]
             parts = [arrays.tidy(Rows(shape[:1], (piece,))) for piece in pieces]
             return parts[0].reshape(shape) if len(parts) == 1 else stack(arrays, parts)
+        most = np.asarray((a != 0).sum(axis=1)).max(initial=0)
+        if has_effects(b) and most > MAX_SUMMANDS:
+            raise Untraceable(f"adds up {most} of them")
         entries = sparse.coo_array(a)
         if sparse.issparse(a) or a.shape[1] > SHORT or entries.nnz <= a.shape[0]:
             picked = arrays.take(b, indices(b.shape)[entries.col])
             products = arrays.map(multiply, picked, entries.data[:, None])
             return arrays.segment_sum(products, indices(shape)[entries.row].ravel(), shape)
+    if (has_effects(a) or has_effects(b)) and a.shape[-1] > MAX_SUMMANDS:
+        most = (~zeros(a)).reshape(a.shape).sum(axis=-1).max()
+        if min(most, (~zeros(b)).reshape(b.shape).sum(axis=-2).max()) > MAX_SUMMANDS:
+            raise Untraceable(f"adds up {most} of them")
     left, right = a.reshape((*a.shape, 1)), b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
     products = arrays.map(multiply, left, right)
     return total(arrays, products, [products.ndim - 2])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -18,6 +18,7 @@ from pgmm.arguments import Effects
 from pgmm.structure import checks
 from pgmm.structure.arrays import Arrays, Rows, Traced, Untraceable, columns, is_data, objects
 from pgmm.structure.builder import TermBuilder
+from pgmm.structure.cutting import CuttingTracer, effect_columns, is_too_wide, split_quadratic
 from pgmm.structure.errors import StructureError
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.roles import find_roles, quote
@@ -27,14 +28,14 @@ from pgmm.structure.trace import BadIndex, Guard, Tracer
 from pgmm.structure.variables import Labels, Vector
 
 MAX_PARAMETERS = 1000
-MAX_EFFECTS_IN_ROW = 40
-MAX_LEVELS_IN_ROW = 10  # of one vector of effects, as with multiple membership
 MAX_FORMS = 200  # different expressions among the rows, each of which is compiled
 
 
 def read(model: pm.Model, effects: Effects = None) -> Structure:
     """Find the effects, the parameters and each row's log density, with the present data."""
     structure = bind(Graphs(model, find_roles(model, effects)))
+    if structure.fields is not None:
+        raise StructureError(f"Rows see too many of {quote(structure.roles.effects)}. Use NUTS().")
     if effects is None:
         checks.of_guess(structure)
     checks.against_pymc(structure)
@@ -86,7 +87,14 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
     ]
     for name, role, graph in densities:
         with _explained(graphs, repr(name)):
-            _add_density(builder, Tracer(known, arrays, raw), name, role, graph)
+            # A wide row may yet split into pairs of neighbours, which is cheaper than a field.
+            parts = _parts(CuttingTracer(known, arrays, raw), name, role, graph)
+            if any(is_too_wide(part.density, effects) for part in parts):
+                parts = _parts(CuttingTracer(known, arrays, raw, effects), name, role, graph)
+            for part in parts:
+                if is_too_wide(part.density, effects):
+                    raise Untraceable(f"joins {len(effect_columns(part.density))} of them")
+                builder.add(name, *part)
     try:
         found = builder.finish()
     except FloatingPointError:
@@ -106,35 +114,34 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         is_standard=is_standard,
         start=np.linalg.solve(found.inputs.basis, raw),
         effects_start=effects_start,
-        tracer=lambda: Tracer(known, arrays, raw),
+        tracer=lambda: CuttingTracer(known, arrays, raw, effects),
         **vars(found),
     )
     checks.of_data(structure)
     return structure
 
 
-def _add_density(
-    builder: TermBuilder, tracer: Tracer, name: str, role: str, graph: Variable
-) -> None:
-    parts = [(role, part) for part in split_sum(tracer, graph)]
+class _Part(NamedTuple):
+    role: str
+    density: Expr
+    size: int
+    positions: np.ndarray | None
+
+
+def _parts(tracer: Tracer, name: str, role: str, graph: Variable) -> list[_Part]:
+    """A log density and its checks, as groups of rows that share an expression."""
+    summands = [(role, summand) for summand in split_sum(tracer, graph)]
     for guard in tracer.guards:
-        parts += [("check", part) for part in _penalties(tracer.arrays, guard, name)]
+        summands += [("check", penalty) for penalty in _penalties(tracer.arrays, guard, name)]
     tracer.known.clear()
-    for kind, part in parts:
-        rows = tracer.arrays.rows(part)
+    parts = []
+    for kind, summand in summands:
+        rows = tracer.arrays.rows(summand)
         for i, piece in enumerate(rows.pieces):
-            _check_width(piece, builder.effects)
             positions = None if rows.which is None else rows.positions(i)
-            builder.add(
-                name, kind, piece, rows.size if positions is None else len(positions), positions
-            )
-
-
-def _check_width(piece: Expr, layout: Vector) -> None:
-    owners = [layout.owner(c.array[0])[0] for c in columns(piece) if c.kind == "effect"]
-    levels = max((owners.count(n) for n in owners if len(layout.shapes[n]) == 1), default=0)
-    if len(owners) > MAX_EFFECTS_IN_ROW or levels > MAX_LEVELS_IN_ROW:
-        raise Untraceable(f"joins {len(owners)} of them")
+            size = rows.size if positions is None else len(positions)
+            parts += [_Part(kind, x, size, positions) for x in split_quadratic(piece)]
+    return parts
 
 
 def _penalties(arrays: Arrays, guard: Guard, name: str) -> Iterator[Traced]:
@@ -180,7 +187,7 @@ def _explained(graphs: Graphs, subject: str) -> Iterator[None]:
         raise checks.bad_shapes(graphs, subject) from error
     except Untraceable as error:
         raise StructureError(
-            f"The effects {quote(graphs.roles.effects)} cannot be split into independent "
-            f"clusters: {subject} {error}. Use posterior(model, NUTS()), or name fewer variables "
-            "in effects=."
+            f"The effects {quote(graphs.roles.effects)} cannot be integrated out: {subject} "
+            f"{error}, and not linearly. Use posterior(model, NUTS()), or name fewer variables in "
+            "effects=."
         ) from None

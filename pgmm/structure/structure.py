@@ -17,6 +17,7 @@ from pytensor.scalar import TrueDiv
 from pgmm.structure.arrays import Rows, Traced, Untraceable, evaluate, has_effects, is_data
 from pgmm.structure.blocks import Block
 from pgmm.structure.clusters import Clusters, Nesting, components, find_nesting
+from pgmm.structure.fields import Fields
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.inputs import Inputs
 from pgmm.structure.roles import Roles
@@ -47,6 +48,8 @@ class Structure:
         Whether each effect is free of location and scale.
     blocks
         The effects that reach the rows through a linear predictor, by covariance factor.
+    fields
+        The arrays through which rows see many effects at once, if there are any.
     aliased
         Coordinates whose column is a combination of earlier ones.
     start, effects_start
@@ -65,6 +68,7 @@ class Structure:
     is_covariance: np.ndarray
     is_standard: np.ndarray
     blocks: tuple[Block, ...]
+    fields: Fields | None
     aliased: tuple[int, ...]
     start: np.ndarray
     effects_start: np.ndarray
@@ -100,6 +104,9 @@ class Structure:
     @cached_property
     def clusters(self) -> Clusters:
         """The smallest groups of effects that are independent of each other."""
+        if self.fields is not None:  # which join all that they reach, so they are taken as one
+            size = self.effects.size
+            return Clusters(np.zeros(size, int), np.arange(size), 1, size)
         return components(self.terms, np.ones(self.effects.size, bool))
 
     @property
@@ -110,12 +117,12 @@ class Structure:
     @property
     def is_independent(self) -> bool:
         """Whether no cluster holds more effects than a row does, as nested or crossed ones do."""
-        return self.clusters.dimension <= self.width
+        return self.fields is None and self.clusters.dimension <= self.width
 
     @cached_property
     def nesting(self) -> Nesting | None:
         """Two levels, if the clusters hold more effects than any row sees and split that way."""
-        if self.is_independent:
+        if self.is_independent or self.fields is not None:
             return None
         return find_nesting(self.terms, self.effects, self.clusters)
 
@@ -127,6 +134,8 @@ class Structure:
 
     def cluster_of(self, term: Term) -> np.ndarray:
         """The cluster of each row of a term."""
+        if term.fields is not None:
+            return np.zeros(term.size, int)
         if term.effects:
             first = term.effects[0]
             return first if self.clusters.dimension == 1 else self.clusters.of[first]
@@ -234,6 +243,12 @@ class Structure:
         return self.tracer()(self.graphs.over_values([variable])[0])
 
     @cached_property
+    def unconstrained(self) -> dict[str, Traced]:
+        """The effects on PyMC's unconstrained scale."""
+        tracer = self.tracer()
+        return {rv.name: tracer(self.graphs.value(rv)) for rv in self.roles.effects}
+
+    @cached_property
     def named(self) -> dict[str, Traced]:
         """The parameters, the effects, and the Deterministics that can be followed."""
         tracer, named = self.tracer(), {}
@@ -313,7 +328,10 @@ class Structure:
     def _scaled(self, rv: Variable, z: Traced) -> tuple[str, Traced]:
         at = self.effects.slices[rv.name]
         for name, x in self.named.items():
-            own = [c.array for c in _effect_columns(x) if at.start <= c.array[0] < at.stop]
+            seen = (
+                c.array[:1] if c.matrix is None else c.matrix.sources for c in _effect_columns(x)
+            )
+            own = any(((at.start <= each) & (each < at.stop)).any() for each in seen)
             if x.size == z.size and own and self._depends_on_parameters(x):
                 return name, x
         product, factor = self.roles.scalings[rv]
@@ -326,6 +344,8 @@ class Structure:
 
     @staticmethod
     def _depends_on_parameters(x: Traced) -> bool:
+        if any(c.matrix is not None and len(c.matrix.parameters) for c in _effect_columns(x)):
+            return True
         return isinstance(x, Rows) and any(p.kinds - {"effect", "data"} for p in x.pieces)
 
 

@@ -21,6 +21,7 @@ from pgmm import threads
 from pgmm.algebra.calculus import Evaluator
 from pgmm.algebra.expression import Expr, Symbol
 from pgmm.structure.arrays import columns
+from pgmm.structure.fields import Fields
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Term:
     ``None`` for all in order. ``role`` is ``likelihood``, ``prior`` (of effects) or ``check``.
 
     Where effects enter through linear predictors, ``outer`` is the same density with the symbol
-    ``random k`` in place of ``random[k]``, the effects' part of a predictor.
+    ``random k`` in place of ``random[k]``, the effects' part of a predictor. An index in
+    ``effects`` beyond the last effect is that of an element of the ``fields``.
     """
 
     source: str
@@ -65,6 +67,7 @@ class Term:
     positions: np.ndarray | None = None
     outer: Expr | None = None
     random: tuple[Expr, ...] = ()
+    fields: Fields | None = None
 
     def inputs_of(self, leaf: Symbol) -> slice:
         """The inputs that one of its symbols stands for."""
@@ -89,6 +92,8 @@ class Term:
 
     def lookup(self, inputs: np.ndarray, effects: np.ndarray) -> Any:
         """The values of the symbols, for `Evaluator`. Arrays are (..., input or effect)."""
+        if self.fields is not None:
+            effects = self.fields.extend(inputs, effects)
 
         def value(leaf: Any) -> Any:
             if leaf.kind == "predictor":

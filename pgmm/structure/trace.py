@@ -145,6 +145,8 @@ class Tracer:
             return args
         if isinstance(op, UNCHANGED):
             return args[:1]
+        if isinstance(op, CAReduce) and not args[0].ndim and isinstance(op.scalar_op, ps.Add):
+            return args  # CAR's density sums a scalar along an axis, which NumPy refuses
         if isinstance(op, Shape):
             return [np.array(args[0].shape, np.int64)]
         if isinstance(op, Shape_i):
@@ -258,8 +260,8 @@ class Tracer:
         if isinstance(op, CumOp) and op.mode == "add" and not has_effects(x):
             with np.errstate(over="ignore"):  # the bounds of expressions saturate by design
                 return [np.cumsum(arrays.small(x), axis=op.axis)]
-        if isinstance(op, CumOp):
-            raise Untraceable("accumulates them, so that each reaches the rows of the next")
+        if isinstance(op, CumOp) and op.mode == "add":
+            return [linalg.accumulate(arrays, x, op.axis)]
         raise Untraceable(f"passes them through {op}, which pgmm cannot follow")
 
     def _scatter(self, op: Any, x: Traced, y: Traced, *index: Any) -> Traced:

@@ -58,7 +58,7 @@ class ClusterDensity:
             if form.variable is form.value:
                 z[...] = given
                 continue
-            value = partial(structure.evaluate, structure.named[name], self.theta, effects)
+            value = partial(structure.evaluate, structure.unconstrained[name], self.theta, effects)
             is_vector = getattr(rv.owner.op, "ndim_supp", 0)
             for at in [np.s_[..., j] for j in range(z.shape[-1])] if is_vector else [np.s_[...]]:
                 location = value()[at]
