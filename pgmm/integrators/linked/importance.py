@@ -1,158 +1,164 @@
-"""The exact likelihood of linked effects by importance sampling, to measure Laplace's error.
+"""Importance sampling of the outer effects, from Laplace's Gaussian at their mode.
 
-Weights over hundreds of effects are too uneven to average. So only the border is drawn, from
-Laplace's Gaussian, and the largest factor is integrated by quadrature given each draw.
+A draw is ``mode + correlate(noise)``. Draws come in opposite pairs, in which a skew cancels to
+first order. Each block of linked effects has its own weights.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import add
 
 import numpy as np
+from scipy import sparse
+from scipy.special import logsumexp
 
-from pgmm.algebra.calculus import substitute
-from pgmm.algebra.expression import symbol
-from pgmm.algebra.functions import HALF_LOG_2PI
-from pgmm.integrators.base import Reference
-from pgmm.integrators.control import climb, ladder
-from pgmm.integrators.linked.cholesky import Factor
-from pgmm.integrators.linked.coupled import Coupled, Point
-from pgmm.kernel.kernel import ROUGH, Kernel
-from pgmm.kernel.packs import Packs
-from pgmm.kernel.rules import Plan
-from pgmm.structure.clusters import Clusters
-from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.integrators.linked.density import Cotangent, OuterDensity
+from pgmm.integrators.linked.factors import Dense
+from pgmm.integrators.linked.mode import Mode
+from pgmm.integrators.linked.pattern import Pattern
+from pgmm.kernel.offsets import Placed
 
-_PAIRS = 8  # antithetic pairs of draws in a round
-_ROUNDS = (4, 64)  # the most rounds, for a large and for a small model
-_ROWS = 2e7  # rows times draws, which sets the rounds between those two
-_ENOUGH = 0.1  # the doubt at which to stop, as a part of the error that is measured
-_UNEVEN = 0.15  # the effective share of the draws below which their mean is not trusted
+_BATCH = 1 << 18  # numbers in the largest array for a run of draws, which stays in the cache
+_FRAMES = 1e-4  # the Newton decrement of the inner frames, whose exact place a good rule ignores
 
 
-class Conditioned:
-    """The inner clusters' integrals, with the border's effects written in as data columns."""
-
-    def __init__(self, structure: Structure, inner: Clusters) -> None:
-        self.inner, is_inner = inner, inner.of >= 0
-        terms = [part for term in structure.terms for part in _by_kinds(term, is_inner)]
-        # Rows without an inner effect make one more cluster in each of the structure's.
-        owners = []
-        for term in terms:
-            own = [inner.of[e] for e in term.effects if is_inner[e[0]]]
-            owners.append(own[0] if own else inner.count + structure.cluster_of(term))
-        self.parent = np.concatenate([np.zeros(inner.count, int), range(structure.cluster_count)])
-        self.parent[inner.of[is_inner]] = structure.clusters.of[is_inner]
-        filled = np.zeros((len(self.parent), max(1, inner.dimension)), bool)
-        filled[inner.of[is_inner], inner.slot[is_inner]] = True
-
-        # Packing the border's own indices as its values shows where each goes.
-        known = [_with_columns(term, is_inner) for term in terms]
-        packs = Packs(known, owners, inner.slot.clip(0), filled, structure.inputs.scalars)
-        self.kernel, self._cells = Kernel(packs), []
-        for number, form in enumerate(packs.form.terms):
-            for j in (leaf.index for leaf in form.density.symbols if leaf.kind == "border"):
-                column = packs.arguments[f"data {number}"][:, j]
-                self._cells.append((column, column.astype(np.intp)))
-
-    def frames(self, inputs: np.ndarray, effects: np.ndarray) -> np.ndarray:
-        """Fix the border at these effects, and search for the inner frames from the rest."""
-        for column, index in self._cells:
-            column[...] = effects.take(index)
-        inner, own = self.inner, self.inner.of >= 0
-        start = np.zeros((1, len(self.parent), self.kernel.form.frame))
-        start[0, inner.of[own], inner.slot[own]] = effects[own]
-        return self.kernel.adapt(inputs, self.kernel.packs.spread(start), ROUGH)
+def fixed_noise(size: int, pairs: int, seed: int = 0) -> np.ndarray:
+    """Standard normal (effect, draw), with each draw beside its opposite. More pairs extend it."""
+    half = np.random.default_rng(seed).standard_normal((pairs, size))
+    return np.stack([half, -half], axis=1).reshape(2 * pairs, size).T
 
 
-def _by_kinds(term: Term, is_inner: np.ndarray) -> list[Term]:
-    """The term in parts, in each of which every slot is wholly inner or wholly in the border."""
-    kinds = sum((is_inner[e] << j for j, e in enumerate(term.effects)), np.zeros(1, int))
-    if kinds.min() == kinds.max():
-        return [term]
-    return [term.select(np.flatnonzero(kinds == kind)) for kind in np.unique(kinds)]
+def _summing(pattern: Pattern) -> sparse.csc_array:
+    arrays = np.ones(pattern.size), pattern.block, np.arange(pattern.size + 1)
+    return sparse.csc_array(arrays, (pattern.blocks, pattern.size))
 
 
-def _with_columns(term: Term, is_inner: np.ndarray) -> Term:
-    """The term with each of the border's effects as a further column, and a ``border`` symbol."""
-    effects: list[np.ndarray] = []
-    columns, names = list(term.columns), {}
-    for j, index in enumerate(term.effects):
-        if is_inner[index[0]]:
-            names[symbol("effect", j)] = symbol("effect", len(effects))
-            effects.append(index)
-        else:
-            names[symbol("effect", j)] = symbol("border", len(columns))
-            columns.append(index)
-    density = substitute(term.density, names)
-    return replace(term, density=density, effects=tuple(effects), columns=tuple(columns))
+def block_sums(pattern: Pattern, x: np.ndarray) -> np.ndarray:
+    """(draw, block) from (effect, draw)."""
+    return (pattern.derived(_summing) @ x).T
 
 
-def importance_reference(
-    coupled: Coupled, mode: Point, factor: Factor, shift: np.ndarray, laplace: np.ndarray
-) -> Reference:
-    """Each cluster's log integral, from draws round ``mode + shift``. The seed is fixed."""
-    structure, pattern, inputs = coupled.structure, coupled.pattern, mode.inputs
-    inner, own = pattern.inner, pattern.inner.of >= 0
-    given, rng = Conditioned(structure, inner), np.random.default_rng(0)
-    kernel, centre = given.kernel, mode.effects + shift
-    frames, rules = given.frames(inputs, centre), ladder(kernel.form.dimension)
-    control = climb(
-        lambda plan: kernel.integrate(inputs, frames, plan)[0][0],
-        rules,
-        kernel.packs,
-        2e-4 * len(given.parent),
-        np.zeros(len(kernel.packs.cluster), int),
-    )
-    plan = Plan(rules, control.levels)
-    rest = np.bincount(given.parent, control.finest - control.values)
+@dataclass(frozen=True)
+class Weights:
+    """``logs`` (draw, block) of opposite pairs, relative to Laplace's value."""
 
-    precision, roots = pattern.matrix(mode.entries), pattern.whiteners(mode.entries)
-    places = inner.of[own], inner.slot[own]
-    volumes = factor.log_pivots / 2 - HALF_LOG_2PI
-    volumes[own] += np.log(np.einsum("cii->ci", roots))[places] + HALF_LOG_2PI
+    logs: np.ndarray
 
-    def weigh(step: np.ndarray) -> list[np.ndarray]:
-        """The log weights of a step and of its opposite, once its inner part is at its mean."""
-        pull = np.zeros(roots.shape[:2])
-        pull[places] = (precision @ step)[own]
-        step[own] -= np.einsum("cji,cj->ci", roots, np.einsum("cij,cj->ci", roots, pull))[places]
-        proposal = coupled.by_cluster(volumes - step * (precision @ step) / 2)
-        found = (
-            kernel.integrate(inputs, given.frames(inputs, centre + s), plan) for s in (step, -step)
-        )
-        return [np.bincount(given.parent, values[0]) + rest - proposal for (values,) in found]
+    @cached_property
+    def correction(self) -> np.ndarray:
+        """What the draws add to Laplace's value: (block,)."""
+        return logsumexp(self.logs, axis=0) - np.log(len(self.logs))
 
-    weights: list[list[np.ndarray]] = []
-    rounds = int(np.clip(_ROWS / (2 * _PAIRS * len(coupled.kernel.owners)), *_ROUNDS))
-    for _ in range(rounds):
-        weights += map(weigh, factor.correlate(rng.standard_normal((pattern.size, _PAIRS))).T)
-        values, error, share = _average(np.array(weights))
-        if error <= max(_ENOUGH * abs((values - laplace).sum()), 1e-6) and share > _UNEVEN:
-            break
-    messages = []
-    if not share > _UNEVEN:
-        messages.append(
-            "The error of Laplace() is only a rough guess, because the importance weights that "
-            f"measure it are uneven: {2 * len(weights)} draws are worth "
-            f"{2 * len(weights) * share:.0f}. Check the result with NUTS()."
-        )
-    return Reference(values, error + float(control.error.sum()), tuple(messages))
+    @cached_property
+    def ratios(self) -> np.ndarray:
+        """The weights over their mean."""
+        return np.exp(self.logs - self.correction)
+
+    @cached_property
+    def variances(self) -> np.ndarray:
+        """Of the `correction`."""
+        pairs = (self.ratios[0::2] + self.ratios[1::2]) / 2
+        return pairs.var(axis=0, ddof=1) / len(pairs)
+
+    @property
+    def mcse(self) -> float:
+        return float(np.sqrt(self.variances.sum()))
+
+    @property
+    def spread(self) -> float:
+        """The variance of the logs, from their upper half, in the block where it is largest."""
+        above = np.maximum(self.logs - np.median(self.logs, axis=0), 0)
+        return float(2 * (above**2).mean(axis=0).max())
 
 
-def _average(log_weights: np.ndarray) -> tuple[np.ndarray, float, float]:
-    """From (pair, 2, cluster): log means, the doubt in their sum, and the effective share."""
-    top = log_weights.max(axis=(0, 1))
-    weights = np.exp(log_weights - top)
-    mean = weights.mean(axis=(0, 1))
-    variances = (weights.mean(axis=1) / mean).var(axis=0, ddof=1) / len(weights)
-    # The log of a mean is low by half its relative variance, which adds up over many clusters.
-    values = top + np.log(mean) + variances / 2
-    shares = mean**2 / (weights**2).mean(axis=(0, 1))
-    # Uneven weights miss the rare large ones. A log-normal shape says how much those could add.
-    kept = np.maximum(log_weights, np.quantile(log_weights, 0.1, axis=(0, 1), method="higher"))
-    lognormal = kept.mean(axis=(0, 1)) + kept.var(axis=(0, 1)) / 2
-    missed = np.abs(lognormal - values)[shares < _UNEVEN].sum()
-    typical = np.average(shares, weights=variances + 1e-300)
-    return values, float(np.sqrt(variances.sum()) + missed), float(typical)
+@dataclass(frozen=True)
+class Run:
+    """Some draws: their ``places`` in the noise, ``effects`` (draw, effect), nodes and weights."""
+
+    places: slice
+    effects: np.ndarray
+    placed: Placed
+    integrals: np.ndarray | None
+    log_weights: np.ndarray
+
+
+class Draws:
+    """The draws that ``noise`` (effect, draw) makes about a mode, or about that plus ``shift``."""
+
+    def __init__(
+        self, density: OuterDensity, mode: Mode, noise: np.ndarray, shift: np.ndarray | float = 0.0
+    ) -> None:
+        self.density, self.mode, self.noise = density, mode, noise
+        self.pattern, self.steps = density.layout.pattern, mode.factor.correlate(noise)
+        self.centre = mode.point.effects + shift
+
+    def runs(self) -> Iterator[Run]:
+        density, point = self.density, self.mode.point
+        shares = 0 if point.placed.shares is None else point.placed.shares.size
+        length = max(1, _BATCH // max(density.layout.kernel.size, shares))
+        for first in range(0, self.noise.shape[1], length):
+            at = slice(first, first + length)
+            effects = self.centre + self.steps[:, at].T
+            placed, integrals = density.place(point.map, effects, point.placed.frames, _FRAMES)
+            values = density.differentiate(placed, None)[0] if integrals is None else density.total(integrals)
+            log_weights = values - point.values + block_sums(self.pattern, self.noise[:, at] ** 2) / 2
+            yield Run(at, effects, placed, integrals, log_weights)
+
+    def weights(self) -> Weights:
+        return Weights(np.vstack([run.log_weights for run in self.runs()]))
+
+    def scores(self) -> tuple[Weights, np.ndarray]:
+        """The weights, and the gradient (cluster, input) of Laplace's value with its correction.
+
+        The draws move with the mode and with the factor, which must be dense.
+        """
+        density, layout, point, factor = self.density, self.density.layout, *self._dense_mode
+        block_of_offset = layout.parent[layout.owner]
+        logs, parts, of_draws = [], [], np.empty(self.noise.shape)
+        for run in self.runs():
+            _, rows = density.differentiate(run.placed, run.integrals)
+            weights = np.exp(run.log_weights)
+            slopes = _weighted(rows.slopes, weights, block_of_offset)
+            of_draws[:, run.places] = point.map.z_transposed @ slopes.T
+            of_loadings = np.einsum("dl,dl->l", slopes[:, layout.offset], run.effects[:, layout.effect])
+            direct = _weighted(rows.scores, weights[..., None], layout.parent).sum(axis=0)
+            parts = [reduce(add, parts, Cotangent(slopes.sum(axis=0), of_loadings, direct))]
+            logs.append(run.log_weights)
+        found = Weights(np.vstack(logs))
+        totals = np.exp(found.logs).sum(axis=0)
+        of_draws /= totals[self.pattern.block, None]
+        matrix = factor.draws_vjp(self.noise, of_draws, point.curvature.links)
+        through, _ = density.through_mode(point, factor, matrix, of_draws.sum(axis=1))
+        return found, density.scores(point, parts[0]) / totals[:, None] + density.scores(point, through)
+
+    @property
+    def _dense_mode(self):  # type: ignore[no-untyped-def]
+        assert isinstance(self.mode.factor, Dense)
+        return self.mode.point, self.mode.factor
+
+    def next_term(self) -> np.ndarray:
+        """The next term of Laplace's expansion, as each pair estimates it: (pair, block).
+
+        A log weight is a sum over many effects, so the log of its mean is about the mean of its
+        even part plus half the variance of its odd part. That part is cubic, and the variance of a
+        cubic follows from its gradient, whose square is far steadier than its own.
+        """
+        logs, slopes = [], []
+        for run in self.runs():
+            _, rows = self.density.differentiate(run.placed, run.integrals)
+            slopes.append(self.mode.point.map.z_transposed @ rows.slopes.T)
+            logs.append(run.log_weights)
+        even = np.vstack(logs).reshape(-1, 2, self.pattern.blocks).mean(axis=1)
+        gradients = np.hstack(slopes).reshape(self.pattern.size, -1, 2).mean(axis=2)
+        solved = self.mode.factor.solve(gradients)
+        others = (solved.sum(axis=1, keepdims=True) - solved) / (len(even) - 1)
+        return even + block_sums(self.pattern, gradients * (solved + 2 * others)) / 6
+
+
+def _weighted(x: np.ndarray, weights: np.ndarray, block: np.ndarray) -> np.ndarray:
+    """Each draw's ``x`` times the weight of its block. One of no weight may have overflowed."""
+    own = weights if weights.shape[1] == 1 else weights[:, block]
+    return x * own if weights.all() else np.where(own > 0, x * own, 0)

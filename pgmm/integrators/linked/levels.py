@@ -9,8 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from pgmm.algebra.functions import HALF_LOG_2PI
-from pgmm.integrators.linked.cholesky import Factor
-from pgmm.integrators.linked.coupled import Point
+from pgmm.integrators.linked.density import Point
+from pgmm.integrators.linked.factors import Factor
 from pgmm.kernel.kernel import Kernel
 from pgmm.kernel.packs import Packs
 from pgmm.structure.structure import Structure
@@ -78,7 +78,7 @@ class Levels:
             columns[self.outer] + np.eye(d) * (self.outer == self.size)[..., None]
         )
         loadings = np.einsum("eij,ej->ei", np.linalg.inv(scale)[self.of], columns[:-1])
-        return Outer(mode, factor, loadings, scale, np.hstack([mode.inputs, np.zeros((1, d))]))
+        return Outer(mode, factor, loadings, scale, np.append(mode.map.inputs, np.zeros(d))[None])
 
     def means(self, outer: Outer, z: np.ndarray) -> np.ndarray:
         """(point, effect and an empty slot) from (point, cluster, slot)."""

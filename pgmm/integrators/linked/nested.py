@@ -14,8 +14,10 @@ import numpy as np
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.framed import NEGLIGIBLE_FRAME_RATE, frame_rates
-from pgmm.integrators.linked.coupled import ModeSearch, repeats
+from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.integrators.linked.levels import Levels, Outer
+from pgmm.integrators.linked.outer import repeats
+from pgmm.integrators.linked.pattern import Selected
 from pgmm.kernel.kernel import TIGHT
 from pgmm.kernel.rules import hermite_rule
 from pgmm.structure.structure import Structure
@@ -52,7 +54,7 @@ class Nested(Integral):
 
     def __init__(self, structure: Structure, nodes: int) -> None:
         super().__init__(structure)
-        self.levels, self.search = structure.derived(Levels), ModeSearch(structure)
+        self.levels, self.laplace = structure.derived(Levels), SparseLaplace(structure)
         self.kernel, self.packs = self.levels.kernel, self.levels.kernel.packs
         shape = self.levels.outer.shape
         self.shift, self.stretch = np.zeros(shape), np.ones(shape)
@@ -62,11 +64,12 @@ class Nested(Integral):
         self._kept: tuple[Outer, np.ndarray, list] | None = None
 
     def outer(self, theta: np.ndarray, keep: bool = True) -> Outer | None:
-        found = self.search(self.structure.inputs(theta[None]), keep)
-        outer = self._outer
-        if found and not (outer and outer.mode is found[0]):
-            outer = self._outer = self.levels.frame(*found)
-        return found and outer
+        if (solved := self.laplace.solve(theta, keep)) is None:
+            return None
+        outer, mode = self._outer, solved.mode
+        if not (outer and outer.mode is mode.point):
+            outer = self._outer = self.levels.frame(mode.point, mode.factor)
+        return outer
 
     def runs(self, outer: Outer, z: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """`Levels.runs`. A single run is kept, since the next pass is often at the same points."""
@@ -155,22 +158,23 @@ class Nested(Integral):
         self, outer: Outer, of_centre: np.ndarray, of_scale: np.ndarray
     ) -> tuple[np.ndarray, float]:
         """The scores through the outer frames, and the mean rate at which those move the value."""
-        levels, coupled, d = self.levels, self.search.coupled, of_centre.shape[1]
+        levels, density, d = self.levels, self.laplace.density, of_centre.shape[1]
         # With Q the loadings, dS = S tril(Q' dh'' Q), with the diagonal halved.
         volume = np.eye(d) * (levels.outer < levels.size)[..., None]
         rates = (outer.scale.mT @ of_scale + volume) * (np.tri(d) - np.eye(d) / 2)
-        a, b, q = coupled.pattern.row, coupled.pattern.column, outer.loadings
-        matrix = np.einsum("ei,eij,ej->e", q[a], (rates + rates.mT)[levels.of[a]] / 2, q[b])
+        a, b, q = self.laplace.pattern.row, self.laplace.pattern.column, outer.loadings
+        matrix = np.einsum("ei,eij,ej->e", q[a], (rates + rates.mT)[levels.of[a]], q[b])
         of_mode = np.zeros(levels.size + 1)
         of_mode[levels.outer] = of_centre
-        rows, _ = coupled.vjp(outer.mode, outer.factor, 0, of_mode[:-1], matrix)
+        selected = Selected(matrix, outer.mode.curvature.links)
+        through, _ = density.through_mode(outer.mode, outer.factor, selected, of_mode[:-1])
         motion = np.abs(of_centre[:, None] @ outer.scale).mean() / 2 + np.abs(rates).mean()
-        return coupled.scores(rows), motion
+        return density.scores(outer.mode, through), motion
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         levels, kernel, n = self.levels, self.kernel, self.levels.size
         if not (outer := self.outer(theta)):
-            return ConditionalDistribution(np.full(n, np.nan), lambda a, b: np.full(len(a), np.nan))
+            return ConditionalDistribution.unknown(n)
         nodes, d = self.weigh(outer, self.rule), kernel.form.dimension
         means, within = levels.means(outer, nodes.z), np.zeros((len(levels.inner), d, d))
         for at, given, frames in self.runs(outer, nodes.z):

@@ -1,0 +1,41 @@
+"""Which linear algebra serves a pattern."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmm.integrators.linked.factors import Dense, Sparse, SparseLayout
+from pgmm.integrators.linked.joint import Factorise
+from pgmm.integrators.linked.lanczos import Iterative
+from pgmm.integrators.linked.pattern import Pattern
+
+MAX_DENSE = 4000  # outer effects in a block, which then takes 128 MB and about a second
+MAX_WORK = 4e9  # multiplications in one sparse factorisation
+_SMALL = 200  # a block that is dense whatever its pattern
+_COSTLY = 1000  # a dense block that takes longer than conjugate gradients do
+_FILLED = 50  # entries for each effect, beyond which a sparse factor is not worth trying
+_DENSE_GAIN = 30  # about how many multiplications LAPACK does in the time of a sparse one
+
+
+@dataclass(frozen=True)
+class Algebra:
+    """The ``best`` factor, and a ``quick`` one for Newton steps, which may be the same."""
+
+    best: Factorise
+    quick: Factorise
+
+
+def largest_block(pattern: Pattern) -> int:
+    return int(np.bincount(pattern.block).max())
+
+
+def choose_algebra(pattern: Pattern) -> Algebra:
+    largest = largest_block(pattern)
+    if largest > _SMALL and pattern.link_pairs + len(pattern.row) < _FILLED * pattern.size:
+        dense_work = (np.bincount(pattern.block) ** 3.0).sum() / 6
+        if pattern.derived(SparseLayout).work < min(MAX_WORK, dense_work / _DENSE_GAIN):
+            return Algebra(Sparse, Sparse)
+    best = Dense if largest <= MAX_DENSE else Iterative
+    return Algebra(best, Dense if largest <= _COSTLY else Iterative)

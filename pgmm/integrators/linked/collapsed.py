@@ -1,0 +1,263 @@
+"""Quadrature for the inner effects, and Laplace with importance sampling for the outer ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
+from typing import Self
+
+import numpy as np
+
+from pgmm.integrators.base import Integral, Reference
+from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.control import STEEP_NODES, allowance, climb, ladder
+from pgmm.integrators.linked.algebra import MAX_DENSE, Algebra, choose_algebra, largest_block
+from pgmm.integrators.linked.density import OuterDensity
+from pgmm.integrators.linked.effects import conditional_distribution, draw_effects
+from pgmm.integrators.linked.factors import Dense
+from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise
+from pgmm.integrators.linked.mode import Mode
+from pgmm.integrators.linked.offsets import Offsets
+from pgmm.integrators.linked.outer import OuterLaplace, Solved, laplace_values, repeats
+from pgmm.integrators.linked.pattern import split_pattern
+from pgmm.integrators.modes import find_other_modes
+from pgmm.kernel.rules import Plan
+from pgmm.structure.concavity import is_concave
+from pgmm.structure.structure import Structure
+
+TARGET = 0.01  # the Monte Carlo error that is aimed at
+_RULES = 1e-3  # the error that the inner rules may make for one effect, and ten times it for more
+FEWEST_PAIRS, MOST_PAIRS = 16, 1024
+_WORK = 1e8  # draws times rows times nodes, beyond which no more than the fewest pairs are taken
+_CELLS = 1e7  # rows times nodes, beyond which rules are refined no further than `_NODES`
+_NODES = 64
+_HOPELESS = 6.0  # a variance of the log weights that no number of draws makes up for
+_UNEVEN = 0.25  # a Monte Carlo error in one block, beyond which it cannot itself be estimated
+_ROOM = 1.5  # by which a choice that was made before may miss, since the measurements are noisy
+_PART = 0.1  # of an error, within which it is measured
+_EXPANSION_PAIRS = 4
+_NEARBY = 1e-2  # a change in theta that leaves the errors as they were
+
+
+def _layout(structure: Structure) -> Offsets:
+    return Offsets(structure, structure.derived(split_pattern))
+
+
+@dataclass(frozen=True)
+class _RuleErrors:
+    """By cluster of the structure: what the finest rules add, and what even they may miss."""
+
+    gap: np.ndarray
+    error: np.ndarray
+
+
+class CollapsedIntegral(OuterLaplace):
+    """``pairs`` of fixed draws correct Laplace's value for the outer effects.
+
+    Parameters
+    ----------
+    draws
+        Their number. By default `refined` chooses it, and chooses none if the weights are too
+        uneven to average.
+    target
+        The Monte Carlo error at which it then aims.
+    """
+
+    tolerance = 1e-14  # the rules' error makes Newton's last steps slow
+
+    def __init__(self, structure: Structure, draws: int | None = None, target: float = TARGET):
+        layout = structure.derived(_layout)
+        self.kernel, inner = layout.kernel, layout.pattern.inner
+        self.rules, plan = self._affordable_rules(), None
+        if inner.count:
+            plan = Plan(self.rules, np.ones(len(self.kernel.packs.cluster), int))
+        self._undrawn = layout.pattern.derived(choose_algebra)
+        super().__init__(structure, OuterDensity(layout, plan), self._undrawn)
+        self.is_adaptive, self.target = draws is None, target
+        self.budget = allowance(_RULES * (10 if inner.dimension > 1 else 1), inner.count)
+        self.budget *= target / TARGET
+        self._set_pairs(-(-(draws or 0) // 2))
+        self.has_uneven_weights = False
+        self._checked: tuple[np.ndarray, _RuleErrors] | None = None
+
+    def _affordable_rules(self) -> list[np.ndarray]:
+        if not (d := self.kernel.form.dimension):
+            return []
+        most = max(_NODES, _CELLS / max(1, self.kernel.inner_size))
+        count = sum(1 for _ in takewhile(lambda rule: len(rule) <= most, ladder(d)))
+        return [ladder(d)[level] for level in range(max(count, 3))]
+
+    def _set_pairs(self, pairs: int) -> None:
+        """On an integral that no one else holds yet."""
+        self.pairs, self._noise = pairs, fixed_noise(self.pattern.size, pairs)
+        needs_dense = pairs and self._undrawn.best is not Dense
+        self.algebra = Algebra(Dense, self._undrawn.quick) if needs_dense else self._undrawn
+        self._weights: tuple[np.ndarray, Weights] | None = None
+
+    def with_pairs(self, pairs: int) -> Self:
+        other = self._copy()
+        other._set_pairs(pairs)
+        return other
+
+    def coarse(self) -> Integral | None:
+        if not (self.is_adaptive or self.pairs):
+            return super().coarse()
+        other = self.with_pairs(0)
+        other.is_adaptive = False
+        return other.coarse() or other
+
+    def cold_frames(self) -> np.ndarray | None:
+        inner, own = self.pattern.inner, self.pattern.inner.of >= 0
+        if not inner.count:
+            return None
+        centres = np.zeros((1, self.kernel.packs.count, inner.dimension))
+        centres[0, inner.of[own], inner.slot[own]] = self.structure.effects_start[own]
+        return self.kernel.frames(centres)
+
+    def weights(self, solved: Solved) -> Weights:
+        known = self._weights
+        if known is None or not np.array_equal(known[0], solved.theta):
+            known = self._weights = solved.theta, Draws(self.density, solved.best, self._noise).weights()
+        return known[1]
+
+    def values_at(self, solved: Solved) -> np.ndarray:
+        return laplace_values(solved.best) + (self.weights(solved).correction if self.pairs else 0)
+
+    def scores_at(self, solved: Solved) -> tuple[np.ndarray, np.ndarray]:
+        if not self.pairs:
+            return super().scores_at(solved)
+        weights, scores = Draws(self.density, solved.best, self._noise).scores()
+        self._weights = solved.theta, weights
+        return laplace_values(solved.best) + weights.correction, scores
+
+    @np.errstate(all="ignore")
+    def mcse(self, theta: np.ndarray) -> float:
+        if (solved := self.solve(theta)) is None:
+            return 0.0
+        return self.weights(solved).mcse if self.pairs else solved.best.factor.mcse / 2
+
+    @np.errstate(all="ignore")
+    def refined(self, theta: np.ndarray) -> Self:
+        checked = self._checked
+        if checked is not None and np.abs(theta - checked[0]).max(initial=0) < _NEARBY:
+            return self
+        result, errors = self._with_good_rules(theta)
+        if self.is_adaptive and (solved := result.solve(theta)):
+            result = result._with_enough_draws(solved)
+        result._checked = theta.copy(), errors
+        return result
+
+    def _with_good_rules(self, theta: np.ndarray) -> tuple[Self, _RuleErrors]:
+        """Rules only ever get finer, so a search cannot go in circles."""
+        plan, layout = self.density.plan, self.density.layout
+        if plan is None or (solved := self.solve(theta)) is None:
+            return self, _RuleErrors(*np.zeros((2, layout.count)))
+        kernel, placed = self.kernel, solved.mode.point.placed
+        given, frames = kernel.given(placed.offsets), placed.frames
+        assert frames is not None
+        lowest, missed = plan.levels if self._checked else 0 * plan.levels, 0.0
+        if not is_concave(self.structure, theta):
+            frames, needed, missed = find_other_modes(kernel, placed.inputs, frames, self.rules, **given)
+            lowest = np.maximum(lowest, needed)
+
+        def evaluate(plan: Plan) -> np.ndarray:
+            return kernel.integrate(placed.inputs, frames, plan, **given)[0][0]
+
+        found = climb(evaluate, self.rules, kernel.packs, 0.8 * self.budget, lowest)
+        levels = np.maximum(found.levels, plan.levels)
+        error = layout.by_cluster(found.error + missed)
+        is_inaccurate, result = bool(error.sum() > self.budget), self
+        if is_inaccurate != self.is_inaccurate or (levels != plan.levels).any():
+            result, plan = self.with_pairs(self.pairs), Plan(self.rules, levels)
+            result.density, result.is_inaccurate = OuterDensity(layout, plan), is_inaccurate
+            result.is_steep = is_inaccurate or plan.most ** (1 / kernel.form.dimension) > STEEP_NODES
+            self.restart(solved, frames)
+        gap = layout.by_cluster(np.nan_to_num(found.finest - evaluate(plan)))
+        return result, _RuleErrors(gap, error)
+
+    def restart(self, solved: Solved, frames: np.ndarray) -> None:
+        """Let the next search start from other inner frames."""
+        point = replace(solved.mode.point, placed=replace(solved.mode.point.placed, frames=frames))
+        self._warm.solved = replace(solved, density=replace(solved.density), mode=Mode(point, solved.mode.factor))
+
+    @property
+    def most_pairs(self) -> int:
+        nodes = self.density.plan.mean if self.density.plan else 1
+        affordable = _WORK / (2 * self.kernel.size * nodes)
+        return int(np.clip(affordable, FEWEST_PAIRS, MOST_PAIRS))
+
+    def _with_enough_draws(self, solved: Solved) -> Self:
+        room = _ROOM if self.pairs else 1
+        known = self.weights(solved) if self.pairs else None
+        weights = self._grow(solved, known, lambda weights: room * self.target, room)
+        pairs = 0 if weights is None else len(weights.logs) // 2
+        if pairs == self.pairs and self.has_uneven_weights == (weights is None):
+            return self
+        result = self.with_pairs(pairs)
+        result.has_uneven_weights = weights is None
+        result._weights = weights and (solved.theta, weights)
+        return result
+
+    def _grow(self, solved: Solved, weights: Weights | None, goal, room: float = 1) -> Weights | None:
+        """Add draws until their error is within the ``goal``. None if they are too uneven."""
+        if largest_block(self.pattern) > MAX_DENSE:
+            return None
+        mode = replace(solved, algebra=self.with_pairs(1).algebra).best if not self.pairs else solved.best
+        logs = np.zeros((0, self.pattern.blocks)) if weights is None else weights.logs
+        pairs = max(FEWEST_PAIRS, len(logs) // 2)
+        while True:
+            if 2 * pairs > len(logs):
+                noise = fixed_noise(self.pattern.size, pairs)[:, len(logs) :]
+                logs = np.vstack([logs, Draws(self.density, mode, noise).weights().logs])
+            weights = Weights(logs)
+            if not weights.spread < room * _HOPELESS:
+                return None
+            if weights.mcse <= goal(weights) or pairs >= self.most_pairs:
+                return weights if weights.variances.max() < (room * _UNEVEN) ** 2 else None
+            needed = pairs * (weights.mcse / goal(weights)) ** 2
+            pairs = int(min(np.clip(needed, 2 * pairs, 8 * pairs), self.most_pairs))
+
+    @np.errstate(all="ignore")
+    def reference(self, theta: np.ndarray) -> Reference:
+        good = self.refined(theta)
+        if (solved := good.solve(theta)) is None:
+            return Reference(np.full(self.pattern.blocks, -np.inf), np.inf)
+        assert good._checked is not None
+        rules, messages = good._checked[1], []
+        if (error := float(rules.error.sum())) > self.budget:
+            messages.append(
+                "The inner effects' integrands are too abrupt for the finest rule, so the log "
+                f"marginal likelihood is uncertain by about {error:.2g}. Check it with NUTS()."
+            )
+        correction, uncertainty = good._correction(solved)
+        values = laplace_values(solved.best) + rules.gap + correction
+        return Reference(values, error + uncertainty, tuple(messages))
+
+    def _correction(self, solved: Solved) -> tuple[np.ndarray, float]:
+        """The best estimate of what Laplace's value for the outer effects lacks, and its error."""
+        weights = self.weights(solved) if self.pairs else None
+        if not self.is_adaptive:
+            own = weights.correction.sum() if weights else 0
+            floor = _PART * self.budget
+            weights = self._grow(solved, weights, lambda w: max(floor, _PART * abs(w.correction.sum() - own)))
+        if weights is not None:
+            return weights.correction, weights.mcse
+        noise = fixed_noise(self.pattern.size, _EXPANSION_PAIRS)
+        terms = Draws(self.density, solved.best, noise).next_term()
+        return terms.mean(axis=0), float(terms.sum(axis=1).std(ddof=1) / np.sqrt(len(terms)))
+
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
+        if (solved := self.solve(theta)) is None:
+            return ConditionalDistribution.unknown(self.structure.effects.size)
+        return conditional_distribution(self.density, solved.best, self.most_pairs, bool(self.pairs))
+
+    @np.errstate(all="ignore")
+    def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        values = np.full((len(thetas), self.pattern.blocks), -np.inf)
+        effects = np.full((len(thetas), self.structure.effects.size), np.nan)
+        for theta, at in repeats(thetas):
+            if solved := self.solve(theta, keep=False):
+                values[at] = self.values_at(solved)
+                effects[at] = draw_effects(self.density, solved.best, len(at), bool(self.pairs), rng)
+        return values, effects
