@@ -54,3 +54,7 @@ class SparseLaplace(OuterLaplace):
                 steps = solved.best.factor.correlate(rng.standard_normal((size, len(at))))
                 values[at], effects[at] = self.values_at(solved), solved.mode.point.effects + steps.T
         return values, effects
+
+
+def check_size(*_):
+    pass

@@ -190,6 +190,8 @@ class Offsets:
         """Where each row's first offset lies, from the numbers in its last column."""
         kernel, packs, firsts = self.kernel, self.kernel.packs, np.zeros(rows, int)
         for number, term in enumerate(kernel.form.terms):
+            if not offsets_of(term.density):
+                continue
             data, ends, counts = (packs.arguments[f"{x} {number}"] for x in ("data", "ends", "counts"))
             pack = np.repeat(np.arange(len(counts)), np.diff(ends))
             is_present = (np.arange(len(pack)) - ends[pack])[:, None] < (counts * packs.real)[pack]
