@@ -20,6 +20,7 @@ from .inference.marginal import log_marginal as log_marginal
 from .integrators.advi import ADVI as ADVI
 from .integrators.aghq import AGHQ as AGHQ
 from .integrators.classical import Quadrature as Quadrature
+from .integrators.collapsed import Collapsed as Collapsed
 from .integrators.ghq import GHQ as GHQ
 from .integrators.gva import GVA as GVA
 from .integrators.laplace import Laplace as Laplace

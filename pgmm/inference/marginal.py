@@ -75,7 +75,7 @@ def _warn(messages: Sequence[str]) -> None:
 def estimate(
     method: Method, integral: Integral, theta: np.ndarray, exact: Integral | None = None
 ) -> Estimate:
-    """The integral's value, with its error measured against error-controlled quadrature."""
+    """The integral's value, with its error measured against the default method."""
     structure = integral.structure
     values = integral.values(theta[None])[0]
     if not np.isfinite(values).all():
@@ -87,7 +87,7 @@ def estimate(
     return Estimate(
         value=float(values.sum()),
         error=float(abs((reference.values - values).sum()) + reference.error),
-        mcse=reference.mcse,
+        mcse=integral.mcse(theta),
         kind=method.kind,
         by_cluster=structure.by_cluster(values),
         error_by_cluster=structure.by_cluster(reference.values - values),

@@ -192,6 +192,11 @@ class Integral(Portable, ABC):
         """The exact values, if the method knows them itself. Otherwise quadrature is asked."""
         return None
 
+    def mcse(self, theta: np.ndarray) -> float:
+        """The Monte Carlo error of the total, where it rests on fixed draws."""
+        reference = self.reference(theta)
+        return reference.mcse if reference else 0.0
+
     def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
         """This integral, made no dearer than it need be to measure the error of ``other``."""
         return self

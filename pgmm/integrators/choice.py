@@ -12,8 +12,10 @@ import numpy as np
 
 from pgmm import integrators
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Integral, Method, Reference
+from pgmm.integrators.base import Integral, Integrator, Method, Reference
+from pgmm.integrators.collapsed import Collapsed
 from pgmm.integrators.laplace import Laplace
+from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
@@ -50,13 +52,17 @@ def has_exact(structure: Structure) -> bool:
     return applies(AGHQ(), structure)
 
 
-def resolve(method: Method | None, structure: Structure, verb: str) -> Any:
-    """The method asked for; by default ``AGHQ()``, or ``Laplace()`` where that does not apply.
+def default_method(structure: Structure) -> Integrator:
+    """``AGHQ()`` where that applies, ``Laplace()`` where that is exact, else ``Collapsed()``."""
+    if has_exact(structure):
+        return AGHQ()
+    return Laplace() if structure.derived(is_quadratic) else Collapsed()
 
-    It is of a kind that answers the ``verb``.
-    """
+
+def resolve(method: Method | None, structure: Structure, verb: str) -> Any:
+    """The method asked for, or the default one. It is of a kind that answers the ``verb``."""
     if method is None:
-        method = AGHQ() if has_exact(structure) else Laplace()
+        method = default_method(structure)
     if not isinstance(method, Method):
         raise TypeError(
             f"method must be a value such as pgmm.AGHQ() or pgmm.Laplace(), not {method!r}."
@@ -72,12 +78,13 @@ def exact_integral(beside: Integral, theta: np.ndarray | None = None) -> Integra
     Given ``theta``, it is only to measure the other's error there. On a large data set, it then
     need be no better than a small part of that error.
     """
-    integral = resolve(None, beside.structure, "log_marginal").bind(beside.structure)
+    integral = default_method(beside.structure).bind(beside.structure)
     return integral.for_checking(beside, theta)
 
 
 def find_reference(integral: Integral, theta: np.ndarray) -> Reference:
     """The exact values, from the integral itself or from the best method that applies."""
-    reference = integral.reference(theta) or exact_integral(integral).reference(theta)
-    assert reference is not None
-    return reference
+    if reference := integral.reference(theta):
+        return reference
+    exact = exact_integral(integral)
+    return exact.reference(theta) or Reference(exact.values(theta[None])[0])  # Laplace is exact

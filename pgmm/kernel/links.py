@@ -118,12 +118,14 @@ class Links:
         The entry for the links ``a`` and ``b`` lies at ``rows[a] + columns[b]``.
         """
         y = _padded(y)
-        self._run(_gram, y=y, matrix=matrix, rows=rows, columns=columns, vectors=y.shape[1] // LANES)
+        self._run(
+            _gram, y=y, matrix=matrix, rows=rows, columns=columns, vectors=y.shape[1] // LANES
+        )
 
     def times_matrix(
         self, y: np.ndarray, matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray
     ) -> np.ndarray:
-        """``Y matrix`` on the links. The symmetric ``matrix`` lies as above, with both triangles."""
+        """``Y matrix`` on the links. The symmetric ``matrix`` lies as above, but whole."""
         padded = _padded(y)
         result, vectors = np.empty(padded.shape), padded.shape[1] // LANES
         places = {"matrix": matrix, "rows": rows, "columns": columns}

@@ -66,7 +66,10 @@ class _Nodes:
             if self.d:
                 rule = Rule(sweep)
                 centre, scale = load_frame(sweep.lanes("frames", sweep.form.frame), self.d)
-                self.count, self.shares = rule.count, sweep.lanes("shares", w.argument("most nodes"))
+                self.count, self.shares = (
+                    rule.count,
+                    sweep.lanes("shares", w.argument("most nodes")),
+                )
                 for k in w.range(self.count):
                     store(self.points.at(k * self.d), centre + scale @ rule.point(k))
                     self.roots[k] = sqrt(self.shares[k])
@@ -78,7 +81,9 @@ class _Nodes:
             yield _Node(row)
             return
         for k in self.sweep.writer.range(self.count):
-            self.sweep.bind(self.sweep.effects, [self.points[k * self.d + j] for j in range(self.d)])
+            self.sweep.bind(
+                self.sweep.effects, [self.points[k * self.d + j] for j in range(self.d)]
+            )
             yield _Node(row, k, self.shares[k], self.roots[k])
 
     def own(self, name: str, row: Row, offset: int, width: Index = 1) -> Array:
@@ -210,7 +215,9 @@ def curvature_vjp(sweep: Sweep) -> None:
         density = node.row.term.density
         leaves = offsets_of(density)
         seconds = zip(pairs(len(leaves)), hessian(density, leaves), strict=True)
-        return node.share * add(*(nodes.second("of seconds", node.row, at)[0] * x for at, x in seconds))
+        return node.share * add(
+            *(nodes.second("of seconds", node.row, at)[0] * x for at, x in seconds)
+        )
 
     def between(node: _Node, is_centred: bool) -> Expr:
         row, total = node.row, ZERO
@@ -289,7 +296,10 @@ class OffsetKernel(Kernel):
         options = self.given(at.offsets)
         if at.plan is None:
             return 1, options
-        return at.plan.mean, options | at.plan.arguments | {"frames": at.frames, "shares": at.shares}
+        return at.plan.mean, options | at.plan.arguments | {
+            "frames": at.frames,
+            "shares": at.shares,
+        }
 
     def differentiate_rows(self, at: Placed, curvature: bool) -> RowDerivatives:
         """The ``curvature`` is for a batch of one."""
@@ -298,7 +308,10 @@ class OffsetKernel(Kernel):
         seconds = np.zeros((1, self.size * self.width if curvature else 0))
         steps = self.inner_size // LANES if curvature else 0
         lanes = np.zeros((1, steps, nodes, LANES))
-        options |= {"slopes": _lanes(slopes), "seconds": seconds.reshape(1, len(seconds[0]) // LANES, 1, LANES)}
+        options |= {
+            "slopes": _lanes(slopes),
+            "seconds": seconds.reshape(1, len(seconds[0]) // LANES, 1, LANES),
+        }
         options |= {"deviations": lanes, "with curvature": int(curvature)}
         outputs = {"values": 1, "scores": at.inputs.shape[1]}
         found = self._run(differentiate, at.inputs, outputs, cost, options)

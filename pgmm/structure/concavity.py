@@ -4,12 +4,28 @@ from __future__ import annotations
 
 import numpy as np
 
-from pgmm.algebra.calculus import Evaluator, is_affine
-from pgmm.algebra.expression import Expr, factors, product, summands
+from pgmm.algebra.calculus import Evaluator, derivative, is_affine
+from pgmm.algebra.expression import Expr, factors, product, summands, symbol, walk
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
 _BENDS = {"exp": 1, "softplus": 1, "abs": 1, "log_ndtr": -1, "log_cloglog": -1}
+
+
+def is_quadratic(structure: Structure) -> bool:
+    """Whether the log density is quadratic in the effects, so that Laplace's method is exact."""
+
+    def is_smooth(x: Expr) -> bool:
+        return x.op not in ("lt", "le", "eq", "abs") or "effect" not in x.kinds
+
+    return all(
+        all(map(is_smooth, walk([term.density])))
+        and all(
+            is_affine(derivative(term.density, symbol("effect", j)), "effect")
+            for j in range(len(term.effects))
+        )
+        for term in structure.terms
+    )
 
 
 def is_concave(structure: Structure, theta: np.ndarray) -> bool:

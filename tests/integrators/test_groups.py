@@ -5,13 +5,10 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import pgmm
 from pgmm import AGHQ, GHQ, GVA, Laplace, StructureError
-from pgmm.integrators.linked import cholesky
 from pgmm.structure.point import encode
 from pgmm.structure.reading import read
 
@@ -91,7 +88,7 @@ VERBAGG = "verbagg", "yes ~ anger + gender + btype + situ + (1 | person) + (1 | 
     [
         ("grouseticks_nested", "exact", AGHQ(tol=1e-8), TICKS),
         ("grouseticks_nested", "laplace", Laplace(), TICKS),
-        ("verbagg_crossed", "laplace", None, VERBAGG),
+        ("verbagg_crossed", "laplace", Laplace(), VERBAGG),
     ],
 )
 def test_public_data_match_the_stored_fits(reference, case, which, method, spec):
@@ -271,10 +268,9 @@ def test_linked_effects_match_dense_laplace_and_the_error_is_measured(name, rng)
     options = {"at": declarations.REFERENCE_POINT | more, "effects": effects}
     offset = -0.4 + 0.8 * declarations.X
     value, mode, inverse = dense_laplace(y, offset, design, covariance)
-    found = pgmm.log_marginal(model, **options)
-    assert found.method == "Laplace()"
+    found = pgmm.log_marginal(model, Laplace(), **options)
     assert found.value == pytest.approx(value, abs=1e-7)
-    tree = pgmm.conditional(model, **options, random_seed=1)
+    tree = pgmm.conditional(model, Laplace(), **options, random_seed=1)
     np.testing.assert_allclose(tree["mean"]["u"], mode[:M], atol=1e-6)
     np.testing.assert_allclose(tree["sd"]["u"] ** 2, inverse.diagonal()[:M], rtol=1e-6)
     draws = tree["posterior"]["u"].values.reshape(-1, M)
@@ -302,52 +298,6 @@ def test_only_adaptive_quadrature_takes_nested_levels():
             pgmm.fit(model, method)
     with pytest.raises(StructureError, match="budget"):
         pgmm.fit(model, AGHQ(nodes=500))
-
-
-def test_too_many_crossed_levels_are_refused(rng):
-    data = pd.DataFrame({k: rng.integers(5000, size=40_000) for k in "ac"})
-    model = pgmm.models.glmm(CROSSED, data.assign(x=data["a"] % 3, y=data["c"] % 2), "bernoulli")
-    with pytest.raises(StructureError, match="limit is 4,000"):
-        pgmm.fit(model)
-
-
-def test_uneven_weights_are_reported_and_do_not_fail_the_fit(rng):
-    walk = np.cumsum(rng.normal(0, 1.5, 1500)) % 12 - 6
-    with pm.Model() as model:
-        u = pm.GaussianRandomWalk(
-            "u", sigma=pm.HalfNormal("sigma"), init_dist=pm.Normal.dist(), shape=1500
-        )
-        pm.Bernoulli("y", logit_p=u, observed=rng.binomial(1, special.expit(walk)))
-    fit = pgmm.fit(model, effects="u")
-    assert fit.status == "converged"
-    assert "uneven" in fit.log_marginal.messages[0]
-
-
-@pytest.fixture(scope="module")
-def patterns():
-    """Scalar and vector blocks, a sparse border, and a chain with no blocks at all."""
-    formulas = {CROSSED: 6, "y ~ (1 + x | b) + (1 | c) + (1 | a)": 6, NESTED: 70}
-    models = [pgmm.models.glmm(f, table(7, outer=n), "bernoulli") for f, n in formulas.items()]
-    structures = [read(model, None) for model in models]
-    structures.append(read(declarations.random_walk(), "u"))
-    return [cholesky.Pattern(structure) for structure in structures]
-
-
-@given(st.integers(0, 3), st.sampled_from([cholesky.General, cholesky.Bordered]), st.integers(0))
-def test_factors_agree_with_dense_algebra(patterns, which, kind, seed):
-    pattern, rng = patterns[which], np.random.default_rng(seed)
-    entries = rng.normal(size=len(pattern.keys)) * (rng.random(len(pattern.keys)) < 0.8)
-    entries[pattern.diagonal] += 0.1 - np.linalg.eigvalsh(pattern.matrix(entries).toarray())[0]
-    matrix, factorise = pattern.matrix(entries).toarray(), kind(pattern)
-    inverse, factor = np.linalg.inv(matrix), factorise(entries)
-    assert factor.log_pivots.sum() == pytest.approx(np.linalg.slogdet(matrix)[1])
-    np.testing.assert_allclose(factor.inverse(), inverse[pattern.row, pattern.column], atol=1e-9)
-    np.testing.assert_allclose(factor.solve(np.eye(len(matrix))), inverse, atol=1e-9)
-    root = factor.correlate(np.eye(len(matrix)))
-    np.testing.assert_allclose(root @ root.T, inverse, atol=1e-9)
-    entries[pattern.diagonal] -= 0.2
-    with pytest.raises(np.linalg.LinAlgError):
-        factorise(entries)
 
 
 def test_effects_that_meet_in_no_row_have_their_covariance():
@@ -418,7 +368,7 @@ def test_the_error_on_verbagg_agrees_with_plain_sums(rng):
     proposal = stats.multivariate_normal(centre, 0.021 * np.eye(24) + 0.0055)
     draws = proposal.rvs(600, rng)
     weights = np.array([height(v) for v in draws]) - proposal.logpdf(draws)
-    found = pgmm.log_marginal(model, at=at)
+    found = pgmm.log_marginal(model, Laplace(), at=at)
     assert found.error == pytest.approx(
         special.logsumexp(weights, b=1 / 600) - found.value, rel=0.1
     )

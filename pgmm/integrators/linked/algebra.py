@@ -14,7 +14,7 @@ from pgmm.integrators.linked.pattern import Pattern
 MAX_DENSE = 4000  # outer effects in a block, which then takes 128 MB and about a second
 MAX_WORK = 4e9  # multiplications in one sparse factorisation
 _SMALL = 200  # a block that is dense whatever its pattern
-_COSTLY = 1000  # a dense block that takes longer than conjugate gradients do
+COSTLY = 1000  # a dense block that takes longer than conjugate gradients do
 _FILLED = 50  # entries for each effect, beyond which a sparse factor is not worth trying
 _DENSE_GAIN = 30  # about how many multiplications LAPACK does in the time of a sparse one
 
@@ -38,4 +38,4 @@ def choose_algebra(pattern: Pattern) -> Algebra:
         if pattern.derived(SparseLayout).work < min(MAX_WORK, dense_work / _DENSE_GAIN):
             return Algebra(Sparse, Sparse)
     best = Dense if largest <= MAX_DENSE else Iterative
-    return Algebra(best, Dense if largest <= _COSTLY else Iterative)
+    return Algebra(best, Dense if largest <= COSTLY else Iterative)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import takewhile
 from typing import Self
 
@@ -12,14 +12,20 @@ import numpy as np
 from pgmm.integrators.base import Integral, Reference
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.control import STEEP_NODES, allowance, climb, ladder
-from pgmm.integrators.linked.algebra import MAX_DENSE, Algebra, choose_algebra, largest_block
+from pgmm.integrators.linked.algebra import COSTLY, Algebra, choose_algebra, largest_block
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.effects import conditional_distribution, draw_effects
 from pgmm.integrators.linked.factors import Dense
 from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise
 from pgmm.integrators.linked.mode import Mode
 from pgmm.integrators.linked.offsets import Offsets
-from pgmm.integrators.linked.outer import OuterLaplace, Solved, laplace_values, repeats
+from pgmm.integrators.linked.outer import (
+    OuterLaplace,
+    Solved,
+    laplace_values,
+    repeats,
+    unknown_distribution,
+)
 from pgmm.integrators.linked.pattern import split_pattern
 from pgmm.integrators.modes import find_other_modes
 from pgmm.kernel.rules import Plan
@@ -27,7 +33,6 @@ from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 
 TARGET = 0.01  # the Monte Carlo error that is aimed at
-_RULES = 1e-3  # the error that the inner rules may make for one effect, and ten times it for more
 FEWEST_PAIRS, MOST_PAIRS = 16, 1024
 _WORK = 1e8  # draws times rows times nodes, beyond which no more than the fewest pairs are taken
 _CELLS = 1e7  # rows times nodes, beyond which rules are refined no further than `_NODES`
@@ -74,9 +79,8 @@ class CollapsedIntegral(OuterLaplace):
             plan = Plan(self.rules, np.ones(len(self.kernel.packs.cluster), int))
         self._undrawn = layout.pattern.derived(choose_algebra)
         super().__init__(structure, OuterDensity(layout, plan), self._undrawn)
-        self.is_adaptive, self.target = draws is None, target
-        self.budget = allowance(_RULES * (10 if inner.dimension > 1 else 1), inner.count)
-        self.budget *= target / TARGET
+        self.is_adaptive = draws is None
+        self._aim_at(target)
         self._set_pairs(-(-(draws or 0) // 2))
         self.has_uneven_weights = False
         self._checked: tuple[np.ndarray, _RuleErrors] | None = None
@@ -87,6 +91,15 @@ class CollapsedIntegral(OuterLaplace):
         most = max(_NODES, _CELLS / max(1, self.kernel.inner_size))
         count = sum(1 for _ in takewhile(lambda rule: len(rule) <= most, ladder(d)))
         return [ladder(d)[level] for level in range(max(count, 3))]
+
+    def _aim_at(self, target: float) -> None:
+        """The rules of one inner effect are cheap, so they get only a part of the error."""
+        inner = self.pattern.inner
+        share = 1 if inner.dimension > 1 else _PART
+        self.target, self.budget = (
+            target,
+            max(share * target, allowance(share * TARGET, inner.count)),
+        )
 
     def _set_pairs(self, pairs: int) -> None:
         """On an integral that no one else holds yet."""
@@ -107,6 +120,20 @@ class CollapsedIntegral(OuterLaplace):
         other.is_adaptive = False
         return other.coarse() or other
 
+    def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
+        """It need be no better than a small part of the other's error."""
+        if theta is None:
+            return self
+        rough = self.coarse() or self
+        gap = np.nan_to_num(
+            abs((rough.values(theta[None]) - other.values(theta[None])).sum()), posinf=0
+        )
+        result = self._copy()
+        result._aim_at(max(self.target, _PART * gap / 2))
+        if result.target > _UNEVEN:
+            result._undrawn = result.algebra = Algebra(self.algebra.quick, self.algebra.quick)
+        return result
+
     def cold_frames(self) -> np.ndarray | None:
         inner, own = self.pattern.inner, self.pattern.inner.of >= 0
         if not inner.count:
@@ -118,7 +145,10 @@ class CollapsedIntegral(OuterLaplace):
     def weights(self, solved: Solved) -> Weights:
         known = self._weights
         if known is None or not np.array_equal(known[0], solved.theta):
-            known = self._weights = solved.theta, Draws(self.density, solved.best, self._noise).weights()
+            known = self._weights = (
+                solved.theta,
+                Draws(self.density, solved.best, self._noise).weights(),
+            )
         return known[1]
 
     def values_at(self, solved: Solved) -> np.ndarray:
@@ -158,7 +188,9 @@ class CollapsedIntegral(OuterLaplace):
         assert frames is not None
         lowest, missed = plan.levels if self._checked else 0 * plan.levels, 0.0
         if not is_concave(self.structure, theta):
-            frames, needed, missed = find_other_modes(kernel, placed.inputs, frames, self.rules, **given)
+            frames, needed, missed = find_other_modes(
+                kernel, placed.inputs, frames, self.rules, **given
+            )
             lowest = np.maximum(lowest, needed)
 
         def evaluate(plan: Plan) -> np.ndarray:
@@ -171,7 +203,9 @@ class CollapsedIntegral(OuterLaplace):
         if is_inaccurate != self.is_inaccurate or (levels != plan.levels).any():
             result, plan = self.with_pairs(self.pairs), Plan(self.rules, levels)
             result.density, result.is_inaccurate = OuterDensity(layout, plan), is_inaccurate
-            result.is_steep = is_inaccurate or plan.most ** (1 / kernel.form.dimension) > STEEP_NODES
+            result.is_steep = (
+                is_inaccurate or plan.most ** (1 / kernel.form.dimension) > STEEP_NODES
+            )
             self.restart(solved, frames)
         gap = layout.by_cluster(np.nan_to_num(found.finest - evaluate(plan)))
         return result, _RuleErrors(gap, error)
@@ -179,7 +213,9 @@ class CollapsedIntegral(OuterLaplace):
     def restart(self, solved: Solved, frames: np.ndarray) -> None:
         """Let the next search start from other inner frames."""
         point = replace(solved.mode.point, placed=replace(solved.mode.point.placed, frames=frames))
-        self._warm.solved = replace(solved, density=replace(solved.density), mode=Mode(point, solved.mode.factor))
+        self._warm.solved = replace(
+            solved, density=replace(solved.density), mode=Mode(point, solved.mode.factor)
+        )
 
     @property
     def most_pairs(self) -> int:
@@ -189,27 +225,28 @@ class CollapsedIntegral(OuterLaplace):
 
     def _with_enough_draws(self, solved: Solved) -> Self:
         room = _ROOM if self.pairs else 1
-        known = self.weights(solved) if self.pairs else None
-        weights = self._grow(solved, known, lambda weights: room * self.target, room)
+        weights = self._grow(solved, lambda _: room * self.target, room)
         pairs = 0 if weights is None else len(weights.logs) // 2
         if pairs == self.pairs and self.has_uneven_weights == (weights is None):
             return self
         result = self.with_pairs(pairs)
         result.has_uneven_weights = weights is None
-        result._weights = weights and (solved.theta, weights)
+        if weights is not None and result.algebra.best is self.algebra.best:
+            result._weights = solved.theta, weights
         return result
 
-    def _grow(self, solved: Solved, weights: Weights | None, goal, room: float = 1) -> Weights | None:
+    def _grow(
+        self, solved: Solved, goal: Callable[[Weights], float], room: float = 1
+    ) -> Weights | None:
         """Add draws until their error is within the ``goal``. None if they are too uneven."""
-        if largest_block(self.pattern) > MAX_DENSE:
+        if not self.pairs and largest_block(self.pattern) > COSTLY:
             return None
-        mode = replace(solved, algebra=self.with_pairs(1).algebra).best if not self.pairs else solved.best
-        logs = np.zeros((0, self.pattern.blocks)) if weights is None else weights.logs
-        pairs = max(FEWEST_PAIRS, len(logs) // 2)
+        logs = self.weights(solved).logs if self.pairs else np.zeros((0, self.pattern.blocks))
+        pairs = max(FEWEST_PAIRS, self.pairs)
         while True:
             if 2 * pairs > len(logs):
                 noise = fixed_noise(self.pattern.size, pairs)[:, len(logs) :]
-                logs = np.vstack([logs, Draws(self.density, mode, noise).weights().logs])
+                logs = np.vstack([logs, Draws(self.density, solved.best, noise).weights().logs])
             weights = Weights(logs)
             if not weights.spread < room * _HOPELESS:
                 return None
@@ -239,18 +276,25 @@ class CollapsedIntegral(OuterLaplace):
         weights = self.weights(solved) if self.pairs else None
         if not self.is_adaptive:
             own = weights.correction.sum() if weights else 0
-            floor = _PART * self.budget
-            weights = self._grow(solved, weights, lambda w: max(floor, _PART * abs(w.correction.sum() - own)))
+            floor = _PART * self.target
+            weights = self._grow(
+                solved, lambda w: max(floor, _PART * abs(w.correction.sum() - own))
+            )
         if weights is not None:
             return weights.correction, weights.mcse
-        noise = fixed_noise(self.pattern.size, _EXPANSION_PAIRS)
-        terms = Draws(self.density, solved.best, noise).next_term()
+        terms = self._next_term(solved)
         return terms.mean(axis=0), float(terms.sum(axis=1).std(ddof=1) / np.sqrt(len(terms)))
+
+    def _next_term(self, solved: Solved) -> np.ndarray:
+        noise = fixed_noise(self.pattern.size, _EXPANSION_PAIRS)
+        return Draws(self.density, solved.mode, noise).next_term()
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.solve(theta)) is None:
-            return ConditionalDistribution.unknown(self.structure.effects.size)
-        return conditional_distribution(self.density, solved.best, self.most_pairs, bool(self.pairs))
+            return unknown_distribution(self.structure.effects.size)
+        return conditional_distribution(
+            self.density, solved.best, self.most_pairs, bool(self.pairs)
+        )
 
     @np.errstate(all="ignore")
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -259,5 +303,7 @@ class CollapsedIntegral(OuterLaplace):
         for theta, at in repeats(thetas):
             if solved := self.solve(theta, keep=False):
                 values[at] = self.values_at(solved)
-                effects[at] = draw_effects(self.density, solved.best, len(at), bool(self.pairs), rng)
+                effects[at] = draw_effects(
+                    self.density, solved.best, len(at), bool(self.pairs), rng
+                )
         return values, effects

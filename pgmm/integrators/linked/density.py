@@ -58,7 +58,11 @@ class OuterDensity:
     plan: Plan | None = None
 
     def place(
-        self, map: LinearMap, effects: np.ndarray, start: np.ndarray | None, tolerance: float = TIGHT
+        self,
+        map: LinearMap,
+        effects: np.ndarray,
+        start: np.ndarray | None,
+        tolerance: float = TIGHT,
     ) -> tuple[Placed, np.ndarray | None]:
         """The nodes for outer effects (batch, effect), and the kernel's log integrals, if any.
 
@@ -113,7 +117,9 @@ class OuterDensity:
         if self.plan is not None:
             of_deviations = point.map.to_links.T @ (matrix.links / 2)
             deviations = rows.deviations[layout.offset[layout.linking]]
-            of_loadings[layout.linking] += np.einsum("lk,lk->l", deviations, matrix.links[layout.link])
+            of_loadings[layout.linking] += np.einsum(
+                "lk,lk->l", deviations, matrix.links[layout.link]
+            )
         found = layout.kernel.curvature_vjp(point.placed, rows.slopes, of_seconds, of_deviations)
         result = self._of_offsets(point, *found)
         result.loadings[...] += of_loadings

@@ -130,5 +130,9 @@ def with_inner(
     for run in np.split(outer, range(length, len(outer), length)):
         placed, _ = density.place(point.map, run, point.placed.frames)
         given = kernel.given(placed.offsets)
-        parts.append(_joined(density, kernel.draw(placed.inputs, _moments(density, placed), rng, **given), run))
+        parts.append(
+            _joined(
+                density, kernel.draw(placed.inputs, _moments(density, placed), rng, **given), run
+            )
+        )
     return np.vstack(parts)

@@ -88,7 +88,9 @@ class DenseLayout:
             rows[own] = self.length + (number * size + blocks.slot[own]) * size
             empty = np.flatnonzero(members == n)
             padding.append(self.length + empty * size + empty % size)
-            self.stacks.append(_Stack(members, slice(self.length, self.length + members.size * size)))
+            self.stacks.append(
+                _Stack(members, slice(self.length, self.length + members.size * size))
+            )
             self.length += members.size * size
         self.padding = np.concatenate(padding)
         self.entries = rows[pattern.row] + blocks.slot[pattern.column]
@@ -123,7 +125,9 @@ class Dense:
         return -2 * np.log(self._join([root.diagonal(0, 1, 2) for root in self.roots]))
 
     def solve(self, right: np.ndarray) -> np.ndarray:
-        return self._join([r.mT @ (r @ x) for r, x in zip(self.roots, self._split(right), strict=True)])
+        return self._join(
+            [r.mT @ (r @ x) for r, x in zip(self.roots, self._split(right), strict=True)]
+        )
 
     def correlate(self, noise: np.ndarray) -> np.ndarray:
         return self._join([r.mT @ z for r, z in zip(self.roots, self._split(noise), strict=True)])

@@ -103,8 +103,14 @@ class Draws:
             at = slice(first, first + length)
             effects = self.centre + self.steps[:, at].T
             placed, integrals = density.place(point.map, effects, point.placed.frames, _FRAMES)
-            values = density.differentiate(placed, None)[0] if integrals is None else density.total(integrals)
-            log_weights = values - point.values + block_sums(self.pattern, self.noise[:, at] ** 2) / 2
+            values = (
+                density.differentiate(placed, None)[0]
+                if integrals is None
+                else density.total(integrals)
+            )
+            log_weights = (
+                values - point.values + block_sums(self.pattern, self.noise[:, at] ** 2) / 2
+            )
             yield Run(at, effects, placed, integrals, log_weights)
 
     def weights(self) -> Weights:
@@ -115,7 +121,9 @@ class Draws:
 
         The draws move with the mode and with the factor, which must be dense.
         """
-        density, layout, point, factor = self.density, self.density.layout, *self._dense_mode
+        density, layout, point = self.density, self.density.layout, self.mode.point
+        factor = self.mode.factor
+        assert isinstance(factor, Dense)
         block_of_offset = layout.parent[layout.owner]
         logs, parts, of_draws = [], [], np.empty(self.noise.shape)
         for run in self.runs():
@@ -123,7 +131,9 @@ class Draws:
             weights = np.exp(run.log_weights)
             slopes = _weighted(rows.slopes, weights, block_of_offset)
             of_draws[:, run.places] = point.map.z_transposed @ slopes.T
-            of_loadings = np.einsum("dl,dl->l", slopes[:, layout.offset], run.effects[:, layout.effect])
+            of_loadings = np.einsum(
+                "dl,dl->l", slopes[:, layout.offset], run.effects[:, layout.effect]
+            )
             direct = _weighted(rows.scores, weights[..., None], layout.parent).sum(axis=0)
             parts = [reduce(add, parts, Cotangent(slopes.sum(axis=0), of_loadings, direct))]
             logs.append(run.log_weights)
@@ -132,12 +142,9 @@ class Draws:
         of_draws /= totals[self.pattern.block, None]
         matrix = factor.draws_vjp(self.noise, of_draws, point.curvature.links)
         through, _ = density.through_mode(point, factor, matrix, of_draws.sum(axis=1))
-        return found, density.scores(point, parts[0]) / totals[:, None] + density.scores(point, through)
-
-    @property
-    def _dense_mode(self):  # type: ignore[no-untyped-def]
-        assert isinstance(self.mode.factor, Dense)
-        return self.mode.point, self.mode.factor
+        return found, density.scores(point, parts[0]) / totals[:, None] + density.scores(
+            point, through
+        )
 
     def next_term(self) -> np.ndarray:
         """The next term of Laplace's expansion, as each pair estimates it: (pair, block).

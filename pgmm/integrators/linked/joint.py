@@ -17,8 +17,8 @@ _COLUMNS = 64  # of the inverse, solved for at once
 
 
 class JointLayout:
-    """A symmetric matrix on all effects, stored as the inner clusters' blocks (cluster, slot, slot),
-    the links (link, slot) and the outer effects' entries, end to end.
+    """A symmetric matrix on all effects, stored as the inner blocks (cluster, slot, slot), the
+    links (link, slot) and the outer effects' entries, end to end.
     """
 
     def __init__(self, pattern: Pattern) -> None:
@@ -66,7 +66,9 @@ class JointGaussian:
     factor of ``B - Y'Y``. It is a `Factor` over all effects.
     """
 
-    def __init__(self, pattern: Pattern, roots: np.ndarray, links: np.ndarray, outer: Factor) -> None:
+    def __init__(
+        self, pattern: Pattern, roots: np.ndarray, links: np.ndarray, outer: Factor
+    ) -> None:
         self.pattern, self.layout = pattern, pattern.derived(JointLayout)
         self.roots, self.links, self.outer = roots, links, outer
 
@@ -159,14 +161,22 @@ class Elimination:
         stored = np.zeros(layout.ends[-1])
         stored[self.places] = curvature.entries
         stored[layout.empty * d + layout.empty % max(d, 1)] = 1
-        blocks, links, entries = stored[: layout.ends[0]], stored[slice(*layout.ends[:2])], stored[layout.ends[1] :]
+        blocks, links, entries = (
+            stored[: layout.ends[0]],
+            stored[slice(*layout.ends[:2])],
+            stored[layout.ends[1] :],
+        )
         roots = inverse_roots(blocks.reshape(pattern.inner.count, d, d))
-        links = _product(roots[pattern.link_cluster], links.reshape(len(pattern.link_cluster), d, 1))[..., 0]
+        links = _product(
+            roots[pattern.link_cluster], links.reshape(len(pattern.link_cluster), d, 1)
+        )[..., 0]
         return Eliminated(self, roots, links, factorise(Curvature(pattern, entries, links)))
 
 
 class Eliminated(JointGaussian):
-    def __init__(self, plan: Elimination, roots: np.ndarray, links: np.ndarray, outer: Factor) -> None:
+    def __init__(
+        self, plan: Elimination, roots: np.ndarray, links: np.ndarray, outer: Factor
+    ) -> None:
         super().__init__(plan.pattern, roots, links, outer)
         self._places = plan.places
 

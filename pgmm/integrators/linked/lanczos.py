@@ -58,7 +58,7 @@ class _Krylov:
     coordinates: np.ndarray
 
     def applied(self, values: np.ndarray) -> np.ndarray:
-        """The function of the matrix that has these ``values``, times the starts: (effect, start)."""
+        """The matrix with these ``values`` in place of its own, times the starts."""
         return (self.vectors @ (values * self.coordinates)[..., None])[..., 0].T
 
 
@@ -128,7 +128,9 @@ class Iterative:
     def _traces(self) -> np.ndarray:
         """Each effect's part of each probe's estimate: (effect, probe)."""
         values = self._probed.values
-        return self.pattern.derived(Probes).vectors * self._probed.applied(np.log(values) - values + 1)
+        return self.pattern.derived(Probes).vectors * self._probed.applied(
+            np.log(values) - values + 1
+        )
 
     @property
     def log_pivots(self) -> np.ndarray:
@@ -154,7 +156,8 @@ class Iterative:
         left = space.vectors @ (differences * weighted[:, :, None] * weighted[:, None, :])
         diagonal = (1 - np.einsum("pek,pek->e", left, space.images)) / self._diagonal
         left, right = (
-            self._scale * x.transpose(1, 0, 2).reshape(pattern.size, -1) for x in (left, space.vectors)
+            self._scale * x.transpose(1, 0, 2).reshape(pattern.size, -1)
+            for x in (left, space.vectors)
         )
         step = max(1, _CHUNK // left.shape[1])
         runs = (slice(first, first + step) for first in range(0, len(pattern.row), step))

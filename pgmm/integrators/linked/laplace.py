@@ -11,7 +11,7 @@ from pgmm.integrators.linked.algebra import Algebra, choose_algebra
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.joint import Elimination, JointGaussian
 from pgmm.integrators.linked.offsets import Offsets
-from pgmm.integrators.linked.outer import OuterLaplace, repeats
+from pgmm.integrators.linked.outer import OuterLaplace, repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Pattern, find_inner, no_clusters, split_pattern
 from pgmm.structure.structure import Structure
 
@@ -40,7 +40,7 @@ class SparseLaplace(OuterLaplace):
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.solve(theta)) is None:
-            return ConditionalDistribution.unknown(self.pattern.size)
+            return unknown_distribution(self.pattern.size)
         factor = solved.best.factor
         assert isinstance(factor, JointGaussian)
         return ConditionalDistribution(solved.mode.point.effects, factor.covariance)
@@ -52,7 +52,10 @@ class SparseLaplace(OuterLaplace):
         for theta, at in repeats(thetas):
             if solved := self.solve(theta, keep=False):
                 steps = solved.best.factor.correlate(rng.standard_normal((size, len(at))))
-                values[at], effects[at] = self.values_at(solved), solved.mode.point.effects + steps.T
+                values[at], effects[at] = (
+                    self.values_at(solved),
+                    solved.mode.point.effects + steps.T,
+                )
         return values, effects
 
 

@@ -74,7 +74,7 @@ def find_mode(
 
 
 def _newton_step(here: Point, factorise: Factorise) -> tuple[np.ndarray, Factor | None] | None:
-    """The step and the factor. Where there is none, the diagonal is raised until there is a step."""
+    """The step and the factor. Without one, the diagonal is raised until there is a step."""
     for damping in (0, *1e-3 * 4.0 ** np.arange(40)):
         try:
             factor = factorise(here.curvature.damped(damping) if damping else here.curvature)

@@ -16,7 +16,7 @@ from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.framed import NEGLIGIBLE_FRAME_RATE, frame_rates
 from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.integrators.linked.levels import Levels, Outer
-from pgmm.integrators.linked.outer import repeats
+from pgmm.integrators.linked.outer import repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Selected
 from pgmm.kernel.kernel import TIGHT
 from pgmm.kernel.rules import hermite_rule
@@ -174,7 +174,7 @@ class Nested(Integral):
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         levels, kernel, n = self.levels, self.kernel, self.levels.size
         if not (outer := self.outer(theta)):
-            return ConditionalDistribution.unknown(n)
+            return unknown_distribution(n)
         nodes, d = self.weigh(outer, self.rule), kernel.form.dimension
         means, within = levels.means(outer, nodes.z), np.zeros((len(levels.inner), d, d))
         for at, given, frames in self.runs(outer, nodes.z):

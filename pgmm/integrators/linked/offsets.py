@@ -58,7 +58,9 @@ class _Cut:
     def __init__(self, term: Term, is_inner: np.ndarray) -> None:
         self.term = term
         self.outer = {
-            leaf for leaf in _leaves(term.density, "effect") if not is_inner[term.effects[leaf.index][0]]
+            leaf
+            for leaf in _leaves(term.density, "effect")
+            if not is_inner[term.effects[leaf.index][0]]
         }
         self.offsets: dict[Expr, Expr] = {}
         self._done: dict[Expr, Expr] = {}
@@ -102,7 +104,10 @@ class _Cut:
 
         ``inputs`` gathers the new names of the inputs, which all terms share.
         """
-        term, effects, columns = self.term, *(_leaves(self.density, k) for k in ("effect", "column"))
+        term, effects, columns = (
+            self.term,
+            *(_leaves(self.density, k) for k in ("effect", "column")),
+        )
         for leaf in _leaves(self.density, "input"):
             inputs.setdefault(variable(leaf), symbol("input", len(inputs)))
         names = {
@@ -137,7 +142,9 @@ class _Part:
     places: list[tuple[int, int]]  # the slot and the input of each derivative
 
     def slot(self, number: int) -> slice:
-        return slice(self.first + number * self.term.size, self.first + (number + 1) * self.term.size)
+        return slice(
+            self.first + number * self.term.size, self.first + (number + 1) * self.term.size
+        )
 
 
 class Offsets:
@@ -169,7 +176,9 @@ class Offsets:
         terms = [cut.compiled(names, own) for cut, own in zip(cuts, rows, strict=True)]
         self.read = np.array([name.value.index for name in names], int)
         owners = [
-            inner.of[term.effects[0]] if term.effects else inner.count + structure.cluster_of(cut.term)
+            inner.of[term.effects[0]]
+            if term.effects
+            else inner.count + structure.cluster_of(cut.term)
             for term, cut in zip(terms, cuts, strict=True)
         ]
         self.parent = np.concatenate([np.zeros(inner.count, int), np.arange(self.count)])
@@ -192,7 +201,9 @@ class Offsets:
         for number, term in enumerate(kernel.form.terms):
             if not offsets_of(term.density):
                 continue
-            data, ends, counts = (packs.arguments[f"{x} {number}"] for x in ("data", "ends", "counts"))
+            data, ends, counts = (
+                packs.arguments[f"{x} {number}"] for x in ("data", "ends", "counts")
+            )
             pack = np.repeat(np.arange(len(counts)), np.diff(ends))
             is_present = (np.arange(len(pack)) - ends[pack])[:, None] < (counts * packs.real)[pack]
             step, lane = np.nonzero(is_present)
@@ -205,7 +216,9 @@ class Offsets:
             if leaf.kinds == {"predictor"}:
                 design = term.designs[leaf.value.index]
                 start = design.start - self.scalars
-                self.design[places, start : start + design.width] += weight * design.rows(slice(None))
+                self.design[places, start : start + design.width] += weight * design.rows(
+                    slice(None)
+                )
 
     def _lay_loadings(self, cuts: list[_Cut], firsts: list[np.ndarray]) -> None:
         """List the loadings, and each pair of them in a row, which makes an entry of ``B``."""
@@ -220,7 +233,10 @@ class Offsets:
                 for leaf in _leaves(loading, "input")
                 if (slope := derivative(loading, variable(leaf))) is not ZERO
             }
-            evaluators = Evaluator([loading for *_, loading in slots]), Evaluator([*slopes.values()])
+            evaluators = (
+                Evaluator([loading for *_, loading in slots]),
+                Evaluator([*slopes.values()]),
+            )
             owners = self.parent[self.owner[first]]
             self._parts.append(_Part(cut.term, total, owners, *evaluators, [*slopes]))
             offsets += [first + k * LANES for k, *_ in slots]
@@ -252,7 +268,9 @@ class Offsets:
         """For each vector of offsets, which of its rows' it holds."""
         kernel, numbers = self.kernel, np.zeros(self.kernel.size // LANES, int)
         for n, (term, first) in enumerate(zip(kernel.form.terms, kernel.firsts, strict=True)):
-            own = np.tile(range(len(offsets_of(term.density))), kernel.packs.arguments[f"ends {n}"][-1])
+            own = np.tile(
+                range(len(offsets_of(term.density))), kernel.packs.arguments[f"ends {n}"][-1]
+            )
             numbers[first // LANES :][: len(own)] = own
         return numbers
 
@@ -329,7 +347,9 @@ class LinearMap:
         own = self.layout
         return np.bincount(own._entry, self._products * seconds[own._second], len(own.pattern.row))
 
-    def entries_vjp(self, seconds: np.ndarray, of_entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def entries_vjp(
+        self, seconds: np.ndarray, of_entries: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The cotangents of the ``seconds`` and of the loadings."""
         own, loadings = self.layout, self.loadings
         of_pairs = of_entries[own._entry]
@@ -339,7 +359,9 @@ class LinearMap:
         of_loadings += np.bincount(own._b, of_products * loadings[own._a], len(loadings))
         return of_seconds, of_loadings
 
-    def scores(self, of_offsets: np.ndarray, of_loadings: np.ndarray, direct: np.ndarray) -> np.ndarray:
+    def scores(
+        self, of_offsets: np.ndarray, of_loadings: np.ndarray, direct: np.ndarray
+    ) -> np.ndarray:
         """(cluster, input), from the cotangents and the kernel's ``direct`` scores."""
         own = self.layout
         scores = np.zeros((own.count, own.inputs))
@@ -354,5 +376,7 @@ class LinearMap:
             slopes = part.derivatives(part.term.lookup(self.inputs, _NO_EFFECTS))
             for (slot, i), slope in zip(part.places, slopes, strict=True):
                 rows = of_loadings[part.slot(slot)] * slope
-                scores[:, i] += rows.sum() if own.count == 1 else np.bincount(part.owners, rows, own.count)
+                scores[:, i] += (
+                    rows.sum() if own.count == 1 else np.bincount(part.owners, rows, own.count)
+                )
         return scores

@@ -1,4 +1,4 @@
-"""Laplace's method on the outer effects: ``F(v) - log det(-F''(v) / 2 pi) / 2`` at the mode ``v``."""
+"""Laplace's method on the outer effects: ``F - log det(-F'' / 2 pi) / 2`` at their mode."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from scipy.linalg import LinAlgError
 
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.base import Expansion, Integral
+from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra
 from pgmm.integrators.linked.density import OuterDensity, Point
 from pgmm.integrators.linked.factors import Factor
@@ -32,6 +33,11 @@ def repeats(thetas: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each distinct row with its places, so that its mode is found once."""
     distinct, which, counts = np.unique(thetas, axis=0, return_inverse=True, return_counts=True)
     return zip(distinct, np.split(np.argsort(which, stable=True), np.cumsum(counts)), strict=False)
+
+
+def unknown_distribution(size: int) -> ConditionalDistribution:
+    """That of effects that have no mode."""
+    return ConditionalDistribution(np.full(size, np.nan), lambda a, b: np.full(len(a), np.nan))
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +195,9 @@ class OuterLaplace(Integral):
 
     def _is_linear(self, jacobian: np.ndarray) -> np.ndarray:
         """The coefficients that reach the rows through a design alone."""
-        return self.structure.is_coefficient & ~jacobian[: self.structure.inputs.scalars].any(axis=0)
+        return self.structure.is_coefficient & ~jacobian[: self.structure.inputs.scalars].any(
+            axis=0
+        )
 
     @np.errstate(all="ignore")
     def information(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
@@ -208,7 +216,10 @@ class OuterLaplace(Integral):
         """
         jacobian = self.structure.inputs.jacobian(solved.theta)
         of_designs, is_linear = jacobian[self.structure.inputs.scalars :], self._is_linear(jacobian)
-        drift, hessian = solved.profile[0] @ of_designs, of_designs.T @ solved.profile[1] @ of_designs
+        drift, hessian = (
+            solved.profile[0] @ of_designs,
+            of_designs.T @ solved.profile[1] @ of_designs,
+        )
         quick = solved.quick_scores.sum(axis=0) @ jacobian
 
         def fill(columns: np.ndarray) -> None:
@@ -220,7 +231,9 @@ class OuterLaplace(Integral):
             fill(~is_linear)
             self._warm.drift = drift
             values, vectors = np.linalg.eigh(-hessian)
-            decrement, shift = ((x @ vectors) ** 2 @ (1 / np.abs(values)) for x in (gradient, gradient - quick))
+            decrement, shift = (
+                (x @ vectors) ** 2 @ (1 / np.abs(values)) for x in (gradient, gradient - quick)
+            )
             if decrement > _FAR_OUT:
                 # Out here the mixed terms all but cancel the others, and would make the step wild.
                 hessian[is_linear != is_linear[:, None]] = 0
@@ -231,7 +244,9 @@ class OuterLaplace(Integral):
             return hessian, False
         return hessian, exact
 
-    def _moved(self, solved: Solved, j: np.intp, drift: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def _moved(
+        self, solved: Solved, j: np.intp, drift: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The quick gradient a step along a parameter, and the mode's derivative in that.
 
         The mode's first-order move is enough for a difference, which saves searching for it.

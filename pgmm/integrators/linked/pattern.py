@@ -28,7 +28,7 @@ def no_clusters(size: int) -> Clusters:
 
 
 def find_inner(structure: Structure, most: int) -> Clusters:
-    """The largest variables that are independent clusters of at most ``most`` effects, given the rest.
+    """The largest variables that, given the rest, form clusters of at most ``most`` effects.
 
     Where all could be inner, none is.
     """
