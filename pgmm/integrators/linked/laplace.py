@@ -6,8 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from pgmm.integrators.base import Reference
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra, choose_algebra
+from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.joint import Elimination, JointGaussian
 from pgmm.integrators.linked.offsets import Offsets
@@ -38,6 +40,11 @@ class SparseLaplace(OuterLaplace):
         solved = self.solve(theta)
         return solved.best.factor.mcse / 2 if solved else 0.0
 
+    def reference(self, theta: np.ndarray) -> Reference | None:
+        if self.structure.nesting or self.structure.is_independent:
+            return None
+        return CollapsedIntegral(self.structure).for_checking(self, theta).reference(theta)
+
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.solve(theta)) is None:
             return unknown_distribution(self.pattern.size)
@@ -59,5 +66,5 @@ class SparseLaplace(OuterLaplace):
         return values, effects
 
 
-def check_size(*_):
-    pass
+def check_size(method: object, structure: Structure) -> None:
+    """Any size will do, as a curvature too large to factor is solved by iteration."""
