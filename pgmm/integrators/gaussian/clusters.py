@@ -9,6 +9,7 @@ from scipy import sparse
 
 from pgmm.integrators.gaussian.covariance import Covariance, Residuals
 from pgmm.integrators.gaussian.linked import LinkedCovariance
+from pgmm.integrators.gaussian.outer import apply
 from pgmm.integrators.gaussian.point import Point
 from pgmm.integrators.gaussian.reading import LinearModel
 
@@ -45,12 +46,12 @@ class Shares:
 
     def _within_rows(self, weights: np.ndarray, residuals: Residuals) -> np.ndarray:
         """The residuals (batch, row) of the ``weights`` (batch, column)."""
-        rows, outer = self.regression.rest @ weights.T, self.design.outer
+        rows, outer = self.regression.matrix.times(weights), self.design.outer
         if outer is not None and outer.has_within.any():
             removed = np.tensordot(weights, self.regression.columns.removed, 1)
-            fitted = residuals.columns.removed[..., 0, :, :]
-            rows += self.design.within_rows(removed - fitted)
-        return rows.T
+            step = removed - residuals.columns.removed[..., 0, :, :]
+            rows += apply(outer.rows, step * outer.has_within).T
+        return self.design.within_rows(rows).T
 
     def _row_precisions(self, covariance: Covariance) -> np.ndarray:
         """Zero in a group without within rows, whose rounding errors are then left out."""
@@ -84,7 +85,8 @@ class Shares:
         weighted = within * self._row_precisions(covariance)
         design = covariance.whitened(self.regression.columns.between[:-1])
         coefficients = self.by_unit(np.einsum("csu,su->cu", design, between))
-        coefficients += self.by_row(self.regression.rest[:, :-1].T * weighted)
+        matrix = self.regression.matrix
+        coefficients += matrix.mixing.T @ self.by_row(matrix.design.T * weighted)
 
         slopes = covariance.precision - between * between[:, None]
         inner = self.by_unit(np.einsum("astu,stu->au", changes.between, slopes))

@@ -6,11 +6,31 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pgmm.integrators.gaussian.outer import Outer
-from pgmm.integrators.gaussian.units import Rotation, Units, distinct
+from pgmm.integrators.gaussian.outer import Outer, times
+from pgmm.integrators.gaussian.units import Index, Rotation, Units, distinct, select
 
 _EQUAL = 1e-14  # the rounding between the covariates of two units with one design
 _MANY_UNITS = 2000  # with fewer, pooling takes longer than it saves
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """``[design @ mixing, response]``. It is never formed whole, which saves passes over memory."""
+
+    design: np.ndarray
+    mixing: np.ndarray
+    response: np.ndarray
+
+    def rows(self, rows: Index) -> np.ndarray:
+        part = self.design[rows] @ np.column_stack([self.mixing, np.zeros(len(self.mixing))])
+        part[:, -1] = self.response[rows]
+        return part
+
+    def times(self, weights: np.ndarray) -> np.ndarray:
+        """(row, batch) from the columns' weights (batch, column)."""
+        result = self.design @ (self.mixing @ weights[:, :-1].T)
+        result += self.response[:, None] * weights[:, -1]
+        return result
 
 
 @dataclass(frozen=True)
@@ -35,19 +55,23 @@ class Columns:
 
     @classmethod
     def of(
-        cls, rotation: Rotation, outer: Outer | None, between: np.ndarray, rest: np.ndarray
+        cls, rotation: Rotation, outer: Outer | None, matrix: Matrix, between: np.ndarray
     ) -> Columns:
-        """From the two parts that `Rotation.split` gives."""
-        parts, count = [rest[rows] for rows in rotation.within_rows], rest.shape[1]
-        within = np.array([part.T @ part for part in parts]).reshape(-1, count, count)
+        """From the rows, and the ``between`` rows (slot * unit, column) that they give."""
+        groups, count = len(rotation.within_groups), between.shape[1]
+        within = np.zeros((groups, count, count))
+        with_outer = np.zeros((groups, count, *(outer.has_within.shape if outer else (0, 0))))
+        for group, chunks in enumerate(rotation.within_rows):
+            for rows in chunks:
+                part = rotation.within(matrix.rows(rows), between, rows)
+                within[group] += part.T @ part
+                if outer and outer.has_within.any():
+                    sums = (select(outer.rows, rows).T @ part).T
+                    with_outer[group] += sums.reshape(with_outer.shape[1:]) * outer.has_within
+        by_column = np.ascontiguousarray(between.T).reshape(count, *rotation.units.group.shape)
         if outer is None:
-            return cls(between, within)
-        with_outer = np.zeros((len(parts), count, *outer.has_within.shape))
-        for found, rows, part in zip(with_outer, rotation.within_rows, parts, strict=True):
-            if outer.has_within.any():
-                own = outer.rows if isinstance(rows, slice) else outer.rows[rows]
-                found[:] = (own.T @ part).T.reshape(found.shape) * outer.has_within
-        return cls(between, within, with_outer, np.zeros(with_outer.shape[1:]))
+            return cls(by_column, within)
+        return cls(by_column, within, with_outer, np.zeros(with_outer.shape[1:]))
 
     def combined(self, weights: np.ndarray) -> Columns:
         """The combinations that the rows of ``weights`` (..., new column, column) give."""
@@ -57,6 +81,16 @@ class Columns:
             return Columns(between, within)
         with_outer, removed = combine(by_group, self.with_outer), combine(weights, self.removed)
         return Columns(between, within, with_outer, removed)
+
+    def less(self, outer: Outer, removed: np.ndarray) -> Columns:
+        """With this multiple of the outer effects' columns taken off, in place of the last."""
+        assert self.with_outer is not None and self.removed is not None
+        step = self.removed - removed
+        steps = step[..., None, :, :, :]
+        with_outer = self.with_outer + times(steps, outer.within)
+        within = self.within + flat(steps) @ flat(self.with_outer).mT
+        within += flat(with_outer) @ flat(steps).mT
+        return Columns(self.between + outer.spread(step), within, with_outer, removed)
 
 
 def flat(x: np.ndarray) -> np.ndarray:

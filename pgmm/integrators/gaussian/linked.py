@@ -11,6 +11,7 @@ standardised outer effects, and ``C`` the conditional covariance of the scaled o
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations_with_replacement
 
@@ -19,7 +20,7 @@ from scipy.linalg import lapack
 
 from pgmm.integrators.gaussian.columns import Columns, flat
 from pgmm.integrators.gaussian.covariance import Changes, Covariance, Gradient, Products, Residuals
-from pgmm.integrators.gaussian.outer import Outer
+from pgmm.integrators.gaussian.outer import Outer, times
 from pgmm.integrators.gaussian.units import Units
 
 # The least variance of an outer effect, over its sampling variance, at which dividing by the
@@ -70,13 +71,6 @@ class Cholesky:
         inverse = np.add(lower, lower.T, order="C")  # LAPACK leaves one triangle zero
         np.einsum("ii->i", inverse)[:] /= 2
         return inverse.reshape(self.shape)
-
-
-def times(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Row vectors (..., vector, bin, n) times matrices (..., bin, n, n)."""
-    if matrix.shape[-1] == 1:
-        return x * matrix[..., None, :, :, 0]
-    return (x.swapaxes(-2, -3) @ matrix).swapaxes(-2, -3)
 
 
 class LinkedCovariance(Covariance):
@@ -131,13 +125,8 @@ class LinkedCovariance(Covariance):
         right = self.layout.times(right + times(columns.removed, self.information), self.factors)
         modes = self.cholesky.solve(right)
         fitted = self.layout.times(modes, self.transposes)
-        step = columns.removed - fitted
-        steps = step[..., None, :, :, :]
-        with_outer = columns.with_outer + times(steps, self.outer.within)
-        within = columns.within + flat(steps) @ flat(columns.with_outer).mT
-        within = within + flat(with_outer) @ flat(steps).mT
-        between = whitened + self.whitened(self.outer.spread(step))
-        return Residuals(Columns(between, within, with_outer, fitted), modes)
+        left = columns.less(self.outer, fitted)
+        return Residuals(replace(left, between=self.whitened(left.between)), modes)
 
     @cached_property
     def inverse(self) -> np.ndarray:

@@ -129,7 +129,7 @@ class Outer:
         for matrix, group, rows in zip(
             self.within, rotation.within_groups, rotation.within_rows, strict=True
         ):
-            own = self.rows if isinstance(rows, slice) else self.rows[rows]
+            own = self.rows if rotation.rows.groups == 1 else self.rows[np.concatenate(rows)]
             (own.T.tocsr() @ in_bins(own, layout.size)).toarray(out=matrix.reshape(-1, layout.size))
             squares += np.einsum("bii->bi", matrix)
             matrix -= self.gram(np.eye(self.shape[0])[..., None] * (rotation.units.group == group))
@@ -166,6 +166,13 @@ class Outer:
 
 def _stack(arrays: list[np.ndarray]) -> np.ndarray:
     return arrays[0] if len(arrays) == 1 else np.array(arrays)
+
+
+def times(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Row vectors (..., vector, bin, n) times matrices (..., bin, n, n)."""
+    if matrix.shape[-1] == 1:
+        return x * matrix[..., None, :, :, 0]
+    return (x.swapaxes(-2, -3) @ matrix).swapaxes(-2, -3)
 
 
 def apply(matrix: Any, x: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from scipy.linalg import block_diag
 from pgmm.algebra.calculus import Evaluator
 from pgmm.algebra.expression import ONE, Expr, symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.integrators.gaussian.columns import Matrix
 from pgmm.integrators.gaussian.outer import Layout
 from pgmm.integrators.gaussian.proof import (
     NormalForm,
@@ -80,15 +81,21 @@ class _Response:
             return matrix
         return matrix * (self.values(covariate) * self._scales)[..., None]
 
-    def fill(self, matrix: np.ndarray, inputs: np.ndarray) -> None:
-        """Add its rows to ``[X y]``, whose columns are for these ``inputs``."""
-        own, ones = matrix[self.rows], np.ones((1, 1))
-        own[:, -1] = self.values(self.form.response) * self._scales
+    def matrix(self, inputs: np.ndarray) -> Matrix:
+        """Its rows of ``[X y]``, with a column of ``X`` for each of these ``inputs``."""
+        size = self.term.size
+        blocks, mixings = [], [np.zeros((0, len(inputs)))]
         for leaf, covariate in self.form.mean.items():
-            is_scalar = leaf.kind == "input"
-            design = ones if is_scalar else self.term.designs[leaf.index].rows(slice(None))
+            raw, mixing = np.ones((size, 1)), np.ones((1, 1))
+            if leaf.kind == "predictor":
+                design = self.term.designs[leaf.index]
+                raw, mixing = design.raw(slice(None)).astype(float, copy=False), design.mixing
             first = np.searchsorted(inputs, self.term.inputs_of(leaf).start)
-            own[:, first : first + design.shape[1]] += self.scaled(design, covariate)
+            blocks.append(self.scaled(raw, covariate))
+            mixings.append(mixing @ np.eye(mixing.shape[1], len(inputs), first))
+        design = blocks[0] if len(blocks) == 1 else np.hstack([np.zeros((size, 0)), *blocks])
+        response = np.broadcast_to(self.values(self.form.response), size)
+        return Matrix(design, np.vstack(mixings), self.scaled(response[:, None], ONE)[:, 0])
 
 
 class LinearModel:
@@ -200,12 +207,13 @@ class LinearModel:
     def design(self) -> Design:
         return Design(self.rows, [block.loadings for block in self.blocks], self.layout)
 
-    def matrix(self) -> np.ndarray:
+    def matrix(self) -> Matrix:
         """``[X y]``, in the scaled rows."""
-        matrix = np.zeros((len(self.rows.cluster), len(self.mean_inputs) + 1))
-        for response in self._responses.values():
-            response.fill(matrix, self.mean_inputs)
-        return matrix
+        parts = [response.matrix(self.mean_inputs) for response in self._responses.values()]
+        if len(parts) == 1:
+            return parts[0]
+        design = np.concatenate([part.design @ part.mixing for part in parts])
+        return Matrix(design, np.eye(design.shape[1]), _joined([part.response for part in parts]))
 
     @cached_property
     def regression(self) -> Regression:

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from pgmm.integrators.gaussian.columns import Columns, flat, pooled
+from pgmm.integrators.gaussian.columns import Columns, Matrix, pooled
 from pgmm.integrators.gaussian.covariance import Covariance
 from pgmm.integrators.gaussian.linked import LinkedCovariance
-from pgmm.integrators.gaussian.outer import Layout, Outer, apply
+from pgmm.integrators.gaussian.outer import Layout, Outer
 from pgmm.integrators.gaussian.units import Loadings, Rotation, Rows, Units
 
 _VAGUE = 1e4  # an effects' sd, over the residual sd, at which they are all but fixed effects
+_CANCELLED = 1e-3  # a sum of squares that falls below this share is summed from the rows again
 
 
 class Design:
@@ -33,10 +34,9 @@ class Design:
             return Covariance(units, groups, factors[0], variances)
         return LinkedCovariance(units, groups, self.outer, factors, variances)
 
-    def within_rows(self, effects: np.ndarray) -> np.ndarray:
-        """What outer ``effects`` (..., bin, column) add to the within rows: (row, batch)."""
-        assert self.outer is not None
-        return self.rotation.split(apply(self.outer.rows, effects * self.outer.has_within).T)[1]
+    def within_rows(self, matrix: np.ndarray) -> np.ndarray:
+        """What the units' covariates leave of (row, column)."""
+        return self.rotation.within(matrix, self.rotation.between(matrix))
 
 
 class Regression:
@@ -49,41 +49,46 @@ class Regression:
     ----------
     centre : (coefficient,)
         The coefficients of that fit.
-    columns, rest
-        The reduced columns, and their within rows (row, column).
+    matrix, columns
+        The rows, and the same reduced.
     units, pooled
         Fewer units, with their columns, that give the same totals.
     """
 
-    def __init__(self, design: Design, matrix: np.ndarray) -> None:
-        self.design, rotation, outer = design, design.rotation, design.outer
-        between, self.rest = rotation.split(matrix)
-        columns = Columns.of(rotation, outer, between, self.rest)
-        ordinary = _least_squares(flat(between) @ flat(between).T + columns.within.sum(axis=0))
-        columns = columns.combined(ordinary)
+    def __init__(self, design: Design, matrix: Matrix) -> None:
+        self.design, self.matrix, rotation, outer = design, matrix, design.rotation, design.outer
+        between = np.column_stack(
+            [rotation.between(matrix.design) @ matrix.mixing, rotation.between(matrix.response)]
+        )
+        given = Columns.of(rotation, outer, matrix, between)
+        ordinary = _least_squares(between.T @ between + given.within.sum(axis=0))
+        weights, fitted = self._first_fit(given.combined(ordinary))
+        weights = weights @ ordinary
+        self.centre = -weights[-1, :-1]
+        self.matrix = replace(matrix, response=matrix.times(weights[-1:])[:, 0])
+        self.columns = given.combined(weights)
+        if outer is not None and fitted is not None:
+            removed = np.zeros((len(weights), *fitted.shape))
+            removed[-1] = fitted
+            self.columns = self.columns.less(outer, removed)
+            self.matrix.response[:] -= outer.rows @ fitted.ravel()
 
-        factors = [_VAGUE * np.eye(width) for width in design.widths]
-        vague = design.covariance(factors, np.ones(rotation.rows.groups))
-        residuals = vague.residuals(columns)
-        weights = _least_squares(vague.gram(residuals))
-        response = weights[-1] @ ordinary
-        self.centre = -response[:-1]
-
-        between[-1] = np.tensordot(weights[-1], columns.between, 1)
-        self.rest[:, -1] = self.rest @ response
-        if outer is not None:
-            fitted = np.tensordot(weights[-1], residuals.columns.removed, 1)
-            between[-1] -= outer.spread(fitted)
-            if outer.has_within.any():
-                self.rest[:, -1] -= design.within_rows(fitted)[:, 0]
-        self.columns = Columns.of(rotation, outer, between, self.rest)
+        before, after = given.within[:, -1, -1], self.columns.within[:, -1, -1]
+        if (after < _CANCELLED * before).any():
+            between[:, -1] = rotation.between(self.matrix.response)
+            again = Columns.of(rotation, outer, self.matrix, between)
+            self.columns = replace(again, removed=self.columns.removed)
         self.units, self.pooled = rotation.units, self.columns
         if outer is None:
             self.units, self.pooled = pooled(self.units, self.columns)
-        else:
-            removed = np.zeros((len(between), *fitted.shape))
-            removed[-1] = fitted
-            self.columns = self.pooled = replace(self.columns, removed=removed)
+
+    def _first_fit(self, columns: Columns) -> tuple[np.ndarray, np.ndarray | None]:
+        """The weights that take the coefficients' part off ``y``, and the outer effects."""
+        factors = [_VAGUE * np.eye(width) for width in self.design.widths]
+        vague = self.design.covariance(factors, np.ones(self.design.rotation.rows.groups))
+        residuals = vague.residuals(columns)
+        weights, fitted = _least_squares(vague.gram(residuals)), residuals.columns.removed
+        return weights, None if fitted is None else np.tensordot(weights[-1], fitted, 1)
 
     def weights(self, coefficients: np.ndarray) -> np.ndarray:
         """Those of the columns in ``y - X @ coefficients``: (..., 1, column)."""

@@ -18,6 +18,10 @@ from scipy import sparse
 # A covariate that keeps less of its length than this, beside a unit's earlier ones, is rounding.
 NEGLIGIBLE = 1e-12
 _CANCELLED = 1e-4  # with less of its length left, it is made orthogonal a second time
+ALL = slice(None)
+_CHUNK = 1 << 14  # rows whose columns stay in the cache
+
+type Index = np.ndarray | slice
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Rotation:
     cell_cluster, cell_group, cell_count : (cell,)
         The last is the number of within rows.
     within_groups
-        The groups that have within rows, and ``within_rows`` the rows of each.
+        The groups that have within rows, and ``within_rows`` the rows of each, in chunks.
     """
 
     def __init__(self, rows: Rows, block: Loadings) -> None:
@@ -131,12 +135,18 @@ class Rotation:
         self.within_groups = np.flatnonzero(np.bincount(self.cell_group, sizes - rank))
         self.within_rows = _rows_of(rows, self.within_groups)
 
-    def split(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(row, column) as its between rows (column, slot, unit), and the rest (row, column)."""
-        between = self.basis.T @ matrix
-        rest = self.basis @ between
-        np.subtract(matrix, rest, out=rest)
-        return np.ascontiguousarray(between.T).reshape(-1, *self.units.group.shape), rest
+    def between(self, matrix: np.ndarray) -> np.ndarray:
+        """The between rows (slot * unit, column) of (row, column)."""
+        return self.basis.T @ matrix
+
+    def within(self, part: np.ndarray, between: np.ndarray, rows: Index = ALL) -> np.ndarray:
+        """What is left of these ``rows`` of a matrix, given its ``between`` rows."""
+        rest = select(self.basis, rows) @ between
+        return np.subtract(part, rest, out=rest)
+
+
+def select(matrix: sparse.csr_array, rows: Index) -> sparse.csr_array:
+    return matrix if rows is ALL else matrix[rows]
 
 
 def _for_every_row(rows: Rows, block: Loadings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -176,12 +186,14 @@ def _orthonormalise(
     return vectors, roots
 
 
-def _rows_of(rows: Rows, groups: np.ndarray) -> list[np.ndarray | slice]:
+def _rows_of(rows: Rows, groups: np.ndarray) -> list[list[Index]]:
+    size = len(rows.group)
     if rows.groups == 1:
-        return [slice(None) for _ in groups]
+        chunks: list[Index] = [slice(i, i + _CHUNK) for i in range(0, size, _CHUNK)]
+        return [[ALL] if len(chunks) == 1 else chunks for _ in groups]
     order = np.argsort(rows.group, stable=True)
     edges = np.searchsorted(rows.group[order], [groups, groups + 1])
-    return [order[first:last] for first, last in edges.T]
+    return [[order[i : min(i + _CHUNK, b)] for i in range(a, b, _CHUNK)] for a, b in edges.T]
 
 
 def distinct(table: np.ndarray, tolerance: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
