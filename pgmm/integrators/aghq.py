@@ -20,6 +20,7 @@ from pgmm.integrators.control import (
     ladder,
 )
 from pgmm.integrators.framed import RuleIntegral
+from pgmm.integrators.gaussian.integral import has_closed_form
 from pgmm.integrators.laplace import ENGINES, Engine, Laplace, check_symbolic, symbolic
 from pgmm.integrators.linked.nested import Nested, is_nested
 from pgmm.integrators.linked.nested_control import NestedControlled
@@ -94,7 +95,7 @@ class AGHQ(Integrator):
         self.check(structure)
         if self.engine == "pytensor" and self.nodes:
             return symbolic(structure, int(self.nodes))
-        if self.nodes == 1:
+        if self.nodes == 1 or (self.nodes is None and has_closed_form(structure)):
             return Laplace().bind(structure)
         if is_nested(structure):
             if self.nodes is None:
@@ -105,7 +106,7 @@ class AGHQ(Integrator):
         return RuleIntegral(structure, hermite_rule(int(self.nodes), structure.clusters.dimension))
 
     def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
-        if self != AGHQ():
+        if self != AGHQ() or has_closed_form(structure):
             return self.bind(structure)
         # The rules are chosen in the tails, so at typical draws they are some ten times better,
         # which keeps the evidence's bias below its Monte Carlo error.

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from pgmm.arguments import check_choice
 from pgmm.integrators.base import Integral, Integrator, check_independent
 from pgmm.integrators.framed import Framed
+from pgmm.integrators.gaussian.integral import GaussianIntegral, has_closed_form
 from pgmm.integrators.linked.laplace import SparseLaplace, check_size
 from pgmm.kernel.kernel import Derivatives
 from pgmm.structure.structure import Structure
@@ -24,7 +25,8 @@ type Engine = Literal["kernel", "pytensor"]
 class Laplace(Integrator):
     """``h(c) + log(sqrt(2 pi) s)`` at each cluster's mode ``c``: quadrature with one node.
 
-    Crossed, nested and other linked effects have one joint mode and a sparse curvature.
+    Crossed, nested and other linked effects have one joint mode and a sparse curvature. For a linear
+    Gaussian model it is exact, and is computed from the cross-products of the rows.
 
     Parameters
     ----------
@@ -45,13 +47,15 @@ class Laplace(Integrator):
     def check(self, structure: Structure) -> None:
         if self.engine == "pytensor":
             check_symbolic(self, structure)
-        elif structure.clusters.dimension > MAX_DIMENSION:
+        elif structure.clusters.dimension > MAX_DIMENSION and not has_closed_form(structure):
             check_size(self, structure)
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
         if self.engine == "pytensor":
             return symbolic(structure, nodes=1)
+        if has_closed_form(structure):
+            return ClosedForm(structure)
         fits_lanes = structure.clusters.dimension <= MAX_DIMENSION
         return ClusterLaplace(structure) if fits_lanes else SparseLaplace(structure)
 
@@ -73,3 +77,12 @@ class ClusterLaplace(Framed):
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         return self.kernel.laplace(inputs, self.frames(inputs)), True
+
+
+class ClosedForm(GaussianIntegral):
+    """A sampler needs a compiled graph, which the kernel has for small independent clusters."""
+
+    def graph(self, raw: Any) -> Any:
+        if self.structure.clusters.dimension <= MAX_DIMENSION:
+            return ClusterLaplace(self.structure).graph(raw)
+        return super().graph(raw)
