@@ -118,7 +118,7 @@ class AGHQ(Integrator):
 
 def check_rule(method: Method, structure: Structure, nodes: int) -> None:
     """Refuse a model without independent clusters, or a product rule past the budget of nodes."""
-    instead = "Laplace() or GVA()" if structure.is_independent else "Laplace()"
+    instead = "Collapsed() or GVA()" if structure.is_independent else "Collapsed()"
     check_independent(method, structure, MAX_DIMENSION, instead)
     check_budget(method, nodes, structure.clusters.dimension)
 

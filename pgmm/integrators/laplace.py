@@ -11,7 +11,7 @@ from pgmm.arguments import check_choice
 from pgmm.integrators.base import Integral, Integrator, check_independent
 from pgmm.integrators.framed import Framed
 from pgmm.integrators.gaussian.integral import GaussianIntegral, has_closed_form
-from pgmm.integrators.linked.laplace import SparseLaplace, check_size
+from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.kernel.kernel import Derivatives
 from pgmm.structure.structure import Structure
 
@@ -25,8 +25,8 @@ type Engine = Literal["kernel", "pytensor"]
 class Laplace(Integrator):
     """``h(c) + log(sqrt(2 pi) s)`` at each cluster's mode ``c``: quadrature with one node.
 
-    Crossed, nested and other linked effects have one joint mode and a sparse curvature. For a linear
-    Gaussian model it is exact, and is computed from the cross-products of the rows.
+    Crossed, nested and other linked effects have one joint mode and a sparse curvature. For a
+    linear Gaussian model it is exact, and is computed from the cross-products of the rows.
 
     Parameters
     ----------
@@ -47,8 +47,6 @@ class Laplace(Integrator):
     def check(self, structure: Structure) -> None:
         if self.engine == "pytensor":
             check_symbolic(self, structure)
-        elif structure.clusters.dimension > MAX_DIMENSION and not has_closed_form(structure):
-            check_size(self, structure)
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
