@@ -10,6 +10,7 @@ from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
 from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.linked.algebra import MAX_DENSE, largest_block
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
+from pgmm.integrators.linked.fields import check_fields
 from pgmm.integrators.linked.pattern import split_pattern
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
@@ -52,6 +53,7 @@ class Collapsed(Integrator):
         return self.draws is None
 
     def check(self, structure: Structure) -> None:
+        check_fields(self, structure)
         if not self.draws or structure.clusters.dimension <= MAX_DENSE:
             return
         if (size := largest_block(structure.derived(split_pattern))) > MAX_DENSE:

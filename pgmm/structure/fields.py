@@ -91,10 +91,16 @@ class Field:
         if not (np.isfinite(b).all() and gap <= 1e-9 * np.abs(b).max(initial=0)):
             raise NotAffine
         self.shape, self.size = a.shape, a.size
+        self._last: tuple[np.ndarray, Affine] | None = None
         self._step = max(1, _WORK_SPACE // max(widest, self.size, len(self.sources)))
 
     def at(self, values: np.ndarray) -> Affine:
         """The map to the flat elements at these values of the `parameters`; NaN if it has none."""
+        if (last := self._last) is None or not np.array_equal(last[0], values):
+            last = self._last = values.copy(), self._map(values)
+        return last[1]
+
+    def _map(self, values: np.ndarray) -> Affine:
         count = min(self.size, len(self.sources))
         try:
             with np.errstate(all="ignore"):

@@ -34,8 +34,6 @@ MAX_FORMS = 200  # different expressions among the rows, each of which is compil
 def read(model: pm.Model, effects: Effects = None) -> Structure:
     """Find the effects, the parameters and each row's log density, with the present data."""
     structure = bind(Graphs(model, find_roles(model, effects)))
-    if structure.fields is not None:
-        raise StructureError(f"Rows see too many of {quote(structure.roles.effects)}. Use NUTS().")
     if effects is None:
         checks.of_guess(structure)
     checks.against_pymc(structure)

@@ -37,5 +37,7 @@ def choose_algebra(pattern: Pattern) -> Algebra:
         dense_work = (np.bincount(pattern.block) ** 3.0).sum() / 6
         if pattern.derived(SparseLayout).work < min(MAX_WORK, dense_work / _DENSE_GAIN):
             return Algebra(Sparse, Sparse)
+    if pattern.has_fields and largest <= MAX_DENSE:  # iteration gains nothing on a full matrix
+        return Algebra(Dense, Dense)
     best = Dense if largest <= MAX_DENSE else Iterative
     return Algebra(best, Dense if largest <= COSTLY else Iterative)

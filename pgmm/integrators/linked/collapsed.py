@@ -16,6 +16,7 @@ from pgmm.integrators.linked.algebra import COSTLY, Algebra, choose_algebra, lar
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.effects import conditional_distribution, draw_effects
 from pgmm.integrators.linked.factors import Dense
+from pgmm.integrators.linked.fields import make_offsets
 from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise
 from pgmm.integrators.linked.mode import Mode
 from pgmm.integrators.linked.offsets import Offsets
@@ -46,7 +47,7 @@ _NEARBY = 1e-2  # a change in theta that leaves the errors as they were
 
 
 def _layout(structure: Structure) -> Offsets:
-    return Offsets(structure, structure.derived(split_pattern))
+    return make_offsets(structure, structure.derived(split_pattern))
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ class OuterDensity:
     def at(self, map: LinearMap, effects: np.ndarray, start: np.ndarray | None) -> Point:
         placed, integrals = self.place(map, effects[None], start)
         values, rows = self.differentiate(placed, integrals, curvature=True)
-        links = rows.deviations if self.plan is None else map.to_links @ rows.deviations
+        links = rows.deviations if self.plan is None else map.links(rows.deviations)
         curvature = Curvature(self.layout.pattern, map.entries(rows.seconds), links)
         slope = map.z_transposed @ rows.slopes[0]
         return Point(map, effects, placed, rows, values[0], slope, curvature)
@@ -105,7 +105,7 @@ class OuterDensity:
         return self._of_offsets(point, point.rows.slopes[0], point.rows.scores[0])
 
     def _of_offsets(self, point: Point, of_offsets: np.ndarray, direct: np.ndarray) -> Cotangent:
-        of_loadings = of_offsets[self.layout.offset] * point.effects[self.layout.effect]
+        of_loadings = point.map.z_vjp(of_offsets[None], point.effects[None])
         return Cotangent(of_offsets, of_loadings, direct)
 
     def _curvature_vjp(self, point: Point, matrix: Selected) -> Cotangent:
@@ -115,11 +115,8 @@ class OuterDensity:
         of_seconds, of_loadings = point.map.entries_vjp(rows.seconds, of_entries)
         of_deviations = matrix.links
         if self.plan is not None:
-            of_deviations = point.map.to_links.T @ (matrix.links / 2)
-            deviations = rows.deviations[layout.offset[layout.linking]]
-            of_loadings[layout.linking] += np.einsum(
-                "lk,lk->l", deviations, matrix.links[layout.link]
-            )
+            of_deviations, through_links = point.map.links_vjp(rows.deviations, matrix.links / 2)
+            of_loadings += 2 * through_links
         found = layout.kernel.curvature_vjp(point.placed, rows.slopes, of_seconds, of_deviations)
         result = self._of_offsets(point, *found)
         result.loadings[...] += of_loadings
@@ -130,7 +127,7 @@ class OuterDensity:
         layout = self.layout
         found = layout.kernel.slope_vjp(point.placed, point.map.z @ direction)
         result = self._of_offsets(point, *found)
-        result.loadings[...] += point.rows.slopes[0, layout.offset] * direction[layout.effect]
+        result.loadings[...] += point.map.z_vjp(point.rows.slopes, direction[None])
         return result
 
     def through_mode(

@@ -131,9 +131,7 @@ class Draws:
             weights = np.exp(run.log_weights)
             slopes = _weighted(rows.slopes, weights, block_of_offset)
             of_draws[:, run.places] = point.map.z_transposed @ slopes.T
-            of_loadings = np.einsum(
-                "dl,dl->l", slopes[:, layout.offset], run.effects[:, layout.effect]
-            )
+            of_loadings = point.map.z_vjp(slopes, run.effects)
             direct = _weighted(rows.scores, weights[..., None], layout.parent).sum(axis=0)
             parts = [reduce(add, parts, Cotangent(slopes.sum(axis=0), of_loadings, direct))]
             logs.append(run.log_weights)

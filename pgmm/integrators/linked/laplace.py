@@ -11,8 +11,8 @@ from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra, choose_algebra
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.density import OuterDensity
+from pgmm.integrators.linked.fields import check_fields, make_offsets
 from pgmm.integrators.linked.joint import Elimination, JointGaussian
-from pgmm.integrators.linked.offsets import Offsets
 from pgmm.integrators.linked.outer import OuterLaplace, repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Pattern, find_inner, no_clusters, split_pattern
 from pgmm.structure.structure import Structure
@@ -27,7 +27,7 @@ def joint_density(structure: Structure) -> tuple[OuterDensity, Algebra]:
     eliminate, outer = Elimination(whole, pattern), pattern.derived(choose_algebra)
     best = partial(eliminate, factorise=outer.best)
     quick = best if outer.quick is outer.best else partial(eliminate, factorise=outer.quick)
-    return OuterDensity(Offsets(structure, whole)), Algebra(best, quick)
+    return OuterDensity(make_offsets(structure, whole)), Algebra(best, quick)
 
 
 class SparseLaplace(OuterLaplace):
@@ -67,4 +67,5 @@ class SparseLaplace(OuterLaplace):
 
 
 def check_size(method: object, structure: Structure) -> None:
-    """Any size will do, as a curvature too large to factor is solved by iteration."""
+    """Only fields have a limit: any other large curvature is solved by iteration."""
+    check_fields(method, structure)

@@ -330,12 +330,32 @@ class LinearMap:
     def z_transposed(self) -> sparse.csc_array:
         return self.z.T
 
+    def z_vjp(self, of_offsets: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """The loadings' cotangent in ``Z effects``, summed over a leading batch axis."""
+        return np.einsum(
+            "dl,dl->l", of_offsets[:, self.layout.offset], effects[:, self.layout.effect]
+        )
+
     @cached_property
-    def to_links(self) -> sparse.csc_array:
+    def _to_links(self) -> sparse.csc_array:
         """``Z'`` for the inner rows, with an effect apart for each cluster: (link, offset)."""
         own, size = self.layout, self.layout.kernel.inner_size
         arrays = self.loadings[own.linking], own.link, own._starts[: size + 1]
         return sparse.csc_array(arrays, (len(own.pattern.link_cluster), size))
+
+    def links(self, deviations: np.ndarray) -> np.ndarray:
+        """``Y`` (link, node), from the inner rows' ``deviations`` (offset, node)."""
+        return self._to_links @ deviations
+
+    def links_vjp(
+        self, deviations: np.ndarray, of_links: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cotangents of the ``deviations`` and of the loadings."""
+        own, of_loadings = self.layout, np.zeros(len(self.loadings))
+        of_loadings[own.linking] = np.einsum(
+            "lk,lk->l", deviations[own.offset[own.linking]], of_links[own.link]
+        )
+        return self._to_links.T @ of_links, of_loadings
 
     @cached_property
     def _products(self) -> np.ndarray:

@@ -3,12 +3,13 @@
 Given the *outer* effects, the *inner* ones fall into small independent clusters. Once those are
 integrated out, the curvature of the outer ones is ``B - Y'Y``. ``B`` joins effects that meet in a
 row. ``Y`` has a few rows for each inner cluster, and a *link* to each outer effect that it meets.
+A row that reads a field meets all the effects behind it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -19,6 +20,7 @@ from scipy import sparse
 from pgmm.kernel.links import Links
 from pgmm.structure.clusters import Clusters, components
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms import Term
 
 MAX_INNER = 4  # effects in a cluster that a product rule integrates
 
@@ -32,17 +34,25 @@ def find_inner(structure: Structure, most: int) -> Clusters:
 
     Where all could be inner, none is.
     """
-    size = structure.effects.size
+    size, fields = structure.effects.size, structure.fields
     chosen, inner = np.zeros(size, bool), no_clusters(size)
+    terms = [without_fields(term, size) for term in structure.terms]
     for at in sorted(structure.effects.slices.values(), key=lambda at: at.start - at.stop):
+        if fields is not None and at.start in fields.sources:
+            continue
         chosen[at] = True
-        found = components(structure.terms, chosen)
-        in_a_row = max(sum(int(chosen[e[0]]) for e in term.effects) for term in structure.terms)
+        found = components(terms, chosen)
+        in_a_row = max(sum(int(chosen[e[0]]) for e in term.effects) for term in terms)
         if found.dimension <= min(most, in_a_row):
             inner = found
         else:
             chosen[at] = False
     return no_clusters(size) if chosen.all() else inner
+
+
+def without_fields(term: Term, size: int) -> Term:
+    """The term with the indices of true effects alone, of which there are ``size``."""
+    return replace(term, effects=tuple(e for e in term.effects if e[0] < size))
 
 
 def _distinct(parts: list[np.ndarray]) -> np.ndarray:
@@ -80,7 +90,16 @@ class Pattern:
         ends = [at.stop for at in structure.effects.slices.values()]
         self.variable = np.searchsorted(ends, self.outer, "right")
         entries, links = [np.arange(n) * (n + 1)], []
-        for term in structure.terms:
+        self.has_fields = structure.fields is not None
+        if structure.fields is not None:
+            sources = self.place[structure.fields.sources]
+            seen = [
+                e for t in structure.terms if t.fields for e in t.effects if e[0] < len(inner.of)
+            ]
+            near = _distinct([*seen, structure.fields.sources])
+            entries.append(self._key(self.place[near[inner.of[near] < 0], None], sources).ravel())
+            links.append((inner.of[near[inner.of[near] >= 0], None] * n + sources).ravel())
+        for term in (without_fields(term, len(inner.of)) for term in structure.terms):
             places = [self.place[effects] for effects in term.effects]
             places = [place for place in places if place.max() >= 0]
             for a, b in combinations(places, 2):
