@@ -72,16 +72,23 @@ class Integrator(Method, ABC):
         return self.bind(structure)
 
 
+def has_small_clusters(structure: Structure, most: int) -> bool:
+    """Whether the sweep can take each cluster by itself, with at most ``most`` effects."""
+    return structure.fields is None and structure.clusters.dimension <= most
+
+
 def check_independent(method: Method, structure: Structure, most: int, instead: str) -> None:
     """Refuse a model whose clusters hold more than ``most`` effects, and say why they do."""
     size, names = structure.clusters.dimension, list(structure.effects.shapes)
-    if size <= most:
+    if has_small_clusters(structure, most):
         return
     if structure.is_independent:
         why = f"A cluster has {size} effects in {quote(names)}, and {method!r} takes up to {most}"
     else:
         if structure.nesting:
             link = f"{quote(names)} are nested"
+        elif structure.fields is not None:
+            link = f"Each row sees many elements of {quote(names)}"
         elif len(names) > 1:
             link = f"{names[-1]!r} is crossed with {quote(names[:-1])}"
         else:

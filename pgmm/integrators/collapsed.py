@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pgmm.arguments import check_count
 from pgmm.integrators import sobol
 from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
-from pgmm.integrators.base import Integral, Integrator
+from pgmm.integrators.base import Integral, Integrator, has_small_clusters
 from pgmm.integrators.linked.algebra import MAX_DENSE, largest_block
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.fields import check_fields
@@ -64,8 +64,9 @@ class Collapsed(Integrator):
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
-        if (size := structure.clusters.dimension) <= MAX_DIMENSION:
+        if has_small_clusters(structure, MAX_DIMENSION):
             return AGHQ().bind(structure)  # there are no outer effects
+        size = structure.clusters.dimension
         if structure.is_independent and size <= sobol.MAX_DIMENSION and self.draws != 0:
             return sobol.SobolIntegral(structure, self.draws)
         return CollapsedIntegral(structure, self.draws)

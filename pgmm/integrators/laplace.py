@@ -8,9 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from pgmm.arguments import check_choice
-from pgmm.integrators.base import Integral, Integrator, check_independent
+from pgmm.integrators.base import Integral, Integrator, check_independent, has_small_clusters
 from pgmm.integrators.framed import Framed
 from pgmm.integrators.gaussian.integral import GaussianIntegral, has_closed_form
+from pgmm.integrators.linked.fields import check_fields
 from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.kernel.kernel import Derivatives
 from pgmm.structure.structure import Structure
@@ -47,6 +48,7 @@ class Laplace(Integrator):
     def check(self, structure: Structure) -> None:
         if self.engine == "pytensor":
             check_symbolic(self, structure)
+        check_fields(self, structure)
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
@@ -54,7 +56,7 @@ class Laplace(Integrator):
             return symbolic(structure, nodes=1)
         if has_closed_form(structure):
             return ClosedForm(structure)
-        fits_lanes = structure.clusters.dimension <= MAX_DIMENSION
+        fits_lanes = has_small_clusters(structure, MAX_DIMENSION)
         return ClusterLaplace(structure) if fits_lanes else SparseLaplace(structure)
 
 
@@ -81,6 +83,6 @@ class ClosedForm(GaussianIntegral):
     """A sampler needs a compiled graph, which the kernel has for small independent clusters."""
 
     def graph(self, raw: Any) -> Any:
-        if self.structure.clusters.dimension <= MAX_DIMENSION:
+        if has_small_clusters(self.structure, MAX_DIMENSION):
             return ClusterLaplace(self.structure).graph(raw)
         return super().graph(raw)

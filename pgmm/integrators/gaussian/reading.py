@@ -120,7 +120,7 @@ class LinearModel:
             if term.role == "likelihood" and (form := normal_form(term)):
                 self._responses[i] = _Response(structure, term, form, size)
                 size += term.size
-        if not size or not _has_standard_priors(structure):
+        if not size or structure.fields is not None or not _has_standard_priors(structure):
             raise _NotReducible
         responses = list(self._responses.values())
         terms, variances = [r.term for r in responses], [r.form.variance for r in responses]

@@ -11,7 +11,7 @@ from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra, choose_algebra
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.density import OuterDensity
-from pgmm.integrators.linked.fields import check_fields, make_offsets
+from pgmm.integrators.linked.fields import make_offsets
 from pgmm.integrators.linked.joint import Elimination, JointGaussian
 from pgmm.integrators.linked.outer import OuterLaplace, repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Pattern, find_inner, no_clusters, split_pattern
@@ -64,8 +64,3 @@ class SparseLaplace(OuterLaplace):
                     solved.mode.point.effects + steps.T,
                 )
         return values, effects
-
-
-def check_size(method: object, structure: Structure) -> None:
-    """Only fields have a limit: any other large curvature is solved by iteration."""
-    check_fields(method, structure)
