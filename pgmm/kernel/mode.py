@@ -13,7 +13,7 @@ from functools import reduce
 import numpy as np
 
 from pgmm.algebra.calculus import gradient, tangent
-from pgmm.algebra.expression import Expr, add
+from pgmm.algebra.expression import BIG, Expr, add
 from pgmm.algebra.functions import (
     HALF_LOG_2PI,
     absolute,
@@ -73,7 +73,7 @@ def ascend(w: Writer, start: np.ndarray, objective: Objective) -> tuple[np.ndarr
         newton, decrement = held(w, scale @ whitened), w.hold(whitened @ whitened)
 
         active, height = running.get(), best.get()
-        finite = less(absolute(value) + decrement + add(*map(absolute, rest[size:])), math.inf)
+        finite = less(absolute(value) + decrement + add(*map(absolute, rest[size:])), BIG)
         rose = apply("or", apply("le", height - 1e-14 * absolute(height), value), near.get())
         taken = w.hold(_all(active, finite, rose))
         near.set(switch(_all(taken, definite, less(decrement, NEAR)), near.get() + 1, 0))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pgmm.algebra.calculus import derivative, gradient
-from pgmm.algebra.expression import ZERO, Expr
+from pgmm.algebra.expression import BIG, ZERO, Expr
 from pgmm.algebra.functions import exp, less, log, maximum, sqrt, switch
 from pgmm.kernel.lowering import as_product
 from pgmm.kernel.matrices import (
@@ -109,7 +109,7 @@ class _Integrand:
         self.sweep.gather(into, count)
         for k in self.sweep.writer.range(count):
             value = into[k]
-            into[k] = switch(less(value, math.inf), value, -math.inf)
+            into[k] = switch(less(value, BIG), value, -math.inf)
 
     def weigh(self, rule: Rule, centre: np.ndarray, scale: np.ndarray, shares: Array) -> None:
         """Store the log integral in ``values``, and each node's share of the integral."""

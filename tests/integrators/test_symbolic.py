@@ -95,7 +95,7 @@ def test_the_mode_op_and_laplace_are_differentiable_twice():
     assert found == pytest.approx([fitted.deriv(k)(0.8) for k in range(3)], abs=1e-7)
 
 
-@pytest.mark.parametrize("engine", ["pytensor"])
+@pytest.mark.parametrize("engine", ["pytensor", "kernel"])
 def test_a_node_that_fails_a_check_spoils_only_its_own_cluster(engine):
     """Under a log link the last cluster's outer nodes have probabilities above one."""
     counts, u = np.array([1, 4, 7]), np.linspace(-5, 1, 20_001)
