@@ -47,7 +47,8 @@ class Expr:
     value: Any
     low: float
     high: float
-    rank: int  # orders arguments, the same way in every process
+    # Orders arguments, the same way in every process: by their form, and then by their numbers.
+    rank: tuple[int, int]
     symbols: frozenset[Symbol]
     rates: dict[Any, Expr]  # derivatives found so far, which go when the node does
 
@@ -122,11 +123,15 @@ def node(op: str, args: tuple[Expr, ...], value: Any, bounds: Bounds) -> Expr:
         (found.low, found.high), found.rates = bounds, {}
         if op == "symbol":
             found.symbols = frozenset([value])
-            text = f"{value.kind}{value.index}"
+            form = text = f"{value.kind}{value.index}"
         else:
             found.symbols = frozenset().union(*(a.symbols for a in args))
             text = f"{op}{value}"
-        found.rank = hash((crc32(text.encode()), *(a.rank for a in args)))
+            form = op if op in ("constant", "sum") else text
+        found.rank = (
+            hash((crc32(form.encode()), *(a.rank[0] for a in args))),
+            hash((crc32(text.encode()), *(a.rank[1] for a in args))),
+        )
         with _adding:  # another thread may have made the same node meanwhile
             found = _NODES.setdefault(key, found)
     return found
@@ -258,7 +263,7 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
             stack.extend((a, False) for a in reversed(x.args))
 
 
-def _rank(x: Expr) -> int:
+def _rank(x: Expr) -> tuple[int, int]:
     return x.rank
 
 

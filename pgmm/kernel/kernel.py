@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -23,11 +23,12 @@ from pgmm.threads import share
 TIGHT, LOOSE, ROUGH = 1e-16, 1e-8, 1e-2
 _JOB = 20_000  # steps times nodes: enough work to be worth a thread
 _MAX_JOBS = 16
+_MAX_LOADED = 256  # programs kept in memory; a model needs about five
 
 scale_order = cache(np.tril_indices)  # the rows and columns of a frame's scale
 
 
-@cache
+@lru_cache(_MAX_LOADED)
 def program(stage: Callable[[Sweep], None], form: Form) -> Program:
     identity = f"{stage.__module__}.{stage.__name__} {form.identity}"
     return build(identity, lambda writer: stage(Sweep(writer, form)))

@@ -29,30 +29,30 @@ def _target() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     triple, name, features = _processor()
-    return binding.Target.from_triple(triple).create_target_machine(name, features, 3, jit=True)
+    return binding.Target.from_triple(triple).create_target_machine(name, features, 1, jit=True)
 
 
 def compiled(module: ir.Module) -> bytes:
-    """An object file. The loops are vectors already, so LLVM need not look for more."""
+    """An object file.
+
+    The loops are vectors already, and their bodies are long. So LLVM's higher levels, and its
+    unrolling above all, would more than double the wait and gain no speed.
+    """
     target = _target()
     module.triple, module.data_layout = target.triple, str(target.target_data)
     parsed = binding.parse_assembly(str(module), binding.create_context())
     parsed.verify()
-    tuning = binding.create_pipeline_tuning_options(speed_level=3)
-    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     builder = binding.create_pass_builder(target, tuning)
     builder.getModulePassManager().run(parsed, builder)
     return target.emit_object(parsed)
 
 
-@cache
-def _engine() -> binding.ExecutionEngine:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _target())
-
-
-def load(code: bytes, name: str) -> int:
-    """The address of a function in an object file, which stays loaded."""
-    engine = _engine()
+def load(code: bytes) -> binding.ExecutionEngine:
+    """An object file in memory, where it stays for as long as the result is kept."""
+    empty = binding.parse_assembly("", binding.create_context())
+    engine = binding.create_mcjit_compiler(empty, _target())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine.get_function_address(name)
+    return engine

@@ -34,6 +34,8 @@ from pgmm.kernel.sweep import Sweep
 
 # What a table's entry is counted from: nothing, or the start of one of three arrays.
 _NUMBER, _MEMORY, _WORK, _INPUTS = range(4)
+# Numba never unloads a function, so the programs that its functions call must stay too.
+_LINKED: dict[str, Program] = {}
 
 
 @dataclass(frozen=True)
@@ -245,8 +247,9 @@ def _runner(op: Stage, call: Any) -> Callable[..., np.ndarray]:
 @register_funcify_and_cache_key(Stage)
 def _funcify(op: Stage, **_: Any) -> tuple[Callable[..., np.ndarray], str]:
     """Machine code is referred to by name, so what Numba keeps on disk holds no address."""
-    code, layout = op.program, op.layout
+    layout = op.layout
     symbol = f"pgmm_{op}_{sha256(layout.form.identity.encode()).hexdigest()}"
+    code = _LINKED.setdefault(symbol, op.program)
     foreign = {code.slots.index(name): address for name, address in code.functions.items()}
     binding.add_symbol(symbol, code.address)
     for slot, address in foreign.items():

@@ -20,6 +20,7 @@ from scipy import sparse
 from pgmm.algebra.calculus import substitute
 from pgmm.algebra.expression import Expr, symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.kernel.numbers import Numbers
 from pgmm.kernel.program import fingerprint
 from pgmm.kernel.simd import LANES
 from pgmm.structure.terms import Design, Term
@@ -52,6 +53,7 @@ class Form:
     given: int
     scalars: int
     terms: tuple[TermForm, ...]
+    numbers: int = 0  # the ``number`` symbols, whose values are given with the data
 
     @cached_property
     def identity(self) -> str:
@@ -125,14 +127,17 @@ class Packs:
         self.arguments: dict[str, Any] = {"shared": self._shared.astype(np.int64), "steps": 1}
         self.work = np.zeros(len(self.cluster))  # steps in each pack
         forms: list[TermForm] = []
+        numbers = Numbers()
         for (term, owner, density), rows in zip(parts, counts, strict=True):
             if density.op != "constant":
                 self._pack(len(forms), term, owner, rows)
                 is_prior = term.role == "prior"
-                forms.append(TermForm(density, len(term.columns), len(term.designs), is_prior))
+                general = numbers.taken_from(density)
+                forms.append(TermForm(general, len(term.columns), len(term.designs), is_prior))
             else:
                 self.constants += density.value * rows
-        self.form = Form(dimension, given, scalars, tuple(forms))
+        self.arguments["numbers"] = numbers.values
+        self.form = Form(dimension, given, scalars, tuple(forms), len(numbers.values))
 
     def _assign_lanes(self, sizes: np.ndarray, totals: np.ndarray) -> None:
         large = sizes >= (LARGE if self.count >= LANES else 2 * LANES)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import pickle
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -27,8 +28,9 @@ from pgmm.kernel.writer import Writer
 from pgmm.threads import fork_safe_lock
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+MAX_STORED = 2000  # programs on disk, of some 20 kB each; those longest unused go first
 _seconds = [0.0]
-_compiling = fork_safe_lock()  # all programs are loaded into one LLVM engine
+_compiling = fork_safe_lock()  # a child must not inherit LLVM in the middle of its work
 
 
 def compile_seconds() -> float:
@@ -39,10 +41,13 @@ def compile_seconds() -> float:
 class Program:
     """Machine code, whose one argument is a table with an entry for each of its ``slots``."""
 
-    def __init__(self, address: int, slots: tuple[str, ...], functions: dict[str, int]) -> None:
-        self.address, self.slots = address, slots
+    def __init__(
+        self, code: bytes, name: str, slots: tuple[str, ...], functions: dict[str, int]
+    ) -> None:
+        self._loaded, self.slots = machine.load(code), slots
+        self.address = self._loaded.get_function_address(name)
         self.functions = functions  # the addresses of PyTensor's scalar functions, by slot
-        self._call, self._pack = _SIGNATURE(address), Struct(f"{len(slots)}q").pack
+        self._call, self._pack = _SIGNATURE(self.address), Struct(f"{len(slots)}q").pack
 
     def __call__(self, entries: Mapping[str, int]) -> None:
         """Run on a table of `words`. The interpreter's lock is released meanwhile."""
@@ -83,7 +88,7 @@ def build(identity: str, write: Callable[[Writer], None]) -> Program:
             _store(path, record)
         code, slots, foreign = record
         functions = {slot: _scalar_function(*op).address for op, slot in foreign.items()}
-        program = Program(machine.load(code, name), slots, functions)
+        program = Program(code, name, slots, functions)
     _seconds[0] += time.perf_counter() - began
     return program
 
@@ -106,6 +111,9 @@ def _load(path: Path) -> Any:
     with suppress(OSError):
         content = path.read_bytes()
         if content[:32] == _digest(path, content[32:]):
+            with suppress(OSError):
+                # Many file systems do not keep the time of a read themselves.
+                os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
             return pickle.loads(content[32:])
     return None
 
@@ -117,6 +125,16 @@ def _store(path: Path, record: Any) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(path) as draft:
             draft.write_bytes(_digest(path, body) + body)
+        _prune(path.parent)
+
+
+def _prune(folder: Path) -> None:
+    """Past the limit a tenth goes at once, so that the files' times are seldom read."""
+    stored = [path for path in folder.glob("*.kernel") if re.fullmatch("[0-9a-f]{64}", path.stem)]
+    if len(stored) > MAX_STORED:
+        stored.sort(key=lambda path: path.stat().st_atime_ns, reverse=True)
+        for path in stored[MAX_STORED - MAX_STORED // 10 :]:
+            path.unlink(missing_ok=True)
 
 
 @cache

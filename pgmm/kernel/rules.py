@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.quadrature import hermite
+
+_KEPT = 64  # rules of each kind, which is more than the ladders of all dimensions hold
 
 
 def tensor_rule(
@@ -21,7 +23,7 @@ def tensor_rule(
     return np.column_stack([points[at], log_weights[at].sum(axis=1), signs[at].prod(axis=1)])
 
 
-@cache
+@lru_cache(_KEPT)
 def hermite_rule(nodes: int, dimension: int, prune: bool = False) -> np.ndarray:
     """Gauss-Hermite for a plain integral. Pruning drops the corners, where the weights vanish."""
     rule = hermite(nodes)
@@ -34,7 +36,7 @@ def hermite_rule(nodes: int, dimension: int, prune: bool = False) -> np.ndarray:
     return table
 
 
-@cache
+@lru_cache(_KEPT)
 def sinh_rule(step: float, reach: float, dimension: int) -> np.ndarray:
     """The trapezoid rule in ``t`` for ``z = 2 sinh(t / 2)``, out to ``reach``.
 
@@ -53,7 +55,7 @@ def shifted_sinh_rule(step: float, reach: float, shift: np.ndarray) -> np.ndarra
     return np.column_stack([points, log_weights, np.ones(len(t))])[inside]
 
 
-@cache
+@lru_cache(_KEPT)
 def expectation_rule(nodes: int, used: int, dimension: int) -> np.ndarray:
     """Gauss-Hermite for a normal expectation over the first ``used`` coordinates."""
     rule = hermite(nodes)

@@ -11,6 +11,7 @@ import numpy as np
 from pgmm.algebra.calculus import derivative
 from pgmm.algebra.expression import ONE, ZERO, Expr, linear, summands, symbol
 from pgmm.algebra.functions import less, switch
+from pgmm.kernel.numbers import number_symbol
 from pgmm.kernel.packs import Form, TermForm
 from pgmm.kernel.writer import Array, Cell, Index, Int, Writer
 
@@ -78,6 +79,8 @@ class Sweep:
             [writer.scratch("steps") for _ in range(term.designs)] for term in form.terms
         ]
         self._hessian: Array | None = None
+        for i in range(form.numbers):
+            writer.bind(number_symbol(i), writer.number("numbers", i))
 
     def packs(self, hessian: bool = False) -> Iterator[None]:
         """A loop over the parameter values and the packs, with each row's predictors computed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ from pgmm.structure.terms import Term
 from pgmm.structure.trace import Tracer
 
 ALWAYS_COMPARED = 5000  # rows; a larger model, or a formula's, is compared once for each structure
-_compared: set[Any] = set()
+_compared: deque[Any] = deque(maxlen=256)  # the latest structures that agreed
 
 
 _MOST_ROWS = 0.9
@@ -169,7 +170,7 @@ def against_pymc(structure: Structure) -> None:
     operations = (type(x.owner.op) for x in ancestors(structure.graphs.likelihood) if x.owner)
     key = (*operations, *(term.density for term in structure.terms))
     is_large = sum(term.size for term in structure.terms) > ALWAYS_COMPARED
-    if key in _compared and (is_large or structure.formula):
+    if key in _compared.copy() and (is_large or structure.formula):
         return
     rng = np.random.default_rng(0)
     gaps = []
@@ -181,7 +182,7 @@ def against_pymc(structure: Structure) -> None:
         if np.isfinite(theirs):
             gaps.append(abs(ours - theirs))
             if gaps[-1] <= 1e-7 * (1 + abs(theirs)):
-                _compared.add(key)
+                _compared.append(key)
                 return
     if gaps:
         raise StructureError(
