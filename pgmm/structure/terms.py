@@ -13,6 +13,7 @@ The inputs are the few numbers through which the parameters reach the rows.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -92,8 +93,10 @@ class Term:
 
     def lookup(self, inputs: np.ndarray, effects: np.ndarray) -> Any:
         """The values of the symbols, for `Evaluator`. Arrays are (..., input or effect)."""
-        if self.fields is not None:
-            effects = self.fields.extend(inputs, effects)
+
+        @cache
+        def with_fields() -> np.ndarray:
+            return effects if self.fields is None else self.fields.extend(inputs, effects)
 
         def value(leaf: Any) -> Any:
             if leaf.kind == "predictor":
@@ -101,7 +104,7 @@ class Term:
                 own = inputs[..., design.start : design.start + design.width]
                 return (own @ design.mixing.T) @ design.raw(slice(None)).T
             if leaf.kind == "effect":
-                return np.take(effects, self.effects[leaf.index], axis=-1)
+                return np.take(with_fields(), self.effects[leaf.index], axis=-1)
             return (
                 inputs[..., leaf.index, None] if leaf.kind == "input" else self.columns[leaf.index]
             )
