@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,3 +15,17 @@ def replacing(path: Path) -> Iterator[Path]:
     with TemporaryDirectory(prefix=".pgmm-", dir=path.parent) as folder:
         yield (draft := Path(folder) / "draft")
         draft.replace(path)
+
+
+def save(path: str | os.PathLike[str], content: bytes | memoryview) -> None:
+    """Write a user's file. If that fails, as on a full disk, an earlier one there stays whole."""
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {str(target.parent)!r} to save into.")
+    try:
+        with replacing(target) as draft, draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:  # which names the draft, or nothing
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

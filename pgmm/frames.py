@@ -15,7 +15,7 @@ def as_frame(data: Any) -> pd.DataFrame:
     table = nw.from_native(data).lazy().collect()
     frame = table.to_pandas()
     for name, dtype in table.schema.items():
-        # Unlike an Enum's, these levels are in the order in which they were met, which is no choice.
+        # Unlike an Enum's, these levels are in the order in which they were met, by chance.
         if dtype == nw.Categorical and table.implementation.is_polars():
             frame[name] = frame[name].cat.reorder_categories(sorted(frame[name].cat.categories))
     return frame

@@ -7,12 +7,12 @@ import io
 import warnings
 from collections.abc import Callable, Iterator
 from html import escape
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 from arviz_plots import PlotCollection
 
+from pgmm.files import save
 from pgmm.inference.maximum.verdict import SOUND
 from pgmm.plots import text
 from pgmm.plots.canvas import figure_of
@@ -97,7 +97,7 @@ def report(result: Compared | Fit, path: PathLike) -> None:
     else:
         title, parts = f"Maximum likelihood by {result.method!r}", _fit(result)
     page = _PAGE.format(title=escape(title), body="\n".join(parts))
-    Path(path).expanduser().write_text(page, encoding="utf-8")
+    save(path, page.encode())
 
 
 def _comparison(result: Compared) -> Iterator[str]:

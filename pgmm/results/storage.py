@@ -1,4 +1,4 @@
-"""Results as netCDF files, with a format version and no pickle.
+"""Results as netCDF files, with a format version, a checksum and no pickle.
 
 netCDF takes only some names, attributes and types. So names are percent-encoded, and attributes and
 every array that is not numeric are held as JSON.
@@ -11,19 +11,20 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 from urllib.parse import quote, unquote
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pgmm.files import replacing
+from pgmm.files import save
 
 FORMAT = 1
 
-type Kind = Literal["fit", "comparison"]
+Kind = Literal["fit", "comparison"]
 type PathLike = str | os.PathLike[str]
 
 # For each type that JSON lacks: its class, and the ways to plain values and back. Subclasses first.
@@ -46,14 +47,9 @@ _TYPES: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
 def write(groups: Mapping[str, xr.Dataset], path: PathLike, kind: Kind) -> None:
     """Write groups by their paths. An existing file is replaced whole or not at all."""
     stored = xr.DataTree.from_dict({quote(key): _encode(group) for key, group in groups.items()})
-    stored.attrs |= {"pgmm_format": FORMAT, "pgmm_kind": kind}
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {str(target.parent)!r} to save into.")
-    with replacing(target) as draft:
-        stored.to_netcdf(draft, engine="h5netcdf")
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
+    stored.attrs |= {"pgmm_format": FORMAT, "pgmm_kind": kind, "pgmm_checksum": _checksum(stored)}
+    # HDF5 crashes the process when a write fails, so it only ever writes to memory.
+    save(path, stored.to_netcdf(engine="h5netcdf"))
 
 
 def read_groups(path: PathLike) -> tuple[Kind, dict[str, xr.Dataset]]:
@@ -63,14 +59,13 @@ def read_groups(path: PathLike) -> tuple[Kind, dict[str, xr.Dataset]]:
         try:
             with xr.open_datatree(file, engine="h5netcdf") as tree:
                 version, kind = tree.attrs.get("pgmm_format"), tree.attrs.get("pgmm_kind")
-                nodes = tree.subtree if version == FORMAT else ()
-                groups = {unquote(n.path): _decode(n.to_dataset(inherit=False)) for n in nodes}
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
+                groups = _checked_groups(tree.load()) if version == FORMAT else {}
+        except (OSError, ValueError, LookupError, RuntimeError, TypeError) as error:
             raise ValueError(
                 f"{name!r} is not a whole pgmm result: it is truncated, damaged or not netCDF. "
                 "Copy it again, or save the result again."
             ) from error
-    if version is None or (version == FORMAT and kind not in ("fit", "comparison")):
+    if version is None or (version == FORMAT and kind not in get_args(Kind)):
         raise ValueError(f"{name!r} is netCDF, but not a pgmm result. Try xarray.open_datatree.")
     if version != FORMAT:
         raise ValueError(
@@ -78,6 +73,28 @@ def read_groups(path: PathLike) -> tuple[Kind, dict[str, xr.Dataset]]:
             "upgrade pgmm."
         )
     return kind, groups  # type: ignore[return-value]
+
+
+def _checked_groups(stored: xr.DataTree) -> dict[str, xr.Dataset]:
+    # The first release wrote no checksum.
+    if "pgmm_checksum" in stored.attrs and stored.attrs["pgmm_checksum"] != _checksum(stored):
+        raise ValueError("The contents do not match their checksum.")
+    return {unquote(node.path): _decode(node.to_dataset(inherit=False)) for node in stored.subtree}
+
+
+def _checksum(stored: xr.DataTree) -> str:
+    """Of the contents and not of the file's bytes, so that it survives repacking by other tools."""
+    digest = sha256()
+    for node in sorted(stored.subtree, key=lambda node: node.path):
+        group = node.to_dataset(inherit=False)
+        digest.update(json.dumps([node.path, group.attrs.get("pgmm_group")]).encode())
+        for name, x in sorted(group.variables.items()):
+            digest.update(json.dumps([name, x.dims, x.shape, sorted(x.attrs.items())]).encode())
+            if x.dtype.kind in "biuf":
+                digest.update(np.ascontiguousarray(x.values, x.dtype.newbyteorder("<")))
+            else:
+                digest.update(json.dumps(x.values.tolist()).encode())
+    return digest.hexdigest()
 
 
 def from_frame(frame: pd.DataFrame) -> xr.Dataset:

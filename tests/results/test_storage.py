@@ -1,6 +1,8 @@
 """Saved results."""
 
 import datetime as dt
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -101,13 +103,47 @@ def test_a_foreign_or_newer_file_is_refused(tmp_path, attrs, message):
         pgmm.load(tmp_path / "x.nc")
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def fail(self, path, **options):
-        path.write_bytes(b"half")
-        raise OSError("The disk is full.")
+def test_running_out_of_room_raises_and_leaves_the_old_files(tmp_path):
+    pytest.importorskip("resource")
+    code = f"""
+import resource
+import pgmm
+fit, report = pgmm.load({str(STORED)!r}), pgmm.plots.report
+report(fit, "whole.html")  # which fills the caches of fonts and of bytecode
+for limit in (0, 3000, 15000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+    for write, name in ((fit.save, "old.nc"), (lambda path: report(fit, path), "old.html")):
+        try:
+            write(name)
+        except OSError as error:
+            print(error.filename)
+"""
+    for name in ("old.nc", "old.html"):
+        (tmp_path / name).write_bytes(b"old")
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stdout.split()) == (0, [b"old.nc", b"old.html"] * 3), done.stderr
+    (tmp_path / "whole.html").unlink()
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old", b"old"]
 
-    (tmp_path / "x.nc").write_bytes(b"old")
-    monkeypatch.setattr(xr.DataTree, "to_netcdf", fail)
-    with pytest.raises(OSError, match="full"):
-        storage.write({"/": xr.Dataset()}, tmp_path / "x.nc", "fit")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+def test_a_flipped_bit_in_any_number_or_label_is_noticed(tmp_path):
+    fit, path = pgmm.load(STORED), tmp_path / "fit.nc"
+    fit.save(path)
+    whole = path.read_bytes()
+    arrays = fit.estimates["beta"], fit.se["sd_herd"], fit.cov(), fit.effects()["mean"]
+    saved = [x.to_numpy().ravel()[:1].tobytes() for x in arrays]
+    for piece in (*saved, f"{fit.log_marginal.value!r}"[3:].encode(), b"Intercept"):
+        damaged = bytearray(whole)
+        damaged[whole.index(piece)] ^= 1
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            pgmm.load(path)
+
+
+def test_every_type_of_number_matches_its_checksum(tmp_path):
+    values = np.array([[0, 1], [1, 0]]).T
+    group = xr.Dataset({kind: (("a", "b"), values.astype(kind)) for kind in "?bBiqQfd"})
+    group["odd"] = "c", [np.nan, -np.nan, np.inf, -0.0]
+    group["scalar"], group["none"] = 1.5, ("e", np.zeros(0))
+    storage.write({"/a/b": group}, tmp_path / "x.nc", "fit")
+    xr.testing.assert_identical(storage.read_groups(tmp_path / "x.nc")[1]["/a/b"], group)
