@@ -1,9 +1,13 @@
 """Files as people save them."""
 
+import sys
+from functools import partial
+
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pgmm.models import glmm, read
+from pgmm.models import cells, glmm, read
 
 FORMULA = "cured ~ `durée totale` + (1 | site)"
 TEXT = "site,durée totale,cured\n1,0.5,yes\n01,1.25,no\n1.0,-3,no\nZürich,4e2,yes\n"
@@ -100,3 +104,130 @@ def test_full_width_digits_are_plain_ones(tmp_path):
     path.write_text("y,g\n\uff13,1\n4,\uff11\n5,2\n", encoding="utf-8")
     data = read(path, "y ~ 1 + (1 | g)")
     assert data.to_dict("list") == {"y": [3, 4, 5], "g": ["1", "1", "2"]}
+
+
+def test_labels_that_only_look_different_are_one(tmp_path):
+    labels = ["Côte d'Or", "Co\u0302te\u00a0d\u2019Or", "Côte d'Or\0", "\uff23ôte d'Or", "m²", "m2"]
+    data = load(tmp_path, "y,g\n" + "".join(f"\uff0d1\uff0e5,{x}\n" for x in labels), "y ~ (1|g)")
+    assert data.to_dict("list") == {"y": [-1.5] * 6, "g": [*["Côte d'Or"] * 4, "m²", "m2"]}
+
+
+def test_a_dot_in_a_numeric_id_is_missing(tmp_path):
+    data = load(tmp_path, "y,g,h\n1,7,None\n2,.,Some\n3,null,None\n", "y ~ h + (1 | g)")
+    assert data.g.isna().tolist() == [False, True, True]
+    assert data.h.tolist() == ["None", "Some", "None"]
+
+
+@pytest.mark.parametrize("separator", ";\t| ")
+def test_a_mark_that_may_separate_thousands_is_not_guessed(tmp_path, separator):
+    with pytest.raises(ValueError, match=r"Line 2, column 'y': '1.500' could have"):
+        load(tmp_path, "y,g\n1.500,a\n980,b\n".replace(",", separator), "y ~ (1 | g)")
+
+
+# One data frame in the layouts of R's write.table and write.csv2, and aligned by blanks.
+FROM_R = {
+    "default": '"g" "y" "ok"\n"1" "a b" 0.5 TRUE\n"2" "c" 7 FALSE\n"3" "c" 2 NA\n',
+    "no row names": '"g" "y" "ok"\n"a b" 0.5 TRUE\n"c" 7 FALSE\n"c" 2 NA\n',
+    "tabs": "g\ty\tok\n1\ta b\t0.5\tTRUE\n2\tc\t7\tFALSE\n3\tc\t2\t\n",
+    "commas": '"g","y","ok"\n"1","a b",0.5,TRUE\n"2","c",7,FALSE\n"3","c",2,NA\n',
+    "decimal commas": '"g" "y" "ok"\n"1" "a b" 0,5 TRUE\n"2" "c" 7,0 FALSE\n"3" "c" 2,0 NA\n',
+    "csv2": '"";"g";"y";"ok"\n"1";"a b";0,5;TRUE\n"2";"c";7;FALSE\n"3";"c";2;NA\n',
+    "aligned": '      g   y    ok\n1 "a b" 0.5  TRUE\n2     c 7.0 FALSE \n3     c 2.0    NA\n',
+    "aligned, no names": '  g     y    ok\n"a b"  0.5   T\n  c    7.0   F\n  c    2.0   NA',
+    "trailing separators": "g,y,ok\na b,0.5,TRUE,\nc,7,FALSE,\nc,2,NA,\n",
+}
+
+
+@pytest.mark.parametrize("formula", [None, "y ~ ok + (1 | g)"])
+@pytest.mark.parametrize("way", FROM_R)
+def test_tables_from_r(tmp_path, way, formula):
+    assert load(tmp_path, FROM_R[way], formula).to_dict("list") == {
+        "g": ["a b", "c", "c"],
+        "y": [0.5, 7, 2],
+        "ok": [True, False, None],
+    }
+
+
+def test_unquoted_decimal_commas_are_not_taken_for_row_names(tmp_path):
+    with pytest.raises(ValueError, match="Line 2 has 3 cells"):
+        load(tmp_path, "y,g\n1,5,a\n1,25,b\n", "y ~ (1 | g)")
+
+
+FRAME = pd.DataFrame({"Y": [0.1, 1 / 3, None, 1500], "arm": [*"aba", None], "g": [*"uuvv"]})
+
+
+def workbook(path):
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"Notes": ["y is in mm"]}).to_excel(book, sheet_name="About")
+        FRAME.to_excel(book, sheet_name="Data", index=False, startrow=2)
+
+
+WRITERS = {
+    "csv.gz": (partial(FRAME.to_csv, index=False), "gzip", 2),
+    "tsv.xz": (partial(FRAME.to_csv, sep="\t"), "lzma", 2),
+    "parquet": (FRAME.set_index("g").to_parquet, "pyarrow", 1),
+    "feather": (FRAME.to_feather, "pyarrow", 1),
+    "xlsx": (workbook, "openpyxl", 4),
+    "dta": (partial(FRAME.to_stata, write_index=False), "pandas", 1),
+}
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_other_formats(tmp_path, suffix):
+    (write, package, first), path = WRITERS[suffix], tmp_path / f"data.{suffix}"
+    pytest.importorskip(package)
+    write(path)
+    data = read(path, "y ~ arm + (1 | g)")
+    expected = FRAME.rename(columns={"Y": "y"}).set_axis(range(first, first + 4))
+    pd.testing.assert_frame_equal(
+        data[expected.columns], expected, check_names=False, check_dtype=False, rtol=1e-15
+    )
+    path.write_bytes(path.read_bytes()[:60])
+    with pytest.raises(ValueError, match=f"Cannot read data.{suffix}"):
+        read(path)
+
+
+def test_a_missing_reader_is_named(tmp_path, monkeypatch):
+    pytest.importorskip("openpyxl")
+    workbook(tmp_path / "data.xlsx")
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(ImportError, match="pip install openpyxl"):
+        read(tmp_path / "data.xlsx")
+
+
+# What the first rows of a column hold, and a cell that comes much later.
+LATE = [
+    *[("7", late) for late in ("07", "7.0", ".", "None", "1.500", "1,5", "x", "", " 8 ", "1e3")],
+    *[("0.5", late) for late in ("1.500", "1,5", "1,234.5", "inf", "\u22121", "TRUE", "#N/A")],
+    ("0,5", "1.500"),
+    ("0,5", "2.5"),
+    ("1.500", "980"),
+    ("TRUE", "false"),
+    ("", "3"),
+    ("7", "9007199254740993"),
+]
+
+
+@pytest.mark.parametrize("formula", [None, "y ~ a + (1 | g)", "y ~ (1 | a)"])
+@pytest.mark.parametrize("separator", ",;")
+def test_a_long_file_is_read_as_a_short_one_is(tmp_path, monkeypatch, separator, formula):
+    def outcome(text, first_rows):
+        monkeypatch.setattr(cells, "FIRST_ROWS", first_rows)
+        try:
+            data = load(tmp_path, text, formula)
+        except ValueError as error:
+            return str(error)
+        return data.to_csv(), data.dtypes.to_dict()
+
+    for early, late in LATE:
+        rows = [("y", "a", "g"), *[("1", early, "u")] * 3, ("2", late, "v")]
+        quoted = [[f'"{cell}"' if "," in cell else cell for cell in row] for row in rows]
+        text = "\n".join(map(separator.join, quoted))
+        assert outcome(text, 2) == outcome(text, 1000), (early, late)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_lines_are_counted_past_cells_of_several_lines(tmp_path, end):
+    text = 'y,g\n1,"a\nb"\n\n2,"c, ""d"""\n3,e\n'.replace("\n", end)
+    data = load(tmp_path, text, "y ~ (1 | g)")
+    assert data.g.to_dict() == {3: f"a{end}b", 5: 'c, "d"', 6: "e"}
