@@ -10,13 +10,12 @@ from pgmm.inference.fitted.fit import Fit, restore
 from pgmm.results.storage import PathLike, read_groups
 
 if TYPE_CHECKING:
-    import pymc as pm
-
     from pgmm.comparison import Comparison
+    from pgmm.structure.entry import Model
 
 
 def load(
-    path: PathLike, model: pm.Model | None = None, *, progressbar: bool = True
+    path: PathLike, model: Model | None = None, *, progressbar: bool = True
 ) -> Fit | Comparison:
     """Read what ``save`` wrote.
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 
 from pgmm.arguments import Effects, Seed, check_count
@@ -32,6 +31,7 @@ from pgmm.kernel.kernel import Kernel
 from pgmm.results.progress import track
 from pgmm.results.storage import from_frame
 from pgmm.structure.checks import explain_infinite
+from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import StructureError
 from pgmm.structure.point import encode
 from pgmm.structure.reading import read
@@ -47,7 +47,7 @@ KEPT = 2000  # effects up to which their draws are kept by default: 64 MB for a 
 
 
 def compare(
-    model: pm.Model,
+    model: Model,
     methods: Sequence[Method] | None = None,
     *,
     reference: Method | None = None,
@@ -100,6 +100,7 @@ def compare(
     check_count("draws", draws)
     if draws < MIN_BRIDGE_DRAWS:
         raise ValueError(f"draws must be at least {MIN_BRIDGE_DRAWS}, not {draws}.")
+    model = as_pymc(model)
     notes = list(getattr(getattr(model, "formula", None), "notes", ()))
     structure: Structure | None = None
     task: Task | JointTask

@@ -1,8 +1,7 @@
-"""Checks of a model's data, and of what pgmm made of the model."""
+"""Checks of a model's data, with errors in the user's own names."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,18 +11,12 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pgmm.algebra.expression import factors, walk
-from pgmm.structure.errors import DataError, StructureError
+from pgmm.structure.errors import DataError
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 from pgmm.structure.trace import Tracer
-
-ALWAYS_COMPARED = 5000  # rows; a larger model, or a formula's, is compared once for each structure
-_compared: deque[Any] = deque(maxlen=256)  # the latest structures that agreed
-
-
-_MOST_ROWS = 0.9
 
 
 def bad_index(graphs: Graphs, array: Variable, index: Variable, value: int, size: int) -> DataError:
@@ -74,38 +67,7 @@ def _not_a_number(graphs: Graphs, data: Mapping[Variable, np.ndarray]) -> DataEr
     return None
 
 
-def of_guess(structure: Structure) -> None:
-    """Refuse to take regression coefficients with a shrinkage prior for effects, unasked."""
-    guessed = structure.roles.effects
-    if slopes := [rv for rv in guessed if _is_coefficients(structure, rv)]:
-        rest = [rv.name for rv in guessed if rv not in slopes]
-        keep = f"effects={rest} to keep it as a parameter, or " * bool(rest)
-        raise StructureError(
-            f"It is not clear which of {quote(guessed)} are random effects: {quote(slopes)} acts "
-            f"on all rows alike, as regression coefficients do. Pass {keep}"
-            f"effects={[rv.name for rv in guessed]} to integrate it out."
-        )
-
-
-def _is_coefficients(structure: Structure, rv: Variable) -> bool:
-    """Whether nearly all rows see a scalar, or several elements of a vector and one in common."""
-    at = structure.effects.slices[rv.name]
-    if rv.ndim > 1 or structure.model.rvs_to_transforms[rv] is not None:
-        return False
-    if not rv.ndim:
-        terms = [term for term in structure.terms if term.role == "likelihood"]
-        seen = sum((effect == at.start).sum() for term in terms for effect in term.effects)
-        return bool(seen > _MOST_ROWS * sum(term.size for term in terms))
-    rows, uses = 0, np.zeros(at.stop - at.start)
-    for term in (t for t in structure.terms if t.role == "likelihood" and len(t.effects) > 1):
-        own = [e for e in term.effects if at.start <= e[0] < at.stop]
-        rows += term.size * bool(own)
-        if len(own) > 1:
-            uses += np.bincount(np.concatenate(own), minlength=at.stop)[at]
-    return bool(uses.max(initial=0) > _MOST_ROWS * max(rows, 2 * len(uses)))
-
-
-def of_data(structure: Structure) -> None:
+def check_data(structure: Structure) -> None:
     """Refuse a response outside its support, and covariates that are not numbers."""
     graphs = structure.graphs
     for rv in structure.model.observed_RVs:
@@ -163,47 +125,3 @@ def _outside(structure: Structure, name: str, rows: np.ndarray) -> DataError:
         f"position {rows[0]}{shown}. Correct them or their rows' covariates, or choose another "
         "distribution. If the support depends on the parameters, give them a possible initval."
     )
-
-
-def against_pymc(structure: Structure) -> None:
-    """Compare the terms with the model's own log density, so that a misreading is a refusal."""
-    operations = (type(x.owner.op) for x in ancestors(structure.graphs.likelihood) if x.owner)
-    key = (*operations, *(term.density for term in structure.terms))
-    is_large = sum(term.size for term in structure.terms) > ALWAYS_COMPARED
-    if key in _compared.copy() and (is_large or structure.formula):
-        return
-    rng = np.random.default_rng(0)
-    gaps = []
-    # PyMC's own density loses digits in the tails, so a miss is tried again nearer the start.
-    for spread in (0.2, 0.01):
-        theta = structure.start + spread * rng.normal(size=structure.start.size)
-        effects = structure.effects_start + spread * rng.normal(size=structure.effects_start.size)
-        theirs, ours = _pymc(structure, theta, effects), structure.log_joint(theta, effects)
-        if np.isfinite(theirs):
-            gaps.append(abs(ours - theirs))
-            if gaps[-1] <= 1e-7 * (1 + abs(theirs)):
-                _compared.append(key)
-                return
-    if gaps:
-        raise StructureError(
-            f"pgmm's reading of {quote(structure.roles.likelihood)} differs from PyMC's log "
-            f"density by {min(gaps):.3g}, so it is refused. Use posterior(model, NUTS())."
-        )
-
-
-def _pymc(structure: Structure, theta: np.ndarray, effects: np.ndarray) -> float:
-    graphs = structure.graphs
-    known: dict[Variable, Any] = dict(structure.data)
-    raw = structure.parameters.split(structure.inputs.basis @ theta)
-    standard = structure.effects.split(effects)
-    known |= {graphs.value(rv): raw[rv.name] for rv in graphs.roles.parameters}
-    for rv, form in graphs.standard.items():
-        known |= {graphs.value(rv): form.value, form.variable: standard[rv.name]}
-    jacobians = [form.log_jacobian for form in graphs.standard.values()]
-    total = 0.0
-    for graph in (*graphs.likelihood, *graphs.effect_priors, *jacobians):
-        tracer = Tracer(known)
-        total += float(np.sum(tracer(graph)))
-        if not all(np.all(guard.holds) for guard in tracer.guards):
-            return -np.inf
-    return total

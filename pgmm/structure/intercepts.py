@@ -59,7 +59,6 @@ def uncentred(spec: bambi.Model) -> pm.Model:
                 inputs = intercept.owner.inputs
                 at = len(inputs) - len(arguments) + LOCATION[family]
                 inputs[at] = inputs[at] - shift.astype(inputs[at].dtype)
-                model.free_RVs.sort(key=lambda rv, last=intercept: rv is last)
         else:
             # The support of such a prior may be bounded, and then only the centred one's is fixed.
             _rename(model, intercept)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pgmm.algebra.calculus import substitute
@@ -16,12 +15,15 @@ from pgmm.algebra.expression import ONE, Expr, symbol, variable
 from pgmm.algebra.functions import switch
 from pgmm.arguments import Effects
 from pgmm.structure import checks
+from pgmm.structure.agreement import check_agreement
 from pgmm.structure.arrays import Arrays, Rows, Traced, Untraceable, columns, is_data, objects
 from pgmm.structure.builder import TermBuilder
 from pgmm.structure.cutting import CuttingTracer, effect_columns, is_too_wide, split_quadratic
+from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import StructureError
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.roles import find_roles, quote
+from pgmm.structure.shrinkage import check_guess
 from pgmm.structure.structure import Structure
 from pgmm.structure.summands import split_sum
 from pgmm.structure.trace import BadIndex, Guard, Tracer
@@ -31,12 +33,13 @@ MAX_PARAMETERS = 1000
 MAX_FORMS = 200  # different expressions among the rows, each of which is compiled
 
 
-def read(model: pm.Model, effects: Effects = None) -> Structure:
+def read(model: Model, effects: Effects = None) -> Structure:
     """Find the effects, the parameters and each row's log density, with the present data."""
+    model = as_pymc(model)
     structure = bind(Graphs(model, find_roles(model, effects)))
     if effects is None:
-        checks.of_guess(structure)
-    checks.against_pymc(structure)
+        check_guess(structure)
+    check_agreement(structure)
     return structure
 
 
@@ -115,7 +118,7 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         tracer=lambda: CuttingTracer(known, arrays, raw, effects),
         **vars(found),
     )
-    checks.of_data(structure)
+    checks.check_data(structure)
     return structure
 
 

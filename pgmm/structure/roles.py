@@ -93,11 +93,6 @@ def distribution(rv: Variable) -> tuple[str | None, list[Variable]]:
 
 
 def find_roles(model: pm.Model, effects: Effects = None) -> Roles:
-    if not isinstance(model, pm.Model):
-        raise TypeError(
-            f"Expected a pm.Model, not {type(model).__name__}. For a Bambi model, call "
-            "spec.build() and pass spec.backend.model."
-        )
     targets = [*model.observed_RVs, *model.potentials]
     if not targets:
         raise StructureError("The model has no observed variable, so it has no likelihood.")

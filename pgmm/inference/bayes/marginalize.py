@@ -17,7 +17,8 @@ from pgmm.inference.bayes.mode import approximate
 from pgmm.integrators.base import Integral, Integrator, Method
 from pgmm.integrators.choice import resolve
 from pgmm.results.progress import progress
-from pgmm.structure.copies import copy_into
+from pgmm.structure.copies import copy_into, snapshot
+from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.reading import read
 from pgmm.structure.roles import find_roles, quote
 
@@ -52,7 +53,7 @@ class MarginalModel(pm.Model):
 
 
 def marginalize(
-    model: pm.Model,
+    model: Model,
     method: Method | None = None,
     *,
     effects: Effects = None,
@@ -75,9 +76,9 @@ def marginalize(
     >>> [rv.name for rv in marginal.free_RVs]
     ['beta', 'sd_herd']
     """
+    model = as_pymc(model)
     names = [str(rv.name) for rv in find_roles(model, effects).effects]
-    copy_into(frozen := pm.Model(model=None), model, model.named_vars)
-    structure = read(frozen, names)
+    structure = read(snapshot(model), names)
     chosen: Integrator = resolve(method, structure, "marginalize")
     if not structure.parameters.size:
         raise ValueError(

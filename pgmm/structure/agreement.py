@@ -1,0 +1,66 @@
+"""Compare what pgmm made of a model with the model's own log density."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+from pgmm.structure.errors import StructureError
+from pgmm.structure.roles import quote
+from pgmm.structure.structure import Structure
+from pgmm.structure.trace import Tracer
+
+ALWAYS_COMPARED = 5000  # rows; a larger model, or a formula's, is compared once for each structure
+_ROUNDING = 1e-7  # of the log density, relative to its size
+_compared: deque[Any] = deque(maxlen=256)  # the latest structures that agreed
+
+
+def check_agreement(structure: Structure) -> None:
+    """Refuse terms that do not add up to the model's log density at a random point."""
+    operations = (type(x.owner.op) for x in ancestors(structure.graphs.likelihood) if x.owner)
+    key = (*operations, *(term.density for term in structure.terms))
+    is_large = sum(term.size for term in structure.terms) > ALWAYS_COMPARED
+    if key in _compared.copy() and (is_large or structure.formula):
+        return
+    rng = np.random.default_rng(0)
+    gaps = []
+    # PyMC's own density loses digits in the tails, so a miss is tried again nearer the start.
+    for spread in (0.2, 0.01):
+        theta = structure.start + spread * rng.normal(size=structure.start.size)
+        effects = structure.effects_start + spread * rng.normal(size=structure.effects_start.size)
+        theirs, ours = (
+            _pymc_log_joint(structure, theta, effects),
+            structure.log_joint(theta, effects),
+        )
+        if np.isfinite(theirs):
+            gaps.append(abs(ours - theirs))
+            if gaps[-1] <= _ROUNDING * (1 + abs(theirs)):
+                _compared.append(key)
+                return
+    if gaps:
+        raise StructureError(
+            f"pgmm's reading of {quote(structure.roles.likelihood)} differs from PyMC's log "
+            f"density by {min(gaps):.3g}, so it is refused. Use posterior(model, NUTS())."
+        )
+
+
+def _pymc_log_joint(structure: Structure, theta: np.ndarray, effects: np.ndarray) -> float:
+    graphs = structure.graphs
+    known: dict[Variable, Any] = dict(structure.data)
+    raw = structure.parameters.split(structure.inputs.basis @ theta)
+    standard = structure.effects.split(effects)
+    known |= {graphs.value(rv): raw[rv.name] for rv in graphs.roles.parameters}
+    for rv, form in graphs.standard.items():
+        known |= {graphs.value(rv): form.value, form.variable: standard[rv.name]}
+    jacobians = [form.log_jacobian for form in graphs.standard.values()]
+    total = 0.0
+    for graph in (*graphs.likelihood, *graphs.effect_priors, *jacobians):
+        tracer = Tracer(known)
+        total += float(np.sum(tracer(graph)))
+        if not all(np.all(guard.holds) for guard in tracer.guards):
+            return -np.inf
+    return total
