@@ -11,7 +11,7 @@ Arrays are laid out as ``offsets`` is, with one or several vectors for each of i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -155,6 +155,31 @@ def differentiate(sweep: Sweep) -> None:
         sweep.gather(values, 1)
 
 
+def times_curvature(sweep: Sweep) -> None:
+    """The ``result`` of ``F''`` times a vector, which is given in place of the offsets."""
+    w, nodes = sweep.writer, _Nodes(sweep)
+    sums = w.scratch("most nodes") if nodes.d else None
+    for _ in sweep.packs():
+        if sums is not None:
+            count = Rule(sweep).count
+            sums.fill(count)
+            for row in sweep.rows():
+                for j, x in enumerate(offsets_of(row.term.density) if _has_nodes(row) else ()):
+                    for k in w.range(count):
+                        sums[k] += nodes.by_node("deviations", row, j)[k] * x
+            sweep.gather(sums, count)
+        for row in sweep.rows():
+            offsets = list(enumerate(offsets_of(row.term.density)))
+            for j, _ in offsets:
+                seconds = (nodes.second("seconds", row, (max(i, j), min(i, j))) for i, _ in offsets)
+                total = Cell(
+                    w, add(*(s[0] * x for s, (_, x) in zip(seconds, offsets, strict=True)))
+                )
+                for k in w.range(count) if sums is not None and _has_nodes(row) else ():
+                    total.add(nodes.by_node("deviations", row, j)[k] * sums[k])
+                nodes.own("result", row, j)[0] = total.get()
+
+
 type _AtNode = Callable[[_Node], Expr]
 
 
@@ -207,7 +232,7 @@ def slope_vjp(sweep: Sweep) -> None:
 def curvature_vjp(sweep: Sweep) -> None:
     """The gradient of ``N : F''``, for a symmetric matrix ``N``.
 
-    ``of seconds`` holds its entries within a row, and ``of deviations`` is it times ``deviations``.
+    ``of seconds`` holds its entries within a row, and ``of deviations`` is ``2 N deviations``.
     """
     nodes = _Nodes(sweep)
 
@@ -228,8 +253,8 @@ def curvature_vjp(sweep: Sweep) -> None:
 
     _vjp(
         nodes,
-        lambda node: within(node) + between(node, True),
-        lambda node: within(node) + 2 * between(node, False),
+        lambda node: within(node) + between(node, True) / 2,
+        lambda node: within(node) + between(node, False),
     )
 
 
@@ -247,7 +272,7 @@ class Placed:
 @dataclass(frozen=True)
 class RowDerivatives:
     """``slopes`` (batch, offset) and ``scores`` (batch, cluster, input), and the rest as named in
-    `differentiate`. ``deviations`` are (offset of an inner row, node), padded to whole vectors.
+    `differentiate`. ``deviations`` are (vector of inner rows' offsets, node, lane).
     """
 
     values: np.ndarray
@@ -259,7 +284,7 @@ class RowDerivatives:
 
 def _lanes(x: np.ndarray) -> np.ndarray:
     """(batch, n) in the shape by which the kernel knows an array of vectors."""
-    return x.reshape(len(x), -1, 1, LANES)
+    return x.reshape(len(x), x.shape[1] // LANES, 1, LANES)
 
 
 class OffsetKernel(Kernel):
@@ -304,26 +329,23 @@ class OffsetKernel(Kernel):
     def differentiate_rows(self, at: Placed, curvature: bool) -> RowDerivatives:
         """The ``curvature`` is for a batch of one."""
         (cost, options), nodes = self._options(at), at.plan.most if at.plan else 0
-        slopes = np.empty(at.offsets.shape)
-        seconds = np.zeros((1, self.size * self.width if curvature else 0))
-        steps = self.inner_size // LANES if curvature else 0
-        lanes = np.zeros((1, steps, nodes, LANES))
-        options |= {
-            "slopes": _lanes(slopes),
-            "seconds": seconds.reshape(1, len(seconds[0]) // LANES, 1, LANES),
-        }
-        options |= {"deviations": lanes, "with curvature": int(curvature)}
+        size, inner_size = (self.size, self.inner_size) if curvature else (0, 0)
+        slopes, seconds = np.empty(at.offsets.shape), np.zeros((1, size * self.width))
+        deviations = np.zeros((1, inner_size // LANES, nodes, LANES))
+        options |= {"slopes": _lanes(slopes), "seconds": _lanes(seconds)}
+        options |= {"deviations": deviations, "with curvature": int(curvature)}
         outputs = {"values": 1, "scores": at.inputs.shape[1]}
         found = self._run(differentiate, at.inputs, outputs, cost, options)
-        deviations = np.zeros((steps, LANES, nodes + -nodes % LANES))
-        deviations[..., :nodes] = lanes[0].mT
-        return RowDerivatives(
-            self._values(found),
-            slopes,
-            self.packs.collect(found["scores"]),
-            seconds[0],
-            deviations.reshape(steps * LANES, deviations.shape[-1]),
-        )
+        scores = self.packs.collect(found["scores"])
+        return RowDerivatives(self._values(found), slopes, scores, seconds[0], deviations[0])
+
+    def times_curvature(self, at: Placed, rows: RowDerivatives, x: np.ndarray) -> np.ndarray:
+        """``F''`` times each row of ``x`` (n, offset)."""
+        (cost, options), result = self._options(replace(at, offsets=x)), np.empty(x.shape)
+        options |= {"seconds": _lanes(rows.seconds[None]), "deviations": rows.deviations[None]}
+        if len(x):
+            self._run(times_curvature, at.inputs, {}, cost, options | {"result": _lanes(result)})
+        return result
 
     def slope_vjp(self, at: Placed, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The gradient in the offsets, and that in the inputs for each cluster."""
@@ -334,10 +356,7 @@ class OffsetKernel(Kernel):
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `slope_vjp`. The arguments have the shapes of `RowDerivatives`."""
         options = {"slopes": _lanes(slopes), "of seconds": _lanes(of_seconds[None])}
-        if at.plan is not None:
-            by_step = of_deviations.reshape(1, -1, LANES, of_deviations.shape[1])
-            options["of deviations"] = by_step[..., : at.plan.most].mT
-        return self._vjp(curvature_vjp, at, options)
+        return self._vjp(curvature_vjp, at, options | {"of deviations": of_deviations[None]})
 
     def _vjp(
         self, stage: Callable[[Sweep], None], at: Placed, more: dict[str, np.ndarray]

@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmm.integrators.linked.factors import Dense, Sparse, SparseLayout
 from pgmm.integrators.linked.joint import Factorise
-from pgmm.integrators.linked.lanczos import Iterative
+from pgmm.integrators.linked.lanczos import Probed, Rough
 from pgmm.integrators.linked.pattern import Pattern
 
 MAX_DENSE = 4000  # outer effects in a block, which then takes 128 MB and about a second
@@ -21,7 +21,7 @@ _DENSE_GAIN = 30  # about how many multiplications LAPACK does in the time of a 
 
 @dataclass(frozen=True)
 class Algebra:
-    """The ``best`` factor, and a ``quick`` one for Newton steps, which may be the same."""
+    """The ``best`` factor, and a ``quick`` one for searches, which may be the same."""
 
     best: Factorise
     quick: Factorise
@@ -39,5 +39,5 @@ def choose_algebra(pattern: Pattern) -> Algebra:
             return Algebra(Sparse, Sparse)
     if pattern.has_fields and largest <= MAX_DENSE:  # iteration gains nothing on a full matrix
         return Algebra(Dense, Dense)
-    best = Dense if largest <= MAX_DENSE else Iterative
-    return Algebra(best, Dense if largest <= COSTLY else Iterative)
+    best = Dense if largest <= MAX_DENSE else Probed
+    return Algebra(best, Dense if largest <= COSTLY else Rough)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Self
 
@@ -114,6 +114,10 @@ class CollapsedIntegral(OuterLaplace):
         other._set_pairs(pairs)
         return other
 
+    @property
+    def is_quick(self) -> bool:
+        return super().is_quick and not self.pairs
+
     def coarse(self) -> Integral | None:
         if not (self.is_adaptive or self.pairs):
             return super().coarse()
@@ -125,48 +129,48 @@ class CollapsedIntegral(OuterLaplace):
         """It need be no better than a small part of the other's error."""
         if theta is None:
             return self
-        rough = self.coarse() or self
-        gap = np.nan_to_num(
-            abs((rough.values(theta[None]) - other.values(theta[None])).sum()), posinf=0
-        )
+        if (
+            isinstance(other, OuterLaplace)
+            and not other.pattern.inner.count
+            and (solved := other.solve(theta))
+        ):
+            effects = solved.mode.point.effects
+            self.start_at(theta, effects[self.pattern.outer], self.frames_at(effects))
+        values = ((self.coarse() or self).values(theta[None]), other.values(theta[None]))
+        gap = np.nan_to_num(abs(np.subtract(*values).sum()), posinf=0)
         result = self._copy()
         result._aim_at(max(self.target, _PART * gap / 2))
         if result.target > _UNEVEN:
             result._undrawn = result.algebra = Algebra(self.algebra.quick, self.algebra.quick)
         return result
 
-    def cold_frames(self) -> np.ndarray | None:
+    def frames_at(self, effects: np.ndarray) -> np.ndarray | None:
         inner, own = self.pattern.inner, self.pattern.inner.of >= 0
         if not inner.count:
             return None
         centres = np.zeros((1, self.kernel.packs.count, inner.dimension))
-        centres[0, inner.of[own], inner.slot[own]] = self.structure.effects_start[own]
+        centres[0, inner.of[own], inner.slot[own]] = effects[own]
         return self.kernel.frames(centres)
 
     def weights(self, solved: Solved) -> Weights:
         known = self._weights
         if known is None or not np.array_equal(known[0], solved.theta):
-            known = self._weights = (
-                solved.theta,
-                Draws(self.density, solved.best, self._noise).weights(),
-            )
+            weights = Draws(self.density, self.best(solved), self._noise).weights()
+            known = self._weights = solved.theta, weights
         return known[1]
 
-    def values_at(self, solved: Solved) -> np.ndarray:
-        return laplace_values(solved.best) + (self.weights(solved).correction if self.pairs else 0)
+    def best_values(self, solved: Solved) -> np.ndarray:
+        return super().best_values(solved) + (self.weights(solved).correction if self.pairs else 0)
 
-    def scores_at(self, solved: Solved) -> tuple[np.ndarray, np.ndarray]:
+    def best_scores(self, solved: Solved) -> tuple[np.ndarray, np.ndarray]:
         if not self.pairs:
-            return super().scores_at(solved)
-        weights, scores = Draws(self.density, solved.best, self._noise).scores()
+            return super().best_scores(solved)
+        weights, scores = Draws(self.density, self.best(solved), self._noise).scores()
         self._weights = solved.theta, weights
-        return laplace_values(solved.best) + weights.correction, scores
+        return laplace_values(self.best(solved)) + weights.correction, scores
 
-    @np.errstate(all="ignore")
-    def mcse(self, theta: np.ndarray) -> float:
-        if (solved := self.solve(theta)) is None:
-            return 0.0
-        return self.weights(solved).mcse if self.pairs else solved.best.factor.mcse / 2
+    def best_mcse(self, solved: Solved) -> float:
+        return self.weights(solved).mcse if self.pairs else super().best_mcse(solved)
 
     @np.errstate(all="ignore")
     def refined(self, theta: np.ndarray) -> Self:
@@ -207,16 +211,9 @@ class CollapsedIntegral(OuterLaplace):
             result.is_steep = (
                 is_inaccurate or plan.most ** (1 / kernel.form.dimension) > STEEP_NODES
             )
-            self.restart(solved, frames)
+            self.start_at(theta, solved.mode.point.effects, frames)
         gap = layout.by_cluster(np.nan_to_num(found.finest - evaluate(plan)))
         return result, _RuleErrors(gap, error)
-
-    def restart(self, solved: Solved, frames: np.ndarray) -> None:
-        """Let the next search start from other inner frames."""
-        point = replace(solved.mode.point, placed=replace(solved.mode.point.placed, frames=frames))
-        self._warm.solved = replace(
-            solved, density=replace(solved.density), mode=Mode(point, solved.mode.factor)
-        )
 
     @property
     def most_pairs(self) -> int:
@@ -247,7 +244,9 @@ class CollapsedIntegral(OuterLaplace):
         while True:
             if 2 * pairs > len(logs):
                 noise = fixed_noise(self.pattern.size, pairs)[:, len(logs) :]
-                logs = np.vstack([logs, Draws(self.density, solved.best, noise).weights().logs])
+                logs = np.vstack(
+                    [logs, Draws(self.density, self.best(solved), noise).weights().logs]
+                )
             weights = Weights(logs)
             if not weights.spread < room * _HOPELESS:
                 return None
@@ -268,33 +267,34 @@ class CollapsedIntegral(OuterLaplace):
                 "The inner effects' integrands are too abrupt for the finest rule, so the log "
                 f"marginal likelihood is uncertain by about {error:.2g}. Check it with NUTS()."
             )
-        correction, uncertainty = good._correction(solved)
-        values = laplace_values(solved.best) + rules.gap + correction
+        lacking, uncertainty = good._sampling_error(solved)
+        values = good.values_at(solved) + rules.gap + lacking
         return Reference(values, error + uncertainty, tuple(messages))
 
-    def _correction(self, solved: Solved) -> tuple[np.ndarray, float]:
-        """The best estimate of what Laplace's value for the outer effects lacks, and its error."""
-        weights = self.weights(solved) if self.pairs else None
-        if not self.is_adaptive:
-            own = weights.correction.sum() if weights else 0
-            floor = _PART * self.target
-            weights = self._grow(
-                solved, lambda w: max(floor, _PART * abs(w.correction.sum() - own))
-            )
-        if weights is not None:
-            return weights.correction, weights.mcse
-        terms = self._next_term(solved)
-        return terms.mean(axis=0), float(terms.sum(axis=1).std(ddof=1) / np.sqrt(len(terms)))
+    def _sampling_error(self, solved: Solved) -> tuple[np.ndarray | float, float]:
+        """What endless draws would add to the values, and the error in the total of that."""
+        if self.is_adaptive and self.pairs:
+            return 0.0, self.mcse(solved.theta)
+        own = self.weights(solved).correction if self.pairs else 0.0
 
-    def _next_term(self, solved: Solved) -> np.ndarray:
+        def goal(weights: Weights) -> float:
+            return _PART * max(self.target, abs((weights.correction - own).sum()))
+
+        if not self.has_uneven_weights and (weights := self._grow(solved, goal)) is not None:
+            return weights.correction - own, weights.mcse
+        terms = self._next_term(solved.mode)
+        spread = float(terms.sum(axis=1).std(ddof=1) / np.sqrt(len(terms)))
+        return terms.mean(axis=0) - own, spread
+
+    def _next_term(self, mode: Mode) -> np.ndarray:
         noise = fixed_noise(self.pattern.size, _EXPANSION_PAIRS)
-        return Draws(self.density, solved.mode, noise).next_term()
+        return Draws(self.density, mode, noise).next_term()
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.solve(theta)) is None:
             return unknown_distribution(self.structure.effects.size)
         return conditional_distribution(
-            self.density, solved.best, self.most_pairs, bool(self.pairs)
+            self.density, self.best(solved), self.most_pairs, bool(self.pairs)
         )
 
     @np.errstate(all="ignore")
@@ -305,6 +305,6 @@ class CollapsedIntegral(OuterLaplace):
             if solved := self.solve(theta, keep=False):
                 values[at] = self.values_at(solved)
                 effects[at] = draw_effects(
-                    self.density, solved.best, len(at), bool(self.pairs), rng
+                    self.density, self.best(solved), len(at), bool(self.pairs), rng
                 )
         return values, effects

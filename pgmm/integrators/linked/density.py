@@ -12,7 +12,7 @@ import numpy as np
 
 from pgmm.integrators.linked.factors import Factor
 from pgmm.integrators.linked.offsets import LinearMap, Offsets
-from pgmm.integrators.linked.pattern import Curvature, Selected, by_cluster_rows
+from pgmm.integrators.linked.pattern import Curvature, Selected
 from pgmm.kernel.kernel import TIGHT
 from pgmm.kernel.offsets import Placed, RowDerivatives
 from pgmm.kernel.rules import Plan
@@ -95,7 +95,7 @@ class OuterDensity:
     def at(self, map: LinearMap, effects: np.ndarray, start: np.ndarray | None) -> Point:
         placed, integrals = self.place(map, effects[None], start)
         values, rows = self.differentiate(placed, integrals, curvature=True)
-        links = rows.deviations if self.plan is None else map.links(rows.deviations)
+        links = np.zeros((0, 0)) if self.plan is None else map.links(rows.deviations)
         curvature = Curvature(self.layout.pattern, map.entries(rows.seconds), links)
         slope = map.z_transposed @ rows.slopes[0]
         return Point(map, effects, placed, rows, values[0], slope, curvature)
@@ -113,10 +113,10 @@ class OuterDensity:
         layout, rows = self.layout, point.rows
         of_entries = -0.5 * layout.pattern.multiplicity * matrix.entries
         of_seconds, of_loadings = point.map.entries_vjp(rows.seconds, of_entries)
-        of_deviations = matrix.links
+        of_deviations = rows.deviations
         if self.plan is not None:
-            of_deviations, through_links = point.map.links_vjp(rows.deviations, matrix.links / 2)
-            of_loadings += 2 * through_links
+            of_deviations, through_links = point.map.links_vjp(rows.deviations, matrix.links)
+            of_loadings += through_links
         found = layout.kernel.curvature_vjp(point.placed, rows.slopes, of_seconds, of_deviations)
         result = self._of_offsets(point, *found)
         result.loadings[...] += of_loadings
@@ -150,12 +150,8 @@ class OuterDensity:
         """In the inputs that the designs multiply: the mode's derivative (effect, input), and the
         Hessian of ``F`` along the moving mode.
         """
-        layout, design = self.layout, self.layout.design
-        bent = layout.within_rows(mode.rows.seconds, design)
-        if self.plan is not None:
-            size = layout.kernel.inner_size
-            rows = by_cluster_rows(mode.rows.deviations, layout.owner[:size], len(layout.parent))
-            bent[:size] += rows @ (rows.T @ design[:size])
-        cross = mode.map.z_transposed @ bent
+        design = self.layout.design
+        bent = self.layout.kernel.times_curvature(mode.placed, mode.rows, design)
+        cross = mode.map.z_transposed @ bent.T
         drift = factor.solve(cross)
-        return drift, design.T @ bent + cross.T @ drift
+        return drift, design @ bent.T + cross.T @ drift

@@ -115,8 +115,7 @@ def draw_effects(
     for i, bid in enumerate(logs + rng.standard_exponential(logs.shape)):
         moves = bid > height
         states[i], height = np.where(moves, i, states[i - 1]), np.where(moves, logs[i], height)
-    picked = states[_BURN_IN::_THINNING][:, pattern.block]
-    return with_inner(density, mode, draws.centre + draws.steps[range(pattern.size), picked], rng)
+    return with_inner(density, mode, draws.chosen(states[_BURN_IN::_THINNING]), rng)
 
 
 def with_inner(

@@ -13,7 +13,6 @@ from operator import add
 
 import numpy as np
 from scipy import sparse
-from scipy.special import logsumexp
 
 from pgmm.integrators.linked.density import Cotangent, OuterDensity
 from pgmm.integrators.linked.factors import Dense
@@ -25,10 +24,14 @@ _BATCH = 1 << 18  # numbers in the largest array for a run of draws, which stays
 _FRAMES = 1e-4  # the Newton decrement of the inner frames, whose exact place a good rule ignores
 
 
-def fixed_noise(size: int, pairs: int, seed: int = 0) -> np.ndarray:
-    """Standard normal (effect, draw), with each draw beside its opposite. More pairs extend it."""
-    half = np.random.default_rng(seed).standard_normal((pairs, size))
-    return np.stack([half, -half], axis=1).reshape(2 * pairs, size).T
+def opposite_pairs(half: np.ndarray) -> np.ndarray:
+    """(effect, draw) from (pair, effect), with each draw beside its opposite."""
+    return np.stack([half, -half], axis=1).reshape(-1, half.shape[1]).T
+
+
+def fixed_noise(size: int, pairs: int) -> np.ndarray:
+    """Standard normal `opposite_pairs`, the same at each call. More pairs extend them."""
+    return opposite_pairs(np.random.default_rng(0).standard_normal((pairs, size)))
 
 
 def _summing(pattern: Pattern) -> sparse.csc_array:
@@ -50,7 +53,7 @@ class Weights:
     @cached_property
     def correction(self) -> np.ndarray:
         """What the draws add to Laplace's value: (block,)."""
-        return logsumexp(self.logs, axis=0) - np.log(len(self.logs))
+        return np.logaddexp.reduce(self.logs) - np.log(len(self.logs))
 
     @cached_property
     def ratios(self) -> np.ndarray:
@@ -112,6 +115,10 @@ class Draws:
                 values - point.values + block_sums(self.pattern, self.noise[:, at] ** 2) / 2
             )
             yield Run(at, effects, placed, integrals, log_weights)
+
+    def chosen(self, picks: np.ndarray) -> np.ndarray:
+        """Outer effects (n, effect), from the draw that each block picks: (n, block)."""
+        return self.centre + self.steps[np.arange(self.pattern.size), picks[:, self.pattern.block]]
 
     def weights(self) -> Weights:
         return Weights(np.vstack([run.log_weights for run in self.runs()]))

@@ -1,7 +1,8 @@
 """A curvature too large to factor, known by its products with vectors.
 
-Solves are by conjugate gradients. The log determinant is a stochastic Lanczos quadrature (Ubaru,
-Chen and Saad, 2017) from fixed probes, so it is a smooth function of the curvature.
+Solves are by conjugate gradients. The log determinant is either a quick approximation, or a
+stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017) from fixed probes. Both are smooth
+functions of the curvature, and come with their exact gradients in place of the inverse.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from pgmm.integrators.linked.pattern import Curvature, Pattern, Selected
 
 PROBES = 16
 _MOST_MEANS = 4  # variables whose mean has a probe to itself
-_SOLVED = 1e-10  # the relative residual of a solve
-_CONVERGED = 1e-5  # the same for the quadrature, whose error is its square
+_SOLVED = 1e-7  # the relative residual of a solve
+_CONVERGED = 1e-4  # the same for the quadrature, whose error is its square
 _MAX_STEPS = 2000
 _CHUNK = 1 << 20  # numbers in a temporary array
 
@@ -26,21 +27,28 @@ def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("en,en->n", a, b)
 
 
+def _members(pattern: Pattern) -> np.ndarray:
+    """(effect, variable): which effects belong to each of the largest variables.
+
+    A variable's mean can be traded against another's, or against the inner effects' mean. So the
+    curvature is least like its diagonal in those directions.
+    """
+    numbers, sizes = np.unique(pattern.variable, return_counts=True)
+    return 1.0 * (
+        pattern.variable[:, None] == numbers[np.argsort(-sizes, stable=True)[:_MOST_MEANS]]
+    )
+
+
 class Probes:
     """``vectors`` (effect, probe), whose outer products times ``weights`` add up to the identity
-    in expectation.
-
-    A variable's mean can be traded against the inner effects' mean, so the curvature is least like
-    its diagonal in that direction. It is probed exactly, and the random signs leave it out.
+    in expectation. The variables' means are probed exactly, and the random signs leave them out.
     """
 
     def __init__(self, pattern: Pattern) -> None:
-        numbers, sizes = np.unique(pattern.variable, return_counts=True)
-        largest = numbers[np.argsort(-sizes, stable=True)[:_MOST_MEANS]]
         links = np.bincount(pattern.links.linked, minlength=pattern.size)
-        means = (pattern.variable[:, None] == largest) * np.sqrt(1.0 + links)[:, None]
+        means = pattern.derived(_members) * np.sqrt(1.0 + links)[:, None]
         means /= np.linalg.norm(means, axis=0)
-        self.random = count = PROBES - len(largest)
+        self.random = count = PROBES - means.shape[1]
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (pattern.size, count))
         self.vectors = np.hstack([signs - means @ (means.T @ signs), means])
         self.weights = np.where(np.arange(PROBES) < count, 1 / count, 1.0)
@@ -62,10 +70,10 @@ class _Krylov:
         return (self.vectors @ (values * self.coordinates)[..., None])[..., 0].T
 
 
-class Iterative:
+class _Iterative:
     """``C = D^1/2 A D^1/2`` with ``D`` its diagonal, so ``log det C = log det D + tr log A``.
 
-    As ``A - I`` has no trace, only ``log A - (A - I)`` is probed, which is far smaller.
+    As ``A - I`` has no trace, the last is that of ``log A - (A - I)``, which is far smaller.
     """
 
     def __init__(self, curvature: Curvature) -> None:
@@ -120,6 +128,53 @@ class Iterative:
         ritz, times_ritz = (np.transpose(x, (2, 1, 0)) @ rotations for x in (vectors, images))
         return _Krylov(ritz, times_ritz, values, norms[:, None] * rotations[:, 0])
 
+    def correlate(self, noise: np.ndarray) -> np.ndarray:
+        spaces = map(self._lanczos, np.array_split(noise, -(-noise.shape[1] // PROBES), axis=1))
+        return self._scale * np.hstack([space.applied(space.values**-0.5) for space in spaces])
+
+    def _select(
+        self, left: np.ndarray, right: np.ndarray, diagonal: np.ndarray, links: np.ndarray
+    ) -> Selected:
+        """The symmetric matrix ``left right'`` plus a ``diagonal``."""
+        pattern, step = self.pattern, max(1, _CHUNK // left.shape[1])
+        runs = (slice(first, first + step) for first in range(0, len(pattern.row), step))
+        entries = np.concatenate(
+            [np.einsum("ek,ek->e", left[pattern.row[at]], right[pattern.column[at]]) for at in runs]
+        )
+        entries[pattern.diagonal] += diagonal
+        products = pattern.links.times_factors(links, left, right)
+        products += links * diagonal[pattern.links.linked, None]
+        return Selected(entries, products)
+
+
+class Rough(_Iterative):
+    """The trace is taken only in the directions of the variables' means, which hold most of it."""
+
+    mcse = 0.0
+
+    @cached_property
+    def _means(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those directions, of unit length under ``D``, and the curvature among them."""
+        members = self.pattern.derived(_members)
+        directions = members / np.sqrt(self._diagonal @ members)
+        return directions, directions.T @ self.curvature.times(directions)
+
+    @property
+    def log_pivots(self) -> np.ndarray:
+        directions, matrix = self._means
+        traces = 2 * np.log(np.linalg.cholesky(matrix).diagonal()) - matrix.diagonal() + 1
+        return np.log(self._diagonal) + self._diagonal * (directions**2 @ traces)
+
+    def inverse(self, links: np.ndarray) -> Selected:
+        directions, matrix = self._means
+        left = directions @ (np.linalg.inv(matrix) - np.eye(len(matrix)))
+        diagonal = 1 / self._diagonal + directions**2 @ (matrix.diagonal() - 1)
+        return self._select(left, directions, diagonal, links)
+
+
+class Probed(_Iterative):
+    """The trace is estimated without bias, from `Probes`."""
+
     @cached_property
     def _probed(self) -> _Krylov:
         return self._lanczos(self.pattern.derived(Probes).vectors)
@@ -141,10 +196,6 @@ class Iterative:
         count = self.pattern.derived(Probes).random
         return float(self._traces.sum(axis=0)[:count].std(ddof=1) / np.sqrt(count))
 
-    def correlate(self, noise: np.ndarray) -> np.ndarray:
-        spaces = map(self._lanczos, np.array_split(noise, -(-noise.shape[1] // PROBES), axis=1))
-        return self._scale * np.hstack([space.applied(space.values**-0.5) for space in spaces])
-
     def inverse(self, links: np.ndarray) -> Selected:
         """The exact gradient of the estimated log determinant, which estimates the inverse."""
         pattern, space = self.pattern, self._probed
@@ -159,11 +210,4 @@ class Iterative:
             self._scale * x.transpose(1, 0, 2).reshape(pattern.size, -1)
             for x in (left, space.vectors)
         )
-        step = max(1, _CHUNK // left.shape[1])
-        runs = (slice(first, first + step) for first in range(0, len(pattern.row), step))
-        entries = np.concatenate(
-            [np.einsum("ek,ek->e", left[pattern.row[at]], right[pattern.column[at]]) for at in runs]
-        )
-        entries[pattern.diagonal] += diagonal
-        products = pattern.links.times_factors(links, left, right)
-        return Selected(entries, products + links * diagonal[pattern.links.linked, None])
+        return self._select(left, right, diagonal, links)

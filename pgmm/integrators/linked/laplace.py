@@ -36,10 +36,6 @@ class SparseLaplace(OuterLaplace):
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure, *structure.derived(joint_density))
 
-    def mcse(self, theta: np.ndarray) -> float:
-        solved = self.solve(theta)
-        return solved.best.factor.mcse / 2 if solved else 0.0
-
     def reference(self, theta: np.ndarray) -> Reference | None:
         if self.structure.nesting or self.structure.is_independent:
             return None
@@ -48,7 +44,7 @@ class SparseLaplace(OuterLaplace):
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.solve(theta)) is None:
             return unknown_distribution(self.pattern.size)
-        factor = solved.best.factor
+        factor = self.best(solved).factor
         assert isinstance(factor, JointGaussian)
         return ConditionalDistribution(solved.mode.point.effects, factor.covariance)
 
@@ -58,7 +54,7 @@ class SparseLaplace(OuterLaplace):
         effects = np.full((len(thetas), size), np.nan)
         for theta, at in repeats(thetas):
             if solved := self.solve(theta, keep=False):
-                steps = solved.best.factor.correlate(rng.standard_normal((size, len(at))))
+                steps = self.best(solved).factor.correlate(rng.standard_normal((size, len(at))))
                 values[at], effects[at] = (
                     self.values_at(solved),
                     solved.mode.point.effects + steps.T,

@@ -28,6 +28,7 @@ from pgmm.algebra.expression import (
     variable,
 )
 from pgmm.integrators.linked.pattern import Pattern
+from pgmm.kernel.links import LinkSums
 from pgmm.kernel.offsets import OffsetKernel
 from pgmm.kernel.packs import Packs
 from pgmm.kernel.simd import LANES
@@ -157,8 +158,8 @@ class Offsets:
         each of the structure's has one for its rows without an inner effect.
     read
         The inputs that the kernel reads.
-    design : (offset, input after the scalars)
-        The matrix ``X``.
+    design : (input after the scalars, offset)
+        The matrix ``X'``.
     offset, effect : (loading,)
         Where each loading lies in ``Z``.
     owner : (offset,)
@@ -188,7 +189,7 @@ class Offsets:
         self.kernel = OffsetKernel(Packs(terms, owners, inner.slot.clip(0), filled, len(names)))
         firsts = np.split(self._first_offsets(ends[-1]), ends[:-1])
         self.owner = np.zeros(self.kernel.size, int)
-        self.design = np.zeros((self.kernel.size, self.inputs - self.scalars))
+        self.design = np.zeros((self.inputs - self.scalars, self.kernel.size))
         for cut, first, owner in zip(cuts, firsts, owners, strict=True):
             for k, offset in enumerate(cut.offsets):
                 self.owner[first + k * LANES] = owner
@@ -216,9 +217,8 @@ class Offsets:
             if leaf.kinds == {"predictor"}:
                 design = term.designs[leaf.value.index]
                 start = design.start - self.scalars
-                self.design[places, start : start + design.width] += weight * design.rows(
-                    slice(None)
-                )
+                rows = design.rows(slice(None))
+                self.design[start : start + design.width, places] += weight * rows.T
 
     def _lay_loadings(self, cuts: list[_Cut], firsts: list[np.ndarray]) -> None:
         """List the loadings, and each pair of them in a row, which makes an entry of ``B``."""
@@ -256,7 +256,8 @@ class Offsets:
         # The loadings in rows that hold an inner effect, each with its link.
         self.linking = self._order[: self._starts[self.kernel.inner_size]]
         clusters = self.owner[self.offset[self.linking]]
-        self.link = self.pattern.find_link(clusters, self.effect[self.linking])
+        links = self.pattern.find_link(clusters, self.effect[self.linking])
+        self.link_sums = LinkSums(self.offset[self.linking], links, len(self.pattern.link_cluster))
 
     def _second_of(self, later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
         """The place in the kernel's ``seconds`` for two offsets of a row."""
@@ -273,18 +274,6 @@ class Offsets:
             )
             numbers[first // LANES :][: len(own)] = own
         return numbers
-
-    def within_rows(self, seconds: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """The rows' own second derivatives times ``x`` (offset, n)."""
-        seconds = seconds.reshape(-1, self.kernel.width, LANES, 1)
-        vectors, number = x.reshape(len(seconds), LANES, x.shape[1]), self._number
-        result = seconds[np.arange(len(number)), number] * vectors
-        for gap in range(1, self.kernel.width):
-            later = np.flatnonzero(number >= gap)
-            mixed = seconds[later, number[later] - gap]
-            result[later] += mixed * vectors[later - gap]
-            result[later - gap] += mixed * vectors[later]
-        return result.reshape(x.shape)
 
     def at(self, inputs: np.ndarray) -> LinearMap:
         """The map for one row of inputs: (input,)."""
@@ -318,7 +307,7 @@ class LinearMap:
 
     @cached_property
     def fixed(self) -> np.ndarray:
-        return self.layout.design @ self.inputs[self.layout.scalars :]
+        return self.inputs[self.layout.scalars :] @ self.layout.design
 
     @cached_property
     def z(self) -> sparse.csr_array:
@@ -332,30 +321,26 @@ class LinearMap:
 
     def z_vjp(self, of_offsets: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """The loadings' cotangent in ``Z effects``, summed over a leading batch axis."""
-        return np.einsum(
-            "dl,dl->l", of_offsets[:, self.layout.offset], effects[:, self.layout.effect]
-        )
+        own = self.layout
+        return np.einsum("dl,dl->l", of_offsets.take(own.offset, 1), effects.take(own.effect, 1))
 
     @cached_property
-    def _to_links(self) -> sparse.csc_array:
-        """``Z'`` for the inner rows, with an effect apart for each cluster: (link, offset)."""
-        own, size = self.layout, self.layout.kernel.inner_size
-        arrays = self.loadings[own.linking], own.link, own._starts[: size + 1]
-        return sparse.csc_array(arrays, (len(own.pattern.link_cluster), size))
+    def _linking(self) -> np.ndarray:
+        return self.loadings[self.layout.linking]
 
     def links(self, deviations: np.ndarray) -> np.ndarray:
-        """``Y`` (link, node), from the inner rows' ``deviations`` (offset, node)."""
-        return self._to_links @ deviations
+        """``Y`` (link, node), from the inner rows' ``deviations``."""
+        return self.layout.link_sums(self._linking, deviations)
 
     def links_vjp(
         self, deviations: np.ndarray, of_links: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The cotangents of the ``deviations`` and of the loadings."""
         own, of_loadings = self.layout, np.zeros(len(self.loadings))
-        of_loadings[own.linking] = np.einsum(
-            "lk,lk->l", deviations[own.offset[own.linking]], of_links[own.link]
+        of_deviations, of_loadings[own.linking] = own.link_sums.vjp(
+            self._linking, deviations, of_links
         )
-        return self._to_links.T @ of_links, of_loadings
+        return of_deviations, of_loadings
 
     @cached_property
     def _products(self) -> np.ndarray:
@@ -387,11 +372,11 @@ class LinearMap:
         scores = np.zeros((own.count, own.inputs))
         scores[:, own.read] = own.by_cluster(direct)
         if own.count == 1:
-            scores[0, own.scalars :] = of_offsets @ own.design
+            scores[0, own.scalars :] = own.design @ of_offsets
         else:
             arrays = of_offsets, own.parent[own.owner], np.arange(len(of_offsets) + 1)
             summing = sparse.csc_array(arrays, (own.count, len(of_offsets)))
-            scores[:, own.scalars :] = summing @ own.design
+            scores[:, own.scalars :] = summing @ own.design.T
         for part in own._parts:
             slopes = part.derivatives(part.term.lookup(self.inputs, _NO_EFFECTS))
             for (slot, i), slope in zip(part.places, slopes, strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -16,8 +16,8 @@ from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra
-from pgmm.integrators.linked.density import OuterDensity, Point
-from pgmm.integrators.linked.factors import Factor
+from pgmm.integrators.linked.density import OuterDensity
+from pgmm.integrators.linked.joint import Factorise
 from pgmm.integrators.linked.mode import Mode, find_mode
 from pgmm.structure.structure import Structure
 
@@ -46,19 +46,17 @@ class Solved:
 
     theta: np.ndarray
     density: OuterDensity
-    algebra: Algebra
     mode: Mode
+    _others: dict[Factorise, Mode] = field(default_factory=dict)
 
-    @cached_property
-    def best(self) -> Mode:
-        """The mode with the best factor of its curvature, in place of the quick one."""
-        if self.algebra.best is self.algebra.quick:
-            return self.mode
-        return replace(self.mode, factor=self.algebra.best(self.mode.point.curvature))
+    def factored_by(self, factorise: Factorise) -> Mode:
+        if factorise not in self._others:
+            self._others[factorise] = Mode(self.mode.point, factorise(self.mode.point.curvature))
+        return self._others[factorise]
 
     @cached_property
     def quick_scores(self) -> np.ndarray:
-        return laplace_scores(self.density, self.mode.point, self.mode.factor)
+        return laplace_scores(self.density, self.mode)
 
     @cached_property
     def profile(self) -> tuple[np.ndarray, np.ndarray]:
@@ -70,8 +68,9 @@ def laplace_values(mode: Mode) -> np.ndarray:
     return mode.point.values + pattern.by_block(HALF_LOG_2PI - mode.factor.log_pivots / 2)
 
 
-def laplace_scores(density: OuterDensity, point: Point, factor: Factor) -> np.ndarray:
+def laplace_scores(density: OuterDensity, mode: Mode) -> np.ndarray:
     """(cluster, input)."""
+    point, factor = mode.point, mode.factor
     through, _ = density.through_mode(point, factor, factor.inverse(point.curvature.links))
     return density.scores(point, density.first_order(point) + through)
 
@@ -82,17 +81,58 @@ def skew(density: OuterDensity, mode: Mode) -> np.ndarray:
     return density.through_mode(mode.point, mode.factor, inverse)[1]
 
 
-class _Warm:
+@dataclass(frozen=True)
+class _Start:
+    """Where a search for the mode starts: outer effects, and the inner clusters' frames."""
+
+    theta: np.ndarray
+    effects: np.ndarray
+    frames: np.ndarray | None
+
+
+class _Memory:
     """The last mode, and its derivative (effect, parameter). Related integrals share them."""
 
     solved: Solved | None = None
+    start: _Start | None = None
     drift: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class _Evaluated:
+    """Values (cluster,), their gradients (cluster, parameter), and the total."""
+
+    theta: np.ndarray
+    values: np.ndarray
+    scores: np.ndarray
+    total: Expansion
+
+
+@dataclass(frozen=True)
+class _Correction:
+    """What the best factor and the draws add to the quick values, where that hardly bends.
+
+    It is dear to find, so it is extended along its gradient for a small part of a standard error.
+    """
+
+    theta: np.ndarray
+    values: np.ndarray
+    scores: np.ndarray
+    information: np.ndarray
+    mcse: float
+
+    def covers(self, theta: np.ndarray) -> bool:
+        step = theta - self.theta
+        return bool(step @ self.information @ step < 4 * _SAME_CURVATURE)
+
+    def at(self, theta: np.ndarray) -> np.ndarray:
+        return self.values + self.scores @ (theta - self.theta)
 
 
 class OuterLaplace(Integral):
     """The value and its derivatives. A subclass says what the effects' distribution is.
 
-    The Hessian is always that of the quick factor, and of no draws.
+    The Hessian is always that of the *quick* values, which take the quick factor and no draws.
     """
 
     tolerance = 1e-20  # the Newton decrement at the mode; the log determinant's error is its root
@@ -100,63 +140,86 @@ class OuterLaplace(Integral):
     def __init__(self, structure: Structure, density: OuterDensity, algebra: Algebra) -> None:
         super().__init__(structure)
         self.density, self.algebra, self.pattern = density, algebra, density.layout.pattern
-        self._warm = _Warm()
-        self._last: tuple[np.ndarray, Expansion] | None = None
+        self._memory = _Memory()
+        self._last: _Evaluated | None = None
+        self._correction: _Correction | None = None
 
     def _copy(self) -> Self:
-        """To be given other settings. It shares the warm start."""
+        """To be given other settings."""
         other = copy(self)
-        other._last = None
+        other._last = other._correction = None
         return other
 
+    @property
+    def is_quick(self) -> bool:
+        return self.algebra.best is self.algebra.quick
+
     def coarse(self) -> Integral | None:
-        if self.algebra.best is self.algebra.quick:
+        if self.is_quick:
             return None
         other = self._copy()
         other.algebra = Algebra(self.algebra.quick, self.algebra.quick)
         return other
 
-    def cold_frames(self) -> np.ndarray | None:
-        """Where the inner clusters' search starts without a warm start."""
+    def frames_at(self, effects: np.ndarray) -> np.ndarray | None:
+        """Frames at the inner ones among all ``effects``."""
         return None
+
+    def start_at(self, theta: np.ndarray, outer: np.ndarray, frames: np.ndarray | None) -> None:
+        """Let the next search for the mode start from these outer effects and inner frames."""
+        self._memory.start = _Start(theta, outer, frames)
+
+    def find_mode(self, theta: np.ndarray, tolerance: float) -> Mode | None:
+        density, quick = self.density, self.algebra.quick
+        map = density.layout.at(self.structure.inputs(theta))
+        if (start := self._memory.start) is not None:
+            effects = start.effects
+            if (drift := self._memory.drift) is not None:
+                shift = drift @ (theta - start.theta)
+                effects = effects + shift / max(1, np.abs(shift).max() / _LONGEST_PREDICTION)
+            if mode := find_mode(density, quick, map, effects, start.frames, tolerance):
+                return mode
+        cold = self.structure.effects_start
+        return find_mode(
+            density, quick, map, cold[self.pattern.outer], self.frames_at(cold), tolerance
+        )
 
     def solve(self, theta: np.ndarray, keep: bool = True) -> Solved | None:
         """The mode, if there is one. With ``keep`` the next search starts from it."""
-        warm, density, algebra = self._warm.solved, self.density, self.algebra
-        if warm and warm.density is density and np.array_equal(theta, warm.theta):
-            if warm.algebra is not algebra:
-                warm = self._warm.solved = replace(warm, algebra=algebra)
-            return warm
-        map, mode = density.layout.at(self.structure.inputs(theta)), None
-        if warm:
-            start, frames = self._predict(warm, theta), warm.mode.point.placed.frames
-            mode = find_mode(density, algebra.quick, map, start, frames, self.tolerance)
-        if mode is None:
-            start, frames = self.structure.effects_start[self.pattern.outer], self.cold_frames()
-            mode = find_mode(density, algebra.quick, map, start, frames, self.tolerance)
-        if mode is None:
-            return None
-        solved = Solved(theta.copy(), density, algebra, mode)
-        if keep or warm is None:
-            self._warm.solved = solved
+        solved = self._memory.solved
+        if not (solved and solved.density is self.density and np.array_equal(theta, solved.theta)):
+            if (mode := self.find_mode(theta, self.tolerance)) is None:
+                return None
+            solved = Solved(theta.copy(), self.density, mode)
+        if keep or self._memory.solved is None:
+            self._memory.solved, point = solved, solved.mode.point
+            self.start_at(solved.theta, point.effects, point.placed.frames)
         return solved
 
-    def _predict(self, warm: Solved, theta: np.ndarray) -> np.ndarray:
-        if (drift := self._warm.drift) is None:
-            return warm.mode.point.effects
-        shift = drift @ (theta - warm.theta)
-        return warm.mode.point.effects + shift / max(1, np.abs(shift).max() / _LONGEST_PREDICTION)
+    def best(self, solved: Solved) -> Mode:
+        """The mode with the best factor of its curvature, in place of the quick one."""
+        if self.algebra.best is self.algebra.quick:
+            return solved.mode
+        return solved.factored_by(self.algebra.best)
+
+    def best_values(self, solved: Solved) -> np.ndarray:
+        """(cluster,)."""
+        return laplace_values(self.best(solved))
+
+    def best_scores(self, solved: Solved) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and their gradients (cluster, input)."""
+        mode = self.best(solved)
+        scores = solved.quick_scores if mode is solved.mode else laplace_scores(self.density, mode)
+        return laplace_values(mode), scores
+
+    def _correction_at(self, theta: np.ndarray) -> _Correction | None:
+        correction = self._correction
+        return correction if correction and correction.covers(theta) else None
 
     def values_at(self, solved: Solved) -> np.ndarray:
-        """(cluster,)."""
-        return laplace_values(solved.best)
-
-    def scores_at(self, solved: Solved) -> tuple[np.ndarray, np.ndarray]:
-        """The values, and their gradients (cluster, input)."""
-        best = solved.best
-        if best is solved.mode:
-            return laplace_values(best), solved.quick_scores
-        return laplace_values(best), laplace_scores(self.density, best.point, best.factor)
+        if correction := self._correction_at(solved.theta):
+            return laplace_values(solved.mode) + correction.at(solved.theta)
+        return self.best_values(solved)
 
     @np.errstate(all="ignore")
     def values(self, thetas: np.ndarray) -> np.ndarray:
@@ -167,31 +230,48 @@ class OuterLaplace(Integral):
                     row[:] = self.values_at(solved)
         return values
 
-    @np.errstate(all="ignore")
+    def _evaluate(self, theta: np.ndarray) -> _Evaluated:
+        if (last := self._last) is not None and np.array_equal(last.theta, theta):
+            return last
+        count, jacobian = self.pattern.blocks, self.structure.inputs.jacobian(theta)
+        values, scores = np.full(count, -np.inf), np.full((count, len(theta)), np.nan)
+        with np.errstate(all="ignore"), suppress(LinAlgError):
+            solved, correction = self.solve(theta), self._correction_at(theta)
+            if solved and correction:
+                values, scores = (
+                    self.values_at(solved),
+                    solved.quick_scores @ jacobian + correction.scores,
+                )
+            elif solved:
+                values, of_inputs = self.best_scores(solved)
+                scores = of_inputs @ jacobian
+        total = Expansion(float(values.sum()), scores.sum(axis=0))
+        self._last = last = _Evaluated(theta.copy(), values, scores, total)
+        return last
+
     def scores(self, theta: np.ndarray) -> np.ndarray:
-        if (solved := self.solve(theta)) is None:
-            return np.full((self.pattern.blocks, len(theta)), np.nan)
-        return self.scores_at(solved)[1] @ self.structure.inputs.jacobian(theta)
+        return self._evaluate(theta).scores
 
     @np.errstate(all="ignore")
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
-        last = self._last
-        found = last[1] if last and np.array_equal(last[0], theta) else self._first_order(theta)
-        if hessian and found.hessian is None and np.isfinite(found.value):
-            solved = self.solve(theta)
-            assert solved is not None
-            matrix, exact = self._hessian(solved, found.gradient)
-            found = replace(found, hessian=matrix, exact=exact)
-        self._last = theta.copy(), found
-        return found
+        found = self._evaluate(theta)
+        is_wanted = hessian and found.total.hessian is None and np.isfinite(found.total.value)
+        if is_wanted and (solved := self.solve(theta)):
+            matrix, exact = self._hessian(solved, found)
+            self._last = found = replace(
+                found, total=replace(found.total, hessian=matrix, exact=exact)
+            )
+        return found.total
 
-    def _first_order(self, theta: np.ndarray) -> Expansion:
-        with suppress(LinAlgError):
-            if solved := self.solve(theta):
-                values, scores = self.scores_at(solved)
-                gradient = scores.sum(axis=0) @ self.structure.inputs.jacobian(theta)
-                return Expansion(float(values.sum()), gradient)
-        return Expansion(-np.inf, np.full(len(theta), np.nan))
+    @np.errstate(all="ignore")
+    def mcse(self, theta: np.ndarray) -> float:
+        if (known := self._correction_at(theta)) is not None:
+            return known.mcse
+        solved = self.solve(theta)
+        return self.best_mcse(solved) if solved else 0.0
+
+    def best_mcse(self, solved: Solved) -> float:
+        return self.best(solved).factor.mcse / 2
 
     def _is_linear(self, jacobian: np.ndarray) -> np.ndarray:
         """The coefficients that reach the rows through a design alone."""
@@ -208,7 +288,7 @@ class OuterLaplace(Integral):
         own = jacobian[self.structure.inputs.scalars :, which]
         return -own.T @ solved.profile[1] @ own
 
-    def _hessian(self, solved: Solved, gradient: np.ndarray) -> tuple[np.ndarray, bool]:
+    def _hessian(self, solved: Solved, found: _Evaluated) -> tuple[np.ndarray, bool]:
         """The Hessian, by forward differences of the gradient, and whether it is exact.
 
         The log determinant hardly bends in the regression coefficients. So their columns are those
@@ -216,29 +296,37 @@ class OuterLaplace(Integral):
         """
         jacobian = self.structure.inputs.jacobian(solved.theta)
         of_designs, is_linear = jacobian[self.structure.inputs.scalars :], self._is_linear(jacobian)
-        drift, hessian = (
-            solved.profile[0] @ of_designs,
-            of_designs.T @ solved.profile[1] @ of_designs,
-        )
-        quick = solved.quick_scores.sum(axis=0) @ jacobian
+        hessian = np.zeros((len(is_linear), len(is_linear)))
 
         def fill(columns: np.ndarray) -> None:
             for j in np.flatnonzero(columns):
                 moved, drift[:, j] = self._moved(solved, j, drift[:, j] if is_linear[j] else None)
-                hessian[j] = hessian[:, j] = (moved - quick) / _STEP
+                hessian[j] = hessian[:, j] = (moved - quick.sum(axis=0)) / _STEP
+
+        def decrement(gradient: np.ndarray) -> float:
+            return (gradient @ vectors) ** 2 @ (1 / np.abs(values))
 
         try:
+            quick, drift = solved.quick_scores @ jacobian, solved.profile[0] @ of_designs
+            hessian += of_designs.T @ solved.profile[1] @ of_designs
             fill(~is_linear)
-            self._warm.drift = drift
+            self._memory.drift = drift
             values, vectors = np.linalg.eigh(-hessian)
-            decrement, shift = (
-                (x @ vectors) ** 2 @ (1 / np.abs(values)) for x in (gradient, gradient - quick)
-            )
-            if decrement > _FAR_OUT:
+            if decrement(found.total.gradient) > _FAR_OUT:
                 # Out here the mixed terms all but cancel the others, and would make the step wild.
                 hessian[is_linear != is_linear[:, None]] = 0
-            is_measurable = values[0] > _LEAST_INFORMATION and shift < _SAME_CURVATURE
-            if exact := bool(is_measurable and decrement < _AT_MAXIMUM):
+                return hessian, False
+            added = found.scores - quick
+            if not (
+                values[0] > _LEAST_INFORMATION and decrement(added.sum(axis=0)) < _SAME_CURVATURE
+            ):
+                return hessian, False
+            if not self.is_quick and not self._correction_at(found.theta):
+                gap = found.values - laplace_values(solved.mode)
+                self._correction = _Correction(
+                    found.theta, gap, added, -hessian, self.best_mcse(solved)
+                )
+            if exact := bool(decrement(found.total.gradient) < _AT_MAXIMUM):
                 fill(is_linear)
         except LinAlgError:
             return hessian, False
@@ -258,5 +346,5 @@ class OuterLaplace(Integral):
             change = density.slope(map, here.effects, here.placed.frames) - here.slope
             drift = solved.mode.factor.solve(change[:, None] / _STEP)[:, 0]
         there = density.at(map, here.effects + _STEP * drift, here.placed.frames)
-        scores = laplace_scores(density, there, self.algebra.quick(there.curvature))
+        scores = laplace_scores(density, Mode(there, self.algebra.quick(there.curvature)))
         return scores.sum(axis=0) @ inputs.jacobian(theta), drift

@@ -192,10 +192,3 @@ class Selected:
 
     entries: np.ndarray
     links: np.ndarray
-
-
-def by_cluster_rows(values: np.ndarray, cluster: np.ndarray, count: int) -> sparse.csr_array:
-    """(n, rank) as the sparse matrix (n, cluster and rank) in which a row has its own cluster's."""
-    n, rank = values.shape
-    columns = (cluster[:, None] * rank + np.arange(rank)).ravel()
-    return sparse.csr_array((values.ravel(), columns, rank * np.arange(n + 1)), (n, count * rank))
