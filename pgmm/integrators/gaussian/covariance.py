@@ -141,12 +141,11 @@ class Covariance:
 
     def changes(self, directions: Directions) -> Changes:
         """The directions in the whitened rows."""
-        count, slots, width = len(directions.inner), *self.covariates.shape[:2]
-        between = np.zeros((count, slots, *self.units.group.shape))
-        for i in np.flatnonzero(directions.inner.reshape(count, width**2).any(axis=1)):
+        between = np.zeros((len(directions.inner), *self.whitener.shape))
+        for i in flat(directions.inner).any(axis=1).nonzero()[0]:
             moved = directions.inner[i] @ self.covariates
             np.einsum("sku,tku->stu", self.covariates, moved, out=between[i])
-        for i in np.flatnonzero(directions.variances.any(axis=1)):
+        for i in directions.variances.any(axis=1).nonzero()[0]:
             moved = self.whitener * self.by_slot(directions.variances[i], 0.0)
             between[i] += np.einsum("sku,tku->stu", self.whitener, moved)
         return Changes(between, directions.variances / self.variances, directions.outer)
@@ -164,7 +163,7 @@ class Covariance:
         moved = np.einsum("astu,ctu->acsu", changes.between, chosen.columns.between)
         rates = changes.within[:, self.within_groups]
         within = weights @ residuals.columns.within * self.within_precisions[:, None, None]
-        first = flat(moved) @ flat(residuals.columns.between).T + np.tensordot(rates, within, 1)
+        first = flat(moved) @ flat(residuals.columns.between).T + combine(rates, within)
         left = rates[:, None, :, None] * np.eye(len(weights))[:, None]
         right = rates[:, None, :, None] * (within @ weights.T).transpose(1, 0, 2)
         own = slice(len(moved))

@@ -11,12 +11,13 @@ standardised outer effects, and ``C`` the conditional covariance of the scaled o
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations_with_replacement
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from pgmm.integrators.gaussian.columns import Columns, flat
 from pgmm.integrators.gaussian.covariance import Changes, Covariance, Gradient, Products, Residuals
@@ -27,8 +28,10 @@ from pgmm.integrators.gaussian.units import Units
 # factor loses under five digits. It saves two products of matrices, and is the more accurate way
 # when the residual sd is tiny.
 _INVERTIBLE = 1e-5
-# The diagonal of A is raised by this share if rounding hides its identity beside a huge F.
-_ROUNDING = 1e-12
+# Where crossed effects are millions of times the residual sd, rounding in F hides the identity in
+# A. Raising the diagonal by this share then keeps the value finite, and rising as that sd falls.
+_ROUNDING = 1e-13
+_TILE = 64  # rows that are transposed at once, within the cache
 
 
 class Cholesky:
@@ -68,9 +71,24 @@ class Cholesky:
         if not self.is_single:
             return self._whitener.mT @ self._whitener
         lower = lapack.dpotri(self._lower, lower=True)[0]
-        inverse = np.add(lower, lower.T, order="C")  # LAPACK leaves one triangle zero
-        np.einsum("ii->i", inverse)[:] /= 2
-        return inverse.reshape(self.shape)
+        for start in range(0, len(lower), _TILE):  # LAPACK leaves one triangle zero
+            own, end = slice(start, start + _TILE), start + _TILE
+            lower[own, end:] = lower[end:, own].T
+            lower[own, own] += lower[own, own].T
+        np.einsum("ii->i", lower)[:] /= 2
+        return lower.T.reshape(self.shape)
+
+
+def _with_identity(matrix: np.ndarray) -> Cholesky:
+    """Of the matrix plus the identity, which is added in place."""
+    diagonal = np.einsum("...ii->...i", matrix)
+    diagonal += 1
+    with suppress(np.linalg.LinAlgError):
+        found = Cholesky(matrix)
+        if (found.roots**2 > _ROUNDING * diagonal).all():
+            return found
+    diagonal *= 1 + _ROUNDING
+    return Cholesky(matrix)
 
 
 class LinkedCovariance(Covariance):
@@ -89,23 +107,21 @@ class LinkedCovariance(Covariance):
         self.transposes = [factor.mT for factor in self.factors]
         inverse = np.einsum("...stu,...sru->...tru", self.whitener, self.whitener)
         self.information = self._gram(inverse, self.within_precisions)
-        precision = self.layout.sandwich(self.information, self.factors)
-        diagonal = np.einsum("...ii->...i", precision)
-        diagonal += 1
-        try:
-            self.cholesky = Cholesky(precision)
-        except np.linalg.LinAlgError:
-            diagonal *= 1 + _ROUNDING
-            self.cholesky = Cholesky(precision)
+        self.cholesky = _with_identity(self.layout.sandwich(self.information, self.factors))
 
     def _gram(self, between: np.ndarray, within: np.ndarray) -> np.ndarray:
         """``Z' weights Z``, with weights for the between rows, and for each group's within rows."""
         total = self.outer.gram(between)
         if self.outer.has_within.any():
-            for weights, matrix in zip(np.moveaxis(within, -1, 0), self.outer.within, strict=True):
-                for index in np.ndindex(weights.shape) if weights.size < 64 else [...]:
-                    if weights[index].any():
-                        total[index] += weights[index][..., None, None, None] * matrix
+            # BLAS adds the product in place, which saves two passes over a large matrix.
+            sums = total.reshape(-1, self.outer.within[0].size)
+            weights = np.broadcast_to(within, (*total.shape[:-3], within.shape[-1]))
+            matrices = self.outer.within.reshape(-1, sums.shape[1])
+            if sums.size:
+                sums = blas.dgemm(
+                    1, matrices.T, weights.reshape(len(sums), -1).T, 1, sums.T, overwrite_c=True
+                )
+                total = sums.T.reshape(total.shape)
         return total
 
     def log_determinant(self) -> np.ndarray:
@@ -122,11 +138,27 @@ class LinkedCovariance(Covariance):
         assert columns.with_outer is not None and columns.removed is not None
         whitened = self.whitened(columns.between)
         right = self._collect(whitened, columns.with_outer, self.within_precisions)
-        right = self.layout.times(right + times(columns.removed, self.information), self.factors)
-        modes = self.cholesky.solve(right)
+        # Solving for the step from a good start keeps the rounding in a huge F out of the modes.
+        start = self.layout.times(columns.removed, self._standardisers)
+        right += times(
+            columns.removed - self.layout.times(start, self.transposes), self.information
+        )
+        modes = start + self.cholesky.solve(self.layout.times(right, self.factors) - start)
         fitted = self.layout.times(modes, self.transposes)
         left = columns.less(self.outer, fitted)
         return Residuals(replace(left, between=self.whitened(left.between)), modes)
+
+    @cached_property
+    def _standardisers(self) -> list[np.ndarray]:
+        """What takes scaled effects to standardised ones, or to zero if the factor is small."""
+        least = self.variances.min(axis=-1)[..., None, None]
+        if max(self.layout.widths) == 1:
+            return [factor / (factor**2 + least) for factor in self.factors]
+        sums = (
+            f @ f.mT + (least + _ROUNDING * (f**2).max()) * np.eye(f.shape[-1])
+            for f in self.factors
+        )
+        return list(map(np.linalg.solve, sums, self.factors))
 
     @cached_property
     def inverse(self) -> np.ndarray:
@@ -143,10 +175,11 @@ class LinkedCovariance(Covariance):
         """``None`` if some factor is all but singular."""
         for i, factor in enumerate(self.factors):
             information = self.layout.diagonal(self.information, i).max(axis=(0, 1)).diagonal()
-            scaled = np.sqrt(information.clip(0))[:, None] * factor
-            if not np.linalg.svd(scaled, compute_uv=False)[-1] ** 2 > _INVERTIBLE:
+            scaled = np.sqrt(abs(information))[:, None] * factor
+            least = scaled if scaled.size == 1 else np.linalg.svd(scaled, compute_uv=False)[-1]
+            if not least**2 > _INVERTIBLE:
                 return None
-        return [np.linalg.inv(factor) for factor in self.factors]
+        return [1 / x if x.size == 1 else np.linalg.inv(x) for x in self.factors]
 
     @cached_property
     def shrinkage(self) -> np.ndarray:

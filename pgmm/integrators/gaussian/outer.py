@@ -193,8 +193,9 @@ def _matrix(blocks: Sequence[Loadings], layout: Layout, rows: int) -> sparse.csr
     shape = rows, layout.bins * layout.size
     if all(block.rows is None for block in blocks):
         values = np.hstack([block.covariates for block in blocks], dtype=float)
-        starts = np.arange(0, values.size + 1, values.shape[1])
-        return sparse.csr_array((values.ravel(), np.hstack(columns).ravel(), starts), shape)
+        starts = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
+        indices = np.hstack(columns, dtype=np.int32).ravel()
+        return sparse.csr_array((values.ravel(), indices, starts), shape)
     row = [np.repeat(np.arange(rows) if b.rows is None else b.rows, b.width) for b in blocks]
     values = np.concatenate([block.covariates for block in blocks], axis=None, dtype=float)
     return sparse.csr_array((values, (np.hstack(row), np.concatenate(columns, axis=None))), shape)

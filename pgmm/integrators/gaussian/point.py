@@ -43,7 +43,8 @@ class Point:
         self._map, self.inputs, regression = inputs, inputs(theta), model.regression
         self.factors = [block.factor(self.inputs) for block in model.blocks]
         units = regression.units if is_pooled else None
-        self.covariance = model.design.covariance(self.factors, model.variances(self.inputs), units)
+        self.variances = model.variances.expand(self.inputs)
+        self.covariance = model.design.covariance(self.factors, self.variances.values, units)
         columns = regression.pooled if is_pooled else regression.columns
         self.residuals = self.covariance.residuals(columns)
         self.gram = self.covariance.gram(self.residuals)
@@ -54,8 +55,9 @@ class Point:
         return self._map.jacobian(self.theta)
 
     @cached_property
-    def _variance_slopes(self) -> np.ndarray:
-        return self.model.variances.jacobian(self.inputs)
+    def _variance_inputs(self) -> np.ndarray:
+        """The slopes of the variances' own inputs along the first directions."""
+        return self._jacobian[self.model.variances.inputs][:, self.coordinates[0]]
 
     @cached_property
     def _factor_slopes(self) -> list[np.ndarray]:
@@ -66,8 +68,7 @@ class Point:
     def directions(self) -> Directions:
         halves = (x @ f.T for x, f in zip(self._factor_slopes, self.factors, strict=True))
         inner, *outer = (half + half.mT for half in halves)
-        moved = self._jacobian[self.model.variances.inputs][:, self.coordinates[0]]
-        return Directions(inner, (self._variance_slopes @ moved).T, outer)
+        return Directions(inner, (self.variances.jacobian @ self._variance_inputs).T, outer)
 
     @cached_property
     def placement(self) -> np.ndarray:
@@ -89,7 +90,7 @@ class Point:
             self.model.blocks, self.factors, gradient.blocks, strict=True
         ):
             np.add.at(result, block.entries, (slope + slope.T) @ factor)
-        result[self.model.variances.inputs] += gradient.variances @ self._variance_slopes
+        result[self.model.variances.inputs] += gradient.variances @ self.variances.jacobian
         return result[:-1]
 
     def curvature(self, gradient: Gradient) -> np.ndarray:
@@ -101,9 +102,6 @@ class Point:
         for slopes, slope in zip(self._factor_slopes, gradient.blocks, strict=True):
             own = slice(end, end := end + len(slopes))
             total[own, own] = flat(slopes) @ flat((slope + slope.T) @ slopes).T
-        moved = self._jacobian[self.model.variances.inputs][:, self.coordinates[0]]
-        own = slice(moved.shape[1])
-        total[own, own] += (
-            moved.T @ self.model.variances.curvature(self.inputs, gradient.variances) @ moved
-        )
+        moved, own = self._variance_inputs, slice(len(self.coordinates[0]))
+        total[own, own] += moved.T @ self.variances.curvature(gradient.variances) @ moved
         return total

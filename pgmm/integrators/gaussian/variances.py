@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -29,10 +30,8 @@ class _OfTerm:
             first, self.group = distinct(np.array(table, float))
         self.term, self.leaves = term.select(first), leaves
         slopes = [derivative(variance, variable(s)) for s in leaves]
-        self.value, self.slopes = Evaluator([variance]), Evaluator(slopes)
-        self.curvatures = Evaluator(
-            [derivative(x, variable(s)) for x, s in product(slopes, leaves)]
-        )
+        seconds = [derivative(x, variable(s)) for x, s in product(slopes, leaves)]
+        self.value, self.expansion = Evaluator([variance]), Evaluator([variance, *slopes, *seconds])
 
     def designs(self, size: int) -> np.ndarray:
         """The derivative of each symbol in the inputs: (symbol, group, input)."""
@@ -81,17 +80,26 @@ class Variances:
         """(..., group) from (..., input)."""
         return np.concatenate([part.evaluate(part.value, inputs)[0] for part in self._parts], -1)
 
-    def jacobian(self, inputs: np.ndarray) -> np.ndarray:
-        """(group, own input)."""
-        pairs = zip(self._parts, self._designs, strict=True)
-        rows = [np.einsum("sg,sgi->gi", p.evaluate(p.slopes, inputs), x) for p, x in pairs]
-        return np.concatenate(rows)
-
-    def curvature(self, inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The Hessian of ``weights @ variances``: (own input, own input)."""
-        total = np.zeros((len(self.inputs), len(self.inputs)))
+    def expand(self, inputs: np.ndarray) -> VarianceExpansion:
+        values, slopes, seconds = [], [], []
         for part, designs, span in zip(self._parts, self._designs, self._spans, strict=True):
-            seconds = part.evaluate(part.curvatures, inputs) * weights[span]
-            for second, (left, right) in zip(seconds, product(designs, repeat=2), strict=True):
-                total += left.T * second @ right
-        return total
+            found, count = part.evaluate(part.expansion, inputs), len(designs)
+            values.append(found[0])
+            slopes.append((found[1 : 1 + count, :, None] * designs).sum(axis=0))
+            pairs = zip(found[1 + count :], product(designs, repeat=2), strict=True)
+            seconds += [(span, left.T * second, right) for second, (left, right) in pairs]
+        return VarianceExpansion(np.concatenate(values), np.concatenate(slopes), seconds)
+
+
+@dataclass(frozen=True)
+class VarianceExpansion:
+    """The ``values`` (group,) and their ``jacobian`` (group, own input) at one point."""
+
+    values: np.ndarray
+    jacobian: np.ndarray
+    _seconds: list[tuple[slice, np.ndarray, np.ndarray]]
+
+    def curvature(self, weights: np.ndarray) -> np.ndarray:
+        """The Hessian of ``weights @ values``: (own input, own input)."""
+        zeros = np.zeros((self.jacobian.shape[1], self.jacobian.shape[1]))
+        return sum((left * weights[span] @ right for span, left, right in self._seconds), zeros)
