@@ -1,9 +1,11 @@
 """Simulated data, timing and Markdown for the benchmarks."""
 
+import os
 import time
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 FORMULA = "y ~ a + b + c + d + (1 | g)"
 
@@ -42,3 +44,10 @@ def table(header, rows):
     for row in rows:
         cells = (f"{float(f'{x:.3g}'):g}" if isinstance(x, float) else str(x) for x in row)
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def one_thread():
+    """For this process, and for those that it starts."""
+    for name in ("NUMBA", "OMP", "OPENBLAS", "RAYON"):
+        os.environ[f"{name}_NUM_THREADS"] = "1"
+    threadpool_limits(1)

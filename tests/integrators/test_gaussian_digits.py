@@ -6,9 +6,9 @@ import mpmath
 import numpy as np
 import pytest
 from gaussian_cases import columns, frame, same
+from pgmm.models import glmm
 
 import pgmm
-from pgmm.models import glmm
 from pgmm.structure.point import encode
 from pgmm.structure.reading import read
 
