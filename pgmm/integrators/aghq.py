@@ -108,9 +108,8 @@ class AGHQ(Integrator):
     def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
         if self != AGHQ() or has_closed_form(structure):
             return self.bind(structure)
-        # The rules are chosen in the tails, so at typical draws they are some ten times better,
-        # which keeps the evidence's bias below its Monte Carlo error.
-        tol = max(self.tol, accuracy / allowance(1, structure.clusters.count))
+        # The margin is for draws farther out than those at which the rules are chosen.
+        tol = max(self.tol, accuracy / 4 / allowance(1, structure.clusters.count))
         if is_nested(structure):
             return AGHQ(tol=tol).bind(structure)
         return Controlled(structure, tol, batch_tolerance=ROUGH)

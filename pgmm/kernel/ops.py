@@ -18,7 +18,6 @@ import pytensor
 import pytensor.tensor as pt
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 from pytensor.gradient import disconnected_type, grad_not_implemented
 from pytensor.graph import Apply, Op, node_rewriter
@@ -263,11 +262,11 @@ def _funcify(op: Stage, **_: Any) -> tuple[Callable[..., np.ndarray], str]:
 
             def declare(name: str) -> Any:
                 kind = ir.FunctionType(word, [data.type])
-                return cgutils.get_or_insert_function(builder.module, kind, name)
+                return builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
 
             for slot in foreign:
                 address = builder.ptrtoint(declare(f"{symbol}_{slot}"), word)
-                builder.store(address, cgutils.gep(builder, data, slot))
+                builder.store(address, builder.gep(data, [word(slot)]))
             return builder.call(declare(symbol), [data])
 
         return types.int64(table), generate

@@ -12,7 +12,8 @@ import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.link.basic import Container
+
+from pgmm.compat import holding, set_coords, shallow_copy
 
 type Copies = dict[Variable, Any]
 
@@ -26,20 +27,12 @@ class GraphCopier:
     def __call__(self, copies: Copies) -> list[Variable]:
         """The outputs over the inputs that ``copies`` gives. It gains all the other copies."""
         for node in self.nodes:
-            fresh = _twin(node)
+            fresh = shallow_copy(node)
             fresh.inputs = [copies.get(x, x) for x in node.inputs]
-            fresh.outputs = list(map(_twin, node.outputs))
+            fresh.outputs = list(map(shallow_copy, node.outputs))
             for old, new in zip(node.outputs, fresh.outputs, strict=True):
                 copies[old], new.owner = new, fresh
         return [copies.get(x, x) for x in self.outputs]
-
-
-def _twin(x: Any) -> Any:
-    """A shallow copy with a tag of its own, without the checks that make ``clone`` slow."""
-    twin, tag = object.__new__(type(x)), object.__new__(type(x.tag))
-    vars(tag).update(vars(x.tag))
-    vars(twin).update(vars(x), tag=tag)
-    return twin
 
 
 def copy_into(
@@ -58,14 +51,13 @@ def copy_into(
     own = {x: model.rvs_to_values[x] for x in named if x in model.rvs_to_values}
     starts = {x: model.rvs_to_initial_values.get(x) for x in own}
     roots = [*named, *own.values(), *model.dim_lengths.values(), *starts.values(), *others]
-    stencil = GraphCopier([x for x in roots if isinstance(x, Variable)])
-    seen = {*stencil.outputs, *(x for node in stencil.nodes for x in node.inputs)}
+    copier = GraphCopier([x for x in roots if isinstance(x, Variable)])
+    seen = {*copier.outputs, *(x for node in copier.nodes for x in node.inputs)}
     copies = {x: _input(x, values or {}) for x in seen if x.owner is None}
-    stencil(copies)
+    copier(copies)
 
     target.check_bounds = model.check_bounds
-    target._coords = dict(model.coords)
-    target._dim_lengths = {dim: copies[length] for dim, length in model.dim_lengths.items()}
+    set_coords(target, model.coords, {dim: copies[n] for dim, n in model.dim_lengths.items()})
     for group in ("free_RVs", "observed_RVs", "potentials", "deterministics", "data_vars"):
         getattr(target, group).extend(copies[x] for x in getattr(model, group) if x.name in names)
     for x, value in own.items():
@@ -102,13 +94,15 @@ def snapshot(model: pm.Model) -> pm.Model:
 
 
 def _input(x: Variable, values: Mapping[Variable, Any]) -> Variable:
-    if isinstance(x, Constant) and not getattr(x.data, "ndim", 0):
+    if isinstance(x, SharedVariable):
+        return holding(x, values[x] if x in values else deepcopy(x.get_value(borrow=True)))
+    return detached(x) if isinstance(x, Constant) else shallow_copy(x)
+
+
+def detached(x: Constant) -> Constant:
+    """A constant that no one can edit: PyTensor's are views of the user's own arrays."""
+    if not getattr(x.data, "ndim", 0):
         return x
-    copy = _twin(x)
-    if isinstance(x, Constant):  # PyTensor's constants are views of the user's own arrays
-        copy.data = deepcopy(x.data)
-    elif isinstance(x, SharedVariable):
-        value = values[x] if x in values else deepcopy(x.get_value(borrow=True))
-        rules = {"strict": x.container.strict, "allow_downcast": x.container.allow_downcast}
-        copy.container = Container(x.type, [x.type.filter(value, **rules)], name=x.name, **rules)
+    copy = shallow_copy(x)
+    copy.data = deepcopy(x.data)
     return copy

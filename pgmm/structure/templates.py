@@ -1,12 +1,12 @@
-"""Graphs that PyMC derived for one model, kept for others that differ only in their data.
+"""The one cache of PyTensor graphs, which are kept without their data and copied.
 
-Deriving a log density takes PyMC longer than a small fit takes.
+PyMC takes longer to declare a model, and again to derive its log density, than a small fit takes.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,24 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs, toposort
 
-from pgmm.structure.copies import GraphCopier
+from pgmm.structure.copies import GraphCopier, detached
 
-_KEPT = 64
+_KEPT = 128
 _LARGEST_CONSTANT = 20_000  # elements; constants are compared by value, and so are held here
 
 type Template = tuple[list[Variable], GraphCopier]  # its inputs, and the graphs over them
-_templates: OrderedDict[Hashable, dict[Hashable, Template]] = OrderedDict()
+
+
+@lru_cache(_KEPT)
+def _shelf(key: Hashable) -> dict[Hashable, Any]:
+    """What is kept for all the models that ``key`` describes."""
+    return {}
+
+
+def kept[T](key: Hashable, make: Callable[[], T]) -> T:
+    """What ``make`` gave for an equal ``key``. It is shared, so use only copies of its graphs."""
+    shelf = _shelf(key)
+    return shelf[None] if shelf else shelf.setdefault(None, make())
 
 
 class _Unique(Exception):
@@ -41,18 +52,15 @@ class Templates:
         self.shared = [x for x in self._inputs if isinstance(x, SharedVariable)]
         self._own: dict[Hashable, Template] | None
         try:
-            key = self._signature(model)
-            self._own = _templates[key] = _templates.pop(key, {})
+            self._own = _shelf(self._signature(model))
         except (_Unique, TypeError):
             self._own = None
-        if len(_templates) > _KEPT:
-            _templates.popitem(last=False)
 
     def get(self, name: Hashable, derive: Callable[[], list[Variable]]) -> list[Variable]:
         """The graphs that ``derive`` gives, over this model's own containers."""
         if self._own is not None and name in self._own:
-            blanks, stencil = self._own[name]
-            return stencil(dict(zip(blanks, self._inputs, strict=True)))
+            blanks, copier = self._own[name]
+            return copier(dict(zip(blanks, self._inputs, strict=True)))
         outputs = derive()
         # PyMC may have cloned a container's variable. The clone has the same storage.
         originals = {id(x.container): x for x in self.shared}
@@ -62,8 +70,9 @@ class Templates:
         outputs = GraphCopier(outputs)(clones)
         if self._own is not None:
             blanks = [x.type() for x in self._inputs]
-            kept = GraphCopier(outputs)(dict(zip(self._inputs, blanks, strict=True)))
-            self._own[name] = blanks, GraphCopier(kept)
+            swaps = {x: detached(x) for x in graph_inputs(outputs) if isinstance(x, Constant)}
+            swaps |= zip(self._inputs, blanks, strict=True)
+            self._own[name] = blanks, GraphCopier(GraphCopier(outputs)(swaps))
         return outputs
 
     def _signature(self, model: pm.Model) -> Hashable:

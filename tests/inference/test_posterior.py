@@ -196,10 +196,10 @@ def test_toenail(toenail):
 
 def test_log_likelihood_is_each_clusters_marginal_across_the_posterior(toenail):
     drawn = toenail.posterior.to_dataset()[["beta", "sd_patient"]]
-    sd, typical = drawn["sd_patient"], [({"chain": c, "draw": 7}, 0.01) for c in range(4)]
-    for index, limit in [*typical, (sd.argmin(...), 0.1), (sd.argmax(...), 0.1)]:
+    sd, typical = drawn["sd_patient"], [{"chain": c, "draw": 7} for c in range(4)]
+    for index in (*typical, sd.argmin(...), sd.argmax(...)):
         exact = pgmm.log_marginal(pgmm.models.toenail(), at=drawn.isel(index)).by_cluster
-        assert abs(float((toenail.log_likelihood["severe"].isel(index) - exact).sum())) < limit
+        assert float(abs(toenail.log_likelihood["severe"].isel(index) - exact).sum()) < 0.01
 
 
 def test_an_explicit_tolerance_is_honoured():

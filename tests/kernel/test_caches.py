@@ -53,3 +53,16 @@ def test_a_program_that_is_dropped_unloads_its_code(tmp_path, monkeypatch):
     assert code() is None
     kept({})
     assert kernel.program.cache_info().maxsize is not None
+
+
+def test_editing_an_array_in_place_leaves_the_kept_graphs_alone():
+    def declared(x):
+        with pm.Model() as model:
+            u = pm.Normal("u", 0, pm.HalfNormal("sd"), shape=d.M)
+            pm.Bernoulli("y", logit_p=pm.Normal("b") * x + u[d.G], observed=d.Y)
+        return model
+
+    x, at = d.X + 0.25, {"sd": 1.0, "b": 0.7}
+    expected = pgmm.log_marginal(declared(x), at=at).value
+    x[:] = 0
+    assert pgmm.log_marginal(declared(d.X + 0.25), at=at).value == pytest.approx(expected)

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pgmm.arguments import Effects
+from pgmm.compat import default_transform, has_same_bounds
 from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import find_roles, quote
 
@@ -57,15 +58,14 @@ def _is_restricted(rv: Variable, transform: object) -> bool:
     """Whether the transform may reach less than the whole support, or reach it more than once."""
     if transform is None or hasattr(rv.type, "dims"):
         return "Ordered" in type(transform).__name__
-    default = transforms._default_transform(rv.owner.op, rv)
+    default = default_transform(rv)
     if isinstance(transform, CircularTransform):
         return True
     if isinstance(transform, _POSITIVE):
         return not isinstance(default, _POSITIVE)
     if isinstance(transform, transforms.IntervalTransform):
-        # PyMC makes a new closure over the distribution's own bounds each time.
-        own = isinstance(default, transforms.IntervalTransform)
-        return not own or default.args_fn.__code__ is not transform.args_fn.__code__
+        is_interval = isinstance(default, transforms.IntervalTransform)
+        return not (is_interval and has_same_bounds(default, transform))
     return type(transform) is not type(default)
 
 

@@ -26,6 +26,7 @@ _PILOTS = 9
 _HOPELESS = 1e3  # a fall in the log prior that no likelihood makes up for
 _NEGLIGIBLE = 5e-4  # the share of the heaviest draw, below which a long run has no tail to fear
 _FITTED = 6000  # about the most draws to which a proposal is fitted
+_LONG_RUN = 10_000  # draws, as far as whose extremes the rules are made good beforehand
 _MOST = 25  # proposals for each draw that was asked for
 _CHUNK = 1 << 19  # parameter values times effects at once
 
@@ -190,7 +191,7 @@ class Importance:
             if efficiency > (0.6 if pilot else 0.75) or (pilot > 2 and 0.1 < efficiency < best):
                 break
             size, best = min(round(1.6 * size), _FITTED), max(best, 1.1 * efficiency)
-        self.target.refine(extremes(integral, run.thetas[run.resample(200, self.rng)]))
+        self.target.refine(extremes(integral, run.thetas[run.resample(_LONG_RUN, self.rng)]))
         self.target.integral.values(self.mode.mean[None])  # so that the warm start is the mode's
 
     def extend(self, run: Weighted) -> Weighted:

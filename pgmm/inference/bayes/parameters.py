@@ -16,9 +16,10 @@ from pgmm.structure.trace import Tracer
 
 FEWEST = 2000  # proposals, however few draws are asked for, so that the checks have power
 MAX_PROPOSED = 150  # parameters; with more, NUTS is used at once
-# If finer rules move the log likelihood of a typical draw by more than ACCURACY, or that of the
-# most extreme by more than EXTREME, the run is repeated.
-ACCURACY, EXTREME = 0.01, 0.1
+# The most that the clusters' log likelihoods may be off at any draw, added up without their signs,
+# since leave-one-out uses them one by one. If finer rules show more, the run is repeated.
+ACCURACY = 0.01
+_NOTICEABLE = 0.1  # the same, for a method that is approximate anyway
 _ATTEMPTS = 3
 _BRIDGED = 500  # draws a chain that bridge sampling gets, however few are asked for
 
@@ -85,13 +86,13 @@ def _resampled(run: Weighted, rows: np.ndarray, is_first: bool) -> Draws:
 def _rules_hold(target: Target, thetas: np.ndarray) -> bool:
     """Refine the rules at the extreme draws and some others, and see whether that mattered."""
     integral = target.integral
-    typical, ends = thetas[:: 1 + len(thetas) // 4], extremes(integral, thetas)
-    points = np.vstack([typical, ends])
-    limits = np.repeat([ACCURACY, EXTREME], [len(typical), len(ends)])
-    before = target(points)
+    points = np.vstack([thetas[:: 1 + len(thetas) // 4], extremes(integral, thetas)])
     if not target.refine(points):
         return True
-    return bool((abs(target(points) - before) <= limits).all())
+    errors = abs(target.integral.values(points) - integral.values(points)).sum(axis=1)
+    if not integral.budget:  # it does not control its error, which is measured elsewhere
+        return bool(errors.max() <= _NOTICEABLE)
+    return bool(errors.max() <= max(0.75 * ACCURACY, integral.budget))  # the rest is the finer's
 
 
 def by_nuts(target: Target, shape: tuple[int, int], rng: np.random.Generator) -> Draws:

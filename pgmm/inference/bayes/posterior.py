@@ -49,9 +49,9 @@ def posterior(
     Parameters
     ----------
     method
-        At its default ``tol``, ``AGHQ()`` is checked to keep the total log likelihood within 0.01
-        at typical draws and 0.1 at the most extreme, which is all that a weight needs. Any other
-        ``tol`` is used as given.
+        At its default ``tol``, ``AGHQ()`` is checked to keep the errors of the clusters' log
+        likelihoods within 0.01 in all, even at the most extreme draws. Any other ``tol`` is used
+        as given.
     effects
         The free variables to integrate out. By default, the arrays whose spread is set by another.
     keep_effects

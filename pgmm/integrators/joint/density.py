@@ -20,6 +20,7 @@ from pytensor.graph import Variable, clone_replace, rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
+from pgmm.compat import numba_function
 from pgmm.structure.variables import Vector
 
 Shapes = dict[str, tuple[int, ...]]
@@ -159,7 +160,7 @@ def _compile(model: pm.Model, shapes: Shapes, held: Shapes) -> Compiled:
         with model:  # which says whether parameters are checked
             return pm.compile(inputs, graph, mode=mode, on_unused_input="ignore", random_seed=0)
 
-    inner = function([logp, pt.grad(logp, inputs[0])], "NUMBA").vm.jit_fn
+    inner = numba_function(function([logp, pt.grad(logp, inputs[0])], "NUMBA"))
 
     @numba.njit(nogil=True)
     def logp_and_gradient(x: np.ndarray, fixed: np.ndarray) -> tuple[float, np.ndarray]:

@@ -12,8 +12,8 @@ import nutpie
 import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
-from nutpie.compiled_pyfunc import from_pyfunc
 
+from pgmm.compat import nutpie_target
 from pgmm.integrators.joint.density import Density, joint_density
 from pgmm.integrators.joint.diagnostics import ESS_PER_CHAIN, mixing
 from pgmm.integrators.joint.meanfield import Frame, first_frame
@@ -144,7 +144,7 @@ def _run(
     def start(seed: int) -> np.ndarray:
         return np.random.default_rng(seed).uniform(-2, 2, size)
 
-    target = from_pyfunc(
+    target = nutpie_target(
         size, lambda: logp, keeper, [np.dtype(float)], [()], ["row"], make_initial_point_fn=start
     )
     is_slow = min(repeat(lambda: density(frame.mean), number=1, repeat=5)) > WORTH_THREADS
