@@ -109,15 +109,11 @@ class Expansion:
 
 @dataclass(frozen=True)
 class Reference:
-    """Each cluster's exact log marginal likelihood, with the ``error`` left in the total.
-
-    ``mcse`` is the Monte Carlo error in the total of the integral that gave this reference.
-    """
+    """Each cluster's exact log marginal likelihood, with the ``error`` left in the total."""
 
     values: np.ndarray
     error: float = 0.0
     messages: tuple[str, ...] = ()
-    mcse: float = 0.0
 
 
 class Integral(Portable, ABC):
@@ -131,6 +127,8 @@ class Integral(Portable, ABC):
 
     # Whether it was refined to the rules for a cliff, and whether even the finest fell short.
     is_steep = is_inaccurate = False
+    # Whether `weigh` draws some effects afresh, and whether its weights were found too uneven.
+    is_unbiased = has_uneven_weights = False
     budget = 0.0  # the error that it allows itself in the total, if it controls its error
 
     def __init__(self, structure: Structure) -> None:
@@ -153,6 +151,10 @@ class Integral(Portable, ABC):
     @abstractmethod
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """(batch, cluster) from (batch, parameter). Minus infinity where there is no value."""
+
+    def weigh(self, thetas: np.ndarray) -> np.ndarray:
+        """`values` for importance weights, which may be noisy if they are right on average."""
+        return self.values(thetas)
 
     @abstractmethod
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
@@ -193,7 +195,7 @@ class Integral(Portable, ABC):
 
     @abstractmethod
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """`values`, and one draw of the effects for each ``theta``: (batch, effect)."""
+        """`weigh`, and one draw of the effects for each ``theta``: (batch, effect)."""
 
     def reference(self, theta: np.ndarray) -> Reference | None:
         """The exact values, if the method knows them itself. Otherwise quadrature is asked."""
@@ -201,8 +203,7 @@ class Integral(Portable, ABC):
 
     def mcse(self, theta: np.ndarray) -> float:
         """The Monte Carlo error of the total, where it rests on fixed draws."""
-        reference = self.reference(theta)
-        return reference.mcse if reference else 0.0
+        return 0.0
 
     def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
         """This integral, made no dearer than it need be to measure the error of ``other``."""

@@ -87,7 +87,8 @@ class SobolIntegral(RuleIntegral):
         self.is_adaptive = draws is None
         self.budget = target * max(1, structure.clusters.count / _MANY_CLUSTERS) ** 0.5
         self.plan = self._plan(draws or FEWEST_POINTS, np.random.default_rng(0))
-        self._checked: _Check | None = None
+        self._checked: _Check | None = None  # where the points were last found to be enough
+        self._measured: _Check | None = None
 
     def _plan(self, points: int, rng: np.random.Generator) -> Plan:
         """Packs get different scrambles, so that their errors do not add up in one direction."""
@@ -129,14 +130,20 @@ class SobolIntegral(RuleIntegral):
         if is_inaccurate != result.is_inaccurate:
             result = copy(result)
             result.is_inaccurate = is_inaccurate
-        result._checked = check
+        result._checked = result._measured = check
         return result
 
-    def reference(self, theta: np.ndarray) -> Reference:
-        check = self._checked
+    def _check_at(self, theta: np.ndarray) -> _Check:
+        check = self._measured
         if check is None or not np.array_equal(theta, check.theta):
-            check = self._check(theta)
-        messages = []
+            check = self._measured = self._check(theta)
+        return check
+
+    def mcse(self, theta: np.ndarray) -> float:
+        return self._check_at(theta).mcse
+
+    def reference(self, theta: np.ndarray) -> Reference:
+        check, messages = self._check_at(theta), []
         if check.missed.sum() > self.budget:
             dim, labels = self.structure.cluster_labels
             messages.append(
@@ -151,7 +158,7 @@ class SobolIntegral(RuleIntegral):
                 "with NUTS()."
             )
         error = check.mcse / _FINER**0.5 + float(check.missed.sum())
-        return Reference(check.finer, error, tuple(messages), mcse=check.mcse)
+        return Reference(check.finer, error, tuple(messages))
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         """Louis's Hessian has Monte Carlo error, so it only guides the search."""

@@ -42,24 +42,48 @@ class NotAffine(Exception):
     """An array is not affine in the effects."""
 
 
-class Field:
-    """An array of the model's graph, as a function of the parameters and the effects.
+class FlatGraph:
+    """A graph of the model, with its data as constants, and two vectors for its other inputs.
 
     Parameters
     ----------
     given
         The graph's inputs: data, traced parameters and effects, or graphs to be put in their place.
+
+    Attributes
+    ----------
+    raw, v
+        The vectors, of PyMC's unconstrained parameters and of effects.
+    parameters, sources
+        Which of all the parameters, and of all the effects, they hold.
+    """
+
+    def __init__(self, root: Variable, given: Mapping[Variable, Any]) -> None:
+        graph, leaves = _closed(root, given)
+        places = {x: _indices(traced) for x, traced in leaves.items()}
+        effects = {x: at for x, at in places.items() if isinstance(leaves[x], Rows)}
+        parameters = {x: at for x, at in places.items() if x not in effects}
+        self.raw, self.parameters, parts = _as_one_vector(parameters)
+        self.v, self.sources, others = _as_one_vector(effects)
+        self.graph = clone_replace(graph, parts | others).astype("float64")
+
+    def of(self, raw: Any, effects: Any) -> Any:
+        """The graph over vectors of all the parameters and all the effects."""
+        inputs = {self.raw: raw[self.parameters], self.v: effects[self.sources]}
+        return clone_replace(self.graph, inputs)
+
+
+class Field(FlatGraph):
+    """An array of the model's graph, as a function of the parameters and the effects.
+
+    Parameters
+    ----------
     raw
         Possible values of the parameters, on PyMC's unconstrained scale.
     run
         Evaluates a graph from the values of its inputs.
     widest
         The size of the largest array on the way from the effects.
-
-    Attributes
-    ----------
-    sources, parameters
-        The effects ``v`` that it depends on, and the elements of ``raw``.
     """
 
     def __init__(
@@ -70,21 +94,14 @@ class Field:
         run: Callable[[dict[Variable, Any], Variable], Any],
         widest: int,
     ) -> None:
-        graph, leaves = _closed(root, given)
-        places = {x: _indices(traced) for x, traced in leaves.items()}
-        effects = {x: at for x, at in places.items() if isinstance(leaves[x], Rows)}
-        parameters = {x: at for x, at in places.items() if x not in effects}
-        self._raw, self.parameters, parts = _as_one_vector(parameters)
-        self._v, self.sources, others = _as_one_vector(effects)
-        self._graph = clone_replace(graph, parts | others).astype("float64")
-
+        super().__init__(root, given)
         rng = np.random.default_rng(0)
         self._generic = raw[self.parameters] + 0.1 * rng.normal(size=len(self.parameters))
         # One point is far out, so that a bend in the tails shows too.
         near, far = rng.normal(size=(2, len(self.sources))) * [[1], [100]]
         with np.errstate(all="ignore"):
             a, b, between = (
-                np.asarray(run({self._raw: self._generic, self._v: v}, self._graph))
+                np.asarray(run({self.raw: self._generic, self.v: v}, self.graph))
                 for v in (near, far, 0.7 * near + 0.3 * far)
             )
             gap = np.abs(0.7 * a + 0.3 * b - between).max(initial=0)
@@ -146,23 +163,23 @@ class Field:
 
     @cached_property
     def _value(self) -> PerThread[Any]:
-        return _compiled([self._raw, self._v], self._graph.ravel())
+        return _compiled([self.raw, self.v], self.graph.ravel())
 
     @cached_property
     def _affine(self) -> PerThread[Any]:
         """The mean, and unit vectors times the matrix if that is short, or else its transpose."""
-        flat, zero = self._graph.ravel(), {self._v: pt.zeros(len(self.sources))}
+        flat, zero = self.graph.ravel(), {self.v: pt.zeros(len(self.sources))}
         mean, units = clone_replace(flat, zero), pt.dmatrix()
         if not len(self.sources):
             rows = pt.zeros((0, self.size))
         elif self._is_short:
             unit = pt.dvector()
-            slope = pytensor.grad((flat * unit).sum(), self._v, disconnected_inputs="ignore")
+            slope = pytensor.grad((flat * unit).sum(), self.v, disconnected_inputs="ignore")
             rows = vectorize_graph(clone_replace(slope, zero), {unit: units})
         else:
             batch = pt.specify_shape(units, (None, len(self.sources)))
-            rows = vectorize_graph(flat, {self._v: batch}) - mean
-        return _compiled([self._raw, units], [mean, rows])
+            rows = vectorize_graph(flat, {self.v: batch}) - mean
+        return _compiled([self.raw, units], [mean, rows])
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from pgmm.inference.bayes.importance import Importance, Target
+from pgmm.inference.bayes.importance import Importance, Target, extremes
 from pgmm.inference.bayes.parameters import MAX_PROPOSED, Draws
 from pgmm.inference.maximum.solution import MATTERS
 from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Method, Reference
-from pgmm.integrators.choice import exact_integral, has_exact
+from pgmm.integrators.base import Method
+from pgmm.integrators.choice import find_reference, has_exact
 from pgmm.results.progress import track
+from pgmm.structure.structure import Structure
 
-_TYPICAL = 32  # draws at which an approximate method is checked
-_FEW = 4  # and one that controls its error, or whose truth needs sampling
+_TYPICAL = 32  # draws at which a method is checked against quadrature
+_SAMPLED = 12  # and against a reference that itself needs draws
+_FEW = 4  # and at which one that controls its error is
 _EXACT = 1000  # proposals for the exact posterior
+# A probe starts at the most extreme draw, and goes on by these steps on the unconstrained scale.
+_PROBES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0)
+_PLAUSIBLE = 4.0  # a fall in the log posterior within which there should have been draws
+_CLIMBING = 0.1  # the share of the fall that the error must undo, for a probe to go on
 
 
 @dataclass(frozen=True)
@@ -30,62 +35,104 @@ class Bias:
 
 @dataclass(frozen=True)
 class Gaps:
-    """The exact log likelihood less the method's at some draws, and the doubt in the former."""
+    """The exact log likelihood less the method's at some points, and the errors of the former."""
 
     values: np.ndarray
     errors: np.ndarray
     messages: tuple[str, ...]
 
     @classmethod
-    def at(
-        cls, target: Target, points: np.ndarray, reference: Callable[[np.ndarray], Reference]
-    ) -> Gaps:
+    def at(cls, target: Target, points: np.ndarray) -> Gaps:
         own = target.integral.values(points).sum(axis=1)
         references = [
-            reference(theta) for theta in track(list(points), "Checking", target.progressbar)
+            find_reference(target.integral, theta)
+            for theta in track(list(points), "Checking", target.progressbar and len(points) > 1)
         ]
         errors = np.array([found.error for found in references])
         exact = np.array([found.values.sum() for found in references])
-        return cls(exact - own, errors, references[errors.argmax()].messages)
+        with np.errstate(invalid="ignore"):
+            return cls(exact - own, errors, references[errors.argmax()].messages)
 
     def spread(self, count: int | None = None) -> float:
-        """The sd of the first ``count`` gaps, without what the truth's own doubt explains."""
-        variance = self.values[:count].var(ddof=1) - (self.errors[:count] ** 2).mean()
-        return float(np.sqrt(np.maximum(variance, 0)))
+        """The sd of the first ``count`` gaps. A reference's noise counts, as it could hide one."""
+        return float(self.values[:count].std(ddof=1))
 
 
-def typical(thetas: np.ndarray, is_many: bool) -> np.ndarray:
+def typical(method: Method, structure: Structure, thetas: np.ndarray) -> np.ndarray:
     """Evenly spaced draws at which to check an integral."""
-    return thetas[np.linspace(0, len(thetas) - 1, _TYPICAL if is_many else _FEW).astype(int)]
+    count = _FEW if method.is_exact else _TYPICAL if has_exact(structure) else _SAMPLED
+    return thetas[np.linspace(0, len(thetas) - 1, count).astype(int)]
 
 
 def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generator) -> Bias:
-    """Compare with the exact integral at some of the draws.
+    """Compare with the exact integral at some of the draws, and beyond them.
 
     The exact posterior is the method's, reweighted by the exponential of the gap. While the gap's
     sd is small, no mean moves by more than that many posterior sds. Otherwise the method's draws
     say little about the exact posterior, which is then sampled too.
     """
     integral, structure = target.integral, target.integral.structure
-    is_checkable = has_exact(structure)
-    exact = integral if method.is_exact or not is_checkable else exact_integral(integral)
-    points = typical(draws.thetas, is_checkable and not method.is_exact)
-    gaps = Gaps.at(
-        target, points, lambda theta: exact.reference(theta) or Reference(np.array([np.nan]))
-    )
+    if integral.is_unbiased:  # Only the inner effects' rules have an error.
+        worst = extremes(integral, draws.thetas) if integral.is_inaccurate else draws.thetas[:0]
+        return Bias(integral.budget, Gaps.at(target, worst).messages if len(worst) else ())
+    gaps = Gaps.at(target, typical(method, structure, draws.thetas))
     spread, messages = gaps.spread(), gaps.messages
     error = float(abs(gaps.values.mean() + spread**2 / 2) + gaps.errors.mean())
-    if not spread > MATTERS:
+    # One that controls its error was refined at the extreme draws, so it does not climb there.
+    missed = () if method.is_exact else probe(method, target, draws.thetas, gaps.values.mean())
+    if spread <= MATTERS and not missed:
         return Bias(error, messages)
-    if is_checkable and not method.is_exact and structure.parameters.size <= MAX_PROPOSED:
+    is_comparable = has_exact(structure) and structure.parameters.size <= MAX_PROPOSED
+    if is_comparable and not method.is_exact:
         rough = Target(AGHQ(tol=1e-2).bind(structure), target.progressbar)
         if found := _against_exact(rough, draws, rng):
-            return Bias(found.error, messages + found.messages)
-    text = (
+            return Bias(found.error, messages + (found.messages or missed))
+    if missed:
+        return Bias(np.nan, messages + missed)
+    return Bias(error, (*messages, varying_error(method, structure, spread)))
+
+
+def _instead(method: Method, structure: Structure) -> str:
+    return "NUTS()" if method.is_exact else "AGHQ()" if has_exact(structure) else "Collapsed()"
+
+
+def varying_error(method: Method, structure: Structure, spread: float) -> str:
+    return (
         f"The error of {method!r} varies by {spread:.2g} across the posterior, so under the exact "
-        "likelihood a mean could move by about that many posterior sds. Check it with NUTS()."
+        "likelihood a mean could move by about that many posterior sds. "
+        f"Use {_instead(method, structure)}."
     )
-    return Bias(error, (*messages, text))
+
+
+def probe(method: Method, target: Target, thetas: np.ndarray, gap: float) -> tuple[str, ...]:
+    """Look past the draws for a region that only the method's error has kept them out of.
+
+    An error that grows with an sd can push all draws to where it is small. So each parameter but
+    the coefficients is followed outwards, with the others in step, for as long as the error undoes
+    a part of the posterior's fall. ``gap`` is the error at a typical draw.
+    """
+    structure, centre = target.integral.structure, np.median(thetas, axis=0)
+    height, offsets = target(centre[None])[0], thetas - thetas.mean(axis=0)
+    for j in np.flatnonzero(~structure.is_coefficient & offsets.any(axis=0)):
+        direction = offsets[:, j] @ offsets / (offsets[:, j] @ offsets[:, j])
+        for end, sign in ((thetas[:, j].max(), 1), (thetas[:, j].min(), -1)):
+            for step in _PROBES:
+                theta = centre + (end + sign * step - centre[j]) * direction
+                if not np.isfinite(fall := height - target(theta[None])[0]):
+                    break
+                found = Gaps.at(target, theta[None])
+                rise = found.values[0] + found.errors[0] - gap
+                if not max(MATTERS, _CLIMBING * fall) < rise < np.inf:
+                    break
+                if rise > 1 and fall - rise < _PLAUSIBLE:
+                    return (
+                        f"The error of {method!r} grows by about {rise:.2g} towards "
+                        f"{'higher' if sign > 0 else 'lower'} values of "
+                        f"{structure.coordinate_name(j)!r}, and that keeps the draws out of a "
+                        "region where the exact posterior may have much of its mass. "
+                        f"Use {_instead(method, structure)}.",
+                    )
+    return ()
 
 
 def _against_exact(exact: Target, draws: Draws, rng: np.random.Generator) -> Bias | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from copy import copy
-from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -17,7 +16,6 @@ from pgmm.inference.bayes.marginalize import MarginalModel
 from pgmm.inference.bayes.parameters import Draws, encode_draws
 from pgmm.inference.maximum.solution import MATTERS
 from pgmm.integrators.base import Method
-from pgmm.integrators.choice import find_reference, has_exact
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 
@@ -88,10 +86,8 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
     order no mean is off by more posterior sds than the error's own sd.
     """
     integral = target.integral
-    is_checkable = has_exact(integral.structure)
-    typical = bias.typical(thetas, is_checkable)
-    points = np.vstack([typical, extremes(integral, thetas)])
-    gaps = bias.Gaps.at(target, points, partial(find_reference, integral))
+    typical = bias.typical(method, integral.structure, thetas)
+    gaps = bias.Gaps.at(target, np.vstack([typical, extremes(integral, thetas)]))
     sizes, spread, messages = abs(gaps.values), gaps.spread(len(typical)), [*gaps.messages]
     if method.is_exact:
         if sizes.max() > max(_HARMLESS, integral.budget):
@@ -100,12 +96,10 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
                 f"{sizes.max():.2g} at the draws. Use pgmm.posterior, which refines them as it "
                 "goes, or marginalize with a smaller tol."
             )
+    elif missed := bias.probe(method, target, thetas, gaps.values[: len(typical)].mean()):
+        messages += missed
     elif spread > MATTERS:
-        instead = "AGHQ()" if is_checkable else "NUTS()"
-        messages.append(
-            f"The error of {method!r} varies by {spread:.2g} across the draws, so under the exact "
-            f"likelihood a mean could move by about that many posterior sds. Use {instead}."
-        )
+        messages.append(bias.varying_error(method, integral.structure, spread))
     return float((sizes + gaps.errors).max()), messages
 
 

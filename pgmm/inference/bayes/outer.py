@@ -1,0 +1,105 @@
+"""NUTS on the parameters and the outer effects, where weights cannot vouch for the latter.
+
+The inner effects are integrated out, and the outer ones are free of location and scale where their
+distribution allows. So the sampler meets fewer funnels than it would in the model as written.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph import rewrite_graph
+
+from pgmm.differences import jacobian
+from pgmm.inference.bayes.mode import Approximation
+from pgmm.integrators.linked.collapsed import CollapsedIntegral
+from pgmm.integrators.linked.unbiased import GivenOuter
+from pgmm.structure.fields import FlatGraph
+from pgmm.structure.structure import Structure
+from pgmm.structure.variables import Vector
+from pgmm.threads import PerThread
+
+
+class OuterPosterior(ABC):
+    """The log density of ``theta`` followed by the outer effects, as NUTS takes one."""
+
+    def __init__(self, integral: CollapsedIntegral, theta: np.ndarray) -> None:
+        self.structure = structure = integral.structure
+        self.given = GivenOuter(integral, theta)
+        self.initial = np.append(theta, self.given.start)
+        outer = {
+            name: shape
+            for name, shape in structure.effects.shapes.items()
+            if structure.effects.slices[name].start in integral.pattern.outer
+        }
+        layout = Vector(structure.parameters.shapes | outer)
+        self.slices, self.split = layout.slices, layout.split
+
+    @abstractmethod
+    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value and the gradient."""
+
+    def logp(self, x: np.ndarray) -> np.ndarray:
+        return np.reshape([self(row)[0] for row in x.reshape(-1, x.shape[-1])], x.shape[:-1])
+
+    def parts(self, x: np.ndarray) -> list[np.ndarray]:
+        """``theta`` and the outer effects."""
+        return np.split(x, [self.structure.parameters.size], axis=-1)
+
+
+def outer_posterior(mode: Approximation) -> OuterPosterior:
+    assert isinstance(mode.integral, CollapsedIntegral)
+    kind = _WithInner if mode.integral.pattern.inner.count else _AllOuter
+    return kind(mode.integral, mode.mean)
+
+
+class _WithInner(OuterPosterior):
+    @np.errstate(all="ignore")
+    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        theta, outer = self.parts(x)
+        value, gradient = self.given.expand(theta, outer)
+        priors = []
+
+        def log_prior(points: np.ndarray) -> np.ndarray:
+            priors.append(self.structure.log_prior(np.vstack([points, theta])))
+            return priors[0][:-1]
+
+        gradient[: len(theta)] += jacobian(log_prior, theta)
+        is_finite = np.isfinite(value + gradient.sum())
+        return value + priors[0][-1] if is_finite else -np.inf, gradient
+
+
+class _AllOuter(OuterPosterior):
+    """With nothing to integrate, PyTensor compiles the whole density."""
+
+    def __init__(self, integral: CollapsedIntegral, theta: np.ndarray) -> None:
+        super().__init__(integral, theta)
+        x = pt.vector(shape=self.initial.shape, dtype="float64")
+        value = _log_joint(self.structure, x[: len(theta)], x[len(theta) :])
+        # Stabilising comes before differentiating, or the gradient keeps the unstable form.
+        value = rewrite_graph(value, include=("canonicalize", "stabilize"))
+        with self.structure.model:  # which says whether parameters are checked
+            function = pm.compile(
+                [x], [value, pytensor.grad(value, x)], mode="NUMBA", random_seed=0
+            )
+        self._function = PerThread(function.copy)
+
+    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        try:
+            value, gradient = self._function.value(x)
+        except np.linalg.LinAlgError:
+            return -np.inf, np.zeros(len(x))
+        return float(value), gradient
+
+
+def _log_joint(structure: Structure, theta: Any, effects: Any) -> Any:
+    graphs, basis = structure.graphs, structure.inputs.basis
+    priors = (form.log_density for form in graphs.standard.values())
+    total = pt.add(*(graph.sum() for graph in (*graphs.likelihood, *priors, *graphs.prior)))
+    flat = FlatGraph(total, structure.tracer().known)
+    return flat.of(basis @ theta, effects) + np.linalg.slogdet(basis)[1]

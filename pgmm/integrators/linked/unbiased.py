@@ -1,0 +1,136 @@
+"""The collapsed integral for a posterior, which needs weights that are right only on average.
+
+Each ``theta`` gets a few draws of the outer effects of its own. Their mean weight is an unbiased
+estimate of the likelihood, so importance sampling of ``theta`` with it is exact, and so is a draw
+that is picked among them by its weight (Tran, Scharth, Pitt and Kohn, 2013).
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from scipy.linalg import LinAlgError
+from scipy.special import logsumexp
+
+from pgmm.integrators.linked.collapsed import CollapsedIntegral
+from pgmm.integrators.linked.effects import with_inner
+from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise
+from pgmm.integrators.linked.mode import Mode
+from pgmm.integrators.linked.outer import Solved, laplace_values, repeats
+from pgmm.structure.structure import Structure
+
+# Variances of a log weight. It costs a share exp(-variance) of the draws, and beyond the second
+# the rare large weights that carry the mean would be missed.
+_QUIET, _UNEVEN = 0.05, 1.5
+_FIRST_PAIRS, _MOST_PAIRS = 8, 128
+_WORK = 1e6  # draws times rows times nodes for one theta: about the cost of finding its mode
+_REPLICATES = 16  # from which the variance is measured
+_ROUGH = 0.02  # the Newton decrement of a centre for draws, which are unbiased about any centre
+
+
+class UnbiasedIntegral(CollapsedIntegral):
+    """`values` and its derivatives take no draws, and are smooth. `weigh` and `sample` do."""
+
+    is_unbiased = True
+
+    def __init__(self, structure: Structure) -> None:
+        super().__init__(structure, draws=0)
+        self.own_pairs = min(_FIRST_PAIRS, self._affordable_pairs)
+
+    @property
+    def _affordable_pairs(self) -> int:
+        nodes = self.density.plan.mean if self.density.plan else 1
+        return int(np.clip(_WORK / (2 * self.kernel.size * nodes), 1, _MOST_PAIRS))
+
+    @np.errstate(all="ignore")
+    def refined(self, theta: np.ndarray) -> Self:
+        before = self._checked
+        result = super().refined(theta)
+        is_known = result._checked is before or result.has_uneven_weights
+        if is_known or (solved := result.solve(theta)) is None:
+            return result
+        pairs, most = result.own_pairs, max(result.own_pairs, result._affordable_pairs)
+        while (variance := result._variance(solved, pairs)) > _QUIET and pairs < most:
+            pairs = min(2 * pairs, most)
+        is_uneven = not variance < _UNEVEN
+        if pairs != result.own_pairs or is_uneven:
+            result = result._copy()
+            result.own_pairs, result.has_uneven_weights = pairs, is_uneven
+        return result
+
+    def _variance(self, solved: Solved, pairs: int) -> float:
+        """Of the log of the mean weight of so many pairs."""
+        if solved.mode.factor.mcse:  # a log determinant that is itself sampled would be a bias
+            return np.inf
+        noise = fixed_noise(self.pattern.size, pairs * _REPLICATES)
+        logs = Draws(self.density, solved.best, noise).weights().logs
+        means = logsumexp(logs.reshape(_REPLICATES, 2 * pairs, -1), axis=1)
+        # Where one draw outweighs all others, the largest of them vary less than their mean does.
+        spread = Weights(logs).spread
+        return float(max(means.var(axis=0, ddof=1).sum(), spread - 2 * np.log(2 * pairs) - 2))
+
+    def _draws(self, theta: np.ndarray) -> tuple[np.ndarray, Draws, Weights] | None:
+        """The values, and the draws behind them. The same ``theta`` gets the same noise again."""
+        rough = self._copy()
+        rough.tolerance = _ROUGH
+        seed = np.random.SeedSequence([1, *np.ascontiguousarray(theta).view(np.uint32)])
+        with suppress(LinAlgError):
+            if solved := rough.solve(theta, keep=False):
+                noise = fixed_noise(
+                    self.pattern.size, self.own_pairs, int(seed.generate_state(1)[0])
+                )
+                draws = Draws(self.density, solved.best, noise)
+                weights = Weights(np.nan_to_num(draws.weights().logs, nan=-np.inf, neginf=-np.inf))
+                return laplace_values(solved.best) + weights.correction, draws, weights
+        return None
+
+    @np.errstate(all="ignore")
+    def weigh(self, thetas: np.ndarray) -> np.ndarray:
+        missing = np.full(self.pattern.blocks, -np.inf)
+        return np.array([found[0] if found else missing for found in map(self._draws, thetas)])
+
+    @np.errstate(all="ignore")
+    def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        values = np.full((len(thetas), self.pattern.blocks), -np.inf)
+        effects = np.full((len(thetas), self.structure.effects.size), np.nan)
+        for theta, at in repeats(thetas):
+            if found := self._draws(theta):
+                values[at], draws, weights = found
+                bids = weights.logs + rng.gumbel(size=(len(at), *weights.logs.shape))
+                picked = bids.argmax(axis=1)[:, self.pattern.block]
+                outer = draws.centre + draws.steps[range(self.pattern.size), picked]
+                effects[at] = with_inner(self.density, draws.mode, outer, rng)
+        return values, effects
+
+
+class GivenOuter:
+    """log p(y, outer effects | theta), for a sampler that moves both.
+
+    Every search for the inner effects' modes starts from those at ``theta``.
+    """
+
+    def __init__(self, integral: CollapsedIntegral, theta: np.ndarray) -> None:
+        solved = integral.solve(theta)
+        assert solved is not None
+        self.inputs, self.density = integral.structure.inputs, integral.density
+        self._mode = solved.mode
+        self.start = solved.mode.point.effects
+
+    def expand(self, theta: np.ndarray, outer: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value, and its gradient in ``theta`` followed by that in the outer effects."""
+        density, frames = self.density, self._mode.point.placed.frames
+        map = density.layout.at(self.inputs(theta))
+        values, rows = density.differentiate(*density.place(map, outer[None], frames, 1e-6))
+        scores = map.scores(rows.slopes[0], map.z_vjp(rows.slopes, outer[None]), rows.scores[0])
+        of_theta = scores.sum(axis=0) @ self.inputs.jacobian(theta)
+        return float(values.sum()), np.append(of_theta, map.z_transposed @ rows.slopes[0])
+
+    def complete(
+        self, theta: np.ndarray, outer: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """All the effects, with the inner ones drawn given these outer ones."""
+        point = replace(self._mode.point, map=self.density.layout.at(self.inputs(theta)))
+        return with_inner(self.density, Mode(point, self._mode.factor), outer[None], rng)[0]
