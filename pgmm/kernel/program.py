@@ -29,6 +29,7 @@ from pgmm.threads import fork_safe_lock
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 MAX_STORED = 2000  # programs on disk, of some 20 kB each; those longest unused go first
+_STORED_NAME = re.compile(r"[0-9a-f]{64}\.kernel")
 _seconds = [0.0]
 _compiling = fork_safe_lock()  # a child must not inherit LLVM in the middle of its work
 
@@ -130,11 +131,12 @@ def _store(path: Path, record: Any) -> None:
 
 def _prune(folder: Path) -> None:
     """Past the limit a tenth goes at once, so that the files' times are seldom read."""
-    stored = [path for path in folder.glob("*.kernel") if re.fullmatch("[0-9a-f]{64}", path.stem)]
+    with os.scandir(folder) as entries:
+        stored = [entry for entry in entries if _STORED_NAME.fullmatch(entry.name)]
     if len(stored) > MAX_STORED:
-        stored.sort(key=lambda path: path.stat().st_atime_ns, reverse=True)
-        for path in stored[MAX_STORED - MAX_STORED // 10 :]:
-            path.unlink(missing_ok=True)
+        stored.sort(key=lambda entry: entry.stat().st_atime_ns, reverse=True)
+        for entry in stored[MAX_STORED - MAX_STORED // 10 :]:
+            Path(entry).unlink(missing_ok=True)
 
 
 @cache
