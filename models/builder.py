@@ -4,18 +4,22 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
-from .contents import Contents, arrays
+from pgmm.frames import as_frame
+
+from .contents import Contents, arrays, tagged
 from .declaration import declare
-from .design import Encoder
-from .families import choose_link
-from .syntax import parse
+from .design import Design, Encoder
+from .families import FAMILIES, choose_family
+from .fixed import FixedPart
+from .syntax import Syntax, parse
+from .weights import choose_meaning
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,10 @@ class Formula:
     Attributes
     ----------
     text, family, link : str
+    zero, dispersion : str or None
+        The formulas of the other predictors.
+    weights_are : str or None
+        "frequency", "precision" or "trials".
     index : pandas.Index
         The index of the rows that were kept.
     predictor, mean, response : TensorVariable
@@ -39,6 +47,9 @@ class Formula:
     text: str
     family: str
     link: str
+    zero: str | None
+    dispersion: str | None
+    weights_are: str | None
     index: pd.Index = field(repr=False)
     predictor: TensorVariable = field(repr=False)
     mean: TensorVariable = field(repr=False)
@@ -59,14 +70,38 @@ class Formula:
         """The names of the ``pm.Data`` that have a value for each row, by role."""
         return dict(self._names)
 
+    @cached_property
+    def fixed(self) -> dict[str, FixedPart]:
+        """The fixed terms of each predictor that has coefficients, by their name."""
+        return {
+            tagged("beta", part): FixedPart(self._encoder, part, self._names[tagged("X", part)])
+            for part in self._encoder.syntax.predictors
+            if tagged("X", part) in self._names
+        }
+
+    @property
+    def variables(self) -> dict[str, pd.Index | float]:
+        """Each column that any term, slope or offset reads: its levels, or its mean."""
+        return dict(self._encoder.typical)
+
+    def is_complete(self, data: pd.DataFrame) -> np.ndarray:
+        """Which new rows have a value in each of `variables`."""
+        return self._encoder.is_complete(data)
+
     def encode(self, data: pd.DataFrame) -> dict[str, np.ndarray]:
         """The values of the model's ``pm.Data`` for new rows.
 
         A cluster that is absent or was not fitted gets the code -1, which the caller must handle:
         as an index it would pick the last cluster. An absent response is filled with ones.
         """
-        found = arrays(self._encoder.apply(pd.DataFrame(data)))
+        found = arrays(self._encoder.apply(as_frame(data)), self.weights_are)
         return {self._names[role]: values for role, values in found.items()}
+
+
+def formula_of(model: pm.Model) -> Formula | None:
+    """The record of a model that `glmm` declared."""
+    found = getattr(model, "formula", None)
+    return found if isinstance(found, Formula) else None
 
 
 def glmm(
@@ -76,6 +111,10 @@ def glmm(
     link: str | None = None,
     weights: Any = None,
     priors: Mapping[str, TensorVariable] | None = None,
+    *,
+    zero: str | None = None,
+    dispersion: str | None = None,
+    weights_are: Literal["frequency", "precision"] | None = None,
 ) -> pm.Model:
     """Declare ``link(E[y]) = X beta + offset + Z u`` with normal effects ``u``, as a PyMC model.
 
@@ -86,13 +125,22 @@ def glmm(
     data : DataFrame
         Incomplete rows are dropped, with a warning.
     family : str
-        bernoulli, binomial, poisson, nb2, zip, gaussian, gamma or ordinal.
+        bernoulli, binomial, betabinomial, poisson, nb1, nb2, zip, hurdle_poisson, hurdle_nb2,
+        truncated_poisson, truncated_nb2, gaussian, student, gamma, hurdle_gamma, lognormal,
+        weibull, beta, ordinal or categorical; or R's name for one, such as ``"nbinom2"``.
     link : str, optional
-        For bernoulli and binomial: logit (the default), probit or cloglog.
+        Another than the family's default, such as probit or cloglog.
     weights : str or array, optional
-        Frequencies, or their column: each multiplies its row's log density.
+        Or their column. For a discrete response, frequencies or the trials of a proportion.
     priors : dict, optional
         PyMC ``.dist()`` objects by name: ``beta``, ``sd_g``, ``corr_g`` or the family's parameter.
+    zero : str, optional
+        Such as ``"~ x"``: the logit of the probability of a structural zero, or of a hurdle's.
+    dispersion : str, optional
+        The log of the family's own parameter. ``"~ 0"`` leaves a Gaussian model no residual.
+    weights_are : {"frequency", "precision"}, optional
+        Needed with the weights of a continuous response. A frequency multiplies its row's log
+        density, and a precision divides its variance.
 
     Returns
     -------
@@ -105,14 +153,17 @@ def glmm(
     >>> glmm("severe ~ time + (1 | patient)", load("toenail"), "bernoulli").free_RVs
     [beta, sd_patient, u_patient]
     """
-    link = choose_link(family, link)
-    syntax = parse(formula)
-    if not syntax.bars:
-        raise ValueError(f"The formula {formula!r} has no random term. Add one like (1 | group).")
-    encoder = Encoder(syntax, family)
-    design, index, dropped = encoder.learn(pd.DataFrame(data), weights)
-    if dropped:
-        warnings.warn(dropped, stacklevel=2)
+    family, link = choose_family(family, link)
+    data = as_frame(data)
+    family, syntax = _parse(formula, data, family, zero, dispersion)
+    encoder = Encoder(syntax, family, choose_meaning(family, weights, weights_are))
+    design, index, dropped = encoder.learn(data, weights)
+    if "dispersion" in syntax.predictors and syntax.predictors["dispersion"].is_empty:
+        _check_without_residual(design, encoder, link, index)
+    if "zero" in syntax.predictors and design.response.limit is not None:
+        raise ValueError("A censored response, Surv(time, event), cannot have zero=.")
+    for note in dropped:
+        warnings.warn(note, stacklevel=2)
 
     contents = Contents(design, encoder, link, own=priors or ())
     model, (eta, mean, response) = declare(contents, priors or {})
@@ -120,6 +171,9 @@ def glmm(
         text=formula,
         family=family,
         link=link,
+        zero=(zero or "~ 1") if "zero" in syntax.predictors else None,
+        dispersion=dispersion,
+        weights_are=encoder.weights_are,
         index=index,
         predictor=eta,
         mean=mean,
@@ -128,6 +182,71 @@ def glmm(
         clusters=contents.clusters,
         _encoder=encoder,
         _names=contents.rows,
-        _notes=(dropped, design.response.note),
+        _notes=(*dropped, design.response.note),
     )
     return model
+
+
+def _parse(
+    formula: str, data: pd.DataFrame, family: str, zero: str | None, dispersion: str | None
+) -> tuple[str, Syntax]:
+    """The family and the formulas, checked against each other."""
+    for name, text in (("formula", formula), ("zero", zero), ("dispersion", dispersion)):
+        if not isinstance(text, str) and (text is not None or name == "formula"):
+            raise TypeError(f"{name} must be a text with '~' in it, not {text!r}.")
+    if zero is None and FAMILIES[family].needs_zero:
+        zero = "~ 1"
+    columns = tuple(name for name in data.columns if isinstance(name, str))
+    syntax = parse(formula, columns, zero, dispersion)
+    if syntax.predictors["mean"].is_empty:
+        raise ValueError(f"The formula {formula!r} has no terms. Write '~ 1' for an intercept.")
+    if zero is not None and syntax.predictors["zero"].is_empty:  # as glmmTMB's default, ~ 0
+        if FAMILIES[family].needs_zero or family == "zip":
+            raise ValueError(
+                f"The {family} family has a probability of zero, so zero= needs terms."
+            )
+        return _parse(formula, data, family, None, dispersion)
+    if zero is not None and family == "zip":  # zero= takes the place of its constant psi
+        family = "poisson"
+    if zero is not None and not FAMILIES[family].zeros:
+        takers = ", ".join(name for name, each in FAMILIES.items() if each.zeros)
+        raise ValueError(f"The {family} family takes no zero=. These do: {takers}.")
+    if dispersion is not None and not FAMILIES[family].has_dispersion:
+        takers = ", ".join(name for name, each in FAMILIES.items() if each.has_dispersion)
+        raise ValueError(f"The {family} family has no dispersion to model. These do: {takers}.")
+    return family, syntax
+
+
+def _check_without_residual(design: Design, encoder: Encoder, link: str, index: pd.Index) -> None:
+    """With ``dispersion="~ 0"``, some random term must give each row an effect of its own."""
+    if (encoder.family_name, link) != ("gaussian", "identity") or encoder.weights_are:
+        raise ValueError(
+            "dispersion='~ 0' is for the gaussian family with its identity link and no weights."
+        )
+    repeats = []
+    for block in design.predictors["mean"].blocks:
+        slopes = np.ones((len(index), 1)) if block.matrix is None else block.matrix
+        if (repeat := _first_dependent_row(block.index, slopes)) is None:
+            return
+        repeats.append((len(block.effects), index[repeat], block.group))
+    detail = ""
+    if repeats and max(repeats, key=lambda each: each[0])[0] > 1:
+        _, row, group = max(repeats, key=lambda each: each[0])
+        detail = f" Row {row} has none: its {group!r} has that time twice, or too few effects."
+    raise ValueError(
+        "dispersion='~ 0' leaves no residual, so a random term must give each row an effect of its "
+        f"own, as us(0 + time | subject) does with a factor time.{detail}"
+    )
+
+
+def _first_dependent_row(clusters: np.ndarray, slopes: np.ndarray) -> int | None:
+    """The last row of a cluster whose rows of ``slopes`` are not linearly independent."""
+    order, sizes = np.argsort(clusters, kind="stable"), np.bincount(clusters)
+    starts = sizes.cumsum() - sizes
+    for size in np.unique(sizes):
+        rows = order[starts[sizes == size, None] + np.arange(size)]  # (cluster, row)
+        if size > slopes.shape[1]:
+            return int(rows[0, -1])
+        if (short := np.linalg.matrix_rank(slopes[rows]) < size).any():
+            return int(rows[short.argmax(), -1])
+    return None

@@ -1,27 +1,32 @@
-"""Turn columns into numbers or factors, and evaluate a formula's functions of them.
+"""Turn columns into numbers or factors."""
 
-Nothing here calls ``eval``: a formula reaches only the operators and functions listed below.
-"""
-
-import ast
-import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable
 from difflib import get_close_matches
-from functools import reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms import poly, scale
 
-from .syntax import Syntax, Variable
+from .parser import Call, Name, Node
+from .syntax import Syntax
 
 type Values = np.ndarray | pd.Categorical
 
 NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 RANGE = r"\d+ ?\+|[<>≤≥]=? ?\d+|\d+ ?- ?\d+"
+GRADE = r"\d*[A-Za-z][A-Za-z -]*\d*"
+NO_ANSWER = r"(?i)n[ -]?[ad]|nan|null|missing|unknown|unk|refused|dk"
 FEW_LEVELS = 10
+MOST_GRADES = 25  # such as school years, or the chromosomes 1 to 22, X and Y
+COMMON = 0.2  # a grade has at least this share of the rows of a typical one, and a slip has fewer
+# The arguments that each of these functions takes for labels.
+LABELS = {
+    **dict.fromkeys(("factor", "as.factor", "ordered", "C", "relevel", "dummy"), slice(1)),
+    "interaction": slice(None),
+    "ave": slice(1, None),
+}
 
 
 def factor(values: Any) -> pd.Categorical:
@@ -46,89 +51,20 @@ def coded(values: Any) -> tuple[np.ndarray, pd.Index]:
     return pd.factorize(pd.Series(values, copy=False), sort=True)
 
 
-def _relevel(values: Any, ref: Any, _state: dict) -> pd.Categorical:
-    values = factor(values)
-    if ref not in values.categories and not _state:
-        raise ValueError(f"{ref!r} is not one of the levels {values.categories.tolist()}")
-    _state["fitted"] = True  # new rows need not have the base level
-    return values.reorder_categories(sorted(values.categories, key=lambda level: level != ref))
+def spell(level: Any) -> str:
+    """A level as text. Whole numbers lose the ".0" that a missing value gives their column."""
+    return str(level).removesuffix(".0") if isinstance(level, float) else str(level)
 
 
-def _cbind(successes: np.ndarray, failures: np.ndarray) -> np.ndarray:
-    return np.column_stack([successes, failures]).astype(float)
-
-
-OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: np.float_power,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.And: np.logical_and,
-    ast.Or: np.logical_or,
-}
-FACTORS = ("factor", "as.factor", "C", "relevel")
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos")
-    },
-    **dict.fromkeys(("factor", "as.factor", "C"), factor),
-    **dict.fromkeys(("I", "offset"), lambda x: x),
-    "cbind": _cbind,
-}
-STATEFUL: dict[str, Callable[..., Any]] = {"scale": scale, "poly": poly, "relevel": _relevel}
-
-
-def evaluate(variable: Variable, columns: Mapping[str, Values], state: dict[str, dict]) -> Values:
-    """The variable's value in each row. `scale` and `poly` learn `state` once, then reuse it."""
-
-    def value(node: ast.expr) -> Any:
-        match node:
-            case ast.Name(name):
-                return columns[name]
-            case ast.Constant(constant):
-                return constant
-            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
-                return OPERATORS[type(op)](value(operand))
-            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
-                return OPERATORS[type(op)](value(left), value(right))
-            case ast.Compare(left, [op], [right]) if type(op) in OPERATORS:
-                return OPERATORS[type(op)](value(left), value(right)).astype(float)
-            case ast.BoolOp(op, operands):
-                return reduce(OPERATORS[type(op)], map(value, operands)).astype(float)
-            case ast.Call(ast.Name(name), arguments, keywords):
-                values = [value(argument) for argument in arguments]
-                options = {str(keyword.arg): value(keyword.value) for keyword in keywords}
-                if name in STATEFUL:
-                    learnt = state.setdefault(ast.dump(node), {})
-                    found = STATEFUL[name](*values, **options, _state=learnt)
-                    return found if name in FACTORS else np.asarray(found)
-                if name not in FUNCTIONS:
-                    raise ValueError(f"the functions are {', '.join([*FUNCTIONS, *STATEFUL])}")
-                # NumPy would take a second argument as the place to write its result.
-                if isinstance(FUNCTIONS[name], np.ufunc) and (len(values) != 1 or options):
-                    raise ValueError(f"{name} takes one argument")
-                return FUNCTIONS[name](*values, **options)
-        raise ValueError("only arithmetic, comparisons and functions of columns are allowed")
-
-    if not variable.columns:
-        raise ValueError(f"{variable.label!r} in the formula names no column.")
-    try:
-        with np.errstate(all="ignore"):
-            return value(variable.tree)
-    except (TypeError, ValueError, AttributeError) as error:
-        text = [name for name in variable.columns if isinstance(columns[name], pd.Categorical)]
-        cause = f"{text[0]!r} is not a number" if text and type(error) is TypeError else error
-        raise ValueError(f"Cannot evaluate {variable.label!r}: {cause}.") from None
+def recode(values: pd.Categorical, levels: pd.Index) -> np.ndarray:
+    """Each value's position in `levels`, or -1."""
+    if values.categories is levels:
+        return values.codes
+    found = values.categories
+    if (found.dtype.kind in "iuf") != (levels.dtype.kind in "iuf"):
+        # A label read from a file is text, and the same label typed by hand is a number.
+        found, levels = found.map(spell), levels.map(spell)
+    return np.append(levels.get_indexer(found), -1)[values.codes]
 
 
 def require(names: Iterable[str], columns: pd.Index) -> None:
@@ -143,10 +79,23 @@ def require(names: Iterable[str], columns: pd.Index) -> None:
             raise ValueError(f"The data have more than one column {name!r}. Rename one of them.")
 
 
+def label_uses(variables: Iterable[Node]) -> list[Name]:
+    """The places where a function takes a column for labels, as ``factor(year)`` does."""
+    calls = [node for variable in variables for node in variable.walk() if isinstance(node, Call)]
+    arguments = [x for call in calls for x in call.arguments[LABELS.get(call.function, slice(0))]]
+    return [x for x in arguments if isinstance(x, Name)]
+
+
 def plain_columns(syntax: Syntax) -> set[str]:
     """The columns that may be numbers: all but those that are only groups or declared factors."""
-    variables = [syntax.response, *(syntax.variables[key] for key in syntax.covariates)]
-    return {name for v in variables if v.function not in FACTORS for name in v.columns}
+    variables = [syntax.response, *syntax.covariates]
+    variables += [group for group in syntax.groups if not isinstance(group, Name)]
+    uses = Counter(x.name for variable in variables for x in variable.walk() if isinstance(x, Name))
+    return set(uses - Counter(x.name for x in label_uses(variables)))
+
+
+def is_logical(column: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(column) == "boolean"
 
 
 def convert(column: pd.Series, labels: bool) -> Values:
@@ -174,7 +123,8 @@ def convert(column: pd.Series, labels: bool) -> Values:
 def stray_cell(values: pd.Categorical) -> int | None:
     """The position of a cell that keeps a column of numbers from being read as one.
 
-    Words, a few codes such as "1" and "2", and counts that end in a class such as "3+" are factors.
+    Words, a few codes such as "1" and "2", counts that end in a class such as "3+", and grades such
+    as K, 1, 2, 3 are factors.
     """
     levels = [str(level).strip() for level in values.categories.tolist()]
 
@@ -189,7 +139,11 @@ def stray_cell(values: pd.Categorical) -> int | None:
     elif rows[number].sum() < rows[~number].sum() and number.sum() <= FEW_LEVELS:
         return None
     else:
-        stray = ~number & ~(match(RANGE) & (rows > 1) & few)
+        is_class = match(RANGE) & (rows > 1) & few
+        is_common = rows >= max(2, COMMON * np.median(rows[number]))
+        is_graded = len(levels) <= MOST_GRADES and match(r"\d+")[number].all()
+        is_grade = match(GRADE) & ~match(NO_ANSWER) & is_common & is_graded
+        stray = ~number & ~is_class & ~is_grade
     return int(np.isin(values.codes, np.flatnonzero(stray)).argmax()) if stray.any() else None
 
 
@@ -202,7 +156,7 @@ def lookalikes(label: str, levels: pd.Index) -> str | None:
         return None
     repeated = keys[keys.duplicated()].unique()
     alike = " and ".join(map(repr, levels[keys == repeated[0]]))
-    more = f" It has {len(repeated)} such sets." * (len(repeated) > 1)
+    more = f" It has {len(repeated)} such sets." if len(repeated) > 1 else ""
     return (
         f"In {label!r}, {alike} differ only in case or blanks, and count as different levels."
         f"{more} If they are the same, spell them alike."

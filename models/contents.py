@@ -1,27 +1,31 @@
 """The numbers, labels and names that a formula's model holds."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
-from . import priors
-from .design import Block, Design, Encoder, spell
-from .families import PARAMETER
+from . import priors, scales
+from .blocks import Block
+from .columns import spell
+from .covariances import COVARIANCES
+from .design import Design, Encoder
+from .families import LINKS
+from .syntax import Syntax, function_of
 
 
 @dataclass(frozen=True)
 class Group:
     """A block of ``size`` effects for each cluster, whose variables' names end in ``suffix``."""
 
+    part: str
     name: str
     suffix: str
     size: int
-    correlated: bool
+    covariance: str
 
 
 @dataclass(frozen=True)
@@ -29,15 +33,23 @@ class Outline:
     """All that the model's graph depends on. Other data with this outline give the same graph.
 
     ``dims`` and ``containers`` pair each role with its name, and ``types`` follow the containers.
+    ``copies`` counts the mean's predictors.
     """
 
     family: str
     link: str
     response: str
+    parts: tuple[str, ...]
+    copies: int
     groups: tuple[Group, ...]
     dims: tuple[tuple[str, str], ...]
     containers: tuple[tuple[str, str], ...]
     types: tuple[tuple[np.dtype, int], ...]
+
+
+def tagged(name: str, part: str) -> str:
+    """``beta`` for the mean's predictor, and ``beta_zero`` or ``beta_dispersion`` for another."""
+    return name if part == "mean" else f"{name}_{part}"
 
 
 class Contents:
@@ -48,32 +60,40 @@ class Contents:
     """
 
     def __init__(self, design: Design, encoder: Encoder, link: str, own: Collection[str]) -> None:
-        self.design, self.own, family = design, own, encoder.family
-        self.scale = priors.predictor_scale(design, link)
+        self.design, self.own, self.family = design, own, encoder.family
+        self.frequencies = design.weights if encoder.weights_are == "frequency" else None
+        self.typical = scales.Typical(design, encoder.family, link, self.frequencies)
         self.coords: dict[str, tuple] = {}
         self.values: dict[str, np.ndarray] = {}
         self._dims: dict[str, str] = {}
         self._containers: dict[str, str] = {}
-        suffixes = _suffixes(design.blocks)
+        blocks, parts = list(_blocks(design)), tuple(design.predictors)
         # The documented names come first, then the user's, then those of the data.
-        self._taken = {"chain", "draw", "term", "beta", PARAMETER.get(family, "beta")}
-        self._taken |= {f"{p}_{s}" for p in ("u", "sd", "corr", "chol") for s in suffixes}
-        for group, labels in encoder.clusters.items():
+        self._taken = {"chain", "draw", *(x.name for x in self.family.parameters)}
+        self._taken |= {tagged(name, part) for name in ("beta", "term") for part in parts}
+        self._taken |= {
+            f"{p}_{suffix}" for p in ("u", "sd", "corr", "chol") for *_, suffix in blocks
+        }
+        self._taken |= {"cutpoints"} if self.family.has_cutpoints else set()
+        for group, labels in encoder.groups.clusters.items():
             self._dim(f"levels of {group}", _labels(labels), group)
-        response = encoder.syntax.response
-        label = response.columns[0] if response.function == "cbind" else response.label
-        name = unique(label, self._taken)
-        for role, values in arrays(design).items():
+        name = unique(_response_name(encoder.syntax), self._taken)
+        for role, values in arrays(design, encoder.weights_are).items():
             self._hold(role, values)
         self.rows = dict(self._containers)
-        if design.terms:
-            self._beta(family == "ordinal")
-        groups = tuple(map(self._group, design.blocks, suffixes))
+        self._levels = [spell(x) for x in np.ravel(design.response.levels).tolist()]
+        if self.family.has_predictor_for_each_level:
+            self._dim("level", self._levels[1:])
+        for part in (part for part, linear in design.predictors.items() if linear.names):
+            self._beta(part)
+        groups = tuple(self._group(*each) for each in blocks)
         self.clusters = {f"u_{g.suffix}": self.rows[f"index_{g.name}"] for g in groups}
-        self._parameter(family)
+        self._parameters(encoder.syntax, link)
         dims, containers = tuple(self._dims.items()), tuple(self._containers.items())
         types = tuple((x.dtype, x.ndim) for x in self.values.values())
-        self.outline = Outline(family, link, name, groups, dims, containers, types)
+        self.outline = Outline(
+            encoder.family_name, link, name, parts, encoder.copies, groups, dims, containers, types
+        )
 
     def _dim(self, role: str, labels: list, name: str | None = None) -> None:
         self._dims[role] = unique(name or role, self._taken)
@@ -83,54 +103,58 @@ class Contents:
         self._containers[role] = unique(role, self._taken)
         self.values[self._containers[role]] = np.asarray(values)
 
-    def _beta(self, is_ordinal: bool) -> None:
-        self._dims["term"], self.coords["term"] = "term", tuple(self.design.terms)
-        mean, spread = priors.moments(self.design.matrix, self.design.weights)
-        if "beta" not in self.own:
-            root, constant = priors.orthogonalise(0 * mean if is_ordinal else mean, spread)
-            self._hold("beta_mean", self.scale.location * constant)
-            self._hold("beta_root", root / (priors.WIDTH * self.scale.unit))
-        if is_ordinal:
+    def _beta(self, part: str) -> None:
+        linear, dim, beta = self.design.predictors[part], tagged("term", part), tagged("beta", part)
+        self._dims[dim], self.coords[dim] = dim, tuple(linear.names)
+        mean, spread = scales.moments(linear.matrix, self.frequencies)
+        if beta not in self.own:
+            centre = 0 * mean if self.family.has_cutpoints else mean
+            root, constant = scales.orthogonalise(centre, spread)
+            scale = self.typical.predictor(part)
+            self._hold(f"{beta}_mean", np.multiply.outer(scale.location, constant))
+            self._hold(f"{beta}_root", root / (priors.WIDTH * scale.unit))
+        if self.family.has_cutpoints:
             self._hold("X_mean", mean)
 
-    def _group(self, block: Block, suffix: str) -> Group:
-        size = len(block.effects)
-        scales = self.scale.unit * priors.effect_scales(block, self.design.weights)
-        if size > 1:
-            self._dim(f"effect_{suffix}", block.effects)
+    def _group(self, part: str, block: Block, suffix: str) -> Group:
+        covariance, effects = COVARIANCES[block.covariance], block.effects
+        sds = self.typical.predictor(part).unit * scales.effect_scales(block, self.frequencies)
+        if self.family.has_predictor_for_each_level:
+            effects = [f"{level}: {name}" for level, name in product(self._levels[1:], effects)]
+            sds = np.resize(sds, len(effects))
+        if len(effects) > 1:
+            self._dim(f"effect_{suffix}", effects)
         if f"sd_{suffix}" not in self.own:
-            self._hold(f"sd_{suffix}_scale", scales if size > 1 else scales[0])
-        if block.correlated:
-            self._dim(f"other_effect_{suffix}", block.effects)
-        return Group(block.group, suffix, size, block.correlated)
+            is_scalar = len(effects) == 1 or covariance.has_one_sd
+            self._hold(f"sd_{suffix}_scale", sds.mean() if is_scalar else sds)
+        if covariance.is_correlated and not covariance.pattern:
+            self._dim(f"other_effect_{suffix}", effects)
+        return Group(part, block.group, suffix, len(effects), block.covariance)
 
-    def _parameter(self, family: str) -> None:
-        design, is_default = self.design, PARAMETER.get(family) not in self.own
-        if family == "gaussian" and is_default:
-            self._hold("sigma_scale", self.scale.unit)
-        elif family == "gamma" and is_default:
-            mean, sd = priors.moments(design.response.y[:, None], design.weights)
-            self._hold("alpha_scale", (mean[0] / (sd[0, 0] or mean[0])) ** 2)
-        elif family == "ordinal":
-            levels = [spell(level) for level in np.asarray(design.response.levels).tolist()]
-            self._dim("cutpoint", [f"{a}|{b}" for a, b in pairwise(levels)])
-            counts = np.bincount(design.response.y, design.weights) + 0.5
-            start = special.logit(counts.cumsum()[:-1] / counts.sum())
-            if design.offset is not None:
-                start += np.average(design.offset, weights=design.weights)
-            self._hold("cutpoints_start", start)
+    def _parameters(self, syntax: Syntax, link: str) -> None:
+        dispersion = syntax.predictors.get("dispersion")
+        for parameter in self.family.parameters[dispersion is not None :]:
+            if parameter.name not in self.own:
+                self._hold(f"{parameter.name}_scale", self.typical.parameter(parameter))
+        if dispersion and dispersion.is_empty:
+            self._hold("sigma_floor", self.typical.negligible_sd())
+        if self.family.has_cutpoints:
+            self._dim("cutpoint", [f"{a}|{b}" for a, b in pairwise(self._levels)])
+            counts = np.bincount(self.design.response.y, self.frequencies) + 0.5
+            start = LINKS[link].forward(counts.cumsum()[:-1] / counts.sum())
+            self._hold("cutpoints_start", start + self.typical.offset("mean"))
 
 
-def arrays(design: Design) -> dict[str, np.ndarray]:
+def arrays(design: Design, weights_are: str | None) -> dict[str, np.ndarray]:
     """Everything that has a value for each row, by its role."""
-    found = {
-        "X": design.matrix if design.terms else None,
-        "offset": design.offset,
-        "observed": design.response.y,
-        "trials": design.response.trials,
-        "weights": design.weights,
-    }
-    for block, suffix in zip(design.blocks, _suffixes(design.blocks), strict=True):
+    found: dict[str, Any] = {}
+    for part, linear in design.predictors.items():
+        found[tagged("X", part)] = linear.matrix if linear.names else None
+        found[tagged("offset", part)] = linear.offset
+    response = design.response
+    found |= {"observed": response.y, "trials": response.trials, "limit": response.limit}
+    found["precision" if weights_are == "precision" else "weights"] = design.weights
+    for _, block, suffix in _blocks(design):
         found[f"index_{block.group}"] = block.index
         if (slopes := block.matrix) is not None:
             found[f"Z_{suffix}"] = slopes[:, 0] if len(block.effects) == 1 else slopes
@@ -148,9 +172,18 @@ def unique(name: str, taken: set[str]) -> str:
     return name
 
 
-def _suffixes(blocks: list[Block]) -> list[str]:
+def _blocks(design: Design) -> Iterator[tuple[str, Block, str]]:
+    """Each block, after its predictor and before the suffix of its variables' names."""
     taken: set[str] = set()
-    return [unique(block.group, taken) for block in blocks]
+    for part, linear in design.predictors.items():
+        for block in linear.blocks:
+            stem = block.group if part == "mean" else f"{part}_{block.group}"
+            yield part, block, unique(stem, taken)
+
+
+def _response_name(syntax: Syntax) -> str:
+    is_pair = function_of(syntax.response) in ("cbind", "Surv")
+    return syntax.columns([syntax.response])[0] if is_pair else syntax.response.label
 
 
 def _labels(clusters: pd.Index) -> list:

@@ -1,7 +1,7 @@
 """The PyMC variables of a formula."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,22 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.type import RandomType
 from scipy import special
 
+from pgmm.compat import set_coords
 from pgmm.structure.copies import copy_into
+from pgmm.structure.distributions import Hurdle
+from pgmm.structure.templates import kept
 
 from . import priors as defaults
-from .contents import Contents, Group, Outline, unique
-from .families import PARAMETER, distribution
+from .contents import Contents, Group, Outline, tagged, unique
+from .covariances import COVARIANCES, Pattern
+from .families import (
+    FAMILIES,
+    LINKS,
+    Parameter,
+    categorical_probabilities,
+    half_t,
+    ordinal_probabilities,
+)
 
 NEGATIVE, ABOVE_ONE = -1e-9, 1 + 1e-9
 
@@ -32,18 +43,18 @@ def declare(contents: Contents, priors: Mapping[str, TensorVariable]) -> Declare
     """
     if priors:
         return _Declaration(contents.outline, contents.coords, contents.values, priors).declared
-    (blank, parts), model = _blank(contents.outline), pm.Model(model=None)
+    blank, parts = kept(contents.outline, partial(_blank, contents.outline))
+    model = pm.Model(model=None)
     values: dict[Any, Any] = {blank[name]: x for name, x in contents.values.items()}
     values |= {blank.dim_lengths[dim]: len(labels) for dim, labels in contents.coords.items()}
     for x in graph_inputs([*blank.basic_RVs, *parts]):
         if isinstance(x.type, RandomType):
             values[x] = np.random.default_rng()
     copies = copy_into(model, blank, blank.named_vars, values, parts)
-    model._coords |= contents.coords
+    set_coords(model, contents.coords, {})
     return model, [copies[x] for x in parts]
 
 
-@lru_cache(maxsize=64)
 def _blank(outline: Outline) -> Declared:
     pairs = zip(outline.containers, outline.types, strict=True)
     values = {name: np.ones((2,) * ndim, dtype) for (_, name), (dtype, ndim) in pairs}
@@ -59,10 +70,11 @@ class _Declaration:
         priors: Mapping[str, Any],
     ) -> None:
         self.outline, self.priors, self.dims = outline, priors, dict(outline.dims)
+        self.family = FAMILIES[outline.family]
         self.parameters: list[str] = []
         with pm.Model(coords=coords, model=None) as self.model:
             self.data = {role: self.hold(name, values[name]) for role, name in outline.containers}
-            eta = self.predictor()
+            eta = self.predictor("mean")
             self.declared = self.model, [eta, *self.likelihood(eta)]
         if unknown := [name for name in priors if name not in self.parameters]:
             raise ValueError(
@@ -76,48 +88,69 @@ class _Declaration:
         return container
 
     def own(
-        self, name: str, dim: str | None = None, outside: tuple[float, ...] = (), **options: Any
+        self, name: str, *dims: str | None, outside: tuple[float, ...] = (), **options: Any
     ) -> Any:
         """The parameter with the user's prior, or None if there is none."""
         self.parameters.append(name)
         if name not in self.priors:
             return None
-        shape = (len(self.model.coords[dim] or ()),) if dim else ()
+        names = tuple(filter(None, dims))
+        shape = tuple(len(self.model.coords[dim] or ()) for dim in names)
         prior = defaults.adopt(name, self.priors[name], shape, outside)
-        return self.model.register_rv(prior, name, dims=dim and (dim,), **options)
+        return self.model.register_rv(prior, name, dims=names or None, **options)
 
     def spread(self, name: str, dim: str | None = None) -> TensorVariable:
-        if (sd := self.own(name, dim, (NEGATIVE,))) is not None:
+        if (sd := self.own(name, dim, outside=(NEGATIVE,))) is not None:
             return sd
-        return pm.HalfStudentT(name, nu=3, sigma=self.data[f"{name}_scale"], dims=dim)
+        return half_t(name, self.data[f"{name}_scale"], dim)
 
-    def predictor(self) -> TensorVariable:
-        parts = [pt.dot(self.data["X"], self.beta())] if "X" in self.data else []
-        if "offset" in self.data:
-            parts.append(self.data["offset"])
-        parts += map(self.effects, self.outline.groups)
-        return sum(parts[1:], parts[0])
+    def predictor(self, part: str) -> TensorVariable:
+        """(row,), or for a categorical response (row, level)."""
+        matrix, offset = (self.data.get(tagged(role, part)) for role in ("X", "offset"))
+        summands = [] if matrix is None else [pt.dot(matrix, self.beta(part).T)]
+        if offset is not None:
+            summands.append(offset[:, None] if "level" in self.dims else offset)
+        summands += (self.effects(group) for group in self.outline.groups if group.part == part)
+        if not summands:  # an ordinal response with only its cutpoints
+            return pt.zeros(self.data["observed"].shape)
+        return sum(summands[1:], summands[0])
 
-    def beta(self) -> TensorVariable:
-        if (beta := self.own("beta", "term")) is not None:
+    def beta(self, part: str) -> TensorVariable:
+        name, dims = tagged("beta", part), (self.dims.get("level"), tagged("term", part))
+        if (beta := self.own(name, *dims)) is not None:
             return beta
-        mean, root = self.data["beta_mean"], self.data["beta_root"]
-        return defaults.WhitenedNormal("beta", mean, root, dims="term")
+        mean, root = self.data[f"{name}_mean"], self.data[f"{name}_root"]
+        return defaults.WhitenedNormal(name, mean, root, dims=tuple(filter(None, dims)))
 
     def effects(self, group: Group) -> TensorVariable:
-        suffix, levels = group.suffix, self.dims[f"levels of {group.name}"]
-        index, slopes = self.data[f"index_{group.name}"], self.data.get(f"Z_{suffix}")
-        name, effect = f"u_{suffix}", self.dims.get(f"effect_{suffix}")
-        sd = self.spread(f"sd_{suffix}", effect)
-        if effect is None:
-            u = pm.Normal(name, 0, sd, dims=levels)
-            return u[index] if slopes is None else u[index] * slopes
-        if group.correlated:
-            chol = sd[:, None] * self.correlation(group, effect)
-            u = pm.MvNormal(name, np.zeros(group.size), chol=chol, dims=(levels, effect))
+        """What a block of effects adds to its predictor."""
+        u = self.block(group)[self.data[f"index_{group.name}"]]
+        slopes = self.data.get(f"Z_{group.suffix}")
+        if "level" in self.dims:
+            u = u.reshape((u.shape[0], self.outline.copies, -1))
+            return (u if slopes is None else u * slopes.reshape((u.shape[0], 1, -1))).sum(-1)
+        if slopes is None:
+            return u
+        return u * slopes if group.size == 1 else (u * slopes).sum(-1)
+
+    def block(self, group: Group) -> TensorVariable:
+        suffix, covariance = group.suffix, COVARIANCES[group.covariance]
+        levels, effect = self.dims[f"levels of {group.name}"], self.dims.get(f"effect_{suffix}")
+        sd = self.spread(f"sd_{suffix}", None if covariance.has_one_sd else effect)
+        if effect is None or not covariance.is_correlated:
+            return pm.Normal(f"u_{suffix}", 0, sd, dims=tuple(filter(None, (levels, effect))))
+        if covariance.pattern:
+            factor = self.patterned_correlation(group, covariance.pattern)
         else:
-            u = pm.Normal(name, 0, sd, dims=(levels, effect))
-        return (u[index] * slopes).sum(-1)
+            factor = self.correlation(group, effect)
+        chol = sd[..., None] * factor
+        return pm.MvNormal(f"u_{suffix}", np.zeros(group.size), chol=chol, dims=(levels, effect))
+
+    def patterned_correlation(self, group: Group, pattern: Pattern) -> TensorVariable:
+        """The Cholesky factor of a correlation matrix with one parameter."""
+        name, lowest = f"corr_{group.suffix}", pattern.lowest(group.size)
+        corr = self.own(name, outside=(lowest + NEGATIVE, ABOVE_ONE))
+        return pattern.factor(pm.Uniform(name, lowest, 1) if corr is None else corr, group.size)
 
     def correlation(self, group: Group, effect: str) -> TensorVariable:
         """The Cholesky factor of the correlation matrix, which is what pm.LKJCorr draws."""
@@ -134,21 +167,20 @@ class _Declaration:
         pm.Deterministic(name, chol @ chol.T, dims=dims)
         return chol
 
-    def parameter(self) -> TensorVariable | None:
-        """The family's own parameter."""
-        match PARAMETER.get(self.outline.family):
-            case "sigma":
-                return self.spread("sigma")
-            case "cutpoints":
-                return self.cutpoints()
-            case "psi":
-                psi = self.own("psi", outside=(NEGATIVE, ABOVE_ONE))
-                return pm.Beta("psi", 1, 1) if psi is None else psi
-            case "alpha":
-                if (alpha := self.own("alpha", outside=(NEGATIVE,))) is not None:
-                    return alpha
-                return pm.HalfCauchy("alpha", self.data.get("alpha_scale", 2.0))
-        return None
+    def parameter(self, parameter: Parameter) -> TensorVariable:
+        """One of the family's own, in each row."""
+        if "sigma_floor" in self.data:
+            value = self.data["sigma_floor"]
+        elif "dispersion" in self.outline.parts and parameter is self.family.parameters[0]:
+            value = pt.exp(self.predictor("dispersion"))
+        else:
+            name = parameter.name
+            outside = (NEGATIVE, ABOVE_ONE) if parameter.is_probability else (NEGATIVE,)
+            if (value := self.own(name, outside=outside)) is None:
+                value = parameter.prior(name, self.data[f"{name}_scale"])
+        if "precision" in self.data and parameter.precision_power:
+            return value * self.data["precision"] ** parameter.precision_power
+        return value
 
     def cutpoints(self) -> TensorVariable:
         dim, start = self.dims["cutpoint"], self.data["cutpoints_start"]
@@ -156,7 +188,7 @@ class _Declaration:
         if cutpoints is None:
             if "X" in self.data:
                 start = start + (self.data["X_mean"] * self.model["beta"]).sum()
-            width = defaults.WIDTH * defaults.LATENT_SD[self.outline.link]
+            width = defaults.WIDTH * LINKS[self.outline.link].latent_sd
             return defaults.SortedNormal("cutpoints", start, width, dims=dim)
         if all(all(p.broadcastable) for p in cutpoints.owner.op.dist_params(cutpoints.owner)):
             # Equal priors start at equal values, and put only 1 / k! of their mass on one order.
@@ -165,15 +197,41 @@ class _Declaration:
             pm.Potential(name, pt.as_tensor(special.gammaln(len(start.get_value()) + 1.0)))
         return cutpoints
 
+    def mean(self, eta: TensorVariable) -> TensorVariable:
+        if self.family.has_cutpoints:
+            return ordinal_probabilities(self.outline.link, eta, self.cutpoints())
+        if self.family.has_predictor_for_each_level:
+            return categorical_probabilities(eta)
+        return LINKS[self.outline.link].inverse(eta)
+
     def likelihood(self, eta: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
         """Declare the response, and return its mean and its unweighted distribution."""
-        outline, observed = self.outline, self.data["observed"]
-        kind, arguments, mean = distribution(
-            outline.family, outline.link, eta, self.parameter(), self.data.get("trials")
-        )
+        outline, observed, mean = self.outline, self.data["observed"], self.mean(eta)
+        trials = [self.data["trials"]] if self.family.has_trials else []
+        parameters = list(map(self.parameter, self.family.parameters))
+        response = self.family.distribution(mean, *trials, *parameters)
+        if outline.family == "zip":
+            mean = parameters[0] * mean
+        if "limit" in self.data:
+            response = partial(
+                pm.Censored, dist=_unnamed(response), lower=None, upper=self.data["limit"]
+            )
+        if "zero" in outline.parts:
+            zero = pm.math.sigmoid(self.predictor("zero"))
+            if self.family.zeros == "hurdle":
+                response = partial(Hurdle, wrapped=_unnamed(response), parameter=zero)
+            else:
+                components = [pm.DiracDelta.dist(0), _unnamed(response)]
+                response = partial(
+                    pm.Mixture, w=pt.stack([zero, 1 - zero], -1), comp_dists=components
+                )
         if "weights" not in self.data:
-            return mean, kind(outline.response, **arguments, observed=observed)
-        response = kind.dist(**arguments)
-        density = pm.logp(response, observed, warn_rvs=False)
-        pm.Potential(outline.response, self.data["weights"] * density)
-        return mean, response
+            return mean, response(outline.response, observed=observed)
+        rv = _unnamed(response)
+        pm.Potential(outline.response, self.data["weights"] * pm.logp(rv, observed, warn_rvs=False))
+        return mean, rv
+
+
+def _unnamed(distribution: Any) -> TensorVariable:
+    """A distribution with its arguments, as a part of another and not a variable of the model."""
+    return distribution.func.dist(**distribution.keywords)

@@ -1,294 +1,339 @@
 """From a data frame to arrays, in the same way for the fitted rows and for new ones."""
 
-import ast
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pgmm import threads
+from pgmm.structure.reading import MAX_PARAMETERS
 
+from . import blocks as random_terms
+from .blocks import Block, Clusters
 from .columns import (
     Values,
     check,
-    coded,
     convert,
     drop_unused,
-    evaluate,
-    factor,
+    is_logical,
+    label_uses,
     lookalikes,
     plain_columns,
+    recode,
     require,
 )
-from .families import Response, read_response
-from .matrix import Column, fill, layout
-from .syntax import Syntax
+from .families import FAMILIES, Family
+from .functions import evaluate
+from .matrix import Coding, Layout, TooWide
+from .observations import Given, Observations, shares_of_trials
+from .parser import Name, Node
+from .syntax import Bar, Syntax, function_of
+from .weights import Meaning, read_weights
+
+LOGICAL = pd.Index([False, True])
 
 
 @dataclass(frozen=True)
-class Block:
-    """The effects of one group that share a covariance matrix."""
+class Linear:
+    """The arrays of one linear predictor."""
 
-    group: str
-    index: np.ndarray  # (row,)
-    effects: list[str]
-    matrix: np.ndarray | None  # (row, effect); None for a lone intercept
-    correlated: bool
+    names: list[str]
+    matrix: np.ndarray  # (row, coefficient)
+    offset: np.ndarray | None
+    blocks: list[Block]
 
 
 @dataclass(frozen=True)
 class Design:
-    """The arrays of a model."""
+    """The arrays of a model. Its predictors have the keys of the `Syntax`."""
 
-    terms: list[str]
-    matrix: np.ndarray  # (row, term)
-    offset: np.ndarray | None
-    blocks: list[Block]
-    response: Response
+    predictors: dict[str, Linear]
+    response: Observations
     weights: np.ndarray | None
 
 
-@dataclass
 class Encoder:
-    """Learns levels, clusters and transforms from the first data, and applies them to new rows."""
+    """Learns levels, clusters and transforms from the first data, and applies them to new rows.
 
-    syntax: Syntax
-    family: str
-    weights_column: str | None = None
-    weighted: bool = False
-    state: dict[str, dict] = field(default_factory=dict)
-    is_factor: dict[str, bool] = field(default_factory=dict)
-    levels: dict[str, pd.Index] = field(default_factory=dict)
-    labels: dict[str, pd.Index] = field(default_factory=dict)
-    clusters: dict[str, pd.Index] = field(default_factory=dict)
-    response_levels: pd.Index | None = None
+    Attributes
+    ----------
+    typical
+        For each column that a covariate reads, its levels or its mean.
+    """
 
-    def learn(self, data: pd.DataFrame, weights: Any) -> tuple[Design, pd.Index, str | None]:
-        """The design of the complete rows, their index, and a note on the others."""
+    def __init__(self, syntax: Syntax, family: str, weights_are: Meaning | None) -> None:
+        self.syntax, self.family_name, self.weights_are = syntax, family, weights_are
+        self.weights_column: str | None = None
+        self.response_levels: pd.Index | None = None
+        self.is_censored = False
+        self.state: dict[Node, dict] = {}
+        self.is_factor: dict[str, bool] = {}
+        self.logical: set[str] = set()
+        self.typical: dict[str, pd.Index | float] = {}
+        self.codings: dict[Node, Coding] = {}
+        self.layouts: dict[str | Bar, Layout] = {}
+        self.groups = Clusters()
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.family_name]
+
+    @property
+    def copies(self) -> int:
+        """How many predictors the mean has: for a categorical response, its levels but one."""
+        if self.response_levels is None or not self.family.has_predictor_for_each_level:
+            return 1
+        return len(self.response_levels) - 1
+
+    def learn(self, data: pd.DataFrame, weights: Any) -> tuple[Design, pd.Index, list[str]]:
+        """The design of the complete rows, their index, and notes on the others."""
         syntax = self.syntax
         require(syntax.names, data.columns)
-        plain = plain_columns(syntax)
-        # Coding a group's labels takes long, so it waits until other work can go on beside it.
-        later = _bare_groups(syntax)
+        plain, bare = plain_columns(syntax), _bare_groups(syntax)
+        # A group's labels are coded later, by a quicker way than a factor's.
         columns: dict[str, Any] = {
-            name: data[name] if name in later else convert(data[name], name not in plain)
+            name: data[name] if name in bare else convert(data[name], name not in plain)
             for name in syntax.names
         }
         self.is_factor = {name: not isinstance(v, np.ndarray) for name, v in columns.items()}
+        self.logical = {name for name in plain if is_logical(data[name])}
         self.weights_column = weights if isinstance(weights, str) else None
-        self.weighted = weights is not None
+        weights = None if weights is None else read_weights(weights, data)
+        keep, notes = self._rows_to_keep(columns, weights)
+        index = data.index
+        if notes:
+            columns = {name: values[keep] for name, values in columns.items()}
+            index, weights = index[keep], None if weights is None else weights[keep]
+        if not len(index) or (weights is not None and not weights.any()):
+            raise ValueError(" ".join(["There are no rows to fit.", *notes]))
+        columns |= {name: columns[name].astype(bool) for name in self.logical}
+        given = self._given(columns, index)
+        if weights is not None and self.family.has_trials and _is_share(given.values, self.family):
+            self.weights_are = "trials"
+        response = self._response(given, weights)
+        self.response_levels, self.is_censored = response.levels, response.limit is not None
+        design = self._design(columns, index, response, weights)
+        self._learn_typical(columns, weights if self.weights_are == "frequency" else None)
+        return design, index, notes
+
+    def _rows_to_keep(self, columns: dict[str, Any], weights: Any) -> tuple[Any, list[str]]:
         missing = {name: np.asarray(pd.isna(values)) for name, values in columns.items()}
-        if self.weighted:
-            weights = _weights(weights, data)
+        if weights is not None:
             missing[self.weights_column or "the weights"] = np.isnan(weights)
         missing = {name: rows for name, rows in missing.items() if rows.any()}
-        index, note = data.index, None
+        keep, notes = np.True_, []
         if missing:
             keep = ~np.logical_or.reduce(list(missing.values()))
-            columns = {name: values[keep] for name, values in columns.items()}
-            index, weights = index[keep], weights[keep] if self.weighted else None
             where = ", ".join(f"{name} ({rows.sum()})" for name, rows in missing.items())
-            note = f"Dropped {(~keep).sum()} of {len(data)} rows with missing values in {where}."
-        if not len(index) or (self.weighted and not weights.any()):
-            raise ValueError(f"There are no rows to fit. {note or ''}".strip())
-        response = self._response(columns, index)
-        self.response_levels = response.levels
-        return self._design(columns, index, response, weights), index, note
+            notes += [
+                f"Dropped {(~keep).sum()} of {keep.size} rows with missing values in {where}."
+            ]
+        if self.weights_are == "precision" and (empty := keep & (weights == 0)).any():
+            keep = keep & ~empty
+            notes += [f"Dropped {empty.sum()} of {keep.size} rows whose precision is zero."]
+        return keep, notes
+
+    def _learn_typical(self, columns: dict[str, Values], frequencies: np.ndarray | None) -> None:
+        covariates = self.syntax.covariates
+        labels = {use.name for use in label_uses(covariates)} | self.logical
+        for name in self.syntax.columns(covariates):
+            values = columns[name]
+            if isinstance(values, pd.Categorical):
+                self.typical[name] = drop_unused(values).categories
+            elif name in labels:
+                self.typical[name] = pd.Index(np.unique(values))
+            else:
+                self.typical[name] = float(np.average(values, weights=frequencies))
 
     def doubts(self) -> list[str]:
         """Notes on the levels and the clusters that may be misspelt."""
-        found = (
-            lookalikes(self.syntax.variables[key].label, levels)
-            for key, levels in (self.levels | self.labels).items()
-        )
+        levels = {x: coding.levels for x, coding in self.codings.items()} | self.groups.labels
+        found = (lookalikes(x.label, each) for x, each in levels.items() if each is not None)
         return list(filter(None, found))
+
+    def is_complete(self, data: pd.DataFrame) -> np.ndarray:
+        """Which new rows have all the covariates."""
+        needed = self.syntax.columns(self.syntax.covariates)
+        require(needed, data.columns)
+        return data[needed].notna().all(axis=1).to_numpy()
 
     def apply(self, data: pd.DataFrame) -> Design:
         """The design of new rows, which need no response, weights or clusters."""
         syntax, rows = self.syntax, len(data)
-        needed = syntax.columns(syntax.covariates)
-        require(needed, data.columns)
-        columns: dict[str, Values] = {}
-        for name, is_factor in self.is_factor.items():
-            column = data[name] if name in data else pd.Series(np.nan, data.index)
-            columns[name] = convert(column, is_factor)
-            if isinstance(columns[name], pd.Categorical) and not is_factor:
-                raise ValueError(f"Column {name!r} held numbers when the model was made, not text.")
-            if name in needed:
-                rule = f"New rows need a value of {name!r}"
-                check(~pd.isna(columns[name]), columns[name], data.index, rule)
-        if any(pd.isna(columns[name]).any() for name in syntax.response.columns):
-            y = np.ones(rows, float if self.family in ("gaussian", "gamma") else np.int64)
-            response = Response(y, self._trials(columns, data.index))
-        else:
-            response = self._response(columns, data.index)
-        weights = np.ones(rows) if self.weighted else None
+        columns = self.columns(data, syntax.covariates)
+        for name in self.is_factor.keys() - columns.keys():
+            column = data[name] if name in data else pd.Series(np.nan, data.index, name=name)
+            columns[name] = self._convert(column)
+        weights = None if self.weights_are is None else np.ones(rows)
         if self.weights_column in data:
-            weights = _weights(self.weights_column, data)
+            weights = np.nan_to_num(read_weights(self.weights_column, data), nan=1)
+        has_response = not any(pd.isna(columns[x]).any() for x in syntax.columns([syntax.response]))
+        if has_response and (self.weights_are != "trials" or self.weights_column in data):
+            response = self._response(self._given(columns, data.index), weights)
+        else:
+            response = self._no_response(columns, weights, rows)
         return self._design(columns, data.index, response, weights)
 
-    def _response(self, columns: dict[str, Values], index: pd.Index) -> Response:
-        variable = self.syntax.response
-        values = evaluate(variable, columns, self.state)
-        return read_response(self.family, variable.label, values, index, self.response_levels)
+    def columns(self, data: pd.DataFrame, variables: Iterable[Node]) -> dict[str, Values]:
+        """The columns of new rows that these variables read, which must be complete."""
+        require(names := self.syntax.columns(variables), data.columns)
+        columns = {name: self._convert(data[name]) for name in names}
+        for name, values in columns.items():
+            check(~pd.isna(values), values, data.index, f"New rows need a value of {name!r}")
+            if name in self.logical:
+                rule = f"{name!r} must be true or false"
+                check((values == 0) | (values == 1), values, data.index, rule)
+                columns[name] = np.asarray(values, bool)
+        return columns
 
-    def _trials(self, columns: dict[str, Values], index: pd.Index) -> np.ndarray | None:
-        """The trials of rows with no response: n in ``cbind(y, n - y)`` if it is given, else 1."""
-        if self.family != "binomial":
-            return None
-        variable = self.syntax.response
-        if variable.function != "cbind":
-            return np.ones(len(index), np.int64)
-        filled = {name: np.nan_to_num(columns[name]) for name in variable.columns}
-        return np.maximum(np.rint(evaluate(variable, filled, self.state).sum(1)), 1).astype(int)
+    def _convert(self, column: pd.Series) -> Values:
+        name = str(column.name)
+        if not self.is_factor[name] and isinstance(column.dtype, pd.CategoricalDtype):
+            column = column.astype(object)
+        values = convert(column, self.is_factor[name])
+        if isinstance(values, pd.Categorical) and not self.is_factor[name]:
+            raise ValueError(f"Column {name!r} held numbers when the model was made, not text.")
+        return values
+
+    def _given(self, columns: dict[str, Values], index: pd.Index) -> Given:
+        variable, advice = self.syntax.response, None
+        if "zero" not in self.syntax.predictors:
+            advice = " (zeros need a hurdle, as with zero='~ 1')" if self.family.zeros else ""
+        values, function = evaluate(variable, columns, self.state), function_of(variable)
+        if not isinstance(values, pd.Categorical):
+            values = values.astype(float, copy=False)
+        levels = self.response_levels
+        return Given(self.family_name, variable.label, function, values, index, levels, advice)
+
+    def _response(self, given: Given, weights: Any) -> Observations:
+        if self.weights_are == "trials":
+            return shares_of_trials(given, weights)
+        return self.family.read(given)
+
+    def _no_response(self, columns: dict[str, Any], weights: Any, rows: int) -> Observations:
+        """Ones. The trials are n in ``cbind(y, n - y)`` or the weights if given, and else 1."""
+        variable, trials = self.syntax.response, None
+        if self.family.has_trials:
+            trials = weights if self.weights_are == "trials" else np.ones(rows)
+            if function_of(variable) == "cbind":
+                filled = {x: np.nan_to_num(columns[x]) for x in self.syntax.columns([variable])}
+                trials = evaluate(variable, filled, self.state).sum(axis=1)
+            trials = np.maximum(np.rint(trials), 1).astype(np.int64)
+        y = np.ones(rows, float if self.family.is_continuous else np.int64)
+        return Observations(y, trials, np.full(rows, np.inf) if self.is_censored else None)
 
     def _design(
-        self, columns: dict[str, Values], index: pd.Index, response: Response, weights: Any
+        self, columns: dict[str, Values], index: pd.Index, response: Observations, weights: Any
     ) -> Design:
         syntax = self.syntax
-        values = {key: self._covariate(key, columns, index) for key in syntax.covariates}
-        fixed = layout(syntax.fixed, values)
-        if self.family == "ordinal":
-            # The cutpoints stand for the intercept, so factors are coded as if there were one.
-            fixed = layout(((), *filter(None, syntax.fixed)), values)[1:]
-        jobs: Any = partial(self._blocks, columns), partial(self._matrix, fixed)
-        with nullcontext() if len(index) > threads.CHUNK else threads.alone():
-            blocks, (terms, matrix) = threads.share(lambda job: job(values, len(index)), jobs)
-        offsets = [values[key] for key in syntax.offsets]
-        offset = np.sum(offsets, axis=0, dtype=float) if offsets else None
-        return Design(terms, matrix, offset, blocks, response, weights)
+        values = {x: self.covariate(x, columns, index) for x in syntax.covariates}
+        if not self.layouts:
+            self._lay_out()
+        labels = {x: evaluate(x, columns, self.state) for x in syntax.groups}
+        groups = dict.fromkeys(bar.group for x in syntax.predictors.values() for bar in x.bars)
+        clusters = {group: self.groups.index(group, labels) for group in groups}
+        predictors = {}
+        for part, predictor in syntax.predictors.items():
+            blocks = [
+                random_terms.block_of(bar, self.layouts[bar], values, *clusters[bar.group])
+                for bar in predictor.bars
+            ]
+            matrix = self.fixed_matrix(part, self.layouts[part], values, len(index))
+            names = self.layouts[part].names[self.hidden_columns(part) :]
+            blocks = random_terms.merge(blocks, self.copies)
+            predictors[part] = Linear(names, matrix, self.offset(part, values), blocks)
+        return Design(predictors, response, None if self.weights_are == "trials" else weights)
 
-    def _covariate(self, key: str, columns: dict[str, Values], index: pd.Index) -> Values:
-        variable = self.syntax.variables[key]
-        values = evaluate(variable, columns, self.state)
+    def hidden_columns(self, part: str) -> int:
+        """Cutpoints stand for the intercept, so factors are coded as if there were one."""
+        return int(part == "mean" and self.family.has_cutpoints)
+
+    def fixed_matrix(
+        self, part: str, layout: Layout, values: dict[Node, np.ndarray], rows: int
+    ) -> np.ndarray:
+        return np.ascontiguousarray(layout.matrix(values, rows)[:, self.hidden_columns(part) :])
+
+    def offset(self, part: str, values: dict[Node, np.ndarray]) -> np.ndarray | None:
+        offsets = self.syntax.predictors[part].offsets
+        for variable in offsets:
+            coding = self.codings[variable]
+            if coding.width or (coding.levels is not None and not coding.is_logical):
+                raise ValueError(f"{variable.label!r} must be one column of numbers.")
+        return np.sum([values[x] for x in offsets], axis=0, dtype=float) if offsets else None
+
+    def _lay_out(self) -> None:
+        """Choose the columns of each matrix, and refuse one that is too wide before it is made."""
+        for part, predictor in self.syntax.predictors.items():
+            terms = predictor.fixed
+            if self.hidden_columns(part):
+                terms = ((), *filter(None, terms))
+            try:
+                self.layouts[part] = Layout(terms, self.codings, MAX_PARAMETERS // self.copies)
+            except TooWide as error:
+                name, count = error.args
+                raise ValueError(
+                    f"With {name!r} the formula has at least {count * self.copies:,} coefficients, "
+                    f"and the limit is {MAX_PARAMETERS:,}. Make a factor with so many levels a "
+                    f"group, as in (1 | {name})."
+                ) from None
+            for bar in predictor.bars:
+                random_terms.check_times(bar, self.codings)
+                most = random_terms.most_effects(bar) or MAX_PARAMETERS
+                try:
+                    self.layouts[bar] = Layout(bar.terms, self.codings, most // self.copies)
+                except TooWide as error:
+                    name, count = error.args
+                    group = ":".join(x.label for x in bar.group)
+                    raise ValueError(
+                        f"{bar.label!r} gives each cluster {count * self.copies:,} effects, and "
+                        f"the limit is {most}. If {name!r} has so many levels, let them share a "
+                        f"variance, as in (1 | {group}) + (1 | {group}:{name})."
+                    ) from None
+
+    def covariate(self, variable: Node, columns: dict[str, Values], index: pd.Index) -> np.ndarray:
+        """A variable's numbers, or the codes of its levels."""
+        values, label = evaluate(variable, columns, self.state), variable.label
+        if variable not in self.codings:
+            self.codings[variable] = self._coding(variable, values)
         if not isinstance(values, pd.Categorical):
-            check(np.isfinite(values), values, index, f"{variable.label!r} must be finite")
-            if values.ndim > 1 and key in self.syntax.offsets:
-                raise ValueError(f"{variable.label!r} must be one column.")
-            return values
-        if key in self.syntax.offsets:
-            raise ValueError(f"{variable.label!r} must be a number, but has {values[0]!r}.")
-        if key not in self.levels:
-            self.levels[key] = drop_unused(values).categories
-        levels = self.levels[key]
+            check(np.isfinite(values), values, index, f"{label!r} must be finite")
+            return values.astype(np.int8) if values.dtype == bool else values
+        levels = self.codings[variable].levels
+        assert levels is not None
+        codes = recode(values, levels)
+        if (codes < 0).any():
+            rule = f"{label!r} must be one of the fitted levels {levels.tolist()}"
+            check(codes >= 0, values, index, rule)
+        return codes
+
+    def _coding(self, variable: Node, values: Values) -> Coding:
+        coding = Coding(variable.label)
+        if not isinstance(values, pd.Categorical):
+            if values.ndim > 1:
+                return replace(coding, width=values.shape[1])
+            return (
+                replace(coding, levels=LOGICAL, is_logical=True) if values.dtype == bool else coding
+            )
+        levels = drop_unused(values).categories
         if len(levels) < 2:
             raise ValueError(f"{variable.label!r} has only the level {levels[0]!r}. Remove it.")
-        codes = _recode(values, levels)
-        rule = f"{variable.label!r} must be one of the fitted levels {levels.tolist()}"
-        check(codes >= 0, values, index, rule)
-        return pd.Categorical.from_codes(codes, range(len(levels)), validate=False)
+        contrast = self.state.get(variable, {}).get("contrast", "treatment")
+        return replace(coding, levels=levels, contrast=contrast)
 
-    def _matrix(
-        self, columns: list[Column], values: dict[str, Values], rows: int
-    ) -> tuple[list[str], np.ndarray]:
-        return list(map(self._label, columns)), fill(columns, values, rows)
 
-    def _label(self, column: Column) -> str:
-        parts = []
-        for key, level in column:
-            shown = spell(self.levels[key][level]) if key in self.levels else level
-            parts.append(self.syntax.variables[key].label + ("" if level is None else f"[{shown}]"))
-        return ":".join(parts) or "Intercept"
+def _is_share(values: Values, family: Family) -> bool:
+    """Whether a weighted binomial response is a proportion of trials.
 
-    def _blocks(
-        self, columns: dict[str, Values], values: dict[str, Values], rows: int
-    ) -> list[Block]:
-        """A block for each correlated term, and one for all of a group's other terms."""
-        names: dict[frozenset[str], tuple[str, np.ndarray]] = {}
-        parts: dict[tuple[frozenset[str], int], tuple[list[str], list[np.ndarray | None]]] = {}
-        for position, bar in enumerate(self.syntax.bars):
-            if (group := frozenset(bar.group)) not in names:
-                names[group] = self._clusters(bar.group, columns)
-            effects, matrix = ["Intercept"], None
-            if any(bar.terms):
-                effects, matrix = self._matrix(layout(bar.terms, values), values, rows)
-            earlier = [e for (g, _), (known, _) in parts.items() if g == group for e in known]
-            if twice := set(effects) & set(earlier):
-                raise ValueError(
-                    f"Group {names[group][0]!r} has the effect {twice.pop()!r} twice. "
-                    "Write (0 + x | g) for a slope without an intercept."
-                )
-            own = position if bar.correlated and len(effects) > 1 else -1
-            known, matrices = parts.setdefault((group, own), ([], []))
-            known += effects
-            matrices.append(matrix)
-        blocks = []
-        for (group, own), (effects, matrices) in parts.items():
-            matrix = matrices[0]
-            if len(matrices) > 1:
-                matrix = np.hstack([np.ones((rows, 1)) if m is None else m for m in matrices])
-            blocks.append(Block(*names[group], effects, matrix, correlated=own >= 0))
-        return blocks
-
-    def _clusters(
-        self, group: tuple[str, ...], columns: dict[str, Values]
-    ) -> tuple[str, np.ndarray]:
-        """The group's name and each row's cluster, which is -1 if that was not fitted."""
-        name = ":".join(self.syntax.variables[key].label for key in group)
-        codes = []
-        for key in group:
-            values = evaluate(self.syntax.variables[key], columns, self.state)
-            if key in self.labels:
-                codes.append(_recode(factor(values), self.labels[key]))
-            else:
-                own, self.labels[key] = coded(values)
-                codes.append(own)
-        levels = [self.labels[key] for key in group]
-        if len(group) == 1:
-            index, clusters = codes[0], self.clusters.setdefault(name, levels[0])
-        else:
-            pairs = pd.MultiIndex(levels, codes, verify_integrity=False)
-            if name not in self.clusters:
-                present = pd.MultiIndex.from_arrays(codes).unique().sort_values()
-                known = [present.get_level_values(level) for level in range(len(group))]
-                self.clusters[name] = pd.MultiIndex(levels, known)
-            clusters = self.clusters[name]
-            index = clusters.get_indexer(pairs)
-        if len(clusters) < 2:
-            raise ValueError(
-                f"Group {name!r} has only one level, so its variance cannot be estimated. "
-                "Remove the term, or use data with several clusters."
-            )
-        return name, index.astype(np.int32)
+    For a plain binomial whose proportions are all 0 or 1, frequencies give the same likelihood.
+    """
+    if isinstance(values, pd.Categorical) or values.ndim > 1:
+        return False
+    return bool(family.parameters) or bool((values % 1).any())
 
 
 def _bare_groups(syntax: Syntax) -> set[str]:
     """The columns that are groups as they stand, and nothing else."""
-    bare = [key for key in syntax.groups if isinstance(syntax.variables[key].tree, ast.Name)]
-    others = [*syntax.covariates, *(key for key in syntax.groups if key not in bare)]
-    return set(syntax.columns(bare)) - {*syntax.columns(others), *syntax.response.columns}
-
-
-def spell(level: Any) -> str:
-    """A level as text. Whole numbers lose the ".0" that a missing value gives their column."""
-    return str(level).removesuffix(".0") if isinstance(level, float) else str(level)
-
-
-def _recode(values: pd.Categorical, levels: pd.Index) -> np.ndarray:
-    """Each value's position in `levels`, or -1."""
-    if values.categories is levels:
-        return values.codes
-    found = values.categories
-    if (found.dtype.kind in "iuf") != (levels.dtype.kind in "iuf"):
-        # A label read from a file is text, and the same label typed by hand is a number.
-        found, levels = found.map(spell), levels.map(spell)
-    return np.append(levels.get_indexer(found), -1)[values.codes]
-
-
-def _weights(weights: Any, data: pd.DataFrame) -> np.ndarray:
-    if isinstance(weights, str):
-        require([weights], data.columns)
-        weights = data[weights]
-    if np.shape(weights) != (len(data),):
-        raise ValueError(f"weights must be a column name or {len(data)} numbers, one for each row.")
-    if isinstance(weights, pd.Series) and not weights.index.equals(data.index):
-        raise ValueError("weights has another index than the data. Give a column name or an array.")
-    values = convert(pd.Series(weights, data.index, name="weights"), labels=False)
-    if isinstance(values, pd.Categorical):
-        raise ValueError(f"weights must be numbers, but row {data.index[0]} has {values[0]!r}.")
-    valid = ~((values < 0) | np.isinf(values))
-    check(valid, values, data.index, "weights must be finite and not negative")
-    return values.copy()
+    bare = [x for x in syntax.groups if isinstance(x, Name)]
+    others = [syntax.response, *syntax.covariates, *(x for x in syntax.groups if x not in bare)]
+    return set(syntax.columns(bare)) - set(syntax.columns(others))

@@ -1,63 +1,178 @@
-"""Design matrices. formulaic chooses the columns; filling them here saves two copies of each."""
+"""Design matrices, which formulaic builds from variables that are already evaluated."""
 
-import re
+import math
 from collections.abc import Mapping
-from functools import lru_cache, reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
+from typing import Any
 
+import formulaic
 import numpy as np
 import pandas as pd
-from formulaic import model_matrix
+from formulaic.materializers import FactorValues, PandasMaterializer
+from formulaic.parser.types import Factor
+from formulaic.parser.types import Term as Product
+from formulaic.transforms.contrasts import ContrastsRegistry
+from scipy import sparse
 
 from pgmm.threads import by_chunks
 
-from .columns import Values
+from .columns import spell
+from .parser import Node
+from .syntax import Term
 
-# A product of variables, each with its level or column if it has several. The intercept is empty.
-type Column = tuple[tuple[str, int | None], ...]
-
-_CELLS = 100_000  # filled at a time, so that they stay in the cache
 MAX_CELLS = 2 * 10**9
+_CHUNK_CELLS = 2**17  # formulaic copies each column twice, which costs little while it is in cache
+_LEAST_ROWS = 4096  # in a chunk, so that Python's time for each column stays small
 
 
-def layout(terms: tuple[tuple[str, ...], ...], values: Mapping[str, Values]) -> list[Column]:
-    """The columns of these terms, in R's order and with treatment contrasts."""
-    used = {key: values[key] for term in terms for key in term}
-    factors = {k: len(v.categories) for k, v in used.items() if isinstance(v, pd.Categorical)}
-    shapes = {key: value.shape[1:] for key, value in used.items() if key not in factors}
-    return _layout(terms, tuple(factors.items()), tuple(shapes.items())) if terms else []
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """How one variable becomes columns: a factor has `levels`, and a basis has a `width`."""
+
+    label: str
+    levels: pd.Index | None = None
+    width: int | None = None
+    contrast: str = "treatment"
+    is_logical: bool = False
+
+    def size(self, reduced: bool) -> int:
+        """Its number of columns. A reduced factor has one less, since a margin spans the rest."""
+        return (self.width or 1) if self.levels is None else len(self.levels) - reduced
+
+    def names(self, reduced: bool) -> list[str]:
+        if self.levels is None:
+            parts: Any = range(self.width or 0)
+        elif reduced and self.is_logical:
+            parts = []
+        elif reduced and self.contrast == "poly":
+            parts = [".L", ".Q", ".C", *(f"^{k}" for k in range(4, len(self.levels)))]
+        else:
+            drops_last = self.contrast in ("sum", "SAS")
+            parts = map(spell, self.levels.tolist()[int(reduced and not drops_last) :])
+        return [f"{self.label}[{part}]" for part in parts][: self.size(reduced)] or [self.label]
+
+    def columns(self, values: np.ndarray, reduced: bool) -> list[np.ndarray]:
+        """From numbers, or from a factor's codes."""
+        if self.levels is None:
+            return [values] if self.width is None else list(values.T)
+        if not reduced or self.contrast == "treatment":
+            return [values == code for code in range(reduced, len(self.levels))]
+        return [column[values] for column in self._contrasts.T]
+
+    @cached_property
+    def _contrasts(self) -> np.ndarray:
+        kind = getattr(ContrastsRegistry, self.contrast)
+        return np.asarray(kind().get_coding_matrix(list(range(self.size(False)))), float)
 
 
-@lru_cache(maxsize=128)
-def _layout(terms: tuple, factors: tuple, shapes: tuple) -> list[Column]:
-    row = pd.DataFrame({key: pd.Categorical([0], range(size)) for key, size in factors}, index=[0])
-    one = np.ones(1)
-    numbers = {key: dict.fromkeys(range(*shape), one) if shape else one for key, shape in shapes}
-    formula = " + ".join(["0", *(":".join(term) or "1" for term in terms)])
-    names = model_matrix(formula, row, context=numbers, output="numpy").model_spec.column_names
-    parts = [re.findall(r"(v\d+)(?:\[(?:T\.)?(\d+)\])?", name) for name in names]
-    return [tuple((key, int(level) if level else None) for key, level in part) for part in parts]
+class Layout:
+    """The columns of some terms, in R's order.
 
+    formulaic decides where a factor is reduced, and multiplies the columns. It sees only keys and
+    arrays, since it would run a term's text as Python.
+    """
 
-def fill(columns: list[Column], values: Mapping[str, Values], rows: int) -> np.ndarray:
-    """The matrix of these columns, of shape (row, column)."""
-    if rows * len(columns) > MAX_CELLS:
-        raise ValueError(
-            f"The design matrix would have {rows} rows and {len(columns)} columns. "
-            "Make a factor with so many levels a group, as in (1 | g)."
+    def __init__(self, terms: tuple[Term, ...], codings: Mapping[Node, Coding], most: int) -> None:
+        self.terms = terms
+        self.codings = {variable: codings[variable] for term in terms for variable in term}
+        self._keys = {variable: f"v{i}" for i, variable in enumerate(self.codings)}
+        self._check_size(most)
+        one = Factor("1", eval_method="literal")
+        products = [
+            Product([Factor(self._keys[x], eval_method="lookup") for x in t] or [one])
+            for t in terms
+        ]
+        self._formula = formulaic.SimpleFormula(products, _ordering="none")
+        self._structure: Any = None
+
+    def _check_size(self, most: int) -> None:
+        """The matrix spans each term's cells, and also has each term's reduced columns."""
+        cells, reduced = (
+            [math.prod(self.codings[x].size(is_reduced) for x in term) for term in self.terms]
+            for is_reduced in (False, True)
         )
-    matrix = np.empty((rows, len(columns)))
+        if (count := max([*cells, sum(reduced)])) > most:
+            raise TooWide(term_name(self.terms[cells.index(max(cells))]), count)
 
-    def part(key: str, level: int | None, at: slice) -> np.ndarray:
-        value = values[key]
-        if isinstance(value, pd.Categorical):
-            return value.codes[at] == level
-        return value[at] if level is None else value[at, level]
+    def matrix(self, values: Mapping[Node, np.ndarray], rows: int) -> np.ndarray:
+        """(row, column), from each variable's numbers or codes."""
+        first = self._build(values, slice(0, min(rows, _LEAST_ROWS)), "numpy")
+        if len(first) == rows:
+            return first
+        if rows * first.shape[1] > MAX_CELLS:
+            raise ValueError(
+                f"The design matrix would have {rows} rows and {first.shape[1]} columns. "
+                "Make a factor with so many levels a group, as in (1 | g)."
+            )
+        matrix = np.empty((rows, first.shape[1]))
 
-    def chunk(at: slice) -> None:
-        block = np.empty(matrix[at].shape[::-1])
-        for target, column in zip(block, columns, strict=True):
-            target[:] = reduce(np.multiply, [part(*each, at) for each in column]) if column else 1
-        matrix[at] = block.T
+        def fill(at: slice) -> None:
+            matrix[at] = self._build(values, slice(*at.indices(rows)), "numpy")
 
-    by_chunks(chunk, rows, max(1024, _CELLS // max(len(columns), 1)))
-    return matrix
+        by_chunks(fill, rows, max(_LEAST_ROWS, _CHUNK_CELLS // max(first.shape[1], 1)))
+        return matrix
+
+    def sparse(self, values: Mapping[Node, np.ndarray], rows: int) -> sparse.csr_array:
+        """The same matrix, in memory that follows its entries that are not zero."""
+        return sparse.csr_array(self._build(values, slice(0, rows), "sparse"))
+
+    def _build(self, values: Mapping[Node, np.ndarray], rows: slice, output: str) -> Any:
+        context = {
+            key: FactorValues(
+                values[variable][rows],
+                kind="categorical",
+                spans_intercept=self.codings[variable].levels is not None,
+                encoder=partial(_encode, self.codings[variable], values[variable][rows], output),
+            )
+            for variable, key in self._keys.items()
+        }
+        spec = formulaic.ModelSpec(self._formula, output=output, na_action="ignore")
+        frame = pd.DataFrame(index=pd.RangeIndex(rows.stop - rows.start))
+        built = PandasMaterializer(frame, context).get_model_matrix(spec)
+        self._structure = built.model_spec.structure
+        return built.__wrapped__
+
+    @cached_property
+    def names_by_term(self) -> list[list[str]]:
+        """Each term's columns, such as ``arm[drug]:time``. The first variable varies fastest."""
+        if self._structure is None:
+            blank = {
+                x: np.zeros((1, *filter(None, [c.width])), int) for x, c in self.codings.items()
+            }
+            self._build(blank, slice(0, 1), "numpy")
+        codings = {key: self.codings[variable] for variable, key in self._keys.items()}
+        found = []
+        for term in self._structure:
+            names: list[str] = []
+            for scoped in term.scoped_terms:
+                parts = [codings[x.factor.expr].names(x.reduced) for x in scoped.factors]
+                names += (":".join(each[::-1]) or "Intercept" for each in product(*parts[::-1]))
+            found.append(names)
+        return found
+
+    @property
+    def names(self) -> list[str]:
+        return [name for names in self.names_by_term for name in names]
+
+    def with_sum_contrasts(self) -> "Layout":
+        codings = {x: replace(coding, contrast="sum") for x, coding in self.codings.items()}
+        return Layout(self.terms, codings, len(self.names))
+
+
+class TooWide(Exception):
+    """The name of the widest term, and the least number of columns in all."""
+
+
+def term_name(term: Term) -> str:
+    return ":".join(variable.label for variable in term) or "Intercept"
+
+
+def _encode(
+    coding: Coding, values: np.ndarray, output: str, _: Any, reduced_rank: bool, **unused: Any
+) -> FactorValues:
+    columns: Any = coding.columns(values, reduced_rank)
+    if output == "sparse":
+        columns = (sparse.csc_matrix(column[:, None], dtype=float) for column in columns)
+    return FactorValues(dict(enumerate(columns)), spans_intercept=False)  # already reduced

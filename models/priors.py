@@ -1,6 +1,5 @@
-"""Default priors, which follow the data's scale and location, and the user's own."""
+"""The distributions of the default priors, and the user's own priors."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -15,88 +14,8 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pgmm.structure.whitening import cross_root
-
-from .design import Block, Design
-from .families import FORWARD
-
 WIDTH = 2.5  # of the normal priors, in units
-LATENT_SD = {"logit": np.pi / np.sqrt(3), "cloglog": np.pi / np.sqrt(6)}
 LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
-
-
-@dataclass(frozen=True)
-class Scale:
-    """The typical value of the linear predictor without its offset, and a typical change in it."""
-
-    location: float
-    unit: float
-
-
-def predictor_scale(design: Design, link: str) -> Scale:
-    """The link of the mean response; and the sd of the response, or of its latent variable."""
-    y, trials, weights = design.response.y, design.response.trials, design.weights
-    if link == "identity":
-        rest = y if design.offset is None else y - design.offset
-        centre, root = moments(rest[:, None], weights)
-        return Scale(centre[0], abs(root[0, 0]) or 1.0)
-    offset = 0.0 if design.offset is None else np.average(design.offset, weights=weights)
-    total = len(y) if weights is None else weights.sum()
-    mean = np.average(y, weights=weights)
-    if link == "log":
-        mean = mean or 0.5 / total
-    else:
-        size = 1.0 if trials is None else np.average(trials, weights=weights) or 1.0
-        edge = 0.5 / (total * size + 1)
-        mean = np.clip(mean / size, edge, 1 - edge)
-    return Scale(FORWARD[link](mean) - offset, LATENT_SD.get(link, 1.0))
-
-
-def moments(matrix: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The columns' means, and a matrix S such that S'S is their covariance."""
-    size = matrix.shape[1] + 1
-
-    def chunk(rows: slice) -> np.ndarray:
-        part = np.empty((size, len(matrix[rows])))
-        part[0] = 1
-        np.subtract(matrix[rows].T, matrix[0, :, None], out=part[1:])
-        return (part if weights is None else part * np.sqrt(weights[rows])).T
-
-    root = np.zeros((size, size))
-    found = cross_root(chunk, len(matrix), least=1e-3)
-    root[: len(found)] = found
-    root /= root[0, 0]
-    return matrix[0] + root[0, 1:], root[1:, 1:]
-
-
-def orthogonalise(mean: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """R of X = QR with Q'Q = rows * I, and the coefficients that best give a constant 1.
-
-    An aliased column gets its own size on the diagonal, so that R stays invertible.
-    """
-    rest = np.vstack([mean, spread])  # has the cross-products of X / sqrt(rows)
-    sd = np.linalg.norm(spread, axis=0)
-    root, constant = np.zeros_like(spread), np.zeros_like(mean)
-    for j in range(len(mean)):
-        norm = np.linalg.norm(rest[:, j])
-        if norm <= 1e-10 * sd[j] + 1e-13 * abs(mean[j]):
-            root[j, j] = sd[j] or abs(mean[j]) or 1.0
-            continue
-        direction = rest[:, j] / norm
-        root[j, j:], constant[j] = direction @ rest[:, j:], direction[0]
-        rest[:, j:] -= np.outer(direction, root[j, j:])
-    return root, np.linalg.solve(root, constant)
-
-
-def effect_scales(block: Block, weights: np.ndarray | None) -> np.ndarray:
-    """The size of each effect that moves the linear predictor by about 1."""
-    if block.matrix is None:
-        return np.ones(1)
-    mean, spread = moments(block.matrix, weights)
-    if block.correlated:
-        return np.linalg.norm(np.linalg.inv(orthogonalise(mean, spread)[0]), axis=1)
-    size = np.hypot(mean, np.linalg.norm(spread, axis=0))
-    return 1 / (size + (size == 0))
 
 
 class _NormalImageRV(SymbolicRandomVariable):

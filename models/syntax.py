@@ -1,205 +1,317 @@
-"""Take an lme4 formula apart.
+"""Take an lme4 formula apart into its response, fixed terms, offsets and random terms."""
 
-formulaic expands ``*``, ``:``, ``/`` and ``^``, but it sees only placeholders: it would run the
-text of a term as Python, and it knows neither bars nor R's names.
-"""
-
-import ast
-import re
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from formulaic import Formula
-from formulaic.errors import FormulaicError
+from pgmm.structure.reading import MAX_PARAMETERS
 
-type Terms = tuple[tuple[str, ...], ...]  # each a product of keys; the intercept is empty
+from .covariances import COVARIANCES
+from .parser import MAX_DEPTH, Call, Literal, Name, Node, Unreadable, read_tree
 
-WORD = re.compile(
-    r"""`(?P<quoted>[^`]+)` | (?P<text>"[^"]*"|'[^']*')
-    | (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?) | (?P<name>[\w.\u0300-\u036f]+)""",
-    re.VERBOSE,
-)
-R_OPERATORS = str.maketrans({"^": "**", "&": " and ", "|": " or "})
-R_CONSTANTS = {"TRUE": True, "FALSE": False, "True": True, "False": False}
+type Term = tuple[Node, ...]  # a product of variables; the intercept is empty
 
-
-@dataclass(frozen=True)
-class Variable:
-    """A column, or a function of columns."""
-
-    label: str
-    tree: ast.expr
-
-    @property
-    def function(self) -> str | None:
-        """The name of the outermost function, if there is one."""
-        return ast.unparse(self.tree.func) if isinstance(self.tree, ast.Call) else None
-
-    @property
-    def columns(self) -> list[str]:
-        """The columns that it reads."""
-        nodes = list(ast.walk(self.tree))
-        functions = [node.func for node in nodes if isinstance(node, ast.Call)]
-        return [n.id for n in nodes if isinstance(n, ast.Name) and n not in functions]
+CONSTANTS = {"pi": math.pi, "T": True, "F": False}  # unless a column has the name
+BARS = ("|", "||")
 
 
 @dataclass(frozen=True)
 class Bar:
-    """``(terms | group)``, where the group is the interaction of its variables."""
+    """``covariance(terms | group)``, where the group is the interaction of its variables."""
 
-    terms: Terms
-    group: tuple[str, ...]
-    correlated: bool
+    label: str
+    terms: tuple[Term, ...]
+    group: Term
+    covariance: str
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """The right side of a formula."""
+
+    fixed: tuple[Term, ...]
+    bars: tuple[Bar, ...]
+    offsets: tuple[Node, ...]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.fixed or self.bars or self.offsets)
+
+    @property
+    def covariates(self) -> list[Node]:
+        """The variables in fixed terms, random slopes and offsets."""
+        terms = [*self.fixed, *(term for bar in self.bars for term in bar.terms), self.offsets]
+        return list(dict.fromkeys(variable for term in terms for variable in term))
 
 
 @dataclass(frozen=True)
 class Syntax:
-    """The parts of a formula. Terms, groups and offsets are written in keys of `variables`."""
+    """A response, and the `Predictor` of its "mean", and of any "zero" and "dispersion"."""
 
-    response: Variable
-    fixed: Terms
-    bars: tuple[Bar, ...]
-    offsets: tuple[str, ...]
-    variables: dict[str, Variable]
+    response: Node
+    predictors: dict[str, Predictor]
 
     @property
-    def covariates(self) -> list[str]:
-        """The keys of the variables in fixed terms, random slopes and offsets."""
-        terms = [*self.fixed, *(term for bar in self.bars for term in bar.terms)]
-        return list(dict.fromkeys([*(k for term in terms for k in term), *self.offsets]))
+    def covariates(self) -> list[Node]:
+        return list(dict.fromkeys(x for part in self.predictors.values() for x in part.covariates))
 
     @property
-    def groups(self) -> list[str]:
-        """The keys of the grouping variables."""
-        return list(dict.fromkeys(key for bar in self.bars for key in bar.group))
+    def groups(self) -> list[Node]:
+        """The grouping variables."""
+        bars = (bar for part in self.predictors.values() for bar in part.bars)
+        return list(dict.fromkeys(variable for bar in bars for variable in bar.group))
 
     @property
     def names(self) -> list[str]:
-        """Every column that the formula reads."""
-        right = self.columns([*self.covariates, *self.groups])
-        return list(dict.fromkeys([*self.response.columns, *right]))
+        """Every column that the formulas read."""
+        return self.columns([self.response, *self.covariates, *self.groups])
 
-    def columns(self, of: Iterable[str]) -> list[str]:
-        """The columns that the variables with these keys read."""
-        return list(dict.fromkeys(name for key in of for name in self.variables[key].columns))
+    @staticmethod
+    def columns(variables: Iterable[Node]) -> list[str]:
+        """The columns that these variables read."""
+        nodes = (node for variable in variables for node in variable.walk())
+        return list(dict.fromkeys(node.name for node in nodes if isinstance(node, Name)))
+
+
+def function_of(node: Node) -> str | None:
+    """The name of the outermost function or operator, if there is one."""
+    return node.function if isinstance(node, Call) else None
 
 
 @lru_cache(maxsize=128)
-def parse(formula: str) -> Syntax:
-    """Split ``response ~ fixed + offset(...) + (terms | group)`` into its parts."""
+def parse(
+    formula: str,
+    columns: tuple[str, ...] = (),
+    zero: str | None = None,
+    dispersion: str | None = None,
+) -> Syntax:
+    """Split ``response ~ fixed + offset(...) + (terms | group)`` into its parts.
+
+    ``columns`` are those of the data. A dot stands for all of them but the response's, and in
+    ``zero`` or ``dispersion`` for the mean's own terms.
+    """
+    text = formula
     try:
-        return _parse(formula)
-    except (SyntaxError, FormulaicError) as error:
-        cause = error.msg if isinstance(error, SyntaxError) else "an operator is out of place"
+        left, right = _sides(formula, 2)
+        response = _Expander(columns, _Sum()).variable(left)
+        used = Syntax.columns([response])
+        others = _Sum(tuple((Name(name, name),) for name in columns if name not in used))
+        expander = _Expander(columns, others)
+        mean = expander.expand(right)
+        predictors = {"mean": expander.predictor(mean)}
+        same = [term for term in mean.terms if function_of(term[0]) != "offset"]
+        expander = _Expander(columns, _Sum(tuple(same), mean.intercept))
+        for part, text in (("zero", zero), ("dispersion", dispersion)):  # type: ignore[assignment]
+            if text is not None:
+                predictors[part] = expander.predictor(expander.expand(*_sides(text, 1)))
+    except Unreadable as error:
         raise ValueError(
-            f"Cannot read the formula {formula!r}: {cause}. Write it like 'y ~ x + (1 | group)', "
+            f"Cannot read the formula {text!r}: {error}. Write it like 'y ~ x + (1 | group)', "
             "with `backticks` round a column name that has spaces or signs."
         ) from None
+    return Syntax(response, predictors)
 
 
-def _parse(formula: str) -> Syntax:
-    words: dict[str, re.Match[str]] = {}
-    variables: dict[str, Variable] = {}
-    bars: dict[str, list[Bar]] = {}
+def _sides(formula: str, count: int) -> tuple[Node, ...]:
+    tree = read_tree(formula)
+    is_single = sum(function_of(node) == "~" for node in tree.walk()) == 1
+    if (
+        isinstance(tree, Call)
+        and tree.function == "~"
+        and len(tree.arguments) == count
+        and is_single
+    ):
+        return tree.arguments
+    left = "the response" if count == 2 else "nothing"
+    raise Unreadable(f"it needs one '~', with {left} on its left and terms on its right")
 
-    def hide(word: re.Match[str]) -> str:
-        if word["number"]:
-            return word[0]
-        words[key := f"_{len(words)}_"] = word
-        return key
 
-    def name(text: str) -> str:
-        variable = _variable(text, words)
-        for key, known in variables.items():
-            if ast.dump(known.tree) == ast.dump(variable.tree):
-                return key
-        variables[key := f"v{len(variables)}"] = variable
-        return key
+@dataclass(frozen=True)
+class _Sum:
+    """Terms, and what was said of the intercept: ``1``, ``0`` or nothing."""
 
-    def simplify(text: str) -> str:
-        """Put a key in the place of each variable and each bar."""
-        start = re.search(r"(_\d+_)(\s*\()?|\(", text)
-        if start is None:
-            return text
-        end = _closing(text, start.end()) if start[0].endswith("(") else start.end()
-        if start[1]:
-            part = name(text[start.start() : end])
-        elif "|" in (part := simplify(text[start.end() : end - 1])):
-            bars[key := f"b{len(bars)}"] = _bars(part)
-            part = key
+    terms: tuple[Term, ...] = ()
+    intercept: bool | None = None
+
+    def ordered(self) -> tuple[Term, ...]:
+        """As in R: the intercept unless it was removed, then main effects, then interactions."""
+        terms = tuple(sorted(self.terms, key=len))
+        return terms if self.intercept is False else ((), *terms)
+
+
+class _Expander:
+    """The algebra of terms, as R's help page "formula" defines it."""
+
+    def __init__(self, columns: tuple[str, ...], dot: _Sum) -> None:
+        self.columns, self.dot = columns, dot
+
+    def expand(self, node: Node) -> _Sum:
+        match node:
+            case Literal(value=0 | 1):
+                return _Sum(intercept=bool(node.value))
+            case Literal(value=str()):
+                raise Unreadable(f"{node.label} is a text, not a column")
+            case Literal():
+                raise Unreadable(f"{node.label} is no term: arithmetic belongs inside I(2 * x)")
+            case Name(name=".") if "." not in self.columns:
+                return self.dot
+            case Call(function="(", arguments=(inner,)) if function_of(inner) not in BARS:
+                return self.expand(inner)
+            case Call(function="|" | "||"):
+                raise Unreadable(f"in {node.label!r}, each random term needs brackets of its own")
+            case Call(function="+" | "-"):
+                return self.add(node)
+            case Call(function="^", arguments=(base, power)):
+                return self.power(node, self.expand(base), power)
+            case Call(function="*" | "/" | ":" | "%in%"):
+                return self.multiply(node)
+        return _Sum(((node if _is_bar(node) else self.variable(node),),))
+
+    def add(self, node: Node) -> _Sum:
+        signed = []  # gathered in a loop, as a sum may have hundreds of terms
+        while isinstance(node, Call) and node.function in ("+", "-"):
+            signed.append((node.function, node.arguments[-1]))
+            if len(node.arguments) == 1:
+                break
+            node = node.arguments[0]
         else:
-            part = f"({part})"
-        return f"{text[: start.start()]} {part} {simplify(text[end:])}"
+            signed.append(("+", node))
+        terms: dict[frozenset[Node], Term] = {}
+        intercept = None
+        for sign, operand in reversed(signed):
+            part = self.expand(operand)
+            if part.intercept is not None:
+                intercept = part.intercept == (sign == "+")
+            for term in part.terms:
+                if sign == "+":
+                    terms.setdefault(frozenset(term), term)
+                else:
+                    terms.pop(frozenset(term), None)
+        return _Sum(tuple(terms.values()), intercept)
 
-    sides = " ".join(WORD.sub(hide, formula).split()).split("~")
-    if len(sides) != 2 or not all(side.strip() for side in sides):
-        raise SyntaxError("it needs one '~', with the response on its left and terms on its right")
-    fixed, random, offsets = [], [], []
-    for term in _expand(simplify(sides[1])):
-        special = [k for k in term if k in bars or variables[k].function == "offset"]
-        if not special:
-            fixed.append(term)
-        elif len(term) > 1:
-            raise SyntaxError("an offset or a random term cannot be part of an interaction")
-        elif special[0] in bars:
-            random += bars[special[0]]
+    def multiply(self, node: Call) -> _Sum:
+        if _depth(node) > MAX_DEPTH:
+            raise Unreadable(f"{node.label[:40]!r}... is a product of too many variables")
+        left, right = map(self.expand, node.arguments)
+        if not (left.terms and right.terms):
+            raise Unreadable(f"{node.label!r} needs a variable on each side of {node.function!r}")
+        if node.function == "/":
+            terms = (*left.terms, *_products(node, [sum(left.terms, ())], right.terms))
+        elif node.function == "%in%":
+            terms = _products(node, left.terms, [sum(right.terms, ())])
         else:
-            offsets += special
-    for key in (key for bar in random for term in bar.terms for key in term):
-        if variables[key].function == "offset":
-            raise SyntaxError("an offset cannot be inside a random term")
-    response = _variable(sides[0].strip(), words)
-    return Syntax(response, tuple(fixed), tuple(random), tuple(offsets), variables)
+            terms = _products(node, left.terms, right.terms)
+            terms = (*left.terms, *right.terms, *terms) if node.function == "*" else terms
+        intercept = left.intercept if right.intercept is None else right.intercept
+        return _Sum(_distinct(node, terms), intercept)
+
+    def power(self, node: Call, base: _Sum, power: Node) -> _Sum:
+        order = power.value if isinstance(power, Literal) else None
+        if not isinstance(order, float) or order < 1 or not order.is_integer():
+            raise Unreadable(f"the power in {node.label!r} must be a whole number, or inside I()")
+        terms = base.terms
+        for _ in range(min(int(order), len(terms)) - 1):
+            terms = _products(node, terms, base.terms)
+        return _Sum(terms, base.intercept)
+
+    def variable(self, node: Node) -> Node:
+        """A column or a function of columns, with the names that are no columns resolved."""
+        if _depth(node) > MAX_DEPTH:
+            raise Unreadable(f"{node.label[:40]!r}... is too long. Compute it as a column")
+        if function_of(node) not in (None, "I", "offset") and not node.label.endswith(")"):
+            hidden = [x for x in node.walk() if _is_bar(x)]
+            if hidden:
+                raise Unreadable(f"the comparison beside {hidden[0].label!r} needs brackets")
+        return self.resolve(node) if isinstance(node, Call) else node
+
+    def resolve(self, node: Node) -> Node:
+        if isinstance(node, Name) and node.name in CONSTANTS and node.name not in self.columns:
+            return Literal(node.label, CONSTANTS[node.name])
+        if not isinstance(node, Call):
+            return node
+        arguments = list(node.arguments)
+        options = dict(node.options)
+        if len(options) < len(node.options):
+            raise Unreadable(f"{node.label!r} names an argument twice")
+        if node.function == "C":  # C(f, contr.sum) names a contrast, and not a column
+            arguments[1:2] = map(_quoted, arguments[1:2])
+            options = {key: _quoted(x) if key == "contr" else x for key, x in options.items()}
+        return replace(
+            node,
+            arguments=tuple(map(self.resolve, arguments)),
+            options=tuple((key, self.resolve(value)) for key, value in options.items()),
+        )
+
+    def predictor(self, whole: _Sum) -> Predictor:
+        fixed, bars, offsets = [], [], []
+        for term in whole.ordered():
+            special = [x for x in term if _is_bar(x) or function_of(x) == "offset"]
+            if not special:
+                fixed.append(term)
+            elif len(term) > 1:
+                raise Unreadable(f"{special[0].label!r} cannot be part of an interaction")
+            elif _is_bar(special[0]):
+                bars += self.bars(special[0])
+            else:
+                offsets += special
+        return Predictor(tuple(fixed), tuple(bars), tuple(offsets))
+
+    def bars(self, node: Node) -> list[Bar]:
+        assert isinstance(node, Call)
+        inner, *rest = node.arguments or [node]
+        if rest or node.options or not isinstance(inner, Call) or inner.function not in BARS:
+            raise Unreadable(f"{node.label!r} must hold one random term, as in (0 + time | g)")
+        if node.function != "(" and inner.function == "||":
+            raise Unreadable(f"{node.label!r} has its own covariance, so it takes a single bar")
+        covariance = {"|": "us", "||": "diag"}[inner.function]
+        effects, groups = map(self.expand, inner.arguments)
+        if not effects.ordered() or not groups.terms:
+            raise Unreadable(f"{node.label!r} needs an effect before its bar and a group after it")
+        for variable in sum((*effects.terms, *groups.terms), ()):
+            if _is_bar(variable) or function_of(variable) == "offset":
+                raise Unreadable(f"{variable.label!r} cannot be inside a random term")
+        covariance = covariance if node.function == "(" else node.function
+        return [
+            Bar(node.label, effects.ordered(), group, covariance)
+            for group in sorted(groups.terms, key=len)
+        ]
 
 
-def _closing(text: str, start: int) -> int:
-    """The position after the bracket that closes the one before `start`."""
-    depth = 1
-    for position in range(start, len(text)):
-        depth += (text[position] == "(") - (text[position] == ")")
-        if depth == 0:
-            return position + 1
-    raise SyntaxError("a bracket is not closed")
+def _is_bar(node: Node) -> bool:
+    if not isinstance(node, Call):
+        return False
+    is_bracketed = node.function == "(" and function_of(node.arguments[0]) in BARS
+    return is_bracketed or node.function in COVARIANCES
 
 
-def _expand(text: str) -> Terms:
-    if "|" in text:
-        raise SyntaxError("each random term needs brackets of its own")
-    if stray := re.search(r"[^\svb\d+\-*/:^()]", text):
-        raise SyntaxError(f"{stray[0]!r} is out of place")
-    if re.search(r"(?<![\w^])(?!0\b|1\b)\d", text.replace(" ", "").replace("**", "^")):
-        raise SyntaxError("arithmetic belongs inside I(), as in I(2 * x)")
-    return tuple(tuple(re.findall(r"[vb]\d+", str(term))) for term in Formula(text))
+def _quoted(node: Node) -> Node:
+    if isinstance(node, Call) and node.function.startswith("contr.") and len(node.arguments) < 2:
+        return node if node.options else Literal(node.label, node.function)  # contr.sum(3)
+    return Literal(node.label, node.name) if isinstance(node, Name) else node
 
 
-def _bars(text: str) -> list[Bar]:
-    terms, bar, groups = text.partition("||" if "||" in text else "|")
-    if "b" in text:
-        raise SyntaxError("one random term is inside another")
-    found = [group for group in _expand(groups) if group]
-    if not found or not terms.strip() or not _expand(terms):
-        raise SyntaxError("a random term needs an effect before its bar and a group after it")
-    return [Bar(_expand(terms), group, correlated=bar == "|") for group in found]
+def _depth(node: Node) -> int:
+    """How many operators follow one another at most, found without recursion."""
+    depth, level = 0, [node]
+    while calls := [x for x in level if isinstance(x, Call)]:
+        level = [x for call in calls for x in (*call.arguments, *dict(call.options).values())]
+        depth += 1
+    return depth
 
 
-def _variable(text: str, words: dict[str, re.Match[str]]) -> Variable:
-    def spelled(key: str) -> str:
-        return words[key]["quoted"] or words[key][0]
+def _products(node: Node, left: Iterable[Term], right: Iterable[Term]) -> tuple[Term, ...]:
+    return _distinct(node, (tuple(dict.fromkeys(a + b)) for a in left for b in right))
 
-    class Restore(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.expr:
-            if node.id not in words:
-                raise SyntaxError("two names have no operator between them")
-            word = words[node.id]
-            if word["text"]:
-                return ast.Constant(word[0][1:-1])
-            if word[0] in R_CONSTANTS:
-                return ast.Constant(R_CONSTANTS[word[0]])
-            return ast.Name(spelled(node.id))
 
-        def visit_keyword(self, node: ast.keyword) -> ast.keyword:
-            return ast.keyword(node.arg and spelled(node.arg), self.visit(node.value))
-
-    tree = ast.parse(text.translate(R_OPERATORS), mode="eval").body
-    return Variable(re.sub(r"_\d+_", lambda key: spelled(key[0]), text), Restore().visit(tree))
+def _distinct(node: Node, terms: Iterable[Term]) -> tuple[Term, ...]:
+    """Each term once. It stops as soon as there are too many, before they fill the memory."""
+    found: dict[frozenset[Node], Term] = {}
+    for term in terms:
+        found.setdefault(frozenset(term), term)
+        if len(found) > MAX_PARAMETERS:
+            raise Unreadable(
+                f"{node.label!r} has more than {MAX_PARAMETERS} terms, which is the limit on "
+                "coefficients, so it needs fewer variables or a lower order of interaction"
+            )
+    return tuple(found.values())

@@ -91,7 +91,8 @@ FAMILIES = [
 @pytest.mark.parametrize("case", FAMILIES, ids=lambda case: f"{case[0]}-{case[1]}")
 def test_each_row_has_the_density_and_mean_of_its_family(case, weights):
     family, link, response, own, density, mean = case
-    model = glmm(f"{response} ~ x + offset(log(t)) + (1 | g)", DATA, family, link, weights)
+    formula = f"{response} ~ x + offset(log(t)) + (1 | g)"
+    model = glmm(formula, DATA, family, link, weights, weights_are=weights and "frequency")
     at = {"beta": BETA, "u_g": U, **own}
     np.testing.assert_allclose(likelihood(model, **at), density * (DATA.w if weights else 1))
     np.testing.assert_allclose(evaluate(model, model.formula.mean, **at), mean)
@@ -183,7 +184,7 @@ def test_aliased_columns_are_kept_under_a_proper_prior():
 
 def test_weights_give_the_priors_of_repeated_rows():
     formula = "z ~ x + (x || g)"
-    weighted = glmm(formula, DATA, "gaussian", weights=DATA.w.to_numpy())
+    weighted = glmm(formula, DATA, "gaussian", weights=DATA.w.to_numpy(), weights_are="frequency")
     repeated = glmm(formula, DATA.loc[DATA.index.repeat(DATA.w)], "gaussian")
     for name, value in {"beta": BETA, "sd_g": BETA**2, "sigma": 2.0}.items():
         np.testing.assert_allclose(prior(weighted, name, value), prior(repeated, name, value))

@@ -149,7 +149,9 @@ def test_new_rows_find_text_labels_by_number():
 
 def test_the_model_does_not_share_memory_with_the_data():
     data = DATA.copy()
-    model = glmm("x ~ offset(x) + (0 + x | g)", data, "gaussian", weights="x")
+    model = glmm(
+        "x ~ offset(x) + (0 + x | g)", data, "gaussian", weights="x", weights_are="precision"
+    )
     assert not any(
         np.shares_memory(v.get_value(borrow=True), data.x.to_numpy()) for v in model.data_vars
     )
@@ -159,7 +161,6 @@ def test_the_model_does_not_share_memory_with_the_data():
     ("arguments", "message"),
     [
         ({"formula": "y ~ xx + (1 | g)"}, "no column 'xx'. Did you mean 'x'"),
-        ({"formula": "y ~ x"}, "no random term"),
         ({"formula": "y ~ x + 1 | g"}, "brackets of its own"),
         ({"formula": "y ~ x + (1 | g"}, "not closed"),
         ({"formula": "x + (1 | g)"}, "one '~'"),
@@ -168,7 +169,7 @@ def test_the_model_does_not_share_memory_with_the_data():
         ({"formula": "y ~ x * (1 | g)"}, "interaction"),
         ({"formula": "y ~ (1 | g) + (x | g)"}, "'Intercept' twice"),
         ({"formula": "y ~ print(x) + (1 | g)"}, "the functions are"),
-        ({"formula": "y ~ I(x[0]) + (1 | g)"}, "only arithmetic"),
+        ({"formula": "y ~ I(x[0]) + (1 | g)"}, r"'\[' is out of place"),
         ({"formula": "y ~ log(a) + (1 | g)"}, "'a' is not a number"),
         ({"formula": "y ~ log(x - 1) + (1 | g)"}, "must be finite, but row 0"),
         ({"x": np.inf}, "'x' must be finite"),
@@ -184,7 +185,7 @@ def test_the_model_does_not_share_memory_with_the_data():
         ({"y": 0.5, "family": "poisson"}, "whole and not negative"),
         ({"formula": "cbind(k, 5 - k) ~ (1 | g)", "family": "binomial"}, "row 1"),
         ({"family": "gamma"}, "must be positive"),
-        ({"family": "beta"}, "no family 'beta'"),
+        ({"family": "tweedie"}, "no family 'tweedie'"),
     ],
 )
 def test_bad_formula_or_data(arguments, message):
