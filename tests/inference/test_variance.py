@@ -139,7 +139,9 @@ def test_a_weight_is_a_repeated_row_and_units_do_not_matter(seed, family):
     data = frame(family, seed).assign(w=np.random.default_rng(seed).integers(0, 4, 240))
     repeated = data.loc[data.index.repeat(data["w"])].assign(x=lambda d: 1e3 * d["x"] + 50)
     expected = variance_test(glmm(INTERCEPT, repeated, family)).statistic
-    found = variance_test(glmm(INTERCEPT, data, family, weights="w")).statistic
+    found = variance_test(
+        glmm(INTERCEPT, data, family, weights="w", weights_are="frequency")
+    ).statistic
     assert found == pytest.approx(expected, abs=1e-3)
 
 
