@@ -35,3 +35,18 @@ def jacobian(function: Batched, x: np.ndarray, steps: np.ndarray | None = None) 
     up, down = np.moveaxis(values[: len(steps)], 0, -1), np.moveaxis(values[len(steps) :], 0, -1)
     with np.errstate(invalid="ignore"):
         return (up - down) / (2 * np.linalg.norm(steps, axis=1))
+
+
+def hessian(function: Batched, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Central second differences of a scalar function of a batch, with a step for each coordinate.
+
+    Examples
+    --------
+    >>> hessian(lambda points: points.prod(axis=1), np.ones(2), np.full(2, 1e-3)).round(6)
+    array([[0., 1.],
+           [1., 0.]])
+    """
+    steps, size = np.vstack([np.diag(widths), -np.diag(widths)]), len(x)
+    corners = function((x + steps[:, None] + steps).reshape(-1, size)).reshape(2, size, 2, size)
+    signs = np.array([1, -1])
+    return np.einsum("a,aibj,b->ij", signs, corners, signs) / np.outer(2 * widths, 2 * widths)

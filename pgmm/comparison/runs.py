@@ -19,8 +19,9 @@ from pgmm.inference.bayes.posterior import posterior
 from pgmm.inference.fitted.facts import elements
 from pgmm.inference.fitted.fit import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
+from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.solution import against_exact, solve
-from pgmm.inference.maximum.verdict import SOUND, Estimands
+from pgmm.inference.maximum.verdict import SOUND
 from pgmm.integrators.base import Method
 from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.conditional import ConditionalDistribution

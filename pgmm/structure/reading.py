@@ -22,6 +22,7 @@ from pgmm.structure.cutting import CuttingTracer, effect_columns, is_too_wide, s
 from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import StructureError
 from pgmm.structure.graphs import Graphs
+from pgmm.structure.loadings import linear_parameters
 from pgmm.structure.roles import find_roles, quote
 from pgmm.structure.shrinkage import check_guess
 from pgmm.structure.structure import Structure
@@ -105,6 +106,13 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
             f"The likelihood is written as {forms} different expressions, and the limit is "
             f"{MAX_FORMS}. Declare it on whole arrays, with an index, in place of a loop."
         )
+    # A predictor may be linear in the log of a parameter, as a negative binomial's is in alpha's.
+    for rv in roles.parameters:
+        is_coefficient = found.is_coefficient[at := parameters.slices[rv.name]]
+        if is_coefficient.any() and not is_untransformed[at].all():
+            natural = arrays.rows(Tracer(known, arrays, raw)(graphs.named[rv.name]))
+            linear = set.intersection(*map(linear_parameters, natural.pieces))
+            is_coefficient &= np.isin(np.arange(at.start, at.stop), list(linear))
     structure = Structure(
         graphs=graphs,
         data=data,

@@ -54,6 +54,8 @@ class Structure:
         Coordinates whose column is a combination of earlier ones.
     start, effects_start
         PyMC's initial point, for ``theta`` and for the effects.
+    factors
+        By block, the coordinates (k, d) that are the entries of its factor. Only a search has any.
     tracer
         Makes a tracer for graphs over the value variables.
     """
@@ -75,6 +77,7 @@ class Structure:
     inputs: Inputs
     terms: tuple[Term, ...]
     tracer: Callable[[], Tracer]
+    factors: dict[int, np.ndarray] = field(default_factory=dict)
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def derived[T](self, make: Callable[[Structure], T]) -> T:
@@ -95,6 +98,35 @@ class Structure:
     def formula(self) -> Any:
         """The record of a model from ``pgmm.models.glmm``, or ``None``."""
         return self.graphs.formula
+
+    def in_factors(
+        self, inputs: Inputs, factors: dict[int, np.ndarray], start: np.ndarray
+    ) -> Structure:
+        """The same terms, with the entries of some ``factors`` in place of their parameters.
+
+        It shares all that is `derived`. The model's variables cannot be evaluated in it.
+        """
+        other = replace(self, inputs=inputs, factors=factors, start=start)
+        object.__setattr__(other, "_derived", self._derived)
+        vars(other)["clusters"] = self.clusters
+        return other
+
+    @cached_property
+    def is_factor(self) -> np.ndarray:
+        """Whether each coordinate is itself an entry of a covariance factor."""
+        return np.isin(
+            np.arange(len(self.start)), [j for f in self.factors.values() for j in f.flat]
+        )
+
+    @cached_property
+    def is_bounded(self) -> np.ndarray:
+        """Whether each coordinate is like a log: the likelihood levels off toward its ends."""
+        is_log_like = ~self.is_untransformed | self.is_covariance
+        return is_log_like & ~self.is_coefficient & ~self.is_factor
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(term.size for term in self.terms if term.role == "likelihood")
 
     @cached_property
     def generic_theta(self) -> np.ndarray:
@@ -295,35 +327,10 @@ class Structure:
         return chosen
 
     def spread(self, theta: np.ndarray) -> np.ndarray:
-        """About how large each of `user_effects` is: (..., variable) from (..., parameter)."""
-        sizes = []
-        for x in self.user_effects.values():
-            change = self.evaluate(x, theta, self.effects_start + 1) - self.evaluate(
-                x, theta, self.effects_start
-            )
-            sizes.append(np.abs(change).reshape(*theta.shape[:-1], -1).max(axis=-1))
-        return np.stack(sizes, axis=-1)
-
-    def loadings(self, thetas: np.ndarray) -> np.ndarray:
-        """Roots of the covariance of one row's `user_effects`: (point, element, effect)."""
-        widest = max(self.terms, key=lambda term: (term.role == "likelihood", len(term.effects)))
-        seen = [effect[0] for effect in widest.effects]
-        effects = np.tile(self.effects_start, (1 + len(seen), 1))
-        effects[1 + np.arange(len(seen)), seen] += 1
-        roots = []
-        for theta in thetas:
-            values = self.values(theta, effects, self.user_effects).values()
-            flat = np.hstack([x.reshape(len(effects), -1) for x in values])
-            roots.append((flat[1:] - flat[0]).T)
-        return np.array(roots)[:, np.any(roots, axis=(0, 2))]
-
-    def companions(self, index: int) -> np.ndarray:
-        """The coordinates that move the same elements of a parameter as this one does."""
-        name, _ = self.parameters.owner(index)
-        thetas = self.start + 0.3 + np.eye(1 + len(self.start), len(self.start), -1)
-        values = self.evaluate(self.named[name], thetas).reshape(len(thetas), -1)
-        moves = values[1:] != values[0]
-        return (moves == moves[index]).all(axis=1) & ~self.is_untransformed
+        """The sd that each block gives a typical row: (..., block) from (..., parameter)."""
+        inputs = self.inputs(theta)
+        sizes = [np.linalg.norm(block.factor(inputs), axis=(-2, -1)) for block in self.blocks]
+        return np.stack(sizes, axis=-1) if sizes else np.zeros((*theta.shape[:-1], 0))
 
     def _scaled(self, rv: Variable, z: Traced) -> tuple[str, Traced]:
         at = self.effects.slices[rv.name]

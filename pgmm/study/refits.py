@@ -16,8 +16,8 @@ from pgmm.arguments import Effects, Seed, normal_quantile
 from pgmm.inference.fitted.elements import elements
 from pgmm.inference.fitted.identity import identity
 from pgmm.inference.fitted.intervals import of_effects
+from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.solution import Solution, solve
-from pgmm.inference.maximum.verdict import Estimands
 from pgmm.inference.simulate import Replicate, Simulator
 from pgmm.integrators.base import Method
 from pgmm.integrators.choice import resolve

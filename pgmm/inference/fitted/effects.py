@@ -28,7 +28,7 @@ def undetermined(
     steps = [
         step
         for limit in solution.limits
-        if limit.kind != "edge"
+        if limit.kind not in ("singular", "edge", "exact")
         for step in (limit.null_space if limit.null_space.size else [limit.direction])
     ]
     moved = np.zeros(scale.shape, bool)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pgmm.inference.maximum.verdict import Estimands
+from pgmm.inference.maximum.estimands import Estimands
 from pgmm.structure.arrays import evaluate
 from pgmm.structure.structure import Structure
 from pgmm.structure.supports import supports

@@ -390,10 +390,11 @@ def _fitted(structure: Structure, method: Method) -> Fit:
 
 
 def labelled(solution: Solution, exact: Integral) -> Fit:
-    verdict, split = solution.verdict, solution.natural.vector.split
-    value = estimate(solution.method, solution.integral, solution.theta, exact)
-    for supremum, error in (limit.supremum for limit in solution.limits if limit.supremum):
-        value = Estimate(supremum, error, kind=value.kind, method=value.method)
+    verdict, split = solution.verdict, solution.estimands.vector.split
+    found = solution.maximum
+    value = estimate(solution.method, found.integral, found.theta, exact)
+    for supremum in (limit.supremum for limit in solution.limits if limit.supremum):
+        value = Estimate(supremum.value, supremum.error, kind=value.kind, method=value.method)
     status, messages = verdict.status, verdict.messages
     is_sound = status in SOUND
     # Where no quadrature applies, a message only says that Laplace's error is uncertain.

@@ -1,124 +1,85 @@
 """Profile likelihood intervals, for parameters and for any function of them.
 
-The maximum of ``log_marginal - k (h - t)**2 / 2`` is also the maximum of ``log_marginal`` among
-all parameters with that same value of ``h``. So moving ``t`` traces the profile of ``h`` exactly,
-with no constraint to solve, even when ``h`` is a correlation or another Deterministic.
+An interval covers every value that the likelihood-ratio test would not reject. A profile can have
+several peaks, so it is followed outward from the furthest point that is known to be inside.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import scipy  # whose submodules load on first use
 
+from pgmm.inference.fitted.penalised import Element, Penalised
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.solution import Solution
-from pgmm.integrators.base import Expansion, Integral
 from pgmm.results.facts import Support
-from pgmm.structure.arrays import Arrays, evaluate
 
-_STIFF = 100.0  # the penalty's curvature, as a multiple of the profile's own
+_STIFFNESS = 100.0  # the penalty's curvature, as a multiple of the profile's own
 _CLOSE = 2e-3  # a miss in the root of the deviance that one linear step removes
-_REACH = 16.0  # on a log or logit scale, a distance that stands for the end of the range
-_CURVED = 30  # coordinates up to which the curvature of h is worth computing
+_END = 10.0  # on a log or logit scale, a distance that stands for the end of the range
+_NEAR_END = 7.0  # a logit at which the far end of a range is tried by itself
 
 
 class _Lost(Exception):
     """A search along the profile did not converge."""
 
 
-class _Element:
-    """One element of the estimates, on a scale without bounds."""
+@dataclass(frozen=True)
+class _Point:
+    """A point of a profile: the element's ``value``, and the ``root`` of the deviance."""
 
-    def __init__(self, solution: Solution, position: int, support: Support) -> None:
-        name, at = solution.natural.vector.owner(position)
-        arrays, self.support = Arrays(), support
-        self.x = arrays.small(arrays.take(solution.structure.estimands[name], np.array([at])))
-        self.basis = solution.structure.inputs.basis
-        self.used = sorted(leaf.index for leaf in self.x.item().symbols)  # type: ignore[union-attr]
-
-    def _at(self, raw: np.ndarray) -> np.ndarray:
-        return self.support.free(evaluate(self.x, raw)[..., 0])
-
-    def __call__(self, theta: np.ndarray) -> float:
-        return float(self._at(self.basis @ theta))
-
-    @np.errstate(invalid="ignore")
-    def derivatives(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        raw, rows = self.basis @ theta, self.basis[self.used]
-        widths = 1e-4 * np.maximum(np.abs(raw[self.used]), np.linalg.norm(rows, axis=1))
-        steps, signs = np.eye(len(raw))[self.used] * widths[:, None], np.array([1, -1])
-        points = raw + signs[:, None, None] * steps
-        gradient, hessian = signs @ self._at(points) / (2 * widths), np.zeros((len(rows),) * 2)
-        if len(rows) <= _CURVED:
-            corners = self._at(points[:, :, None, None] + signs[:, None, None] * steps)
-            hessian = (
-                np.einsum("a,aibj,b->ij", signs, corners, signs) / np.outer(widths, widths) / 4
-            )
-        return gradient @ rows, rows.T @ hessian @ rows
-
-
-class _Pulled:
-    """An integral less the penalty, which is all that `search` needs to know."""
-
-    def __init__(self, integral: Integral, element: _Element, target: float, stiffness: float):
-        self.integral, self.element = integral, element
-        self.target, self.stiffness = target, stiffness
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.integral, name)
-
-    def penalty(self, theta: np.ndarray) -> float:
-        return self.stiffness * (self.element(theta) - self.target) ** 2 / 2
-
-    @np.errstate(invalid="ignore")
-    def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
-        own, (slope, bend) = self.integral.expand(theta, hessian), self.element.derivatives(theta)
-        pull, matrix = self.stiffness * (self.element(theta) - self.target), own.hessian
-        if matrix is not None:
-            matrix = matrix - self.stiffness * np.outer(slope, slope) - pull * bend
-        return Expansion(
-            own.value - self.penalty(theta), own.gradient - pull * slope, matrix, own.exact
-        )
+    theta: np.ndarray
+    value: float
+    root: float
 
 
 class Profiles:
     """The profiles of one fit. They have an integral of their own, so the fit's stays as it is."""
 
     def __init__(self, solution: Solution) -> None:
-        self.solution, structure = solution, solution.structure
-        self.integral = solution.method.bind(structure)
-        self.integral.refine(solution.theta)
-        self.top = float(self.integral.values(solution.theta[None]).sum())
+        found, self.solution = solution.maximum, solution
+        self.structure = solution.space.structure
+        self.integral = solution.method.at(self.structure, found.theta)
+        self.top = float(self.integral.values(found.theta[None]).sum())
         # A parameter at the end of its range may leave it once another has moved.
-        freed = [limit for limit in solution.limits if limit.kind in ("edge", "idle")]
-        kept = [limit for limit in solution.limits if limit.kind not in ("edge", "idle")]
-        self.directions = free_directions(len(solution.theta), [r for x in kept for r in x.held])
-        self.anchor = solution.theta.copy()
+        freed = [limit for limit in found.limits if limit.is_boundary or limit.kind == "idle"]
+        self.held = [row for x in found.limits if not any(x is y for y in freed) for row in x.held]
+        self.anchor = found.theta.copy()
         for limit in sorted(freed, key=lambda limit: limit.kind != "idle"):
-            self.anchor[limit.coordinate] = structure.start[limit.coordinate]
-            for _ in range(20 * (limit.kind == "edge")):
-                if self.top - self.integral.values(self.anchor[None]).sum() < 0.5 * len(freed):
+            if limit.kind == "singular":
+                diagonal = self.structure.factors[limit.block].diagonal()
+                self.anchor[diagonal[limit.null_space.any(axis=0)[diagonal]]] = found.least_se / 4
+                continue
+            self.anchor[limit.coordinate] = self.structure.start[limit.coordinate]
+            for _ in range(20 if limit.kind == "edge" else 0):
+                if self.root(self.anchor) ** 2 < len(freed):
                     break
                 self.anchor += 0.5 * np.maximum(1, np.abs(self.anchor) / 4) * limit.direction
+
+    def root(self, theta: np.ndarray) -> float:
+        """Of the deviance at a point, with nothing maximised."""
+        return float(np.sqrt(2 * max(self.top - self.integral.values(theta[None]).sum(), 0)))
 
     def interval(self, name: str, position: int, support: Support, z: float) -> np.ndarray:
         """Where twice the fall in the log likelihood is ``z**2``, or else the end of the range."""
         solution, ends = self.solution, np.full(2, np.nan)
-        element, estimate = _Element(solution, position, support), solution.verdict.values[position]
+        estimate, element = solution.verdict.values[position], Element(solution, position, support)
         if np.isnan(estimate) or (np.isinf(estimate) and support.is_line):
             return ends
-        slope = element.derivatives(solution.theta)[0]
-        scale = np.sqrt(slope @ solution.covariance @ slope)
-        if np.isnan(solution.se[position]) or not support.is_line:
-            scale = scale if 0 < scale < 1 and not np.isnan(solution.se[position]) else 1.0
+        slope = element.expand(self.anchor).gradient
+        is_open = self._ends_without_an_effect(element, slope, z)
+        scale = np.sqrt(slope @ solution.maximum.optimum.covariance() @ slope)
+        if np.isnan(solution.se[position]) or not (scale > 0 and (support.is_line or scale < 1)):
+            scale = 1.0
         for i, (side, end) in enumerate([(-1, support.floor), (1, support.ceiling)]):
+            if is_open[i] or np.isclose(estimate, end, rtol=1e-9, atol=0):
+                ends[i] = end
+                continue
             try:
-                reached = np.isclose(estimate, end, rtol=1e-9, atol=0)
-                ends[i] = end if reached else support.back(self._end(element, side, scale, z))
+                ends[i] = support.back(_Profile(self, element, scale, z).end(side))
             except _Lost:
                 warnings.warn(
                     f"The profile of {name!r} could not be followed {('down', 'up')[i]}ward, so "
@@ -127,71 +88,112 @@ class Profiles:
                 )
         return ends
 
-    def _tracer(
-        self, element: _Element, scale: float, z: float, points: dict[float, tuple[float, float]]
-    ) -> Callable[[float], float]:
-        """Gives the root of the deviance at a target, and keeps it in ``points`` with ``h``."""
-        is_untransformed, thetas = (
-            self.solution.structure.is_untransformed,
-            {element(self.anchor): self.anchor},
-        )
-        slope = element.derivatives(self.anchor)[0]
-        path = self.solution.covariance @ slope
-        path = (
-            path / (slope @ path) if np.array_equal(self.anchor, self.solution.theta) else 0 * path
-        )
+    def _ends_without_an_effect(self, element: Element, slope: np.ndarray, z: float) -> np.ndarray:
+        """Whether each end of the element's range is reached by an acceptable fit with an sd of 0.
 
-        def root(target: float) -> float:
-            if target not in points:
-                nearest = min(thetas, key=lambda known: abs(known - target))
-                start = thetas[nearest] + np.clip(target - nearest, -3 * scale, 3 * scale) * path
-                # Far out, a transformed coordinate feels no slope and could not come back.
-                start = np.where(
-                    is_untransformed, start, start.clip(self.anchor - 2, self.anchor + 2)
-                )
-                pulled: Any = _Pulled(self.integral, element, target, _STIFF / scale**2)
-                optimum = search(pulled, np.nan_to_num(start), self.directions, 1e-4)
-                fall = self.top - optimum.value - pulled.penalty(optimum.theta)
-                # A search that stalls high enough still shows that its point is inside.
-                if not (optimum.converged or 2 * fall < z**2) or not fall > -0.05:
-                    raise _Lost
-                thetas[target] = optimum.theta
-                points[target] = element(optimum.theta), np.sqrt(2 * max(fall, 0))
-            return points[target][1]
+        An effect's row of its factor is shrunk to nothing. A power of the row's size, such as the
+        sd, then goes to one end. What depends on the row but not on its size, as a correlation
+        does, can take any value on the way.
+        """
+        is_open, unit = np.zeros(2, bool), np.eye(len(self.anchor))
+        for factor in self.solution.space.factors if not element.support.is_line else ():
+            whitening = factor.block.whitening
+            entries = np.where(factor.used[..., None], unit[factor.coordinates], 0)
+            # For each row of the model's own factor: how to read its entries, and to move them.
+            rows = np.einsum("ik,kjc->ijc", np.linalg.inv(whitening), entries)
+            moves = np.einsum("ki,kjc,ij->ijc", whitening, entries, factor.used)
+            for row, rates, used in zip(rows, moves @ slope, factor.used, strict=True):
+                values = row @ self.anchor
+                power, size = values @ rates, np.linalg.norm(values) * np.linalg.norm(rates)
+                is_power = size > 1e-2 and abs(power - np.round(power)) < 1e-4 * size
+                if is_power and self._root_without(row[used]) < z:
+                    is_open |= [np.round(power) >= 0, np.round(power) <= 0]
+        return is_open
 
-        return root
+    def _root_without(self, row: np.ndarray) -> float:
+        """The root of the deviance of the best fit with ``row @ theta`` at zero."""
+        span = free_directions(len(self.anchor), [*self.held, *row])
+        start = self.anchor - np.linalg.lstsq(row, row @ self.anchor)[0]
+        return float(np.sqrt(2 * max(self.top - search(self.integral, start, span, 1e-5).value, 0)))
 
-    def _end(self, element: _Element, side: int, scale: float, z: float) -> float:
-        points: dict[float, tuple[float, float]] = {}
-        root, centre = self._tracer(element, scale, z, points), element(self.anchor)
-        is_line = element.support.is_line
+
+class _Profile:
+    """One element's profile, as far as it has been traced. ``scale`` is about its error."""
+
+    def __init__(self, profiles: Profiles, element: Element, scale: float, z: float) -> None:
+        self.profiles, self.element, self.scale, self.z = profiles, element, scale, z
+        self.integral, anchor = profiles.integral, profiles.anchor
+        self.directions = free_directions(len(anchor), profiles.held)
+        self.first = _Point(anchor, element(anchor), profiles.root(anchor))
+        self.points: dict[float, _Point] = {}  # by target
+
+    def at(self, target: float, start: np.ndarray | None = None) -> _Point:
+        if target not in self.points:
+            if start is None:
+                known = [self.first, *self.points.values()]
+                start = min(known, key=lambda point: abs(point.value - target)).theta
+            # Far out, a transformed coordinate feels no slope and could not come back.
+            anchor, is_bounded = self.profiles.anchor, self.profiles.structure.is_bounded
+            start = np.where(is_bounded, start.clip(anchor - 2, anchor + 2), start)
+            pulled = Penalised(self.integral, self.element, target, _STIFFNESS / self.scale**2)
+            found = search(pulled, start, self.directions, 1e-5)
+            drop = self.profiles.top - found.value - pulled.penalty(found.theta)
+            # A search that stalls high enough still shows that its point is inside.
+            if not (found.optimum.converged or 2 * drop < self.z**2) or not drop > -0.05:
+                raise _Lost
+            self.integral = found.integral.integral  # type: ignore[attr-defined]
+            root = float(np.sqrt(2 * max(drop, 0)))
+            self.points[target] = _Point(found.theta, self.element(found.theta), root)
+        return self.points[target]
+
+    def end(self, side: int) -> float:
+        """The interval's end on one side, on the element's scale without bounds."""
+        for theta in self.profiles.solution.maximum.rivals:
+            rival = _Point(theta, self.element(theta), self.profiles.root(theta))
+            if rival.root < self.z and side * (rival.value - self.first.value) > 0:
+                self.first = rival
+        end = self._crossing(side)
+        support = self.element.support
+        if np.isfinite(support.ceiling - support.floor) and side * end < _NEAR_END:
+            # The profile of a correlation can rise again toward plus or minus one.
+            for value in side * np.linspace(side * end, _NEAR_END, 4)[1:]:
+                try:
+                    point = self.at(value)
+                except _Lost:
+                    break
+                if point.root < self.z:
+                    self.first, self.points = point, {}
+                    return self._crossing(side)
+        return end
+
+    def _crossing(self, side: int) -> float:
+        """Where the profile first reaches the cut-off, going outward from the point ``first``."""
+        centre, scale, z = self.first.value, self.scale, self.z
+        is_line = self.element.support.is_line
 
         def miss(distance: float) -> float:
-            gap = root(centre + side * distance) - z
+            gap = (self.at(centre + side * distance) if distance else self.first).root - z
             return 0 if abs(gap) < _CLOSE else gap
 
-        inside, distance = 0.0, z * scale * (1 + 1 / _STIFF)
+        inside, distance = 0.0, z * scale * (1 + 1 / _STIFFNESS)
         while miss(distance) < 0:
-            here = miss(distance) + z
+            root, change = miss(distance) + z, abs(miss(distance) - miss(inside))
             # Toward the end of a range the profile levels off, as it does not on the way in.
-            is_level = inside >= 3 * scale and abs(miss(distance) - miss(inside)) < min(
-                1e-2 * here, 1e-1 * (z - here)
-            )
-            if is_level or distance > (1e4 * scale if is_line else _REACH):
+            is_level = inside >= 3 * scale and change < min(1e-2 * root, 1e-1 * (z - root))
+            if is_level or distance > (1e4 * scale if is_line else _END):
                 return side * np.inf
-            straight = 1.1 * distance * min(z / max(here, 1e-9) - 1, 2)
-            step = max(straight, 2 * (distance - inside) * bool(inside))
+            straight = 1.1 * distance * min(z / max(root, 1e-9) - 1, 2)
+            step = max(straight, 2 * (distance - inside)) if inside else straight
             inside, distance = distance, distance + (step if is_line else min(step, 3))
         if miss(distance):
-            if np.array_equal(self.anchor, self.solution.theta):
-                points[centre] = centre, 0.0
             while miss(inside) > 0:  # an anchor off the boundary may lie beyond the end
                 inside -= scale
-                if inside < -_REACH * scale:
+                if inside < -_END * scale:
                     raise _Lost
             distance = scipy.optimize.brentq(miss, inside, distance, xtol=1e-4 * scale)
         target = centre + side * distance
-        h, reached = points[target]
+        point = self.at(target)
         # The penalty's pull is the profile's slope there.
-        slope = _STIFF / scale**2 * abs(target - h) / reached
-        return h + side * np.clip((z - reached) / max(slope, 1e-300), -scale / 50, scale / 50)
+        slope = _STIFFNESS / scale**2 * abs(target - point.value) / point.root
+        last_step = np.clip((z - point.root) / max(slope, 1e-300), -scale / 50, scale / 50)
+        return point.value + side * last_step

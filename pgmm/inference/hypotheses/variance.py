@@ -12,11 +12,10 @@ from scipy.special import chdtrc, ndtr
 from pgmm.arguments import Effects, Seed, check_choice, check_count
 from pgmm.inference.hypotheses.null import Null, find_null
 from pgmm.inference.hypotheses.score import standardised_score
-from pgmm.inference.maximum.limits import Limit, find_maximum
+from pgmm.inference.maximum.locate import Located, locate
 from pgmm.inference.maximum.newton import Optimum
-from pgmm.inference.maximum.solution import solve
 from pgmm.inference.simulate import Simulator
-from pgmm.integrators.base import Method
+from pgmm.integrators.base import Integrator
 from pgmm.integrators.choice import resolve
 from pgmm.integrators.laplace import Laplace
 from pgmm.results.progress import track
@@ -122,7 +121,7 @@ def _score(structure: Structure, null: Null) -> float:
         )
     reduced = null.held(bind(null.graphs(structure)))
     null.lost(structure, reduced)
-    optimum = _highest(*find_maximum(Laplace().bind(reduced)))  # with no effect, one node is exact
+    optimum = _highest(locate(reduced, Laplace()))  # with no effect, one node is exact
     if np.isnan(optimum.value):
         raise ValueError(f"The fit without {null.label!r} failed. See fit(model).messages.")
     # Any spread but zero gives the same statistic.
@@ -136,14 +135,15 @@ def _score(structure: Structure, null: Null) -> float:
     return statistic
 
 
-def _ratio(full: Structure, reduced: Structure, method: Method) -> tuple[float, np.ndarray]:
+def _ratio(full: Structure, reduced: Structure, method: Integrator) -> tuple[float, np.ndarray]:
     """Twice the log likelihood ratio, or NaN if a fit failed, and ``theta`` under the null."""
-    null, whole = _highest(*find_maximum(method.bind(reduced))), solve(full, method)
-    ratio = 2 * (_highest(whole.optimum, whole.limits).value - null.value)
+    null, whole = _highest(locate(reduced, method)), _highest(locate(full, method))
+    ratio = 2 * (whole.value - null.value)
     return 0.0 if ratio < _TIE else ratio, null.theta
 
 
-def _highest(optimum: Optimum, limits: list[Limit]) -> Optimum:
+def _highest(found: Located) -> Optimum:
     """The maximum, even if it is only approached. Its value is NaN if the search failed."""
-    reached = optimum.converged or any(limit.kind in ("runaway", "separated") for limit in limits)
+    optimum, kinds = found.optimum, {limit.kind for limit in found.limits}
+    reached = optimum.converged or kinds & {"runaway", "separated"}
     return optimum if reached and np.isfinite(optimum.value) else replace(optimum, value=np.nan)

@@ -1,203 +1,180 @@
-"""Find where a likelihood has no ordinary maximum, and name the cause.
+"""Find where a likelihood has no ordinary maximum.
 
 A flat Hessian only raises a suspicion. Each one is settled by walking along the likelihood.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from copy import copy
-from dataclasses import dataclass, field
-from itertools import product
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pgmm.inference.maximum.newton import Optimum, spectrum
-from pgmm.inference.maximum.runaway import runaway
-from pgmm.inference.maximum.search import free_directions, search, with_hessian
-from pgmm.integrators.base import Integral
+from pgmm.inference.maximum.newton import spectrum
+from pgmm.inference.maximum.records import CLEAR_DROP, NEGLIGIBLE_DROP, Limit, Maximum, Supremum
+from pgmm.inference.maximum.search import free_directions, search
+from pgmm.inference.maximum.singular import lower_rank
+from pgmm.inference.maximum.unbounded import exact_fit, magnified, runaway
 
-_VAGUE = 8.0  # the standard error of a transformed coordinate, such as a log sd
-_WIDE = 0.4  # such a standard error that leaves room for a second maximum
-_FEW = 200  # clusters that do, beside a maximum on the boundary
+_VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
 _FLAT = 1e-4  # the information on a unit change in the predictor
-_SINGULAR = 1e-6  # an eigenvalue of the information, scaled to a unit diagonal
-_LEVEL = 2e-5  # a fall in the log likelihood that does not count
-_RIDGE = 1e-3  # the same, once the other parameters have moved and the rules' errors with them
-_FAR = 6  # travel in a transformed coordinate after which rounding error may lead the search
-_FOLLOWED = 12  # unit steps along a profile
+_SINGULAR = 1e-5  # an eigenvalue of the information, scaled to a unit diagonal
+_FAR_TRAVEL = 6  # in a transformed coordinate, after which rounding error may lead the search
 
 
 @dataclass(frozen=True)
-class Limit:
-    """A direction in ``theta`` along which the likelihood does not fall.
+class Finding:
+    """A ``limit`` to hold from now on, a ``start`` to search from, or both.
 
-    - ``aliased``: a column that is a combination of earlier ones;
-    - ``separated``: coefficients that grow without end, within the subspace ``null_space``;
-    - ``edge``: a transformed coordinate whose best value is at the end of its range, alone or
-      in a fixed ratio to others (``null_space``), as in a row of a singular correlation factor;
-    - ``runaway``: the same, with the coefficients in ``null_space`` growing along with it;
-    - ``ridge``: other parameters make up for this one, along ``null_space``;
-    - ``idle``: it has no influence where the others stand.
+    A start alone is a point that is higher than the present one.
     """
 
-    kind: Literal["aliased", "separated", "edge", "runaway", "ridge", "idle"]
-    direction: np.ndarray
-    null_space: np.ndarray = field(
-        default_factory=lambda: np.zeros((0, 0))
-    )  # (direction, coordinate)
-    supremum: tuple[float, float] | None = None  # with its error, where no rule can follow
-    retreat: np.ndarray | None = None  # where to hold it, if the search has gone too far
-
-    @property
-    def held(self) -> list[np.ndarray]:
-        return list(self.null_space) if self.kind == "separated" else [self.direction]
-
-    @property
-    def coordinate(self) -> int:
-        return int(np.abs(self.direction).argmax())
+    limit: Limit | None = None
+    start: np.ndarray | None = None
 
 
-def find_maximum(
-    integral: Integral, start: np.ndarray | None = None
-) -> tuple[Optimum, list[Limit]]:
-    """The highest point, along the directions that its limits leave free."""
-    structure = integral.structure
-    theta, unit = (structure.start if start is None else start).copy(), np.eye(len(structure.start))
-    theta[list(structure.aliased)] = 0
-    aliased = [Limit("aliased", unit[j]) for j in structure.aliased]
-    limits, restarts = list(aliased), 3
+@dataclass(frozen=True)
+class _Side:
+    """What lies to one side of a coordinate.
 
-    def climb(theta: np.ndarray, limits: list[Limit]) -> Optimum:
-        held = [row for limit in limits for row in limit.held]
-        span = free_directions(len(unit), held)
-        if coarse := integral.coarse():
-            integral.refine(theta := search(coarse, theta, span, 1e-4).theta)
-        optimum = search(integral, theta, span)
-        is_lost = runaway(integral, optimum.theta) is not None
-        return optimum if is_lost else with_hessian(integral, optimum)
+    It ``is_open`` if the likelihood does not fall there. If that takes a change in the other
+    parameters, ``compensated`` is where they end.
+    """
 
-    optimum = climb(theta, limits)
-    while np.isfinite(optimum.value):
-        walk = _Walk(integral, optimum, limits)
-        tests = (
-            walk.separation,
-            walk.runaway,
-            walk.overshoot,
-            walk.ray,
-            walk.transformed,
-            walk.singular,
-            walk.rival,
-        )
-        found = next((result for test in tests if (result := test()) is not None), None)
-        if isinstance(found, Limit):
-            limits.append(found)
-            if found.supremum:  # any further walk would take minutes
-                break
-            optimum = climb(optimum.theta if found.retreat is None else found.retreat, limits)
-            continue
-        if found is None or not restarts:
-            break
-        restarts -= 1
-        if (other := climb(found, aliased)).value < optimum.value + 1e-7:
-            break
-        optimum, limits = other, list(aliased)
-    return optimum, limits
+    is_open: bool
+    compensated: np.ndarray | None = None
+    higher: np.ndarray | None = None
+
+
+def diagnose(found: Maximum) -> Finding | None:
+    """The first thing that is wrong with a maximum, among the directions that are still free."""
+    walk = _Walk(found)
+    tests = (
+        walk.exact_fit,
+        walk.separation,
+        walk.runaway,
+        walk.overshoot,
+        walk.vague_factor,
+        walk.singular_factor,
+        walk.vague_transformed,
+        walk.singular_information,
+    )
+    return next((finding for test in tests if (finding := test()) is not None), None)
+
+
+def with_supremum(found: Maximum, limit: Limit) -> Limit:
+    """An edge that was left early, with the limit of the likelihood by Aitken's extrapolation."""
+    path = found.theta - np.arange(7.0)[::-1, None] * limit.direction
+    values = np.array([found.integral.refined(x).values(x[None]).sum() for x in path])
+    gains = np.diff(values)
+    with np.errstate(all="ignore"):
+        estimates = values[2:] - gains[1:] ** 2 / np.diff(gains)
+        changes = np.nan_to_num(np.abs(np.diff(estimates)), nan=np.inf)
+    if not np.isfinite(changes.min()):
+        return replace(limit, supremum=Supremum(found.value, float(np.ptp(values[-2:]))))
+    return replace(
+        limit, supremum=Supremum(float(estimates[1 + changes.argmin()]), float(changes.min()))
+    )
 
 
 class _Walk:
-    """Each test returns a limit, a point that is higher than this one, or nothing."""
-
-    def __init__(self, integral: Integral, optimum: Optimum, limits: list[Limit]) -> None:
-        self.integral, self.optimum, self.limits = integral, optimum, limits
-        self.structure, self.theta = integral.structure, optimum.theta
-        self.unit = np.eye(len(self.theta))
-        self.held = [row for limit in limits for row in limit.held]
-        self.sd = np.sqrt(optimum.covariance().diagonal())
-        is_free = ~self.structure.is_untransformed & ((optimum.directions**2).sum(axis=1) > 0.5)
-        self.travel = np.where(is_free, self.theta - self.structure.start, 0)
-
-    def fall(self, theta: np.ndarray) -> float:
-        return self.optimum.value - self.integral.values(theta[None]).sum()
-
-    def profile(self, j: int, value: float, stretch: np.ndarray | float = 1.0) -> Optimum:
-        theta = self.theta * stretch
-        theta[j] = value
-        directions = free_directions(len(theta), [*self.held, self.unit[j]])
-        return search(self.integral, theta, directions, 1e-6)
-
-    def separation(self) -> Limit | None:
-        span = free_directions(
-            len(self.theta), [*self.held, *self.unit[~self.structure.is_untransformed]]
+    def __init__(self, found: Maximum) -> None:
+        self.found, self.integral, self.theta = found, found.integral, found.theta
+        self.structure, self.unit = found.integral.structure, np.eye(len(found.theta))
+        self.se = np.sqrt(found.optimum.covariance().diagonal())
+        is_free = (found.optimum.directions**2).sum(axis=1) > 0.5
+        self.travel = np.where(
+            is_free & self.structure.is_bounded, self.theta - self.structure.start, 0
         )
-        inner = self.optimum.directions.T @ span
-        values, vectors = np.linalg.eigh(-inner.T @ self.optimum.hessian @ inner)
+
+    def drop(self, theta: np.ndarray) -> float:
+        return self.found.value - self.integral.values(theta[None]).sum()
+
+    def profile(self, j: int, start: np.ndarray) -> Maximum:
+        """The maximum with one more coordinate held, where ``start`` has it."""
+        directions = free_directions(len(start), [*self.found.held, self.unit[j]])
+        return search(self.integral, start, directions, 1e-6)
+
+    def _side_at(self, j: int, start: np.ndarray) -> _Side:
+        reached = self.profile(j, start)
+        if reached.value > self.found.value + CLEAR_DROP:
+            return _Side(True, higher=reached.theta)
+        is_level = reached.value > self.found.value - CLEAR_DROP
+        return _Side(is_level, reached.theta if is_level else None)
+
+    def _ridge(self, j: int, other: np.ndarray) -> Finding:
+        return Finding(Limit("ridge", self.unit[j], (other - self.theta)[None]))
+
+    def exact_fit(self) -> Finding | None:
+        is_known = any(limit.kind == "exact" for limit in self.found.limits)
+        if is_known or (exact := exact_fit(self.integral, self.theta)) is None:
+            return None
+        return Finding(Limit("exact", exact.direction, supremum=Supremum(np.inf, 0.0)), exact.theta)
+
+    def separation(self) -> Finding | None:
+        others = self.unit[~self.structure.is_coefficient]
+        span = free_directions(len(self.theta), [*self.found.held, *others])
+        inner = self.found.optimum.directions.T @ span
+        values, vectors = np.linalg.eigh(-inner.T @ self.found.optimum.hessian @ inner)
         # A unit step moves the few rows of a rare level far, so its information is the larger.
-        flat = _FLAT * (1 + sum(term.size for term in self.structure.terms) / 10)
+        flat = _FLAT * (1 + self.structure.rows / 10)
         for count in range(np.count_nonzero(values < flat), 0, -1):
             null_space = (span @ vectors[:, :count]).T
             run = null_space.T @ null_space @ (self.theta - self.structure.start)
-            if (
-                -_RIDGE
-                < self.fall(self.theta + run)
-                < _LEVEL
-                < _RIDGE
-                < self.fall(self.theta - run)
-            ):
-                return Limit("separated", run, null_space)
+            is_level_outwards = -CLEAR_DROP < self.drop(self.theta + run) < NEGLIGIBLE_DROP
+            if is_level_outwards and self.drop(self.theta - run) > CLEAR_DROP:
+                return Finding(Limit("separated", run, null_space))
         return None
 
-    def runaway(self) -> Limit | np.ndarray | None:
+    def runaway(self) -> Finding | None:
         """The profile settles whether it has no end, a maximum far out, or no slope at all."""
         if (way := runaway(self.integral, self.theta)) is None:
             return None
-        j = int(np.abs(way).argmax())
-        # Further out the limit is nearer and the rules dearer, above all for several effects.
-        spread = self.structure.spread(self.theta).max()
-        first = np.clip(np.log(80 / spread), 0, 2) if self.structure.width == 1 else -0.5
-        profile = [self._scaled_profile(j, way[j] * (first - step / 2)) for step in range(5)]
+        structure, j = self.structure, int(np.abs(way).argmax())
+        # Further out the limit is nearer, but the rules are dearer: too dear for several effects.
+        first = -0.5
+        if structure.width == 1:
+            first = np.clip(np.log(80 / structure.spread(self.theta).max()), 0, 2)
+        profile = [
+            self.profile(j, magnified(structure, self.theta, first - k / 2)) for k in range(5)
+        ]
         best = max(profile, key=lambda point: point.value)
-        if np.ptp([point.value for point in profile]) < _RIDGE / 4:
-            return Limit("ridge", self.unit[j], (profile[0].theta - profile[-1].theta)[None])
-        if best.value > profile[0].value + _RIDGE / 2:
-            return best.theta
+        if np.ptp([point.value for point in profile]) < CLEAR_DROP / 4:
+            return Finding(
+                Limit("ridge", self.unit[j], (profile[0].theta - profile[-1].theta)[None])
+            )
+        if best.value > profile[0].value + CLEAR_DROP / 2:
+            return Finding(start=best.theta)
         # The search stopped early, so none of the other parameters has an estimate either.
-        return Limit("runaway", way, self.unit, self._supremum(profile))
+        return Finding(Limit("runaway", way, self.unit, self._extrapolate(profile)))
 
-    def _scaled_profile(self, j: int, step: float) -> Optimum:
-        """From a start whose coefficients have grown with the effects, as a runaway's do."""
-        moved = self.theta + step * self.unit[j]
-        before, after = self.structure.spread(np.array([self.theta, moved])).max(axis=1)
-        return self.profile(
-            j, moved[j], np.where(self.structure.is_untransformed, after / before, 1)
-        )
-
-    def _supremum(self, profile: list[Optimum]) -> tuple[float, float]:
-        """Extrapolate a profile in one over the effects' spread, to zero."""
+    def _extrapolate(self, profile: list[Maximum]) -> Supremum:
+        """A profile in one over the effects' spread, continued to zero."""
         x = 1 / self.structure.spread(np.array([point.theta for point in profile])).max(axis=1)
         y = [point.value for point in profile]
         cubic, quartic = (np.vander(x / x.max(), terms) for terms in (4, 5))
         rough, fine = (np.linalg.lstsq(powers, y)[0][-1] for powers in (cubic, quartic))
-        return float(max(fine, *y)), float(abs(fine - rough))
+        return Supremum(float(max(fine, *y)), float(abs(fine - rough)))
 
-    def overshoot(self) -> Limit | None:
+    def overshoot(self) -> Finding | None:
         """An edge that the search has followed until rounding error took over.
 
         A beta or gamma density of a huge shape is a small difference of large terms. It is held at
         the last point to which the likelihood is seen to rise.
         """
-        for j in np.flatnonzero(np.abs(self.travel) > _FAR):
+        start = self.structure.start
+        for j in np.flatnonzero(np.abs(self.travel) > _FAR_TRAVEL):
             way = np.sign(self.travel[j]) * self.unit[j]
-            if 0 < self._rise(self.theta, way)[1] < 1e-11 * (1 + abs(self.optimum.value)):
+            noise = self._rise(self.theta, way)[1]
+            if noise > 0 and noise < 1e-11 * (1 + abs(self.found.value)):
                 continue
-            for step in np.arange(_FAR - 2, 5 * _FAR, 0.5):
-                theta = np.where(way, self.structure.start + step * way, self.theta)
+            for step in np.arange(_FAR_TRAVEL - 2, 5 * _FAR_TRAVEL, 0.5):
+                theta = np.where(way, start + step * way, self.theta)
                 rise, noise = self._rise(theta, way)
-                if abs(rise) < 10 * noise < 10 * _RIDGE:
-                    if rise < 2 * noise:
-                        return Limit("edge", way, retreat=theta - way / 2)
-                elif not rise > 0:
+                is_lost_in_noise = abs(rise) < 10 * noise and noise < CLEAR_DROP
+                if is_lost_in_noise and rise < 2 * noise:
+                    edge = Limit("edge", way, supremum=Supremum(np.nan, np.nan))
+                    return Finding(edge, theta - way / 2)
+                if not is_lost_in_noise and not rise > 0:
                     break
         return None
 
@@ -208,145 +185,96 @@ class _Walk:
         with np.errstate(invalid="ignore"):
             return np.mean(here) - before, np.abs(np.diff(here, 4)).max() / 5
 
-    def _along(self, j: int) -> np.ndarray:
-        """How all coordinates move with one, on its profile."""
-        column = self.optimum.covariance()[j]
-        return column[None] / column[j]
-
-    def _suspects(self) -> np.ndarray:
-        """The vague transformed coordinates, from the furthest travelled."""
-        is_vague = ~self.structure.is_untransformed & (self.sd > _VAGUE)
-        for limit in (
-            limit for limit in self.limits if limit.kind == "edge" and limit.null_space.size
-        ):
-            is_vague &= limit.null_space[0] == 0
-        suspects = np.flatnonzero(is_vague)
-        return suspects[np.argsort(-np.abs(self.theta - self.structure.start)[suspects])]
-
-    def ray(self) -> Limit | None:
-        """An edge that several coordinates reach only by growing together."""
-        for j in self._suspects():
-            together = self.structure.companions(j)
-            run = np.where(together, self.theta, 0)
-            if together.sum() < 2 or abs(run[j]) < max(np.abs(run).max(), _VAGUE):
-                continue
-            if abs(self.fall(self.theta + 1e3 * run)) < _RIDGE / 10 < self.fall(self.theta - run):
-                return Limit("edge", np.sign(run[j]) * self.unit[j], run[None] / abs(run[j]))
+    def vague_factor(self) -> Finding | None:
+        """An entry of a covariance factor that other parameters can make up for."""
+        for factor in self.structure.factors.values():
+            at = factor[factor >= 0]
+            step = max(np.linalg.norm(self.theta[at]), 0.6 * self.found.row_noise) / 2
+            for j in at[self.se[at] > _VAGUE * step]:
+                outward = np.copysign(step, self.theta[j]) * self.unit[j]
+                starts = [self.theta + outward, self.theta - outward]
+                for side in (self._side_at(j, start) for start in starts):
+                    if side.higher is not None:
+                        return Finding(start=side.higher)
+                    # A singular factor can be turned without any change in the covariance.
+                    there = side.compensated
+                    if there is not None and _moves_covariance(factor, self.theta, there, step):
+                        return self._ridge_or_runaway(j, there)
         return None
 
-    def _is_trade(self, other: Optimum) -> bool:
-        """Whether the way there only shifts variance among the effects, and adds none."""
-        here, there = self.structure.loadings(np.array([self.theta, other.theta]))
-        size, change = np.linalg.norm(here), np.linalg.norm(there - here)
-        return bool(np.linalg.norm(there) - size < change / 2 > 1e-3 * size)
+    def _ridge_or_runaway(self, j: int, there: np.ndarray) -> Finding:
+        """A level profile is a runaway if it stays level as the predictor grows, but not back."""
+        structure, theta = self.structure, self.theta
+        before, after = structure.spread(np.array([theta, there])).max(axis=1, initial=0)
 
-    def transformed(self) -> Limit | np.ndarray | None:
+        def is_level(log_factor: float) -> bool:
+            return self._side_at(j, magnified(structure, theta, log_factor)).is_open
+
+        if after > 1.3 * before and is_level(1) and not is_level(-1.5):
+            way = theta if structure.is_factor[j] else there - theta
+            return Finding(Limit("runaway", way * self.unit[j], self.unit))
+        return self._ridge(j, there)
+
+    def singular_factor(self) -> Finding | None:
+        found = lower_rank(self.found)
+        return None if found is None else Finding(found.limit, found.theta)
+
+    def vague_transformed(self) -> Finding | None:
+        suspects = np.flatnonzero(self.structure.is_bounded & (self.se > _VAGUE))
         idle = None
-        for j in self._suspects():
-            sides = {sign: self._side(j, sign) for sign in (-1, 1)}
+        for j in suspects[np.argsort(-np.abs(self.travel[suspects]))]:
+            sides = {sign: self._walk(j, sign) for sign in (-1, 1)}
             for side in sides.values():
-                if isinstance(side, np.ndarray):
-                    return side
-            reached = [side for side in sides.values() if isinstance(side, Optimum)]
-            if higher := [s.theta for s in reached if s.value > self.optimum.value + _RIDGE]:
-                return higher[0]
-            open_ = [sign for sign, side in sides.items() if side is not False]
-            if reached and (len(open_) == 2 or self._is_trade(reached[0])):
-                return Limit("ridge", self.unit[j], (reached[0].theta - self.theta)[None])
-            if len(open_) == 2:
-                idle = idle or Limit("idle", self.unit[j])
-            elif reached:
-                return Limit("runaway", open_[0] * self.unit[j], self._along(j))
-            elif open_:
-                return Limit("edge", open_[0] * self.unit[j])
+                if side.higher is not None:
+                    return Finding(start=side.higher)
+            for side in sides.values():
+                if side.compensated is not None:
+                    return self._ridge_or_runaway(j, side.compensated)
+            open_signs = [sign for sign, side in sides.items() if side.is_open]
+            if len(open_signs) == 1:
+                return Finding(Limit("edge", open_signs[0] * self.unit[j]))
+            if open_signs:
+                idle = idle or Finding(Limit("idle", self.unit[j]))
         return idle
 
-    def _side(self, j: int, sign: int) -> Optimum | np.ndarray | bool:
-        """Walk one coordinate one way: True if nothing falls, and False if the profile does.
-
-        Otherwise, the profile's summit, where the other parameters have made up for the step; or
-        a point that is higher than the present one.
-        """
-        theta, worst = self.theta.copy(), 0.0
-        place = np.arcsinh(theta[j])  # steps grow with the distance from zero
-        outward = sign * (theta[j] - self.structure.start[j]) > 4
-        for _ in range(1 if outward else int(4 * max(1, 4 - sign * place))):
+    def _walk(self, j: int, sign: int) -> _Side:
+        """Move a transformed coordinate one way, in steps that grow with its distance from zero."""
+        theta, worst, place = self.theta.copy(), 0.0, np.arcsinh(self.theta[j])
+        is_far_out = sign * self.travel[j] > 4
+        for _ in range(1 if is_far_out else int(4 * max(1, 4 - sign * place))):
             place += sign / 4
             theta[j] = np.sinh(place)
-            fall = self.fall(theta)
-            if fall < -_LEVEL and not outward:
-                return theta
-            if fall > 0.5:
-                reached = self.profile(j, theta[j])
-                if reached.value > self.optimum.value - _RIDGE:
-                    return self._valley(j, reached)
-                return False
-            worst = max(worst, fall)
-        return bool(worst < _LEVEL)
+            drop = self.drop(theta)
+            if drop < -NEGLIGIBLE_DROP and not is_far_out:
+                return _Side(True, higher=theta)
+            if drop > 0.5:
+                return self._side_at(j, theta)
+            worst = max(worst, drop)
+        return _Side(bool(worst < NEGLIGIBLE_DROP))
 
-    def _valley(self, j: int, reached: Optimum) -> Optimum | np.ndarray | bool:
-        """Follow a level profile further, if it has only led out of a covariance of zero.
-
-        With a slope's covariate far from zero, as a calendar year is, small intercepts and slopes
-        cancel. Their profile then looks like a ridge until they are large enough to matter.
-        """
-        roots = self.structure.loadings(np.array([self.theta, reached.theta]))
-        before, after = np.linalg.norm(roots, axis=2)
-        if self.theta[j] > self.structure.start[j] - 3 or len(after) < 2:
-            return reached
-        if reached.value > self.optimum.value + _RIDGE or (after > 3 * before).sum() < 2:
-            return reached
-        span, last = free_directions(len(self.theta), [self.unit[j]]), reached
-        for _ in range(_FOLLOWED):
-            last = search(self.integral, last.theta + self.unit[j], span, 1e-8)
-            if last.value > self.optimum.value + _RIDGE:
-                return last.theta
-            if last.value < self.optimum.value - _RIDGE:
-                return False
-        return reached
-
-    def singular(self) -> Limit | None:
-        values, vectors = spectrum(-self.optimum.hessian)
-        diagonal = np.abs(self.optimum.hessian.diagonal())
+    def singular_information(self) -> Finding | None:
+        """Any other combination of the parameters that the data do not determine."""
+        optimum = self.found.optimum
+        values, vectors = spectrum(-optimum.hessian)
+        lengths = np.sqrt(np.abs(optimum.hessian.diagonal()) + 1e-150)
         for vector in vectors[:, np.abs(values) < _SINGULAR].T:
-            loading = np.abs(self.optimum.directions @ (vector * np.sqrt(diagonal + 1e-150)))
-            j = int(np.flatnonzero(loading > loading.max() / 2)[-1])
+            shares = np.abs(optimum.directions @ (vector * lengths)) * ~self.structure.is_factor
+            if shares.max() < 0.1:
+                continue
+            j = int(np.flatnonzero(shares > shares.max() / 2)[-1])
             step = max(1, abs(self.theta[j]) / 2)
-            reached = self.profile(j, self.theta[j] + step) if self.sd[j] > 30 * step else None
-            if reached and reached.value > self.optimum.value - _LEVEL:
-                if self.fall(self.theta + step * self.unit[j]) < _LEVEL:
-                    return Limit("idle", self.unit[j])
-                return Limit("ridge", self.unit[j], (reached.theta - self.theta)[None])
+            if self.se[j] < 30 * step:
+                continue
+            moved = self.theta + step * self.unit[j]
+            reached = self.profile(j, moved)
+            if reached.value > self.found.value - NEGLIGIBLE_DROP:
+                if self.drop(moved) < NEGLIGIBLE_DROP:
+                    return Finding(Limit("idle", self.unit[j]))
+                return self._ridge(j, reached.theta)
         return None
 
-    def rival(self) -> np.ndarray | None:
-        """A higher maximum elsewhere, as a small data set can have."""
-        aliased = [limit.direction for limit in self.limits if limit.kind == "aliased"]
-        span = free_directions(len(self.theta), aliased)
-        for start in self._starts():
-            own = copy(self.integral)
-            theta = search(self.integral.coarse() or own, start, span, 1e-4).theta
-            own.refine(theta)
-            if own.values(theta[None]).sum() > self.optimum.value + _RIDGE / 4:
-                return theta
-        return None
 
-    def _starts(self) -> Iterator[np.ndarray]:
-        structure, kinds = self.structure, {limit.kind for limit in self.limits}
-        if kinds - {"aliased", "edge", "idle"}:
-            return
-        edges = [limit.coordinate for limit in self.limits if limit.kind == "edge"]
-        if edges and (structure.clusters.dimension > 1 or structure.clusters.count < _FEW):
-            # An sd of zero may have left a correlation idle, with either sign.
-            theta = self.theta.copy()
-            theta[edges] = structure.start[edges] + 0.5
-            for j in (limit.coordinate for limit in self.limits if limit.kind == "idle"):
-                theta[j] = -np.sign(theta[j])
-            yield theta
-        # Two vague spreads can trade against each other, with a maximum at each end of the trade.
-        vague = np.flatnonzero(~structure.is_untransformed & (self.sd > _WIDE)).tolist()
-        covariance = self.optimum.covariance()
-        for j, sign in product(vague if len(vague) > 1 else (), (-1, 1)):
-            theta = self.theta + sign * covariance[j] / self.sd[j] ** 2 * min(2 * self.sd[j], 2)
-            if self.sd[j] > 1 or self.fall(theta) < 1.5:
-                yield theta
+def _moves_covariance(factor: np.ndarray, here: np.ndarray, there: np.ndarray, step: float) -> bool:
+    first, second = (np.where(factor >= 0, theta[factor], 0) for theta in (here, there))
+    is_square = len(first) == first.shape[1]
+    return not is_square or np.abs(first @ first.T - second @ second.T).max() > 0.1 * step**2

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from pgmm.differences import jacobian
 from pgmm.integrators.base import Expansion
 
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
-SURE = 1e-8  # one from which a step by an exact Hessian needs no check
-_SPENT = 3e-7  # the same on the way to a limit, where going on would only cost digits
-_SHORT = 2e-4  # a step over which the Hessian hardly changes
-_STEP = 2.0  # the longest step in a transformed coordinate near zero, such as a log sd
+_CONVERGED_AT_LIMIT = 3e-7  # the same on the way to a limit, where going on only costs digits
+_SHORT_STEP = 2e-4  # over which the Hessian hardly changes
+_MAX_STEP = 2.0  # in a transformed coordinate near zero, such as a log sd
+_MAX_SHARE = 0.8  # the longest step in a covariance factor, as a share of its size
+_SADDLE = -1e-5  # an eigenvalue of the scaled information that is not rounding error
 
 type Objective = Callable[[np.ndarray, bool], Expansion]
 
@@ -36,6 +38,21 @@ class Optimum:
         """The inverse information, in ``theta``."""
         return self.directions @ positive_inverse(-self.hessian) @ self.directions.T
 
+    def curvatures(self) -> np.ndarray:
+        """The size of the second derivative in each coordinate, or 0 for one that is held."""
+        return np.abs(((self.directions @ self.hessian) * self.directions).sum(axis=1))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Where the quadratic at the present point ``theta`` has its maximum, if it has one."""
+
+    theta: np.ndarray
+    value: float
+    target: np.ndarray
+    gain: float
+    is_concave: bool
+
 
 def spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Eigenvalues of the matrix scaled to a unit diagonal, and its vectors in its own units."""
@@ -50,7 +67,12 @@ def positive_inverse(matrix: np.ndarray) -> np.ndarray:
     return (vectors / np.maximum(np.abs(values), 1e-14)) @ vectors.T
 
 
-@np.errstate(over="ignore", invalid="ignore")  # a wild trial point is simply turned down
+def max_steps(theta: np.ndarray, bounded: np.ndarray, near_zero: float = _MAX_STEP) -> np.ndarray:
+    """How far each coordinate may move. Far out, where a correlation nears one, it is further."""
+    return np.where(bounded, np.maximum(near_zero, np.abs(theta) / 2 - 3), np.inf)
+
+
+@np.errstate(over="ignore", invalid="ignore", divide="ignore")  # a wild trial is turned down
 def maximise(
     objective: Objective,
     start: np.ndarray,
@@ -58,18 +80,29 @@ def maximise(
     directions: np.ndarray | None = None,
     tolerance: float = CONVERGED,
     iterations: int = MAX_ITERATIONS,
+    *,
+    factors: Sequence[np.ndarray] = (),
     known: Expansion | None = None,
-    max_travel: float = np.inf,
-    sure: float = 0.0,
+    trusted: float = 0.0,
+    should_stop: Callable[[Forecast], bool] | None = None,
 ) -> Optimum:
     """Climb from ``start`` within the span of ``directions``, which are orthonormal columns.
 
-    ``bounded`` marks the transformed coordinates. The objective flattens out toward the edge of
-    their support, where a long step would get lost, so their steps are limited. A Hessian that is
-    not exact is used for as long as it makes good progress, and updated by BFGS from then on.
-    ``known`` is the objective at the start, if that is at hand. The search pauses once a
-    transformed coordinate has moved by ``max_travel``. Below the decrement ``sure``, a short
-    step by an exact Hessian is the last, and is not checked.
+    A Hessian that is not exact is used for as long as it makes good progress, and is updated by
+    BFGS from then on.
+
+    Parameters
+    ----------
+    bounded
+        The transformed coordinates. The objective flattens out toward the edge of their support,
+        where a long step would get lost, so their steps are limited.
+    factors
+        The coordinates of each covariance factor. A column of zeros is always stationary, so the
+        search steps off it if it is a saddle.
+    known
+        The objective at the start, if that is at hand.
+    trusted
+        The decrement below which a short step by an exact Hessian is the last, and is not checked.
     """
 
     def gradients(thetas: np.ndarray) -> np.ndarray:
@@ -77,65 +110,106 @@ def maximise(
 
     span = np.eye(len(start)) if directions is None else directions
     theta, here = start, known or objective(start, True)
-    slope, matrix = span.T @ here.gradient, np.eye(span.shape[1])
+    slope, information = span.T @ here.gradient, np.eye(span.shape[1])
     last_step, last_decrement, stride = np.zeros(len(start)), np.inf, 1.0
-    secant = converged = renewed = False
+    by_bfgs = converged = was_renewed = False
     for iteration in range(iterations if _is_finite(here) else 0):
-        if here.hessian is not None and (here.exact or not secant):
-            matrix = -span.T @ here.hessian @ span
+        if here.hessian is not None and (here.exact or not by_bfgs):
+            information = -span.T @ here.hessian @ span
         elif not iteration:
-            matrix, secant = -numerical_hessian(gradients, theta, span, None), True
-        limit = _reach(theta, bounded, _STEP)
-        inverse = positive_inverse(matrix)
-        decrement = slope @ inverse @ slope
-        step = span @ inverse @ slope
-        if decrement <= tolerance:
+            information, by_bfgs = -numerical_hessian(gradients, theta, span, None), True
+        newton = _newton_step(theta, span, slope, information, bounded, factors)
+        step, decrement = newton.step, newton.decrement
+        if decrement <= tolerance and not newton.leaves_saddle:
             converged = True
             break
-        if decrement < sure and here.exact and np.abs(step).max() < _SHORT:
+        is_safe = here.exact and newton.is_concave and np.abs(step).max() < _SHORT_STEP
+        if decrement < trusted and is_safe:
             top = here.value + decrement / 2
-            return Optimum(theta + step, top, span, 0 * slope, -matrix, True, True, here)
-        if (np.abs(theta - start) > _reach(start, bounded, max_travel)).any():
+            return Optimum(theta + step, top, span, 0 * slope, -information, True, True, here)
+        forecast = Forecast(theta, here.value, theta + step, decrement / 2, newton.is_concave)
+        if should_stop and should_stop(forecast):
             break
-        if (np.abs(step) > limit).any():
-            damping = span.T * (np.abs(span @ slope) / limit) @ span
-            step = span @ positive_inverse(positive_inverse(inverse) + damping) @ slope
         is_slow = decrement > last_decrement / (50 if decrement < 1e-3 else 4)
-        if not here.exact and is_slow and (decrement < 1 or iteration > 12):
-            secant = True
+        if not here.exact and is_slow and newton.is_concave and (decrement < 1 or iteration > 12):
+            by_bfgs = True
         # Toward a limit, Newton's steps keep their length while the gains shrink: lengthen them.
-        crawling = step @ last_step > 0.9 * max(
-            last_step @ last_step, np.linalg.norm(step) * np.linalg.norm(last_step)
-        )
-        if crawling and decrement < _SPENT:
+        is_crawling = not newton.leaves_saddle and _is_same_step(step, last_step)
+        if is_crawling and decrement < _CONVERGED_AT_LIMIT:
             converged = True
             break
-        stride = 2 * stride if crawling and decrement > 1e3 * _SPENT else 1.0
+        stride = 2 * stride if is_crawling and decrement > 1e3 * _CONVERGED_AT_LIMIT else 1.0
         last_step, last_decrement = step, decrement
-        step = step * min(stride, (limit / (np.abs(step) + 1e-300)).min(initial=np.inf))
-        found = _line_search(objective, theta, here, step, not secant or here.exact)
+        step = step * min(stride, newton.room)
+        wants_hessian = here.exact or not by_bfgs
+        found = _line_search(objective, theta, here, step, wants_hessian, newton.leaves_saddle)
         if found is None:
             converged = decrement < max(1e-5, 1e-11 * abs(here.value))
-            if converged or here.exact or renewed:
+            if converged or here.exact or was_renewed:
                 break
-            matrix, secant, renewed = -numerical_hessian(gradients, theta, span, matrix), True, True
+            information = -numerical_hessian(gradients, theta, span, information)
+            by_bfgs = was_renewed = True
             continue
-        renewed = False
+        was_renewed = False
         moved, here = found
-        if np.linalg.norm(moved) < np.linalg.norm(step):
+        if moved @ moved < step @ step:
             stride = 1.0
         theta, change = theta + moved, slope - span.T @ here.gradient
         slope = span.T @ here.gradient
-        if secant:
-            matrix = _bfgs(positive_inverse(positive_inverse(matrix)), span.T @ moved, change)
+        if by_bfgs:
+            definite = positive_inverse(positive_inverse(information))
+            information = _bfgs(definite, span.T @ moved, change)
     if here.exact and here.hessian is not None:
-        matrix = -span.T @ here.hessian @ span
-    return Optimum(theta, here.value, span, slope, -matrix, here.exact, converged, here)
+        information = -span.T @ here.hessian @ span
+    return Optimum(theta, here.value, span, slope, -information, here.exact, converged, here)
 
 
-def _reach(theta: np.ndarray, bounded: np.ndarray, near_zero: float) -> np.ndarray:
-    """How far each coordinate may move. Far out, where a correlation nears one, it is further."""
-    return np.where(bounded, np.maximum(near_zero, np.abs(theta) / 2 - 3), np.inf)
+@dataclass(frozen=True)
+class _NewtonStep:
+    """``room`` is the multiple of ``step`` at which a coordinate meets its limit."""
+
+    step: np.ndarray
+    decrement: float
+    room: float
+    is_concave: bool
+    leaves_saddle: bool
+
+
+def _newton_step(
+    theta: np.ndarray,
+    span: np.ndarray,
+    slope: np.ndarray,
+    information: np.ndarray,
+    bounded: np.ndarray,
+    factors: Sequence[np.ndarray],
+) -> _NewtonStep:
+    values, vectors = spectrum(information)
+    sizes, slopes = np.maximum(np.abs(values), 1e-14), slope @ vectors
+    decrement, step = slopes @ (slopes / sizes), span @ (vectors @ (slopes / sizes))
+    limits, is_factor = max_steps(theta, bounded), np.zeros(len(theta), bool)
+    if factors:
+        curvatures = np.abs(((span @ information) * span).sum(axis=1))
+    for at in (factor[factor >= 0] for factor in factors):
+        # Within two standard errors of zero, a step may go all the way there.
+        limits[at] = np.maximum(
+            _MAX_SHARE * np.sqrt(theta[at] @ theta[at]), 2 / curvatures[at] ** 0.5
+        )
+        is_factor[at] = True
+    if (np.abs(step) > limits).any():
+        damping = span.T * (np.abs(span @ slope) / limits) @ span
+        definite = positive_inverse((vectors / sizes) @ vectors.T)
+        step = span @ positive_inverse(definite + damping) @ slope
+    is_concave, leaves_saddle = values.min(initial=0) > _SADDLE, False
+    if factors and not is_concave and abs(slopes[0]) < sizes[0] ** 0.5 / 2:
+        way = span @ vectors[:, 0]
+        if leaves_saddle := bool((way**2 * curvatures)[is_factor].sum() > 0.5):
+            step = step + np.copysign(0.5, slopes[0]) * way / sizes[0] ** 0.5
+    room = (limits / (np.abs(step) + 1e-300)).min(initial=np.inf)
+    return _NewtonStep(step, decrement, room, bool(is_concave), leaves_saddle)
+
+
+def _is_same_step(step: np.ndarray, last: np.ndarray) -> bool:
+    return bool(step @ last > 0.9 * max(last @ last, np.sqrt((step @ step) * (last @ last))))
 
 
 def _is_finite(x: Expansion) -> bool:
@@ -145,21 +219,29 @@ def _is_finite(x: Expansion) -> bool:
 
 
 def _line_search(
-    objective: Objective, theta: np.ndarray, here: Expansion, step: np.ndarray, hessian: bool
+    objective: Objective,
+    theta: np.ndarray,
+    here: Expansion,
+    step: np.ndarray,
+    hessian: bool,
+    leaves_saddle: bool,
 ) -> tuple[np.ndarray, Expansion] | None:
-    for _ in range(30):
+    for attempt in range(30):
         gain, there = here.gradient @ step, objective(theta + step, hessian)
         if not _is_finite(there):
             step = step / 10
             continue
         rise = there.value - here.value
         # Where rounding hides the rise, a fall in the slope shows the progress.
-        hidden = gain < 1e-3 and rise > -1e-3 and abs(there.gradient @ step) < 0.9 * gain
-        if rise >= 1e-4 * gain or hidden:
+        is_hidden = gain < 1e-3 and rise > -1e-3 and abs(there.gradient @ step) < 0.9 * gain
+        if rise >= max(1e-4 * gain, 1e-9 * leaves_saddle) or is_hidden:
             return step, there
-        if gain < 1e-12:
+        if leaves_saddle and attempt < 5:  # the slope promises nothing, but the curvature does
+            step = step / 4
+        elif gain < 1e-12 or (leaves_saddle and gain < 1e-8):
             break
-        step = step * np.clip(gain / (2 * (gain - rise)), 0.1, 0.5)
+        else:
+            step = step * np.clip(gain / (2 * (gain - rise)), 0.1, 0.5)
     return None
 
 
@@ -180,12 +262,11 @@ def numerical_hessian(
     guide: np.ndarray | None,
 ) -> np.ndarray:
     """Central differences of the gradient, over about 0.002 standard errors by the ``guide``."""
+    if not span.size:
+        return np.zeros((0, 0))
     widths = np.full(span.shape[1], 1e-4)
     if guide is not None:
         reach = 1e-2 * np.maximum(1, np.abs(span.T @ theta))
         widths = np.minimum(2e-3 / np.sqrt(np.abs(guide.diagonal()) + 1e-300), reach)
-    if not (steps := (span * widths).T).size:
-        return np.zeros((0, 0))
-    up, down = np.split(gradients(theta + np.vstack([steps, -steps])) @ span, 2)
-    matrix = np.nan_to_num((up - down) / (2 * widths[:, None]))
+    matrix = np.nan_to_num(span.T @ jacobian(gradients, theta, (span * widths).T))
     return (matrix + matrix.T) / 2

@@ -7,8 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pgmm.inference.maximum.limits import Limit, find_maximum
-from pgmm.inference.maximum.newton import Optimum
+from pgmm.inference.maximum.locate import Located, locate
+from pgmm.inference.maximum.records import Maximum
+from pgmm.inference.maximum.space import SearchSpace
 from pgmm.integrators.base import Integral
 from pgmm.integrators.choice import exact_integral
 from pgmm.integrators.laplace import Laplace
@@ -24,30 +25,28 @@ class Scored(Linearised):
         return exact_integral(self)
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
-        self._exact.refine(thetas[0])
-        return self._exact.values(thetas)
+        return self._exact.refined(thetas[0]).values(thetas)
 
 
-def fixed_point(
-    structure: Structure, method: Quasi, start: np.ndarray | None
-) -> tuple[Integral, Optimum, list[Limit]]:
+def fixed_point(structure: Structure, method: Quasi, start: np.ndarray | None) -> Located:
     """The maximum of the working model that is linearised at that same maximum."""
     method.check(structure)
     # The iteration is not an ascent, and from a poor start it overflows. Laplace's fit is a good
     # one, and it shows separation, which the working model hides behind vanishing weights.
-    guide, integral = Laplace().bind(structure), Scored(structure, method)
-    optimum, limits = find_maximum(guide, start)
-    if not np.isfinite(optimum.value):
-        return guide, optimum, limits
-    separated = [limit for limit in limits if limit.kind == "separated"]
-    ran_away = any(limit.kind == "runaway" for limit in limits)
-    theta = structure.start if ran_away else optimum.theta
-    integral.begin(theta, guide)
+    found = locate(structure, Laplace(), start)
+    if not np.isfinite(found.optimum.value):
+        return found
+    separated = [limit for limit in found.limits if limit.kind == "separated"]
+    has_run_away = any(limit.kind == "runaway" for limit in found.limits)
+    theta, integral = structure.start if has_run_away else found.theta, Scored(structure, method)
+    integral.begin(theta, Laplace().bind(structure))
     for _ in range(MAX_ROUNDS):
-        optimum, limits = find_maximum(integral.working, theta)
-        theta = optimum.theta
+        found = locate(integral.working.structure, Laplace(), theta, rivals=[])
+        optimum, theta = found.optimum, found.theta
         if not integral.advance(theta) or not np.isfinite(optimum.value):
             break
     else:
         optimum = replace(optimum, converged=False)
-    return integral, optimum, [*limits, *separated]
+    limits = (*found.limits, *separated)
+    space = SearchSpace(structure, structure)
+    return Located(space, Maximum(integral, optimum, limits), optimum, limits)

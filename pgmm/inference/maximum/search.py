@@ -1,34 +1,46 @@
-"""Maximise an integral, refining its rules where the maximum turns out to be."""
+"""Climb to the nearest maximum of an integral, refining its rules where that turns out to be."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import null_space
 
 from pgmm.inference.maximum.newton import (
     CONVERGED,
-    SURE,
+    Forecast,
     Optimum,
+    max_steps,
     maximise,
     numerical_hessian,
     positive_inverse,
 )
-from pgmm.inference.maximum.runaway import runaway
+from pgmm.inference.maximum.records import Maximum
+from pgmm.inference.maximum.unbounded import exact_fit, runaway
 from pgmm.integrators.base import Integral
+from pgmm.structure.structure import Structure
 
 _ROUNDS = 60
-_MANY = 5000  # clusters from which a pass over the rows is worth saving
-_MAX_TRAVEL = 1.0  # between checks of the rules, so that a coarse one cannot lead the search astray
+_MANY_CLUSTERS = 5000  # from which a pass over the rows is worth saving
+_TRUSTED = 1e-8  # a decrement from which a step by an exact Hessian needs no check
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
 
 
-def free_directions(size: int, held: list[np.ndarray]) -> np.ndarray:
+def free_directions(size: int, held: Sequence[np.ndarray]) -> np.ndarray:
     """Orthonormal columns that leave each ``held @ theta`` as it is."""
     if all(np.count_nonzero(row) == 1 for row in held):
         return np.eye(size)[:, ~np.any([np.zeros(size), *held], axis=0)]
     return null_space(np.array([row / np.linalg.norm(row) for row in held]))
+
+
+def climb(integral: Integral, start: np.ndarray, *arguments: Any, **options: Any) -> Optimum:
+    """`maximise` with the integral's rules as they are."""
+    structure = integral.structure
+    options["factors"] = list(structure.factors.values())
+    return maximise(integral.expand, start, structure.is_bounded, *arguments, **options)
 
 
 def search(
@@ -36,51 +48,68 @@ def search(
     start: np.ndarray,
     directions: np.ndarray | None = None,
     tolerance: float = CONVERGED,
-) -> Optimum:
+) -> Maximum:
     """The maximum from ``start``, with rules that are good enough there.
 
-    It stops early, unconverged, if an sd runs away beyond the reach of every rule.
+    It stops early, unconverged, if the likelihood is seen to rise without end.
     """
-    bounded = ~integral.structure.is_untransformed
+    structure = integral.structure
     # The first rules' error moves the maximum by about 0.01, however many clusters there are.
-    clusters = integral.structure.clusters.count
-    rough = max(_ROUGH, tolerance, 1e-4 * clusters)
-    sure = SURE * (clusters if clusters > _MANY else 1)
-    optimum = maximise(
-        integral.expand, start, bounded, directions, rough, 15, max_travel=_MAX_TRAVEL
-    )
-    known = None if integral.refine(optimum.theta) else optimum.last
-    is_inaccurate = 0
-    for _ in range(_ROUNDS):
-        before = optimum.theta
-        optimum = maximise(
-            integral.expand, before, bounded, directions, tolerance, 25, known, _MAX_TRAVEL, sure
+    clusters = structure.clusters.count
+    trusted = _TRUSTED * (clusters if clusters > _MANY_CLUSTERS else 1)
+    theta, known, inaccurate_rounds = start, None, 0
+    for count in range(_ROUNDS):
+        enough = tolerance if count else max(_ROUGH, tolerance, 1e-4 * clusters)
+        optimum = climb(
+            integral,
+            theta,
+            directions,
+            enough,
+            25 if count else 15,
+            known=known,
+            trusted=trusted if count else 0.0,
+            should_stop=_has_strayed(structure, theta),
         )
-        known = None if integral.refine(optimum.theta) else optimum.last
-        if known and (optimum.converged or optimum.theta is before):
-            return optimum
-        if runaway(integral, optimum.theta) is not None:
+        before, integral = integral, integral.refined(optimum.theta)
+        known = optimum.last if integral is before else None
+        is_settled = optimum.converged or optimum.theta is theta
+        if known and is_settled and enough == tolerance:
+            return Maximum(integral, optimum)
+        theta = optimum.theta
+        if count and (runaway(integral, theta) is not None or exact_fit(integral, theta)):
             break
-        is_inaccurate += integral.is_inaccurate and not optimum.converged
-        if is_inaccurate > 1:
+        inaccurate_rounds += bool(count) and integral.is_inaccurate and not optimum.converged
+        if inaccurate_rounds > 1:
             break
-    last = known or integral.expand(optimum.theta, False)  # by the rules as they now are
-    return replace(optimum, value=last.value, converged=False)
+    last = known or integral.expand(theta, False)  # by the rules as they now are
+    return Maximum(integral, replace(optimum, value=last.value, converged=False))
 
 
-def with_hessian(integral: Integral, optimum: Optimum) -> Optimum:
-    """The summit with an exact Hessian, and moved on if that shows it was not the top."""
+def _has_strayed(structure: Structure, start: np.ndarray) -> Callable[[Forecast], bool]:
+    """Whether the rules must be checked again, so that coarse ones cannot lead the search astray.
+
+    That is once an sd has grown by a factor of about e, or another log has moved by one.
+    """
+    limits = max_steps(start, structure.is_bounded, 1.0)
+    for at in (factor[factor >= 0] for factor in structure.factors.values()):
+        limits[at] = 1.7 * max(1, np.linalg.norm(start[at]))
+    return lambda now: bool((np.abs(now.theta - start) > limits).any())
+
+
+def with_hessian(found: Maximum) -> Maximum:
+    """The maximum with an exact Hessian, and moved on if that shows it was not the top."""
     for _ in range(3):
+        integral, optimum = found.integral, found.optimum
         if optimum.exact or not np.isfinite(optimum.value):
             break
         span = optimum.directions
         hessian = numerical_hessian(integral.gradients, optimum.theta, span, optimum.hessian)
-        optimum = replace(optimum, hessian=hessian)
+        found = replace(found, optimum=replace(optimum, hessian=hessian))
         step = positive_inverse(-hessian) @ optimum.gradient
         if not optimum.converged or step @ optimum.gradient < 1e-8:
             break
         trial = optimum.theta + span @ step
         if not integral.expand(trial, False).value > optimum.value:
             break
-        optimum = search(integral, trial, span)
-    return optimum
+        found = search(integral, trial, span)
+    return found

@@ -4,46 +4,61 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from pgmm.inference.maximum.limits import Limit, find_maximum
-from pgmm.inference.maximum.newton import Optimum, maximise
+from pgmm.inference.maximum.estimands import Estimands
+from pgmm.inference.maximum.locate import Located, Wrap, in_own_coordinates, locate, relocate
+from pgmm.inference.maximum.newton import positive_inverse
 from pgmm.inference.maximum.quasi import fixed_point
-from pgmm.inference.maximum.runaway import hidden_runaway
-from pgmm.inference.maximum.search import free_directions
-from pgmm.inference.maximum.slopes import Orthogonal
-from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Estimands, Status, Verdict, judge
-from pgmm.integrators.aghq import AGHQ
-from pgmm.integrators.base import Integral, Method
-from pgmm.integrators.choice import applies, exact_integral
+from pgmm.inference.maximum.records import Limit, Maximum
+from pgmm.inference.maximum.unbounded import hidden_runaway
+from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Status, Verdict, judge
+from pgmm.integrators.base import Integral
+from pgmm.integrators.choice import exact_integral, has_exact, resolve
 from pgmm.integrators.quasi import Quasi
 from pgmm.structure.checks import explain_infinite
 from pgmm.structure.structure import Structure
 
-_PILOT_ROWS = 20_000
 _QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact
 MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
 
 
 @dataclass(frozen=True)
-class Solution:
-    """A method's maximum on one structure."""
+class Solution(Located):
+    """A method's maximum on one structure, with a verdict on it."""
 
-    method: Method
-    integral: Integral
-    optimum: Optimum
-    limits: list[Limit]
-    natural: Estimands
+    method: Any
+    estimands: Estimands
     verdict: Verdict
 
-    @property
-    def structure(self) -> Structure:
-        return self.integral.structure
+    @cached_property
+    def integral(self) -> Integral:
+        """In the model's own coordinates. That of ``maximum``, in the search's, costs nothing."""
+        if self.space.structure is self.structure:
+            return self.maximum.integral
+        return self.method.at(self.structure, self.theta)
 
-    @property
-    def theta(self) -> np.ndarray:
-        return self.optimum.theta
+    def influence(self) -> np.ndarray:
+        """How far each cluster's score moves ``theta``: (cluster, parameter)."""
+        found = self.maximum.optimum
+        scores = self.maximum.integral.scores(found.theta) @ found.directions
+        return scores @ positive_inverse(-found.hessian) @ self.optimum.directions.T
+
+    def moved_to(self, found: Maximum) -> Solution | None:
+        """The solution at another maximum in the same space, if the model can get there."""
+        located = in_own_coordinates(self.space, found)
+        return None if located is None else judged(self.method, located)
+
+    def resolved(self, wrap: Wrap) -> Solution:
+        """The maximum of what ``wrap`` makes of the likelihood, from the peaks already seen."""
+        found = self.maximum
+        rivals = list(found.rivals)
+        if any(limit.is_boundary for limit in found.limits):
+            rivals.append(self.space.structure.start)
+        other = relocate(self.space, found.integral, found.theta, rivals, wrap)
+        return judged(self.method, other or locate(self.structure, self.method, wrap=wrap))
 
     @property
     def is_sound(self) -> bool:
@@ -62,63 +77,37 @@ class Solution:
         return np.sqrt(((jacobian @ self.covariance) * jacobian).sum(axis=1))
 
 
-def solve(structure: Structure, method: Method, start: np.ndarray | None = None) -> Solution:
+def solve(structure: Structure, method: Any, start: np.ndarray | None = None) -> Solution:
     """Maximise the method's likelihood, and say what kind of maximum it is."""
-    if isinstance(method, Quasi):
-        return _judged(method, *fixed_point(structure, method, start))
-    integral = method.bind(structure)
-    if (other := Orthogonal.of(structure)) and (guide := solve(other.structure, method)).is_sound:
-        optimum, limits = other.back(guide.optimum, guide.limits)
-        start = optimum.theta
-        integral.refine(start)
-        # The likelihoods agree unless the user has added to the formula's model.
-        is_same = np.isclose(integral.values(start[None]).sum(), optimum.value, 1e-6, 1e-3)
-        if limits is not None and is_same:
-            return _judged(method, integral, optimum, limits)
-    start = _pilot(structure, method) if start is None else start
-    return _judged(method, integral, *find_maximum(integral, start))
+    find = fixed_point if isinstance(method, Quasi) else locate
+    return judged(method, find(structure, method, start))
 
 
-def _pilot(structure: Structure, method: Method) -> np.ndarray:
-    """A start from a sample of the clusters, which saves most passes over a large data set."""
-    rows = sum(term.size for term in structure.terms)
-    step = min(rows // _PILOT_ROWS, structure.clusters.count // 100, 31)
-    if step < 4 or (sample := structure.thinned(step)) is None:
-        return structure.start
-    unit = np.eye(len(structure.start))
-    directions = free_directions(len(unit), list(unit[list(structure.aliased)]))
-    integral = method.bind(sample)
-    optimum = maximise(
-        integral.expand, structure.start, ~structure.is_untransformed, directions, 0.1, 12
-    )
-    # The sample may lack what pins a parameter down, such as a rare level.
-    known = optimum.converged and (optimum.covariance().diagonal() < 1)
-    return np.where(known, optimum.theta, structure.start)
-
-
-def _judged(method: Method, integral: Integral, optimum: Optimum, limits: list[Limit]) -> Solution:
-    structure = integral.structure
-    if not np.isfinite(optimum.value):
-        explain_infinite(structure)
-    natural = Estimands(structure)
-    return Solution(method, integral, optimum, limits, natural, judge(natural, optimum, limits))
+def judged(method: Any, found: Located) -> Solution:
+    if not np.isfinite(found.optimum.value):
+        explain_infinite(found.structure)
+    estimands = Estimands(found.structure)
+    verdict = judge(estimands, found.optimum, found.limits)
+    parts = found.space, found.maximum, found.optimum, found.limits
+    return Solution(*parts, method, estimands, verdict)
 
 
 def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     """The solution with a word on how far the exact likelihood would move it, if that matters.
 
     An approximation can also have a sound-looking maximum where the true likelihood has none. Also
-    returns the exact integral.
+    returns the exact integral, in the search's coordinates.
     """
-    method, structure, theta = solution.method, solution.structure, solution.theta
-    if method.is_exact or not np.isfinite(solution.optimum.value):
-        return solution, solution.integral
-    if not applies(AGHQ(), structure):
-        if solution.is_sound and (way := hidden_runaway(solution.integral, theta)) is not None:
-            limits = [*solution.limits, Limit("runaway", way, np.eye(len(theta)))]
-            solution = _judged(method, solution.integral, solution.optimum, limits)
-        return solution, solution.integral
-    exact = exact_integral(solution.integral, theta)
+    method, found = solution.method, solution.maximum
+    if method.is_exact or not np.isfinite(found.value):
+        return solution, found.integral
+    if not has_exact(solution.structure):
+        if solution.is_sound and (way := hidden_runaway(found.integral, found.theta)) is not None:
+            limits = (*found.limits, Limit("runaway", way, np.eye(len(way))))
+            located = in_own_coordinates(solution.space, replace(found, limits=limits))
+            solution = judged(method, located or solution)
+        return solution, found.integral
+    exact = exact_integral(found.integral, found.theta).refined(found.theta)
     own, other, se = solution.verdict, *_exact_verdict(solution, exact)
     if other.status in ("diverged", "unidentified") and _is_worse(other.status, own.status):
         lost = ~np.isfinite(other.values)
@@ -133,7 +122,7 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     i = int(shifts.argmax())
     text = (
         f"Under the exact likelihood the estimates would move by up to {shifts[i]:.2g} standard "
-        f"errors ({solution.natural.name(i)!r}, from {own.values[i]:.4g} to "
+        f"errors ({solution.estimands.name(i)!r}, from {own.values[i]:.4g} to "
         f"{other.values[i]:.4g}). Use AGHQ()."
     )
     return replace(solution, verdict=replace(own, messages=(*own.messages, text))), exact
@@ -146,14 +135,17 @@ def _is_worse(status: Status, than: Status) -> bool:
 def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.ndarray]:
     """The exact likelihood's verdict and standard errors, by the least work that settles them."""
     theta, verdict, covariance = solution.theta, solution.verdict, solution.covariance
-    exact.refine(theta)
     is_vague = (covariance.diagonal()[~solution.structure.is_untransformed] > 1).any()
     if verdict.status == "converged" and not is_vague:
-        gradient = exact.expand(theta, False).gradient
-        step = covariance @ gradient
+        found = solution.maximum.optimum
+        gradient = exact.expand(found.theta, False).gradient @ found.directions
+        along = positive_inverse(-found.hessian) @ gradient
+        step = solution.optimum.directions @ along
         is_sharp = max(np.abs(step).max(initial=0), covariance.max(initial=0) ** 0.5) < _QUADRATIC
-        if is_sharp or step @ gradient < (MATTERS / 2) ** 2:
-            return replace(verdict, values=solution.natural(theta + step)), solution.se
+        if is_sharp or along @ gradient < (MATTERS / 2) ** 2:
+            return replace(verdict, values=solution.estimands(theta + step)), solution.se
     is_interior = not is_vague and all(limit.kind == "aliased" for limit in solution.limits)
-    best = solve(solution.structure, AGHQ(), theta if is_interior else None)
+    best = solve(
+        solution.structure, resolve(None, solution.structure, "fit"), theta if is_interior else None
+    )
     return best.verdict, np.where(np.isnan(best.se), solution.se, best.se)

@@ -2,46 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from pgmm.inference.maximum.limits import Limit
+from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.newton import Optimum, spectrum
+from pgmm.inference.maximum.records import Limit
+from pgmm.structure.blocks import Block
 from pgmm.structure.roles import quote
-from pgmm.structure.structure import Structure
-from pgmm.structure.variables import Vector
 
 type Status = Literal["converged", "boundary", "diverged", "unidentified", "failed"]
-type Finding = tuple[Status, str]
 
 SOUND = ("converged", "boundary")  # the statuses with which every estimate stands
 SEVERITY: tuple[Status, ...] = ("converged", "boundary", "unidentified", "diverged", "failed")
-_FAR = 1e9  # an unconstrained value at which every transform has reached its limit
-
-
-class Estimands:
-    """The parameters and their Deterministics as one flat vector."""
-
-    def __init__(self, structure: Structure) -> None:
-        self.structure = structure
-        self.vector = Vector({name: x.shape for name, x in structure.estimands.items()})
-
-    def __call__(self, theta: np.ndarray) -> np.ndarray:
-        """(..., element) from (..., parameter)."""
-        parts = [x.reshape(*theta.shape[:-1], -1) for x in self.structure.values(theta).values()]
-        return np.concatenate([np.zeros((*theta.shape[:-1], 0)), *parts], axis=-1)
-
-    def jacobian(self, theta: np.ndarray) -> np.ndarray:
-        """(element, parameter), by central differences."""
-        steps = 1e-5 * np.maximum(1, np.abs(theta))
-        up, down = self(theta + np.array([1, -1])[:, None, None] * np.diag(steps))
-        return ((up - down) / (2 * steps[:, None])).T
-
-    def name(self, index: int) -> str:
-        name, at = self.vector.owner(index)
-        return self.structure.labels.element(name, self.vector.shapes[name], at)
+_ROUNDING = 1e-10  # relative to an estimate
+_GROWTH = 0.02  # a relative change, over half the way back, of what has no finite limit
+_LOG_STEP = 0.1  # the least change of a log over that way
+_SIMPLER = "The other estimates are those of the simpler model that this leaves."
 
 
 @dataclass(frozen=True)
@@ -54,151 +34,211 @@ class Verdict:
     messages: tuple[str, ...]
 
 
-def judge(natural: Estimands, optimum: Optimum, limits: list[Limit]) -> Verdict:
-    case = _Case(natural, optimum, limits)
-    readers = {
-        "aliased": case.aliased,
-        "separated": case.separated,
-        "ridge": case.flat,
-        "idle": case.flat,
-        "edge": case.at_end,
-        "runaway": case.at_end,
+@dataclass(frozen=True)
+class _Cause:
+    status: Status
+    message: str
+
+
+def judge(estimands: Estimands, optimum: Optimum, limits: Sequence[Limit]) -> Verdict:
+    estimates = _Estimates(estimands, optimum, limits)
+    explain = {
+        "aliased": estimates.aliased,
+        "separated": estimates.separated,
+        "singular": estimates.singular,
+        "edge": estimates.edge,
+        "exact": estimates.exact,
+        "runaway": estimates.runaway,
+        "ridge": estimates.ridge,
+        "idle": estimates.idle,
     }
-    findings = [readers[limit.kind](limit) for limit in case.limits]
+    causes = [explain[limit.kind](limit) for limit in estimates.limits]
     is_peak = np.isfinite(optimum.value) and (spectrum(-optimum.hessian)[0] > 0).all()
-    if not (optimum.converged and is_peak) and all(status != "diverged" for status, _ in findings):
-        text = "The search did not reach a maximum. Give the parameters an initval nearer the data."
-        findings.append(("failed", text))
-        case.gone[:] = True
-    status = SEVERITY[max((SEVERITY.index(status) for status, _ in findings), default=0)]
-    jacobian = np.where(case.gone[:, None], np.nan, case.jacobian)
-    return Verdict(case.values, jacobian, status, tuple(dict.fromkeys(t for _, t in findings)))
+    if not (optimum.converged and is_peak) and all(x.status != "diverged" for x in causes):
+        text = (
+            "The search did not reach a maximum. Try a simpler model, or use posterior(), whose "
+            "priors steady it."
+        )
+        causes.append(_Cause("failed", text))
+        estimates.has_no_se[:] = True
+    status = SEVERITY[max((SEVERITY.index(cause.status) for cause in causes), default=0)]
+    jacobian = np.where(estimates.has_no_se[:, None], np.nan, estimates.jacobian)
+    messages = tuple(dict.fromkeys(cause.message for cause in causes))
+    return Verdict(estimates.values, jacobian, status, messages)
 
 
-class _Case:
-    """The estimates, as each limit strikes some out. Those ``gone`` have no standard error."""
+class _Estimates:
+    """The estimates, as each limit moves some to the end of their range and strikes others out."""
 
-    def __init__(self, natural: Estimands, optimum: Optimum, limits: list[Limit]) -> None:
-        self.natural, self.structure, self.theta = natural, natural.structure, optimum.theta
+    def __init__(self, estimands: Estimands, optimum: Optimum, limits: Sequence[Limit]) -> None:
+        self.estimands, self.structure, self.theta = estimands, estimands.structure, optimum.theta
         self.limits, self.kinds = limits, {limit.kind for limit in limits}
-        near, far = natural(self.theta), natural(self._beyond(limits))
-        self.values = np.where(np.isnan(far) | (np.abs(far) < 2 / _FAR) & (far != near), 0, far)
-        self.jacobian, self.gone = natural.jacobian(self.theta), np.zeros(len(far), bool)
-        self.se = np.sqrt(((self.jacobian @ optimum.covariance()) * self.jacobian).sum(axis=1))
+        self.reached, self.jacobian = estimands(self.theta), estimands.jacobian(self.theta)
+        self.values, self.has_no_se = self.reached.copy(), np.zeros(len(self.reached), bool)
+        self.se = np.sqrt(
+            np.abs(((self.jacobian @ optimum.covariance()) * self.jacobian).sum(axis=1))
+        )
         # Once every response is predicted for certain, nothing else has any influence.
         if "separated" in self.kinds and abs(optimum.value) < 1e-4:
             self.limits = [limit for limit in limits if limit.kind in ("aliased", "separated")]
-            self._strike(~self.gone)
-
-    def _beyond(self, limits: list[Limit]) -> np.ndarray:
-        theta = self.theta.copy()
-        for limit in (limit for limit in limits if limit.kind in ("edge", "runaway")):
-            way = (
-                limit.null_space[0]
-                if limit.kind == "edge" and limit.null_space.size
-                else limit.direction
-            )
-            theta = np.where(way == 0, theta, _FAR * way)
-        return theta
+            self._strike(~self.has_no_se)
 
     def _strike(self, which: np.ndarray) -> None:
         self.values[which] = np.nan
-        self.gone |= which
+        self.has_no_se |= which
 
     def _moved(self, directions: np.ndarray) -> np.ndarray:
         """The elements that these directions move, as against their size in any direction."""
         units = directions / np.linalg.norm(directions, axis=1, keepdims=True)
-        along, any_way = (
-            np.linalg.norm(x, axis=1) for x in (self.jacobian @ units.T, self.jacobian)
-        )
-        return along > 1e-3 * any_way
+        along = np.linalg.norm(self.jacobian @ units.T, axis=1)
+        return along > 1e-3 * np.linalg.norm(self.jacobian, axis=1)
+
+    def _changed(self, steps: np.ndarray) -> np.ndarray:
+        """The elements that differ after any of these steps, by a part of their standard error."""
+        changes = np.abs(self.estimands(self.theta + steps) - self.reached).max(axis=0)
+        return changes > 1e-2 * self.se + _ROUNDING * np.abs(self.reached)
+
+    def _carry_to_end(self, direction: np.ndarray) -> np.ndarray:
+        """Put at the end of its range each element that is on its way there, and say which."""
+        floor, ceiling = self.estimands.supports
+        with np.errstate(invalid="ignore"):
+            change = self.reached - self.estimands(self.theta - direction / 2)
+            size, distance = np.abs(change), np.abs(self.reached)
+            end = np.where(change > 0, ceiling, floor)
+            # What has no end of its range to go to grows for ever, or else shrinks to zero.
+            is_growing = np.isinf(end) & (size > np.maximum(_GROWTH * distance, _LOG_STEP))
+            end = np.where(np.isinf(end) & ~is_growing, 0, end)
+            is_near = np.abs(end - self.reached) <= 2.1 * size
+        is_moving = size > 4 * np.spacing(distance)
+        ended = is_moving & (is_near | is_growing) & (floor < ceiling) & ~np.isnan(self.values)
+        self.values[ended] = end[ended]
+        self.has_no_se |= ended
+        return ended
+
+    def _shown(self, which: np.ndarray) -> list[int]:
+        """Those of the elements that a message names."""
+        shown = which & self.estimands.is_shown
+        return np.flatnonzero(shown if shown.any() else which).tolist()
 
     def _names(self, which: np.ndarray) -> str:
-        return quote([self.natural.name(int(i)) for i in np.flatnonzero(which)[:8]])
+        return quote([self.estimands.name(i) for i in self._shown(which)[:8]])
 
-    def aliased(self, limit: Limit) -> Finding:
-        j, basis, called = (
-            limit.coordinate,
-            self.structure.inputs.basis,
-            self.structure.coordinate_name,
-        )
-        self._strike(np.array([self.natural.name(i) == called(j) for i in range(len(self.values))]))
+    def _equations(self, which: np.ndarray) -> str:
+        shown = np.flatnonzero(which & self.estimands.is_shown)[:3]
+        return ", ".join(f"{self.estimands.name(i)} = {self.values[i]:g}" for i in shown)
+
+    def _subject(self, limit: Limit) -> str:
+        """What a limit's direction chiefly moves."""
+        if self.structure.is_covariance[limit.coordinate]:
+            name, _ = self.structure.parameters.owner(limit.coordinate)
+            if not self.estimands.is_shown[self.estimands.vector.slices[name]].any():
+                return self.estimands.name(self._shown(self._moved(limit.direction[None]))[0])
+        return self.structure.coordinate_name(limit.coordinate)
+
+    def aliased(self, limit: Limit) -> _Cause:
+        j, basis, name = limit.coordinate, self.structure.inputs.basis, self._subject(limit)
+        self._strike(np.array([self.estimands.name(i) == name for i in range(len(self.values))]))
         shares = np.abs(basis[:j, j]) * np.linalg.norm(np.linalg.inv(basis), axis=0)[:j]
-        others = [called(int(i)) for i in np.flatnonzero(shares > 1e-6)]
+        others = [self.structure.coordinate_name(int(i)) for i in np.flatnonzero(shares > 1e-6)]
         what = f"a combination of those of {quote(others)}" if others else "all zeros"
-        return "unidentified", (
-            f"The column of {called(j)!r} is aliased: it is {what}. "
-            "The estimates are those without it."
+        text = (
+            f"The column of {name!r} is aliased: it is {what}. The estimates are those without it."
         )
+        return _Cause("unidentified", text)
 
-    def separated(self, limit: Limit) -> Finding:
+    def separated(self, limit: Limit) -> _Cause:
         running = self._moved(limit.direction[None])
         self._strike(self._moved(limit.null_space))
         self.values[running] = np.copysign(np.inf, self.jacobian @ limit.direction)[running]
-        return "diverged", (
+        text = (
             f"Separation: there is no finite estimate of {self._names(running)}, because some "
             "responses are predicted perfectly, as those of a level with only zeros are. Remove or "
             "merge the term, or use posterior(), whose priors keep it finite."
         )
+        return _Cause("diverged", text)
 
-    def flat(self, limit: Limit) -> Finding:
-        name, own = (
-            self.structure.coordinate_name(limit.coordinate),
-            self._moved(limit.direction[None]),
+    def singular(self, limit: Limit) -> _Cause:
+        ended = self._carry_to_end(limit.direction)
+        is_tied = np.abs(self.jacobian @ limit.null_space.T).max(axis=1) > 0.05 * self.se + 1e-13
+        self.has_no_se |= is_tied & np.less(*self.estimands.supports)
+        block, equations = self.structure.blocks[limit.block], self._equations(ended)
+        if block.effects.shape[1] == 1:
+            text = f"The maximum is on the boundary: {equations or repr(block.name)}. {_SIMPLER}"
+            return _Cause("boundary", text)
+        terms = self._terms(block)
+        text = (
+            f"The maximum is on the boundary: the covariance of {quote(terms)} is singular, with "
+            f"rank {limit.rank} of {len(terms)}{f' ({equations})' if equations else ''}. {_SIMPLER}"
         )
-        if limit.kind == "idle" and self.kinds & {"edge", "separated"}:
-            self.gone |= own
-            self._strike(own & ("separated" in self.kinds))
-            return "boundary", f"At that limit, {name!r} has no influence on the likelihood."
-        others = self._moved(limit.null_space) & ~own if limit.kind == "ridge" else own & False
-        if limit.kind == "ridge" and self._is_rotation(limit):
-            before, after = self.natural(
-                self.theta + np.vstack([0 * limit.null_space, limit.null_space])
-            )
-            self.gone |= np.abs(after - before) > 0.05 * self.se
-            return "boundary", (
-                f"The effects' covariance is singular, so other values of {name!r} give the same."
-            )
-        self._strike(own | others)
+        return _Cause("boundary", text)
+
+    def _terms(self, block: Block) -> list[str]:
+        """A block's effects as the user knows them, such as ``u_subject[days]``."""
+        structure, terms = self.structure, []
+        shown = dict(zip(structure.effects.shapes, structure.user_effects, strict=True))
+        for first, last in zip(block.effects[0], block.effects[-1], strict=True):
+            name, at = structure.effects.owner(first)
+            shape = structure.effects.shapes[name] or (1,)
+            places = np.unravel_index([at, at + last - first], shape)
+            if shown[name] in structure.named and structure.named[shown[name]].shape == shape:
+                name = shown[name]
+            dims = zip(structure.labels.dims(name, shape), shape, places, strict=True)
+            labels = [str(structure.labels.coords(d, n)[i]) for d, n, (i, j) in dims if i == j]
+            terms.append(f"{name}[{', '.join(labels)}]" if labels else name)
+        return terms
+
+    def edge(self, limit: Limit) -> _Cause:
+        j = limit.coordinate
+        outward = limit.direction * max(1, abs(self.theta[j] - self.structure.start[j]))
+        before, after = self.structure.spread(self.theta + np.outer([0, 3], limit.direction))
+        ended = self._carry_to_end(outward)
+        if (after > 2 * before).any():
+            return self._diverges(limit)
+        what = self._equations(ended) or repr(self._subject(limit))
+        return _Cause("boundary", f"The maximum is on the boundary: {what}. {_SIMPLER}")
+
+    def exact(self, limit: Limit) -> _Cause:
+        ended = self._carry_to_end(limit.direction)
+        response, effects = (
+            quote(self.structure.roles.likelihood),
+            list(self.structure.user_effects),
+        )
+        text = (
+            f"{response} does not vary within the groups of {quote(effects)}, beyond what the "
+            f"fixed effects explain. So it has no residual variance ({self._equations(ended)}), "
+            "and the likelihood has no maximum. Keep one row for each group, and drop its effect."
+        )
+        return _Cause("diverged", text)
+
+    def runaway(self, limit: Limit) -> _Cause:
+        ended = self._carry_to_end(limit.direction)
+        self._strike(self._moved(limit.null_space) & ~ended)
+        return self._diverges(limit)
+
+    def _diverges(self, limit: Limit) -> _Cause:
+        text = (
+            f"{self._subject(limit)!r} diverges: the likelihood keeps rising as the effects' "
+            "spread grows, as it does when each cluster's responses are all alike. Use "
+            "posterior(), whose priors keep it finite."
+        )
+        return _Cause("diverged", text)
+
+    def ridge(self, limit: Limit) -> _Cause:
+        name, changed = self._subject(limit), self._changed(limit.null_space)
+        is_subject = np.array([self.estimands.name(i) == name for i in range(len(changed))])
+        others = changed & ~is_subject & self.estimands.is_shown
+        self._strike(changed | is_subject)
         rest = f", as {self._names(others)} can make up for it" if others.any() else ""
-        return "unidentified", (
-            f"{name!r} is not identified by these data: all its values fit equally well{rest}."
-        )
+        text = f"{name!r} is not identified by these data: all its values fit equally well{rest}."
+        return _Cause("unidentified", text)
 
-    def _is_rotation(self, ridge: Limit) -> bool:
-        """Whether the ridge only turns a factor of the covariance, as a singular one allows."""
-        theta = self._beyond([limit for limit in self.limits if limit.kind == "edge"])
-        roots = self.structure.loadings(theta + np.vstack([0 * ridge.null_space, ridge.null_space]))
-        sds = np.linalg.norm(roots, axis=2, keepdims=True).max(axis=0)
-        here, there = roots / np.maximum(sds, 1e-8 * sds.max(initial=0))
-        change, turn = (np.linalg.norm(x) for x in (here @ here.T - there @ there.T, here - there))
-        return bool(change < 0.1 * turn and not self.structure.is_untransformed[ridge.coordinate])
-
-    def at_end(self, limit: Limit) -> Finding:
-        structure, natural, j = self.structure, self.natural, limit.coordinate
-        name, beyond, back = structure.coordinate_name(j), self._beyond([limit]), self.theta.copy()
-        back[j], ends = structure.start[j], natural(beyond)
-        with np.errstate(invalid="ignore"):
-            # The elements that this coordinate has carried to where no parameter can move them.
-            pinned = np.nan_to_num(np.abs(natural.jacobian(beyond))).max(axis=1) < 100 / _FAR
-            ended = ~np.isclose(natural(back), ends, rtol=1e-9) & (np.isinf(ends) | pinned)
-        if (
-            limit.kind == "edge" and limit.null_space.size
-        ):  # the ratios along a ray are still estimates
-            ended &= np.abs(ends) < 2 / _FAR
-        self.gone |= ended
-        before, after = structure.spread(self.theta + np.outer([0, 3], limit.direction))
-        if limit.kind == "runaway":
-            self._strike(self._moved(limit.null_space) & ~ended)
-        if limit.kind == "runaway" or (after > 2 * before).any():
-            return "diverged", (
-                f"{name!r} diverges: the likelihood keeps rising as the effects' spread grows, as "
-                "it does when each cluster's responses are all alike. Use posterior(), whose "
-                "priors keep it finite."
-            )
-        known = ended & ~np.isnan(self.values)
-        shown = [f"{natural.name(int(i))} = {self.values[i]:g}" for i in np.flatnonzero(known)[:3]]
-        return "boundary", (
-            f"The maximum is on the boundary: {', '.join(shown) or repr(name)}. The other "
-            "estimates are those of the simpler model that this leaves."
-        )
+    def idle(self, limit: Limit) -> _Cause:
+        name, own = self._subject(limit), self._moved(limit.direction[None])
+        if not self.kinds & {"singular", "edge", "separated"}:
+            self._strike(own)
+            text = f"{name!r} is not identified by these data: all its values fit equally well."
+            return _Cause("unidentified", text)
+        self.has_no_se |= own
+        if "separated" in self.kinds:
+            self._strike(own)
+        return _Cause("boundary", f"At that limit, {name!r} has no influence on the likelihood.")

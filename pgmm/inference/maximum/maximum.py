@@ -1,0 +1,83 @@
+"""The highest point of any integral, with what keeps it from being an ordinary maximum."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from pgmm.inference.maximum.limits import diagnose, with_supremum
+from pgmm.inference.maximum.records import Limit, Maximum
+from pgmm.inference.maximum.rivals import higher_peak
+from pgmm.inference.maximum.search import free_directions, search, with_hessian
+from pgmm.inference.maximum.singular import lower_rank
+from pgmm.inference.maximum.unbounded import runaway
+from pgmm.integrators.base import Integral
+
+_RESTARTS = 5
+
+
+def find_maximum(
+    integral: Integral, start: np.ndarray | None = None, rivals: Sequence[np.ndarray] | None = None
+) -> Maximum:
+    """Climb from ``start``, hold each limit that is met, and look for a higher peak.
+
+    ``rivals`` are the points from which to look. By default they are chosen from the first peak.
+    """
+    if coarse := integral.coarse():
+        return polished(find_maximum(coarse, start, rivals), integral)
+    structure = integral.structure
+    theta, unit = (structure.start if start is None else start).copy(), np.eye(len(structure.start))
+    theta[list(structure.aliased)] = 0
+    aliased = tuple(Limit("aliased", unit[j]) for j in structure.aliased)
+    found, restarts, seen = _climb(integral, theta, aliased), _RESTARTS, list[np.ndarray]()
+    while np.isfinite(found.value):
+        finding = diagnose(found)
+        if finding and finding.limit:
+            limits = (*found.limits, finding.limit)
+            if finding.limit.kind == "runaway" and finding.limit.supremum:
+                found = replace(found, limits=limits)
+                break  # any further walk would take minutes
+            start = found.theta if finding.start is None else finding.start
+            found = _climb(found.integral, start, limits)
+            continue
+        if not restarts:
+            break
+        if finding and finding.start is not None:
+            other = _climb(found.integral, finding.start, aliased)
+        elif peak := higher_peak(found, rivals, seen):
+            other = _climb(peak.integral, peak.theta, aliased)
+        else:
+            break
+        if not other.value > found.value + 1e-7:
+            break
+        seen.append(found.theta)
+        found, restarts = other, restarts - 1
+    limits = tuple(
+        with_supremum(found, limit) if limit.kind == "edge" and limit.supremum else limit
+        for limit in found.limits
+    )
+    return replace(found, limits=limits, rivals=tuple(seen))
+
+
+def polished(found: Maximum, integral: Integral) -> Maximum:
+    """The maximum of a better integral, from that of a rough one, whose diagnosis it keeps.
+
+    Only the covariances' ranks are decided again, as a small error can change them.
+    """
+    if not np.isfinite(found.value) or any(limit.supremum for limit in found.limits):
+        return replace(found, integral=integral.refined(found.theta))
+    limits = tuple(limit for limit in found.limits if limit.kind != "singular")
+    better = _climb(integral.refined(found.theta), found.theta, limits)
+    while singular := lower_rank(better):
+        better = _climb(better.integral, singular.theta, (*better.limits, singular.limit))
+    return replace(better, rivals=found.rivals)
+
+
+def _climb(integral: Integral, theta: np.ndarray, limits: tuple[Limit, ...]) -> Maximum:
+    span = free_directions(len(theta), [row for limit in limits for row in limit.held])
+    found = search(integral, theta, span)
+    if runaway(found.integral, found.theta) is None:
+        found = with_hessian(found)
+    return replace(found, limits=limits)

@@ -1,0 +1,159 @@
+"""Look for a higher peak than the one that was found.
+
+A mixed model's likelihood has two kinds of rival peak. Where a few large clusters agree and some
+small ones do not, one lies at a *narrow* covariance. Where one cluster is far from the others, one
+lies at a *wide* covariance, which lets each cluster have its own regression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+
+import numpy as np
+
+from pgmm.inference.maximum.newton import Forecast
+from pgmm.inference.maximum.records import CLEAR_DROP, Maximum
+from pgmm.inference.maximum.search import climb, free_directions, search
+from pgmm.inference.maximum.singular import triangular
+from pgmm.structure.concavity import is_quadratic
+
+_SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
+_FEW_ROWS = 20_000  # up to which even well determined slopes are checked
+_FEW_LEVELS = 15  # for each effect of a level, below which any direction may have its own peak
+_WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
+_VERY_WIDE, _WIDE_FOR_LINK = (
+    100.0,
+    4.0,
+)  # sds: as a multiple of a row's noise, and on a link's scale
+_RULE_ERROR = 0.05  # in the total, of rules that were chosen at another peak
+_SAME_COVARIANCE = 0.1  # as a share of it
+
+
+def higher_peak(
+    found: Maximum, starts: Sequence[np.ndarray] | None, seen: list[np.ndarray]
+) -> Maximum | None:
+    """A climb from one of the ``starts`` that ends higher. Other peaks are added to ``seen``."""
+    if {limit.kind for limit in found.limits} - {"aliased", "singular", "edge", "idle"}:
+        return None
+    aliased = [limit.direction for limit in found.limits if limit.kind == "aliased"]
+    span = free_directions(len(found.theta), aliased)
+    peaks = _Peaks(found, seen)
+    for start in _starts(found) if starts is None else starts:
+        end = climb(
+            copy(found.integral), start, span, CLEAR_DROP / 10, 40, should_stop=peaks.is_pointless
+        )
+        if peaks.has(end.theta) or not end.value > found.value - _RULE_ERROR:
+            if end.converged and not peaks.has(end.theta):
+                seen.append(end.theta)
+            continue
+        other = search(copy(found.integral), end.theta, span, 1e-5)
+        if other.value > found.value + CLEAR_DROP / 10:
+            return other
+        seen.append(other.theta)
+    return None
+
+
+class _Peaks:
+    def __init__(self, best: Maximum, others: list[np.ndarray]) -> None:
+        self.best, self.others, self.structure = best, others, best.integral.structure
+        self.resolution = best.least_se**2
+        self.is_transformed = self.structure.is_bounded & (best.optimum.curvatures() > 1)
+
+    def is_pointless(self, now: Forecast) -> bool:
+        """Whether a climb is sure to end far below the best peak, or on a known one."""
+        is_low = now.value + 3 * now.gain + 2 < self.best.value
+        return now.is_concave and (is_low or self.has(now.theta) or self.has(now.target))
+
+    def has(self, theta: np.ndarray) -> bool:
+        return any(self._is_same(theta, peak) for peak in [self.best.theta, *self.others])
+
+    def _is_same(self, theta: np.ndarray, peak: np.ndarray) -> bool:
+        for factor in self.structure.factors.values():
+            ours, theirs = _read(factor, theta), _read(factor, peak)
+            known = theirs @ theirs.T
+            allowed = _SAME_COVARIANCE * np.abs(known).max() + self.resolution / 4
+            if np.abs(ours @ ours.T - known).max() > allowed:
+                return False
+        is_elsewhere = np.abs(theta - peak) > 3 * _SAME_COVARIANCE
+        is_at_edge = self.structure.is_bounded & ~self.is_transformed
+        travel = peak - self.structure.start
+        has_followed = (theta - self.structure.start) * np.sign(travel) > np.minimum(
+            abs(travel), 5
+        ) - 0.3
+        return not (is_elsewhere & (self.is_transformed | (is_at_edge & ~has_followed))).any()
+
+
+def _read(factor: np.ndarray, theta: np.ndarray) -> np.ndarray:
+    return np.where(factor >= 0, theta[factor], 0)
+
+
+def _starts(found: Maximum) -> Iterator[np.ndarray]:
+    structure, covariance = found.integral.structure, found.optimum.covariance()
+    se = np.sqrt(covariance.diagonal())
+    for number, factor in structure.factors.items():
+        for root in _other_roots(found, number, se):
+            theta = found.theta.copy()
+            theta[factor[factor >= 0]] = root[factor >= 0]
+            yield theta
+    edges = [limit.coordinate for limit in found.limits if limit.kind == "edge"]
+    if edges:
+        theta = found.theta.copy()
+        theta[edges] = structure.start[edges] + 0.5
+        # An sd of zero may have left a correlation idle, with either sign.
+        idle = [limit.coordinate for limit in found.limits if limit.kind == "idle"]
+        theta[idle] = -np.sign(theta[idle])
+        yield theta
+    # A vague spread can trade against another, with a peak at each end of the trade.
+    for j in np.flatnonzero(structure.is_bounded & (se > _WIDE_SE)):
+        for sign in (-1, 1):
+            yield found.theta + sign * covariance[j] / se[j] ** 2 * min(2 * se[j], 2)
+
+
+def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.ndarray]:
+    """Other values of one covariance factor from which to climb."""
+    structure = found.integral.structure
+    factor = structure.factors[number]
+    root = _read(factor, found.theta)
+    (rows, size), largest = root.shape, np.linalg.norm(root, 2)
+    smallest, error = np.linalg.norm(root, -2), se[factor[factor >= 0]].max()
+    is_sharp = smallest > _SHARP * error and error > 0
+    if is_sharp and (size == 1 or structure.rows > _FEW_ROWS):
+        return
+    shape = np.eye(size) if rows == size else (factor >= 0) / np.sqrt(rows)
+    yield _own_regressions(found, number, shape)
+    if largest > 0:
+        yield min(largest / 20, found.least_se) * shape
+    levels = len(structure.blocks[number].effects)
+    if size > 1 and rows == size and not is_sharp and levels < _FEW_LEVELS * size:
+        length = max(largest, found.row_noise / 2)
+        for direction in _directions(size):
+            yield length * (triangular(direction[:, None]) + 0.02 * shape)
+
+
+def _own_regressions(found: Maximum, number: int, shape: np.ndarray) -> np.ndarray:
+    """The factor of the second moments of the levels' own regressions.
+
+    Under a very wide covariance those are the effects' conditional moments, and by Fisher's
+    identity they follow from the gradient, as in a step of EM.
+    """
+    structure, theta = found.integral.structure, found.theta.copy()
+    factor, levels = structure.factors[number], len(structure.blocks[number].effects)
+    wide = _VERY_WIDE * found.row_noise
+    if not structure.derived(is_quadratic):  # a link's cliffs would defeat the rules
+        wide = min(wide, _WIDE_FOR_LINK)
+    wide = max(wide, 3 * np.linalg.norm(_read(factor, theta), 2))
+    theta[factor[factor >= 0]] = wide * shape[factor >= 0]
+    rates = wide * _read(factor, copy(found.integral).expand(theta, False).gradient) / levels
+    if not structure.blocks[number].is_triangular or not np.isfinite(rates).all():
+        return wide * shape / 2
+    values, vectors = np.linalg.eigh(np.eye(len(factor)) + rates)  # which reads the lower triangle
+    return wide * triangular(vectors * np.sqrt(values.clip(1e-4 * abs(values).max())))
+
+
+def _directions(size: int) -> np.ndarray:
+    """Unit vectors that are spread over the sphere, for covariances of rank one."""
+    if size == 2:
+        angles = np.pi * (np.arange(3) + 0.25) / 3
+        return np.column_stack([np.cos(angles), np.sin(angles)])
+    return np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0][:3]
