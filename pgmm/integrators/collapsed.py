@@ -12,6 +12,7 @@ from pgmm.integrators.linked.algebra import MAX_DENSE, largest_block
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.fields import check_fields
 from pgmm.integrators.linked.pattern import split_pattern
+from pgmm.integrators.linked.unbiased import UnbiasedIntegral
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
@@ -66,7 +67,19 @@ class Collapsed(Integrator):
         self.check(structure)
         if has_small_clusters(structure, MAX_DIMENSION):
             return AGHQ().bind(structure)  # there are no outer effects
-        size = structure.clusters.dimension
-        if structure.is_independent and size <= sobol.MAX_DIMENSION and self.draws != 0:
+        if _takes_sobol_points(structure) and self.draws != 0:
             return sobol.SobolIntegral(structure, self.draws)
         return CollapsedIntegral(structure, self.draws)
+
+    def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
+        if self.draws is not None:
+            return self.bind(structure)
+        if has_small_clusters(structure, MAX_DIMENSION):
+            return AGHQ().bind_for_weights(structure, accuracy)
+        if _takes_sobol_points(structure):
+            return sobol.SobolIntegral(structure, target=sobol.TARGET_FOR_WEIGHTS)
+        return UnbiasedIntegral(structure)
+
+
+def _takes_sobol_points(structure: Structure) -> bool:
+    return structure.is_independent and structure.clusters.dimension <= sobol.MAX_DIMENSION

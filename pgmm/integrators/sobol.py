@@ -27,6 +27,8 @@ FEWEST_POINTS, MOST_POINTS = 128, 16_384
 # The Monte Carlo error that is aimed at in the total. Past this many clusters it may grow as their
 # root, as a standard error shrinks, so that it moves an estimate by as little.
 TARGET, _MANY_CLUSTERS = 0.02, 200
+# In a posterior only the error's change with the parameters counts, which is a part of it.
+TARGET_FOR_WEIGHTS = 0.05
 _TOLERATED = 5  # times the target, beyond which the most points are reported as too few
 _REPLICATES = 7  # other scrambles, from which the error is measured
 _FINER = 8  # times as many points in the rule that they are measured against

@@ -75,7 +75,7 @@ class Target:
         with np.errstate(all="ignore"):
             total, live = self.prior(thetas)
             for at in self.chunks(len(live), label):
-                total[live[at]] += self.integral.values(thetas[live[at]]).sum(axis=1)
+                total[live[at]] += self.integral.weigh(thetas[live[at]]).sum(axis=1)
         return total
 
 
@@ -192,7 +192,11 @@ class Importance:
                 break
             size, best = min(round(1.6 * size), _FITTED), max(best, 1.1 * efficiency)
         self.target.refine(extremes(integral, run.thetas[run.resample(_LONG_RUN, self.rng)]))
-        self.target.integral.values(self.mode.mean[None])  # so that the warm start is the mode's
+        self.start_at_mode()
+
+    def start_at_mode(self) -> None:
+        """Let the integral's searches start from the effects' modes at the parameters' own."""
+        self.target.integral.values(self.mode.mean[None])
 
     def extend(self, run: Weighted) -> Weighted:
         """Add proposals until the run is worth its length, or start anew if it is very uneven.

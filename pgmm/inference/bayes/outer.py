@@ -16,7 +16,7 @@ import pytensor.tensor as pt
 from pytensor.graph import rewrite_graph
 
 from pgmm.differences import jacobian
-from pgmm.inference.bayes.mode import Approximation
+from pgmm.integrators.base import Integral
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.unbiased import GivenOuter
 from pgmm.structure.fields import FlatGraph
@@ -30,15 +30,15 @@ class OuterPosterior(ABC):
 
     def __init__(self, integral: CollapsedIntegral, theta: np.ndarray) -> None:
         self.structure = structure = integral.structure
-        self.given = GivenOuter(integral, theta)
-        self.initial = np.append(theta, self.given.start)
+        self._given = GivenOuter(integral, theta)
+        self.initial = np.append(theta, self._given.start)
         outer = {
             name: shape
             for name, shape in structure.effects.shapes.items()
             if structure.effects.slices[name].start in integral.pattern.outer
         }
         layout = Vector(structure.parameters.shapes | outer)
-        self.slices, self.split = layout.slices, layout.split
+        self.slices, self.split, self.complete = layout.slices, layout.split, self._given.complete
 
     @abstractmethod
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -52,17 +52,17 @@ class OuterPosterior(ABC):
         return np.split(x, [self.structure.parameters.size], axis=-1)
 
 
-def outer_posterior(mode: Approximation) -> OuterPosterior:
-    assert isinstance(mode.integral, CollapsedIntegral)
-    kind = _WithInner if mode.integral.pattern.inner.count else _AllOuter
-    return kind(mode.integral, mode.mean)
+def outer_posterior(integral: Integral, theta: np.ndarray) -> OuterPosterior:
+    """Its initial point is the mode of the outer effects at ``theta``."""
+    assert isinstance(integral, CollapsedIntegral)
+    return (_WithInner if integral.pattern.inner.count else _AllOuter)(integral, theta)
 
 
 class _WithInner(OuterPosterior):
     @np.errstate(all="ignore")
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         theta, outer = self.parts(x)
-        value, gradient = self.given.expand(theta, outer)
+        value, gradient = self._given.expand(theta, outer)
         priors = []
 
         def log_prior(points: np.ndarray) -> np.ndarray:

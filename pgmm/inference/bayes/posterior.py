@@ -102,7 +102,8 @@ def posterior(
     attrs: dict[str, Any] = found.attrs | {
         "method": repr(chosen),
         "messages": "\n".join(messages),
-        "sound": int(not found.messages),
+        "sound": int(not messages),
+        "draws_are_sound": int(not found.messages),
         "compile_seconds": float(ended[0] - began[0] + compiling),
         "run_seconds": float(drawn[1] - began[1] - compiling),
         "check_seconds": float(ended[1] - drawn[1]),

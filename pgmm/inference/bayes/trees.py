@@ -74,7 +74,7 @@ class Store:
                 if self.keep.effects:
                     values, self.effects[at] = integral.sample(thetas[at], self.rng)
                 else:
-                    values = integral.values(thetas[at])
+                    values = integral.weigh(thetas[at])
                 total[at] += values.sum(axis=1)
                 if self.keep.likelihood:
                     self.values[at] = values
@@ -83,7 +83,9 @@ class Store:
 
 def build(store: Store, draws: Draws, shape: tuple[int, int]) -> xr.DataTree:
     structure, size = store.structure, len(draws.thetas)
-    if draws.rows is None and (store.keep.effects or store.keep.likelihood):
+    if draws.effects is not None:  # A sampler drew them, and it gives no cluster's likelihood.
+        store.effects, store.keep = draws.effects, Keep(store.keep.effects, likelihood=False)
+    elif draws.rows is None and (store.keep.effects or store.keep.likelihood):
         store(draws.thetas)
     rows = np.arange(size) if draws.rows is None else draws.rows
     variables = store.keep.variables(structure)

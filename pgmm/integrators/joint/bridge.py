@@ -11,7 +11,7 @@ from scipy.optimize import elementwise
 from pgmm.integrators.joint.diagnostics import effective_size
 
 if TYPE_CHECKING:
-    from pgmm.integrators.joint.nuts import Sample
+    from pgmm.integrators.joint.nuts import Chains, Sample
 
 CHUNK = 2**20  # numbers in one batch of points
 MIN_OVERLAP = 10
@@ -85,7 +85,7 @@ def bridge(draws: np.ndarray, log_density: LogDensity, *, random_seed: Any = Non
     return Bridge(*np.hstack(parts))
 
 
-def log_evidence(sample: "Sample", *, random_seed: Any = None) -> Evidence:
+def log_evidence(sample: "Sample | Chains", *, random_seed: Any = None) -> Evidence:
     """log p(y), or log p(y | fixed), from NUTS's draws. The priors must be proper."""
     frame = sample.frame
     # Along the sampler's axes, collinear coefficients need no finding among thousands of effects.

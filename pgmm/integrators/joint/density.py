@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import joblib
@@ -35,6 +35,18 @@ class Compiled:
     recorded: list[str]
     record: Callable
     terms: dict[str, Callable]  # interpreted, to name the variable at fault
+
+
+class Differentiable(Protocol):
+    """A log density of named arrays, laid end to end, with a point at which it is finite."""
+
+    @property
+    def initial(self) -> np.ndarray: ...
+    @property
+    def slices(self) -> dict[str, slice]: ...
+    def split(self, x: np.ndarray) -> dict[str, np.ndarray]: ...
+    def logp(self, x: np.ndarray) -> np.ndarray: ...
+    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]: ...
 
 
 @dataclass(frozen=True)

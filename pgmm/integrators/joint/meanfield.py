@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special, stats
 
-from pgmm.integrators.joint.density import Density
+from pgmm.integrators.joint.density import Differentiable
 
 BLOCK = 150  # The smallest variables, up to this many numbers, get a dense Hessian.
 FIRST_DRAWS = 16
@@ -70,7 +70,7 @@ def draw_noise(draws: int, size: int, block: np.ndarray, rng: np.random.Generato
 
 
 def first_frame(
-    density: Density,
+    density: Differentiable,
     rng: np.random.Generator,
     tick: Callable[[], None] = lambda: None,
 ) -> Frame:
@@ -97,7 +97,7 @@ def first_frame(
 
 
 def maximise(
-    density: Density, frame: Frame, noise: Noise, steps: int, tick: Callable[[], None]
+    density: Differentiable, frame: Frame, noise: Noise, steps: int, tick: Callable[[], None]
 ) -> tuple[Frame, bool]:
     """Up to ``steps`` of L-BFGS along the frame's axes, and whether the gradient vanished."""
     log_sd_unit = np.sqrt(0.5)  # The ELBO's curvature in a log sd is two.
@@ -129,7 +129,7 @@ def maximise(
 
 
 def _elbo(
-    density: Density, mean: np.ndarray, sd: np.ndarray, noise: Noise
+    density: Differentiable, mean: np.ndarray, sd: np.ndarray, noise: Noise
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The ELBO up to a constant, and its gradients in the means and the log sds."""
     total, by_mean, by_sd = 0.0, np.zeros_like(mean), np.zeros_like(mean)
@@ -143,7 +143,7 @@ def _elbo(
         return total / n + np.log(sd).sum(), by_mean / n, sd * by_sd / n + 1
 
 
-def _guess_sd(density: Density, mean: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
+def _guess_sd(density: Differentiable, mean: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
     """Sds of at most one from the curvature, moving each group of indices as a whole."""
     sd, gradient = np.ones_like(mean), density(mean)[1]
     for group in groups:
@@ -154,7 +154,7 @@ def _guess_sd(density: Density, mean: np.ndarray, groups: list[np.ndarray]) -> n
     return sd
 
 
-def _rotated(density: Density, frame: Frame, noise: Noise) -> Frame:
+def _rotated(density: Differentiable, frame: Frame, noise: Noise) -> Frame:
     """The frame with the inverse square root of the block's mean Hessian as its rotation."""
     mean, sd, block, h = frame.mean, frame.sd, frame.block, 1e-6
     base = _elbo(density, mean, sd, noise)[1]

@@ -14,7 +14,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from pgmm.compat import nutpie_target
-from pgmm.integrators.joint.density import Density, joint_density
+from pgmm.integrators.joint.density import Density, Differentiable, joint_density
 from pgmm.integrators.joint.diagnostics import ESS_PER_CHAIN, mixing
 from pgmm.integrators.joint.meanfield import Frame, first_frame
 from pgmm.integrators.joint.tree import build_tree
@@ -67,8 +67,37 @@ def sample(
     began = perf_counter()
     density = joint_density(model, fixed)
     compiled = perf_counter()
-    frame = first_frame(density, rng)
+    run = run_chains(density, draws, chains, rng, progressbar, tune, target_accept)
+    tree = build_tree(model, density.natural(run.flat), run.stats, run.attrs)
+    seconds = compiled - began, perf_counter() - compiled
+    return Sample(
+        tree, density.split(run.flat), run.messages, *seconds, run.flat, density, run.frame
+    )
 
+
+@dataclass(frozen=True)
+class Chains:
+    """Draws (chain, draw, size) of a ``density``, with their statistics and their diagnosis."""
+
+    flat: np.ndarray
+    density: Differentiable
+    frame: Frame
+    stats: dict[str, np.ndarray]
+    attrs: dict[str, Any]
+    messages: tuple[str, ...]
+
+
+def run_chains(
+    density: Differentiable,
+    draws: int,
+    chains: int,
+    rng: np.random.Generator,
+    progressbar: bool,
+    tune: int = 500,
+    target_accept: float | None = None,
+) -> Chains:
+    """As `sample`, on any density."""
+    frame = first_frame(density, rng)
     thin, accept = 1, target_accept or 0.9
     wanted = chains * min(ESS_PER_CHAIN, draws / 10)
     for is_last in (False, True):
@@ -101,13 +130,11 @@ def sample(
         "thin": thin,
         "target_accept": accept,
     }
-    tree = build_tree(model, density.natural(x), kept, attrs)
-    seconds = compiled - began, perf_counter() - compiled
-    return Sample(tree, density.split(x), tuple(messages), *seconds, x, density, frame)
+    return Chains(x, density, frame, kept, attrs, tuple(messages))
 
 
 def _run(
-    density: Density,
+    density: Differentiable,
     frame: Frame,
     chains: int,
     draws: int,

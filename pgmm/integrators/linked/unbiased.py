@@ -17,18 +17,18 @@ from scipy.special import logsumexp
 
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.effects import with_inner
-from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise
+from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise, opposite_pairs
 from pgmm.integrators.linked.mode import Mode
 from pgmm.integrators.linked.outer import Solved, laplace_values, repeats
 from pgmm.structure.structure import Structure
 
 # Variances of a log weight. It costs a share exp(-variance) of the draws, and beyond the second
 # the rare large weights that carry the mean would be missed.
-_QUIET, _UNEVEN = 0.05, 1.5
-_FIRST_PAIRS, _MOST_PAIRS = 8, 128
+_QUIET, _UNEVEN = 0.03, 1.5
+_MOST_PAIRS = 128
 _WORK = 1e6  # draws times rows times nodes for one theta: about the cost of finding its mode
 _REPLICATES = 16  # from which the variance is measured
-_ROUGH = 0.02  # the Newton decrement of a centre for draws, which are unbiased about any centre
+_ROUGH = 0.5  # the Newton decrement of a centre for draws, which are unbiased about any centre
 
 
 class UnbiasedIntegral(CollapsedIntegral):
@@ -38,7 +38,7 @@ class UnbiasedIntegral(CollapsedIntegral):
 
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure, draws=0)
-        self.own_pairs = min(_FIRST_PAIRS, self._affordable_pairs)
+        self.own_pairs = 1
 
     @property
     def _affordable_pairs(self) -> int:
@@ -63,10 +63,10 @@ class UnbiasedIntegral(CollapsedIntegral):
 
     def _variance(self, solved: Solved, pairs: int) -> float:
         """Of the log of the mean weight of so many pairs."""
-        if solved.mode.factor.mcse:  # a log determinant that is itself sampled would be a bias
+        if not self.is_quick:  # the quick factor's log determinant is not that of its draws
             return np.inf
         noise = fixed_noise(self.pattern.size, pairs * _REPLICATES)
-        logs = Draws(self.density, solved.best, noise).weights().logs
+        logs = Draws(self.density, solved.mode, noise).weights().logs
         means = logsumexp(logs.reshape(_REPLICATES, 2 * pairs, -1), axis=1)
         # Where one draw outweighs all others, the largest of them vary less than their mean does.
         spread = Weights(logs).spread
@@ -74,17 +74,15 @@ class UnbiasedIntegral(CollapsedIntegral):
 
     def _draws(self, theta: np.ndarray) -> tuple[np.ndarray, Draws, Weights] | None:
         """The values, and the draws behind them. The same ``theta`` gets the same noise again."""
-        rough = self._copy()
-        rough.tolerance = _ROUGH
-        seed = np.random.SeedSequence([1, *np.ascontiguousarray(theta).view(np.uint32)])
+        rng = np.random.default_rng([1, *np.ascontiguousarray(theta).view(np.uint32)])
         with suppress(LinAlgError):
-            if solved := rough.solve(theta, keep=False):
-                noise = fixed_noise(
-                    self.pattern.size, self.own_pairs, int(seed.generate_state(1)[0])
-                )
-                draws = Draws(self.density, solved.best, noise)
-                weights = Weights(np.nan_to_num(draws.weights().logs, nan=-np.inf, neginf=-np.inf))
-                return laplace_values(solved.best) + weights.correction, draws, weights
+            if mode := self.find_mode(theta, _ROUGH):
+                noise = opposite_pairs(rng.standard_normal((self.own_pairs, self.pattern.size)))
+                last_step = mode.factor.solve(mode.point.slope[:, None])[:, 0]
+                draws = Draws(self.density, mode, noise, last_step)
+                logs = draws.weights().logs
+                weights = Weights(np.where(logs < np.inf, logs, -np.inf))
+                return laplace_values(mode) + weights.correction, draws, weights
         return None
 
     @np.errstate(all="ignore")
@@ -100,8 +98,7 @@ class UnbiasedIntegral(CollapsedIntegral):
             if found := self._draws(theta):
                 values[at], draws, weights = found
                 bids = weights.logs + rng.gumbel(size=(len(at), *weights.logs.shape))
-                picked = bids.argmax(axis=1)[:, self.pattern.block]
-                outer = draws.centre + draws.steps[range(self.pattern.size), picked]
+                outer = draws.chosen(bids.argmax(axis=1))
                 effects[at] = with_inner(self.density, draws.mode, outer, rng)
         return values, effects
 
@@ -132,5 +129,7 @@ class GivenOuter:
         self, theta: np.ndarray, outer: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         """All the effects, with the inner ones drawn given these outer ones."""
+        if self.density.plan is None:
+            return outer
         point = replace(self._mode.point, map=self.density.layout.at(self.inputs(theta)))
         return with_inner(self.density, Mode(point, self._mode.factor), outer[None], rng)[0]
