@@ -279,7 +279,7 @@ def of_posterior(
     if kept is not None:
         tree["posterior"] = group[list(dict.fromkeys(kept))]
     return Run(
-        status="ok" if attrs.get("sound", 1) else "unsound",
+        status="ok" if attrs.get("draws_are_sound", attrs.get("sound", 1)) else "unsound",
         messages=tuple(attrs["messages"].splitlines()),
         likelihood=value,
         parameters=moments.drawn({name: group[name].values for name in parameters}, worth),
