@@ -20,7 +20,7 @@ from pgmm.structure.structure import Structure
 from pgmm.threads import share
 
 # Newton decrements at which a mode is found: for Laplace, for a good rule, and for a mere weight.
-TIGHT, LOOSE, ROUGH = 1e-16, 1e-8, 1e-2
+TIGHT, LOOSE, ROUGH = 1e-22, 1e-8, 1e-2
 _JOB = 20_000  # steps times nodes: enough work to be worth a thread
 _MAX_JOBS = 16
 _MAX_LOADED = 256  # programs kept in memory; a model needs about five

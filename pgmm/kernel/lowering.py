@@ -25,21 +25,21 @@ NATIVE: dict[str, Callable[[simd.Vector], simd.Vector]] = {
 }
 
 
-def _raw(name: str, x: Expr) -> Expr:
+def raw(name: str, x: Expr) -> Expr:
     """A call that the rewrites leave alone, or they would undo the lowering."""
     return node(name, (x,), None, (-math.inf, math.inf))
 
 
-def _decay(x: Expr) -> Expr:
-    return _raw("exp", -absolute(x))
+def decay(x: Expr) -> Expr:
+    return raw("exp", -absolute(x))
 
 
 def _scaled_tail(x: Expr) -> Expr:
-    return 0.5 * _raw("erfcx_positive", absolute(x) / ROOT2)
+    return 0.5 * raw("erfcx_positive", absolute(x) / ROOT2)
 
 
 def _bell(x: Expr) -> Expr:
-    return _raw("exp", -0.5 * absolute(x) ** 2)
+    return raw("exp", -0.5 * absolute(x) ** 2)
 
 
 def _tail(x: Expr) -> Expr:
@@ -48,7 +48,7 @@ def _tail(x: Expr) -> Expr:
 
 def _log_ndtr(x: Expr) -> Expr:
     low = less(x, 0)
-    return _raw("log", switch(low, _scaled_tail(x), 1 - _tail(x))) - switch(low, 0.5 * x**2, 0)
+    return raw("log", switch(low, _scaled_tail(x), 1 - _tail(x))) - switch(low, 0.5 * x**2, 0)
 
 
 def _mills(x: Expr) -> Expr:
@@ -58,12 +58,12 @@ def _mills(x: Expr) -> Expr:
 
 
 def _erfcx(x: Expr) -> Expr:
-    positive = _raw("erfcx_positive", absolute(x))
-    return switch(less(x, 0), 2 * _raw("exp", x**2) - positive, positive)
+    positive = raw("erfcx_positive", absolute(x))
+    return switch(less(x, 0), 2 * raw("exp", x**2) - positive, positive)
 
 
 def _log1mexp(x: Expr) -> Expr:
-    return _raw("log", -_raw("expm1", x))
+    return raw("log", -raw("expm1", x))
 
 
 def as_product(x: Expr) -> tuple[Expr, list[Expr]]:
@@ -73,15 +73,15 @@ def as_product(x: Expr) -> tuple[Expr, list[Expr]]:
     """
     logs = [term for term, weight in summands(x) if term.op == "softplus" and weight == -1]
     rest = x + add(*(term - maximum(term.args[0], 0) for term in logs))
-    return rest, [1 + _decay(term.args[0]) for term in logs]
+    return rest, [1 + decay(term.args[0]) for term in logs]
 
 
 LOWERED: dict[str, Callable[..., Expr]] = {
-    "sigmoid": lambda x: switch(less(x, 0), _decay(x), 1) / (1 + _decay(x)),
-    "softplus": lambda x: maximum(x, 0) + _raw("log1p_unit", _decay(x)),
-    "logaddexp": lambda a, b: maximum(a, b) + _raw("log1p_unit", _decay(a - b)),
+    "sigmoid": lambda x: switch(less(x, 0), decay(x), 1) / (1 + decay(x)),
+    "softplus": lambda x: maximum(x, 0) + raw("log1p_unit", decay(x)),
+    "logaddexp": lambda a, b: maximum(a, b) + raw("log1p_unit", decay(a - b)),
     "log1mexp": _log1mexp,
-    "log_cloglog": lambda x: switch(less(x, -40), x, _log1mexp(-_raw("exp", x))),
+    "log_cloglog": lambda x: switch(less(x, -40), x, _log1mexp(-raw("exp", x))),
     "ndtr": lambda x: switch(less(x, 0), _tail(x), 1 - _tail(x)),
     "log_ndtr": _log_ndtr,
     "mills": _mills,

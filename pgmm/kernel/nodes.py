@@ -26,6 +26,7 @@ from pgmm.kernel.matrices import (
     triangle,
     vector,
 )
+from pgmm.kernel.separable import NodeFactors, find_splits
 from pgmm.kernel.sweep import Row, Sweep
 from pgmm.kernel.writer import Array, Cell, Index, Int
 
@@ -60,6 +61,10 @@ class _Integrand:
         self.sweep, self.d = sweep, sweep.form.dimension
         self.points = sweep.writer.scratch(BLOCK * self.d)
         self.products = sweep.writer.scratch(BLOCK)
+        self.splits = {term: find_splits(term.density) for term in sweep.form.terms}
+        self.factors = NodeFactors(
+            sweep.writer, [s for x in self.splits.values() for s in x], BLOCK
+        )
 
     def blocks(
         self, rule: Rule, centre: np.ndarray, scale: np.ndarray
@@ -69,15 +74,25 @@ class _Integrand:
         for first in w.range(rule.count, step=BLOCK):
             count = (rule.count - first).at_most(BLOCK)
             for k in w.range(count):
-                store(self.points.at(k * self.d), centre + scale @ rule.point(first + k))
+                self.place(k, centre + scale @ rule.point(first + k))
             yield first, count
 
-    def each(self, count: Int) -> Iterator[Int]:
-        """A loop over the block's points, with the effects bound to each."""
+    def place(self, k: Int, point: np.ndarray) -> None:
+        """Make this the block's point ``k``."""
+        point = held(self.sweep.writer, point)
+        store(self.points.at(k * self.d), point)
+        self.sweep.bind(self.sweep.effects, point)
+        self.factors.store(k)
+
+    def each(self, row: Row, count: Int) -> Iterator[Int]:
+        """For one row, a loop over the block's points, with the effects bound to each."""
+        shortcuts = [self.factors.for_row(split) for split in self.splits[row.term]]
         for k in self.sweep.writer.range(count):
             self.sweep.bind(
                 self.sweep.effects, [self.points[k * self.d + j] for j in range(self.d)]
             )
+            for define in shortcuts:
+                define(k)
             yield k
 
     def evaluate(self, count: Int, into: Array) -> None:
@@ -95,7 +110,7 @@ class _Integrand:
 
         for row in self.sweep.rows():
             rest, parts = as_product(row.varying)
-            for k in self.each(count) if row.varying is not ZERO else ():
+            for k in self.each(row, count) if row.varying is not ZERO else ():
                 into[k] += row.masked(rest)
                 for part in parts:
                     products[k] *= switch(row.present, part, 1)
@@ -177,7 +192,7 @@ def differentiate(sweep: Sweep) -> None:
         curvatures = row.curvatures(density)
         means = [Cell(w) for _ in curvatures]
         designs = [run for run in row.runs if run.values is not None]
-        for k in integrand.each(count):
+        for k in integrand.each(row, count):
             weight = share[k]
             # Where a node has no weight, its derivatives may have overflowed.
             live = w.hold(switch(row.present, weight, 0))
@@ -259,7 +274,7 @@ def draw(sweep: Sweep) -> None:
             chances = [w.uniform(first + w.real(k) * (d + 1) + j) for j in range(d)]
             spreads = [w.hold(sqrt(2 * p * (1 - p))) for p in chances]
             z = vector(0.9 * (2 * p - 1) / s for p, s in zip(chances, spreads, strict=True))
-            store(integrand.points.at(k * d), mean + root @ held(w, z))
+            integrand.place(k, mean + root @ held(w, z))
             corrections[k] = math.prod(spreads) ** -3  # one over the proposal's density
         integrand.evaluate(length, log_densities)
         height, correction = Cell(w, -1e300), Cell(w, 1)

@@ -198,6 +198,10 @@ class Writer:
             self.code.cbranch(self._any(running.get()), body, after)
         self.code.position_at_end(after)
 
+    def any(self, condition: Expr) -> Int:
+        """One if any lane is not zero, and else zero."""
+        return Int(self.code, self.code.zext(self._any(condition), INT))
+
     def _any(self, x: Int | Expr) -> ir.Value:
         if isinstance(x, Int):
             return self.code.icmp_signed("!=", x.value, INT(0))
@@ -213,6 +217,10 @@ class Writer:
         """Give a symbol its value, until the present scope ends."""
         self._scopes[-1][leaf] = x if isinstance(x, Vector) else self.emit(x)
         self._depths[leaf.value] = len(self._scopes)
+
+    def define(self, x: Expr, value: Expr) -> None:
+        """Use ``value`` for the equal but dearer ``x``, until the present scope ends."""
+        self._scopes[-1][x] = self.emit(value)
 
     def hold(self, x: Operand) -> Expr:
         """A symbol for ``x``, so that later algebra does not open it."""
