@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -14,16 +14,21 @@ from numpy.typing import ArrayLike
 from scipy import special, stats
 
 from pgmm import quadrature
+from pgmm.algebra.calculus import substitute
+from pgmm.algebra.expression import symbol
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integrator
-from pgmm.integrators.choice import applies
+from pgmm.integrators.choice import applies, default_method
 from pgmm.integrators.classical import Quadrature, Windowed
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.ghq import GHQ
 from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.linked.offsets import by_kinds
+from pgmm.integrators.linked.pattern import split_pattern
 from pgmm.kernel.kernel import Kernel
 from pgmm.results.progress import track
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms import Term
 
 SHOWN = 12  # clusters whose shapes are kept
 POINTS = 121  # along each shape
@@ -71,6 +76,38 @@ class View:
 def has_shapes(structure: Structure) -> bool:
     """Whether each cluster is one small integral."""
     return applies(GHQ(1), structure)
+
+
+def given_outer(structure: Structure, theta: np.ndarray) -> Structure | None:
+    """The structure in which the rows see the outer effects at their conditional means.
+
+    The inner clusters are then small integrals. None if there are no such clusters.
+    """
+    is_inner = structure.derived(split_pattern).inner.of >= 0
+    if structure.fields is not None or not is_inner.any():
+        return None
+    means = default_method(structure).at(structure, theta).conditional(theta).mean
+
+    def held(term: Term) -> Term:
+        effects: list[np.ndarray] = []
+        columns, names = list(term.columns), {}
+        for j, index in enumerate(term.effects):
+            if is_inner[index[0]] or (term.role == "prior" and len(term.effects) == 1):
+                names[symbol("effect", j)] = symbol("effect", len(effects))
+                effects.append(index)
+            else:
+                names[symbol("effect", j)] = symbol("column", len(columns))
+                columns.append(means[index])
+        parts: dict[str, Any] = {"effects": tuple(effects), "columns": tuple(columns)}
+        return replace(
+            term, density=substitute(term.density, names), outer=None, random=(), **parts
+        )
+
+    terms = tuple(held(part) for term in structure.terms for part in by_kinds(term, is_inner))
+    has_prior = np.zeros(len(is_inner), bool)
+    for term in (term for term in terms if term.role == "prior" and term.effects):
+        has_prior[term.effects[0]] = True
+    return replace(structure, terms=terms, blocks=()) if has_prior[~is_inner].all() else None
 
 
 def shapes(structure: Structure, theta: np.ndarray, views: Mapping[str, View]) -> xr.Dataset:

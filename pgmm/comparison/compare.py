@@ -12,7 +12,7 @@ import xarray as xr
 
 from pgmm.arguments import Effects, Seed, check_count
 from pgmm.comparison import tables
-from pgmm.comparison.anatomy import View, has_shapes, node_errors, shapes
+from pgmm.comparison.anatomy import View, given_outer, has_shapes, node_errors, shapes
 from pgmm.comparison.joint import JointTask, at_joint
 from pgmm.comparison.moments import STATISTICS
 from pgmm.comparison.result import Comparison
@@ -22,7 +22,7 @@ from pgmm.inference.maximum.solution import solve
 from pgmm.integrators.advi import ADVI
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
-from pgmm.integrators.choice import applies, has_exact, resolve
+from pgmm.integrators.choice import applies, default_method, has_exact, resolve
 from pgmm.integrators.gva import GVA
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.nuts import MIN_BRIDGE_DRAWS, NUTS
@@ -42,7 +42,7 @@ type Level = Literal["conditional", "fit", "posterior"]
 
 # Each level is also the name of the verb that a method must answer.
 LEVELS = {"conditional": at_conditional, "fit": at_fit, "posterior": at_posterior}
-_USUAL = (AGHQ(), Laplace(), GVA(), ADVI())
+_CHEAP = (Laplace(), GVA(), ADVI())
 KEPT = 2000  # effects up to which their draws are kept by default: 64 MB for a variable and method
 
 
@@ -68,10 +68,10 @@ def compare(
     Parameters
     ----------
     methods
-        By default, those of AGHQ, Laplace, GVA and ADVI that apply.
+        By default, the default method, and those of Laplace, GVA and ADVI that apply.
     reference
         By default ``NUTS()`` at the posterior level, and otherwise ``AGHQ()``. Where there is no
-        quadrature, ``NUTS()`` serves at the conditional level and ``Laplace()`` at that of fits.
+        quadrature, ``NUTS()`` serves at the conditional level and ``Collapsed()`` at that of fits.
     level
         What is held the same: the parameters (``"conditional"``), the data (``"fit"``), or the
         priors (``"posterior"``).
@@ -134,7 +134,9 @@ def compare(
     parameters, found = _elements(level, task, runs)
     extras = {}
     try:
-        extras = _anatomy(structure, chosen, runs, progressbar) if anatomy and structure else {}
+        extras = (
+            _anatomy(structure, chosen, runs, notes, progressbar) if anatomy and structure else {}
+        )
     except (ValueError, MemoryError) as error:  # Two figures are not worth the methods' results.
         notes.append(f"There are no figures of clusters and nodes: {error}")
     return Comparison(
@@ -165,7 +167,8 @@ def _choose(
             is_exact = level == "conditional" and has_exact(structure)
             reference = AGHQ() if is_exact else NUTS()
         reference = resolve(reference, structure, level)
-        usual = [m for m in _USUAL if level not in m.refuses and applies(m, structure)]
+        cheap = [m for m in _CHEAP if level not in m.refuses and applies(m, structure)]
+        usual = [default_method(structure), *cheap]
     methods = usual if methods is None else methods
     given: list[Any] = [methods] if isinstance(methods, Method | str | type) else list(methods)
     if not given:
@@ -246,12 +249,21 @@ def _alike(trees: dict[str, xr.DataTree]) -> dict[str, xr.DataTree]:
 
 
 def _anatomy(
-    structure: Structure, methods: Mapping[str, Method], runs: Mapping[str, Run], progressbar: bool
+    structure: Structure,
+    methods: Mapping[str, Method],
+    runs: Mapping[str, Run],
+    notes: list[str],
+    progressbar: bool,
 ) -> dict[str, xr.Dataset]:
     """The clusters' shapes and the errors by node count, at the reference's parameters."""
     theta = next(iter(runs.values())).theta
-    if theta is None or not has_exact(structure):
+    if theta is None:
         return {}
+    if not has_exact(structure):
+        if (inner := given_outer(structure, theta)) is None:
+            return {}
+        notes.append("The figures of clusters and nodes hold the outer effects at their means.")
+        structure, runs = inner, {name: replace(run, view=None) for name, run in runs.items()}
     found = {"nodes": node_errors(structure, theta, progressbar)}
     if has_shapes(structure):
         views = {

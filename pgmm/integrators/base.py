@@ -205,6 +205,10 @@ class Integral(Portable, ABC):
         """The Monte Carlo error of the total, where it rests on fixed draws."""
         return 0.0
 
+    def error_changes(self, theta: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
+        """Where it could not control its error: how exact less value changes over each step."""
+        return None
+
     def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
         """This integral, made no dearer than it need be to measure the error of ``other``."""
         return self

@@ -168,7 +168,9 @@ def test_uneven_weights_leave_an_error_that_is_measured_and_reported(rng):
     fit = pgmm.fit(model, effects="u", reml=False)
     estimate, found = float(fit.estimates["sigma"]), fit.log_marginal
     assert 0.5 < found.error / (filtered(estimate) - found.value) < 2
-    best = optimize.minimize_scalar(lambda x: -filtered(x), bounds=(0.3, 2), options={"xatol": 0.01})
+    best = optimize.minimize_scalar(
+        lambda x: -filtered(x), bounds=(0.3, 2), options={"xatol": 0.01}
+    )
     (message,) = fit.messages
     stated = float(message.split("by about ")[1].split()[0])
     assert 0.5 < stated / ((best.x - estimate) / fit.se["sigma"]) < 2

@@ -43,6 +43,7 @@ _UNEVEN = 0.25  # a Monte Carlo error in one block, beyond which it cannot itsel
 _ROOM = 1.5  # by which a choice that was made before may miss, since the measurements are noisy
 _PART = 0.1  # of an error, within which it is measured
 _EXPANSION_PAIRS = 4
+_NEAR_MODE = 1e-4  # a Newton decrement that is small enough for the next term
 _NEARBY = 1e-2  # a change in theta that leaves the errors as they were
 
 
@@ -285,6 +286,16 @@ class CollapsedIntegral(OuterLaplace):
         terms = self._next_term(solved.mode)
         spread = float(terms.sum(axis=1).std(ddof=1) / np.sqrt(len(terms)))
         return terms.mean(axis=0) - own, spread
+
+    @np.errstate(all="ignore")
+    def error_changes(self, theta: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
+        if not self.has_uneven_weights:
+            return None
+        modes = (self.find_mode(there, _NEAR_MODE) for there in (theta, *(theta + steps)))
+        here, *there = (
+            self._next_term(mode).sum(axis=1).mean() if mode else np.nan for mode in modes
+        )
+        return np.array(there) - here
 
     def _next_term(self, mode: Mode) -> np.ndarray:
         noise = fixed_noise(self.pattern.size, _EXPANSION_PAIRS)

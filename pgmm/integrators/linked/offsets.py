@@ -39,13 +39,13 @@ from pgmm.structure.terms import Term
 _NO_EFFECTS = np.zeros(0)
 
 
-def _by_kinds(term: Term, is_inner: np.ndarray) -> list[Term]:
+def by_kinds(term: Term, is_inner: np.ndarray) -> list[Term]:
     """The term in parts, in each of which every slot is wholly inner or wholly outer."""
     kinds = [is_inner[effects] for effects in term.effects]
     for kind in kinds:
         if kind.any() and not kind.all():
             halves = (term.select(np.flatnonzero(rows)) for rows in (kind, ~kind))
-            return [part for half in halves for part in _by_kinds(half, is_inner)]
+            return [part for half in halves for part in by_kinds(half, is_inner)]
     return [term]
 
 
@@ -170,7 +170,7 @@ class Offsets:
         self.pattern, self.count = pattern, structure.cluster_count
         self.scalars, self.inputs = structure.inputs.scalars, structure.inputs.size
         inner, is_inner = pattern.inner, pattern.inner.of >= 0
-        cuts = [_Cut(part, is_inner) for t in structure.terms for part in _by_kinds(t, is_inner)]
+        cuts = [_Cut(part, is_inner) for t in structure.terms for part in by_kinds(t, is_inner)]
         ends = np.cumsum([cut.term.size for cut in cuts])
         rows = np.split(np.arange(ends[-1]), ends[:-1])
         names: dict[Expr, Expr] = {}
