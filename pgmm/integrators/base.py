@@ -142,12 +142,6 @@ class Integral(Portable, ABC):
         """An integral whose rules are good enough at ``theta``: this same one, if they are."""
         return self
 
-    def refine(self, theta: np.ndarray) -> bool:
-        """Become `refined`, and return whether that was a change."""
-        other = self.refined(theta)
-        vars(self).update(vars(other))
-        return other is not self
-
     @abstractmethod
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """(batch, cluster) from (batch, parameter). Minus infinity where there is no value."""
