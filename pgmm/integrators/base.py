@@ -129,6 +129,7 @@ class Integral(Portable, ABC):
     is_steep = is_inaccurate = False
     # Whether `weigh` draws some effects afresh, and whether its weights were found too uneven.
     is_unbiased = has_uneven_weights = False
+    is_closed = False  # whether it is a closed form, with no error but rounding
     budget = 0.0  # the error that it allows itself in the total, if it controls its error
 
     def __init__(self, structure: Structure) -> None:
@@ -136,6 +137,21 @@ class Integral(Portable, ABC):
 
     def coarse(self) -> Integral | None:
         """A far cheaper integral that is good enough to explore with, if there is one."""
+        return None
+
+    def first_guess(self) -> np.ndarray | None:
+        """A start near the maximum, if the integral has a quick way to one."""
+        return None
+
+    def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
+        """The end of a step that goes much further than Newton's can, if it has one.
+
+        It leads to a peak of the likelihood, or of the ``restricted`` one, but need not rise.
+        """
+        return None
+
+    def other_peaks(self, theta: np.ndarray) -> list[np.ndarray] | None:
+        """Starts for every peak but the one at ``theta``, if it can find them all at once."""
         return None
 
     def refined(self, theta: np.ndarray) -> Self:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import ZERO, Expr, symbol
+
+
+class _Derivatives(NamedTuple):
+    """Those that are not zero, by the input and then the raw values that they are taken in."""
+
+    entries: dict[tuple[int, ...], Expr]
+    indices: np.ndarray
+    evaluator: Evaluator
 
 
 class Inputs:
@@ -25,9 +33,17 @@ class Inputs:
         self.size = len(expressions) + len(coordinates)
         self._picked = np.eye(len(basis))[coordinates]
         self._values = Evaluator(self.expressions)
+        # Most often each input is one of the raw values, and the map is a matrix.
+        self._matrix = None
+        if all(x.op == "symbol" for x in self.expressions):
+            self._matrix = np.vstack([basis[[x.value.index for x in expressions]], self._picked])
+            self._matrix.flags.writeable = False
+        self._derivatives: list[_Derivatives] = []
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
         """(..., input) from (..., parameter)."""
+        if self._matrix is not None:
+            return theta @ self._matrix.T
         raw = theta @ self.basis.T
         result = np.empty((*theta.shape[:-1], self.size))
         for i, values in enumerate(self._values(lambda leaf: raw[..., leaf.index])):
@@ -40,29 +56,32 @@ class Inputs:
         moved = np.abs(self.basis[:, coordinate]) > 1e-9 * np.abs(self.basis[:, coordinate]).max()
         return any(moved[leaf.index] for x in self.expressions for leaf in x.symbols)
 
-    @cached_property
-    def _derivatives(self) -> list[tuple[np.ndarray, Evaluator]]:
-        """For orders one and two: the indices and the values of the entries that are not zero."""
-        entries: dict[tuple[int, ...], Expr] = {(i,): x for i, x in enumerate(self.expressions)}
-        orders = []
-        for order in (1, 2):
+    def _of_order(self, order: int) -> _Derivatives:
+        """They are found only when needed, since the second ones of a large factor are many."""
+        known = self._derivatives
+        if len(known) < order:
+            lower = {(i,): x for i, x in enumerate(self.expressions)}
+            if order > 1:
+                lower = self._of_order(order - 1).entries
             entries = {
                 (*at, leaf.index): slope
-                for at, x in entries.items()
+                for at, x in lower.items()
                 for leaf in sorted(x.symbols, key=lambda leaf: leaf.index)
                 if (slope := derivative(x, symbol("theta", leaf.index))) is not ZERO
             }
             indices = np.array(list(entries), int).reshape(-1, order + 1).T
-            orders.append((indices, Evaluator(list(entries.values()))))
-        return orders
+            found = _Derivatives(entries, indices, Evaluator(list(entries.values())))
+            known = self._derivatives = [*self._derivatives[: order - 1], found]
+        return known[order - 1]
 
     def _entries(self, order: int, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        raw = self.basis @ theta
-        indices, evaluator = self._derivatives[order - 1]
-        return indices, np.array(evaluator(lambda leaf: raw[leaf.index]), float)
+        raw, found = self.basis @ theta, self._of_order(order)
+        return found.indices, np.array(found.evaluator(lambda leaf: raw[leaf.index]), float)
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
         """(input, parameter)."""
+        if self._matrix is not None:
+            return self._matrix
         indices, values = self._entries(1, theta)
         raw = np.zeros((len(self.expressions), len(theta)))
         raw[tuple(indices)] = values
@@ -75,6 +94,8 @@ class Inputs:
         jacobian = self.jacobian(theta)
         if hessian is None:
             return gradient @ jacobian, None
+        if self._matrix is not None:
+            return gradient @ jacobian, jacobian.T @ hessian @ jacobian
         (which, row, column), values = self._entries(2, theta)
         curvature = np.zeros_like(self.basis)
         np.add.at(curvature, (row, column), gradient[which] * values)

@@ -111,6 +111,8 @@ def in_own_coordinates(space: SearchSpace, found: Maximum) -> Located | None:
 
 def _start(space: SearchSpace, method: Integrator, integral: Integral) -> np.ndarray:
     """On a large data set it comes from a sample of the clusters, which saves most passes."""
+    if (guess := integral.first_guess()) is not None:
+        return guess
     structure = space.structure
     step = min(structure.rows // _PILOT_ROWS, structure.clusters.count // 100, 31)
     sample = structure.thinned(step) if step >= 4 else None

@@ -27,6 +27,7 @@ _VERY_WIDE, _WIDE_FOR_LINK = (
     4.0,
 )  # sds: as a multiple of a row's noise, and on a link's scale
 _RULE_ERROR = 0.05  # in the total, of rules that were chosen at another peak
+_SCORING_STEPS = 3  # after which a start that has reached no known peak gets a full climb
 _SAME_COVARIANCE = 0.1  # as a share of it
 
 
@@ -40,6 +41,8 @@ def higher_peak(
     span = free_directions(len(found.theta), aliased)
     peaks = _Peaks(found, seen)
     for start in _starts(found) if starts is None else starts:
+        if peaks.attracts(start):
+            continue
         end = climb(
             copy(found.integral), start, span, CLEAR_DROP / 10, 40, should_stop=peaks.is_pointless
         )
@@ -64,6 +67,16 @@ class _Peaks:
         """Whether a climb is sure to end far below the best peak, or on a known one."""
         is_low = now.value + 3 * now.gain + 2 < self.best.value
         return now.is_concave and (is_low or self.has(now.theta) or self.has(now.target))
+
+    def attracts(self, start: np.ndarray) -> bool:
+        """Whether the integral's own long steps lead from ``start`` to a known peak."""
+        theta: np.ndarray | None = start
+        for _ in range(_SCORING_STEPS):
+            if theta is None or (theta := self.best.integral.scoring_step(theta)) is None:
+                return False
+            if self.has(theta):
+                return True
+        return False
 
     def has(self, theta: np.ndarray) -> bool:
         return any(self._is_same(theta, peak) for peak in [self.best.theta, *self.others])
@@ -91,6 +104,10 @@ def _read(factor: np.ndarray, theta: np.ndarray) -> np.ndarray:
 def _starts(found: Maximum) -> Iterator[np.ndarray]:
     structure, covariance = found.integral.structure, found.optimum.covariance()
     se = np.sqrt(covariance.diagonal())
+    is_vague = [not _is_sharp(found, factor, se) for factor in structure.factors.values()]
+    if any(is_vague) and (peaks := found.integral.other_peaks(found.theta)) is not None:
+        yield from peaks
+        return
     for number, factor in structure.factors.items():
         for root in _other_roots(found, number, se):
             theta = found.theta.copy()
@@ -110,14 +127,18 @@ def _starts(found: Maximum) -> Iterator[np.ndarray]:
             yield found.theta + sign * covariance[j] / se[j] ** 2 * min(2 * se[j], 2)
 
 
+def _is_sharp(found: Maximum, factor: np.ndarray, se: np.ndarray) -> bool:
+    error = se[factor[factor >= 0]].max()
+    return bool(error > 0 and np.linalg.norm(_read(factor, found.theta), -2) > _SHARP * error)
+
+
 def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.ndarray]:
     """Other values of one covariance factor from which to climb."""
     structure = found.integral.structure
     factor = structure.factors[number]
     root = _read(factor, found.theta)
     (rows, size), largest = root.shape, np.linalg.norm(root, 2)
-    smallest, error = np.linalg.norm(root, -2), se[factor[factor >= 0]].max()
-    is_sharp = smallest > _SHARP * error and error > 0
+    is_sharp = _is_sharp(found, factor, se)
     if is_sharp and (size == 1 or structure.rows > _FEW_ROWS):
         return
     shape = np.eye(size) if rows == size else (factor >= 0) / np.sqrt(rows)

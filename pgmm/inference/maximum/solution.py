@@ -54,10 +54,12 @@ class Solution(Located):
     def resolved(self, wrap: Wrap) -> Solution:
         """The maximum of what ``wrap`` makes of the likelihood, from the peaks already seen."""
         found = self.maximum
+        start = wrap(found.integral).scoring_step(found.theta)
+        start = found.theta if start is None else start
         rivals = list(found.rivals)
         if any(limit.is_boundary for limit in found.limits):
             rivals.append(self.space.structure.start)
-        other = relocate(self.space, found.integral, found.theta, rivals, wrap)
+        other = relocate(self.space, found.integral, start, rivals, wrap)
         return judged(self.method, other or locate(self.structure, self.method, wrap=wrap))
 
     @property
@@ -99,7 +101,7 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     returns the exact integral, in the search's coordinates.
     """
     method, found = solution.method, solution.maximum
-    if method.is_exact or not np.isfinite(found.value):
+    if method.is_exact or found.integral.is_closed or not np.isfinite(found.value):
         return solution, found.integral
     if not has_exact(solution.structure):
         if solution.is_sound and (way := hidden_runaway(found.integral, found.theta)) is not None:

@@ -22,6 +22,7 @@ from pgmm.integrators.gaussian.effects import Conditional
 from pgmm.integrators.gaussian.point import Point, variance_coordinates
 from pgmm.integrators.gaussian.proof import mean_coefficients
 from pgmm.integrators.gaussian.reading import LinearModel, linear_model
+from pgmm.integrators.gaussian.starts import Starts
 from pgmm.structure.structure import Structure
 
 _BATCH = 1 << 20  # numbers in the arrays for a batch of parameters
@@ -37,6 +38,8 @@ def has_closed_form(structure: Structure) -> bool:
 
 class GaussianIntegral(Integral):
     """It compiles nothing, and has no error but rounding."""
+
+    is_closed = True
 
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure)
@@ -103,14 +106,14 @@ class GaussianIntegral(Integral):
         matrix = matrix - design.T @ point.gram[:-1, :-1] @ design - mixed - mixed.T
         matrix -= place.T @ (squares + point.curvature(of_deviance) / 2) @ place
         # `squares` has the traces as its expectation, so it can stand in for them.
-        if self._is_dear:
+        if self.is_dear:
             average = matrix + place.T @ squares @ place / 2
             if not self._is_near(slope, average):
                 return Expansion(value, slope, average)
         return Expansion(value, slope, matrix + place.T @ point.traces @ place / 2, exact=True)
 
     @cached_property
-    def _is_dear(self) -> bool:
+    def is_dear(self) -> bool:
         layout = self.model.layout
         return bool(layout and len(self.coordinates[0]) * layout.bins * layout.size**3 > _DEAR)
 
@@ -150,6 +153,28 @@ class GaussianIntegral(Integral):
         point, design = self.point(theta), self.design(theta)
         first = point.covariance.products(point.changes, point.residuals, design).first
         return -np.tensordot(point.placement.T, first @ design.T, 1)
+
+    @cached_property
+    def _starts(self) -> Starts | None:
+        return Starts.of(self)
+
+    @np.errstate(all="ignore")
+    def first_guess(self) -> np.ndarray | None:
+        with suppress(LinAlgError):
+            return self._starts and self._starts.first()
+        return None
+
+    @np.errstate(all="ignore")
+    def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
+        with suppress(LinAlgError):
+            return self._starts and self._starts.step(theta, restricted)
+        return None
+
+    @np.errstate(all="ignore")
+    def other_peaks(self, theta: np.ndarray) -> list[np.ndarray] | None:
+        with suppress(LinAlgError):
+            return self._starts and self._starts.other_peaks(theta)
+        return None
 
     def _solve(self, inputs: np.ndarray) -> tuple[Covariance, np.ndarray, Residuals]:
         """For every unit: the covariance, the residual's weights, and that residual."""

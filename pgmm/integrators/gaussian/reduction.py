@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -21,9 +22,16 @@ class Design:
     """The rows, and the blocks with the units' first. It serves any number of responses."""
 
     def __init__(self, rows: Rows, blocks: Sequence[Loadings], layout: Layout | None) -> None:
-        self.widths = [block.width for block in blocks]
+        self.blocks, self.widths = blocks, [block.width for block in blocks]
+        self.levels = [len(block.cluster) for block in blocks]
+        self.rows = len(rows.cluster) if rows.frequency is None else rows.frequency.sum()
         self.rotation = Rotation(rows, blocks[0])
         self.outer = layout and Outer(self.rotation, blocks[1:], layout)
+
+    @cached_property
+    def largest_levels(self) -> list[float]:
+        """For each block, the largest sum of a level's squared covariates."""
+        return [np.bincount(b.level, (b.covariates**2).sum(axis=1)).max() for b in self.blocks]
 
     def covariance(
         self, factors: Sequence[np.ndarray], variances: np.ndarray, units: Units | None = None

@@ -1,0 +1,175 @@
+"""Fisher's scoring in the variances and covariances themselves, as a start for the search.
+
+``V`` is linear in them, so one step gives the estimates of a balanced design exactly, and nearly
+those of any other (Rao's MINQUE). Newton's method in a factor and a log sd takes about ten.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pgmm.integrators.gaussian.columns import Columns, flat
+from pgmm.integrators.gaussian.covariance import Covariance, Directions, Residuals
+from pgmm.integrators.gaussian.reduction import Regression
+from pgmm.integrators.gaussian.units import Units
+
+_MAX_STEPS = 5
+_SETTLED = 0.1  # a change after which Newton's method is the quicker
+_LEAST_SHARE = 0.01  # of a level's sampling variance, in the least eigenvalue of a covariance
+_SAMPLE = 4000  # units that are enough for a start
+
+
+@dataclass(frozen=True)
+class Guess:
+    """Each block's lower triangular factor, the residual variance, and the coefficients.
+
+    The last are those of the chosen columns, as changes from the regression's centre.
+    """
+
+    factors: Sequence[np.ndarray]
+    variance: float
+    coefficients: np.ndarray
+
+
+class Scoring:
+    """For a model with one residual variance.
+
+    Parameters
+    ----------
+    patterns
+        For each block, the entries of its covariance that are free.
+    chosen : (coefficient, column)
+        The combinations of the columns whose coefficients are free.
+    """
+
+    def __init__(
+        self, regression: Regression, patterns: Sequence[np.ndarray], chosen: np.ndarray
+    ) -> None:
+        self.regression, self.design, self.chosen = regression, regression.design, chosen
+        self.bases = [_basis(pattern) for pattern in patterns]
+        inner = np.concatenate([np.zeros((1, *patterns[0].shape)), self.bases[0]])
+        self.directions = Directions(inner, np.eye(len(inner), 1), self.bases[1:])
+        ends = np.cumsum([1, *map(len, self.bases)])
+        self.spans = list(map(slice, ends[:-1], ends[1:]))
+        self.is_scalar = np.concatenate([[False], *([b.size == 1] * len(b) for b in self.bases)])
+
+    def first(self, is_dear: bool) -> Guess:
+        """From no start at all. If a step ``is_dear``, it is better not to take one."""
+        widths, zeros = self.design.widths, np.zeros(len(self.chosen))
+        if is_dear and max(widths) == 1 and (found := _moments(self.regression)):
+            return Guess(*found, zeros)
+        units, columns = self.regression.units, self.regression.pooled
+        if self.design.outer is None:
+            units, columns = _sample(units, columns)
+        guess = Guess([np.eye(width) / width**0.5 for width in widths], 1.0, zeros)
+        for _ in range(_MAX_STEPS):
+            covariance = self.design.covariance(guess.factors, np.array([guess.variance]), units)
+            before, guess = guess, self.step(covariance, covariance.residuals(columns), guess)
+            if _change(before, guess) < _SETTLED:
+                break
+        return guess
+
+    def step(
+        self, covariance: Covariance, residuals: Residuals, here: Guess, restricted: bool = False
+    ) -> Guess:
+        """Its end depends only on the ratios of the variances, and not on their scale."""
+        gram = covariance.gram(residuals)
+        axes = np.linalg.inv(np.linalg.cholesky(self.chosen @ gram @ self.chosen.T))
+        white = axes @ self.chosen
+        coefficients = white @ gram[-1] @ axes
+        weights = np.eye(len(gram))[-1:] - coefficients @ self.chosen
+        changes = covariance.changes(self.directions)
+        information = covariance.traces(changes)
+        if restricted:
+            products = covariance.products(changes, residuals, white)
+            first = flat(products.first @ white.T)
+            information += first @ first.T - 2 * products.traces()
+        # The step's end solves information @ end = r' V^-1 V_a V^-1 r.
+        residual = residuals.combined(weights)
+        slopes = covariance.gradient(residual, determinant=False)
+        pairs = zip(self.bases, slopes.blocks, strict=True)
+        squares = -np.concatenate([slopes.variances, *(flat(b) @ x.ravel() for b, x in pairs)])
+        end = self._solve(information, squares)
+
+        variance = end[0]
+        if not variance > 0:
+            variance = here.variance * covariance.gram(residual)[0, 0] / self.design.rows / 10
+        factors = [self._factor(i, end[span], variance) for i, span in enumerate(self.spans)]
+        return Guess(factors, variance, coefficients)
+
+    def _solve(self, information: np.ndarray, squares: np.ndarray) -> np.ndarray:
+        """With any single variance that would be negative held at zero."""
+        scales = 1 / np.sqrt(information.diagonal())
+        scaled, is_free = information * scales * scales[:, None], np.ones(len(squares), bool)
+        while True:
+            end = np.zeros(len(squares))
+            end[is_free] = np.linalg.solve(scaled[is_free][:, is_free], (squares * scales)[is_free])
+            if not (end * self.is_scalar).min() < 0:
+                return end * scales
+            is_free[(end * self.is_scalar).argmin()] = False
+
+    def _factor(self, block: int, entries: np.ndarray, variance: float) -> np.ndarray:
+        basis = self.bases[block]
+        matrix = (entries @ flat(basis)).reshape(basis.shape[1:])
+        if matrix.size == 1:
+            return np.sqrt(matrix)
+        values, vectors = np.linalg.eigh(matrix)
+        least = _LEAST_SHARE * variance * self.design.levels[block] / self.design.rows
+        least = max(least, 1e-12 * values[-1])
+        return np.linalg.cholesky(vectors * values.clip(least) @ vectors.T)
+
+
+def _basis(pattern: np.ndarray) -> np.ndarray:
+    """A symmetric matrix for each free entry of the lower triangle."""
+    rows, columns = np.nonzero(np.tril(pattern))
+    basis = np.zeros((len(rows), *pattern.shape))
+    basis[np.arange(len(rows)), rows, columns] = basis[np.arange(len(rows)), columns, rows] = 1
+    return basis
+
+
+def _change(before: Guess, after: Guess) -> float:
+    """The largest change in a covariance over the residual variance, as a share of its size."""
+    shares = []
+    for a, b in zip(before.factors, after.factors, strict=True):
+        a, b = a @ a.T / before.variance, b @ b.T / after.variance
+        shares.append(np.abs(a - b).max() / (np.abs(a + b).max() + 1e-300))
+    return max(shares)
+
+
+def _sample(units: Units, columns: Columns) -> tuple[Units, Columns]:
+    """Some of very many units, with their share of the within rows."""
+    step = len(units.multiplicity) // _SAMPLE
+    if step < 4 or (units.multiplicity != 1).any():
+        return units, columns
+    parts = (x[..., ::step].copy() for x in (units.covariates, units.group, units.multiplicity))
+    between = columns.between[..., ::step].copy()
+    return Units(*parts, units.within_counts / step), replace(
+        columns, between=between, within=columns.within / step
+    )
+
+
+def _moments(regression: Regression) -> tuple[list[np.ndarray], float] | None:
+    """Crossed intercepts' sds and the residual variance, from the fit with fixed effects."""
+    outer, columns, units = regression.design.outer, regression.columns, regression.units
+    assert outer is not None and columns.removed is not None
+    freedom = units.within_counts[0] - outer.has_within.sum()
+    if not (freedom > 0 and len(columns.within) and columns.within[0, -1, -1] > 0):
+        return None
+    variance = columns.within[0, -1, -1] / freedom
+    sizes = np.einsum("bii->bi", outer.within[0])
+    pairs = [(columns.between[-1].ravel(), units.covariates.ravel() ** 2)]
+    pairs += [
+        ((columns.removed[-1] * sizes**0.5)[:, at], sizes[:, at]) for at in outer.layout.slices
+    ]
+    factors = []
+    for sums, size in pairs:  # each sum has the variance `variance + size * spread`
+        spread = variance
+        for _ in range(_MAX_STEPS):
+            weights = size / (variance + size * spread) ** 2
+            spread = (weights * (sums**2 - variance)).sum() / (weights * size).sum()
+            spread = spread if spread > _LEAST_SHARE * variance else _LEAST_SHARE * variance
+        factors.append(np.full((1, 1), spread**0.5))
+    return factors, variance

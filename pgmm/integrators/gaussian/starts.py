@@ -1,0 +1,84 @@
+"""Starts for a search whose coordinates are the entries of the factors and one residual sd."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pgmm.integrators.gaussian.scoring import Guess, Scoring
+from pgmm.integrators.gaussian.survey import survey
+
+if TYPE_CHECKING:
+    from pgmm.integrators.gaussian.integral import GaussianIntegral
+
+_MAX_STEPS = 20
+
+
+class Starts:
+    """Turns the guesses of `scoring` and `survey` into ``theta``."""
+
+    def __init__(self, integral: GaussianIntegral, places: list[np.ndarray], residual: int) -> None:
+        self.integral, self.model, self.inputs = integral, integral.model, integral.structure.inputs
+        self.places, self.residual = places, residual
+        self.chosen = integral.design(integral.structure.start)
+        self.scoring = Scoring(self.model.regression, [p >= 0 for p in places], self.chosen)
+        self._inverse = np.linalg.pinv(self.chosen[:, :-1])
+
+    @classmethod
+    def of(cls, integral: GaussianIntegral) -> Starts | None:
+        """``None`` unless those are all the parameters, beside the mean's coefficients."""
+        structure, model = integral.structure, integral.model
+        coordinate = np.full(structure.inputs.size + 1, -1)
+        for number, factor in structure.factors.items():
+            coordinate[structure.blocks[number].entries] = factor
+        places = [coordinate[block.entries] for block in model.blocks]
+        taken = np.concatenate([place[place >= 0] for place in places]).tolist()
+        others = {*range(len(structure.start))} - {
+            *taken,
+            *integral.coefficients,
+            *structure.aliased,
+        }
+        is_whole = len(set(taken)) == sum((block.entries >= 0).sum() for block in model.blocks)
+        if not (is_whole and taken and len(others) == model.rows.groups == 1):
+            return None
+        # The free entries must be those of a Cholesky factor, or of several along the diagonal.
+        if not all(np.array_equal(np.tril((p >= 0) @ (p >= 0).T), p >= 0) for p in places):
+            return None
+        return cls(integral, places, others.pop())
+
+    def first(self) -> np.ndarray | None:
+        return self._theta(self.scoring.first(self.integral.is_dear), self.integral.structure.start)
+
+    def step(self, theta: np.ndarray, restricted: bool) -> np.ndarray | None:
+        point = self.integral.point(theta)
+        here = Guess(point.factors, point.variances.values[0], np.zeros(0))
+        return self._theta(
+            self.scoring.step(point.covariance, point.residuals, here, restricted), theta
+        )
+
+    def other_peaks(self, theta: np.ndarray) -> list[np.ndarray] | None:
+        sd = self.model.variances(self.inputs(theta))[0] ** 0.5
+        known = np.abs([theta[place[0, 0]] for place in self.places]) / sd
+        if (guesses := survey(self.model.regression, self.chosen, known)) is None:
+            return None
+        found = [self._theta(guess, theta) for guess in guesses]
+        starts = [x for x in found if x is not None]
+        return starts if len(starts) == len(found) else None
+
+    def _theta(self, guess: Guess, near: np.ndarray) -> np.ndarray | None:
+        """``None`` if the model's residual sd cannot have the guess's value."""
+        theta, model, own = near.copy(), self.model, self.integral.coefficients
+        for place, factor in zip(self.places, guess.factors, strict=True):
+            theta[place[place >= 0]] = factor[place >= 0]
+        wanted = model.regression.centre + guess.coefficients @ self.chosen[:, :-1]
+        gap = wanted - self.inputs(theta)[model.mean_inputs]
+        theta[own] += gap @ self._inverse
+        for _ in range(_MAX_STEPS):  # Newton's method, of which one step serves a log sd
+            variance = model.variances.expand(self.inputs(theta))
+            miss = np.log(guess.variance / variance.values[0])
+            if abs(miss) < 1e-9:
+                return theta if np.isfinite(theta).all() else None
+            slope = self.inputs.jacobian(theta)[model.variances.inputs, self.residual]
+            theta[self.residual] += miss * variance.values[0] / (variance.jacobian[0] @ slope)
+        return None
