@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache
-from threading import RLock, local
+from threading import RLock, get_ident
 from typing import Any
 
 import numpy as np
@@ -47,11 +47,22 @@ def fork_safe_lock() -> RLock:
     return lock
 
 
-class PerThread[T](local):
-    """Work space: each thread that reads ``value`` gets its own from ``make``, as does a copy."""
+class PerThread[T]:
+    """Work space: each thread that reads ``value`` gets its own from ``make``, as does a copy.
+
+    ``threading.local`` would forget it between the calls from a thread that is not Python's own,
+    such as nutpie's.
+    """
 
     def __init__(self, make: Callable[[], T]) -> None:
-        self.make, self.value = make, make()
+        self.make = make
+        self._values: dict[int, T] = {}
+
+    @property
+    def value(self) -> T:
+        if (thread := get_ident()) not in self._values:
+            self._values[thread] = self.make()
+        return self._values[thread]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PerThread, (self.make,)

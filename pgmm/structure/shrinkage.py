@@ -10,6 +10,7 @@ from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 
 _MOST_ROWS = 0.9  # a share of the rows that no cluster has, and that every coefficient reaches
+_SMOOTH = 8  # columns from which a design with one prior sd is taken for the basis of a smooth
 
 
 def check_guess(structure: Structure) -> None:
@@ -34,6 +35,11 @@ def _is_coefficients(structure: Structure, rv: Variable) -> bool:
         terms = [term for term in structure.terms if term.role == "likelihood"]
         seen = sum((effect == at.start).sum() for term in terms for effect in term.effects)
         return bool(seen > _MOST_ROWS * sum(term.size for term in terms))
+    for field in structure.fields.members if structure.fields else ():
+        is_own = np.array_equal(field.sources, np.arange(at.start, at.stop))
+        is_regression = len(field.parameters) <= 1 and field.size >= 2 * len(field.sources)
+        if is_own and is_regression and len(field.sources) < _SMOOTH:
+            return True
     rows, uses = 0, np.zeros(at.stop - at.start)
     for term in (t for t in structure.terms if t.role == "likelihood" and len(t.effects) > 1):
         own = [e for e in term.effects if at.start <= e[0] < at.stop]

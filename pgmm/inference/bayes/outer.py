@@ -10,19 +10,18 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-import pymc as pm
-import pytensor
 import pytensor.tensor as pt
-from pytensor.graph import rewrite_graph
 
 from pgmm.differences import jacobian
 from pgmm.integrators.base import Integral
+from pgmm.integrators.joint.density import with_gradient
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.unbiased import GivenOuter
 from pgmm.structure.fields import FlatGraph
 from pgmm.structure.structure import Structure
 from pgmm.structure.variables import Vector
-from pgmm.threads import PerThread
+
+_NOTHING = np.zeros(0)
 
 
 class OuterPosterior(ABC):
@@ -81,20 +80,10 @@ class _AllOuter(OuterPosterior):
         super().__init__(integral, theta)
         x = pt.vector(shape=self.initial.shape, dtype="float64")
         value = _log_joint(self.structure, x[: len(theta)], x[len(theta) :])
-        # Stabilising comes before differentiating, or the gradient keeps the unstable form.
-        value = rewrite_graph(value, include=("canonicalize", "stabilize"))
-        with self.structure.model:  # which says whether parameters are checked
-            function = pm.compile(
-                [x], [value, pytensor.grad(value, x)], mode="NUMBA", random_seed=0
-            )
-        self._function = PerThread(function.copy)
+        self._function = with_gradient(self.structure.model, [x, pt.dvector()], value)
 
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        try:
-            value, gradient = self._function.value(x)
-        except np.linalg.LinAlgError:
-            return -np.inf, np.zeros(len(x))
-        return float(value), gradient
+        return self._function(x, _NOTHING)
 
 
 def _log_joint(structure: Structure, theta: Any, effects: Any) -> Any:

@@ -20,6 +20,7 @@ from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
+from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import DataError
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
@@ -28,7 +29,7 @@ AFFORDABLE = 1e10  # draws times rows times nodes, for the log likelihood of NUT
 
 
 def posterior(
-    model: pm.Model,
+    model: Model,
     method: Method | None = None,
     *,
     draws: int = 1000,
@@ -82,6 +83,7 @@ def posterior(
     >>> round(float(tree.posterior["sd_herd"].median()), 1)
     0.7
     """
+    model = as_pymc(model)
     check_count("draws", draws)
     check_count("chains", chains)
     shape, rng = (chains, draws), np.random.default_rng(random_seed)
@@ -168,7 +170,7 @@ def _is_affordable(structure: Structure, size: int) -> bool:
 
 
 def log_evidence(
-    model: pm.Model,
+    model: Model,
     method: Method | None = None,
     *,
     draws: int = 1000,
@@ -194,6 +196,7 @@ def log_evidence(
     >>> round(pgmm.log_evidence(pgmm.models.cbpp(), random_seed=1, progressbar=False).value, 1)
     -105.0
     """
+    model = as_pymc(model)
     if isinstance(method, Method):
         method.require("log_evidence")
     require_proper(model, effects)

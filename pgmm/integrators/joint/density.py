@@ -165,23 +165,32 @@ def _compile(model: pm.Model, shapes: Shapes, held: Shapes) -> Compiled:
             swaps[value] = vector[part].reshape(layout[name]).astype(value.dtype)
     graphs = clone_replace(graphs, swaps, rebuild_strict=True)
     sums, outputs = graphs[: len(terms)], graphs[len(terms) :]
-    # Stabilising comes before differentiating, or the gradient keeps the unstable form.
-    logp: Any = rewrite_graph(pt.add(*sums), include=("lower_xtensor", "canonicalize", "stabilize"))
 
     def function(graph: Any, mode: str) -> Any:
         with model:  # which says whether parameters are checked
             return pm.compile(inputs, graph, mode=mode, on_unused_input="ignore", random_seed=0)
 
-    inner = numba_function(function([logp, pt.grad(logp, inputs[0])], "NUMBA"))
+    logp_and_gradient = with_gradient(model, inputs, pt.add(*sums))
+    interpreted = {name: function(s, "FAST_COMPILE") for name, s in zip(terms, sums, strict=True)}
+    record = function(outputs, "NUMBA")
+    return Compiled(shapes, logp_and_gradient, list(recorded), record, interpreted)
+
+
+def with_gradient(model: pm.Model, inputs: list[Any], logp: Any) -> Callable:
+    """A log density of two vectors and its gradient in the first. Threads may share it."""
+    # Stabilising comes before differentiating, or the gradient keeps the unstable form.
+    logp = rewrite_graph(logp, include=("lower_xtensor", "canonicalize", "stabilize"))
+    with model:  # which says whether parameters are checked
+        outputs = [logp, pt.grad(logp, inputs[0])]
+        options: dict[str, Any] = {"on_unused_input": "ignore", "random_seed": 0}
+        inner = numba_function(pm.compile(inputs, outputs, mode="NUMBA", **options))
 
     @numba.njit(nogil=True)
     def logp_and_gradient(x: np.ndarray, fixed: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = inner(x, fixed)
         return value.item(), gradient
 
-    interpreted = {name: function(s, "FAST_COMPILE") for name, s in zip(terms, sums, strict=True)}
-    record = function(outputs, "NUMBA")
-    return Compiled(shapes, logp_and_gradient, list(recorded), record, interpreted)
+    return logp_and_gradient
 
 
 def _check_start(density: Density, held: list[str]) -> None:
