@@ -118,7 +118,8 @@ def test_one_conflicting_response_keeps_the_sd_finite(clusters):
     y[0] = 1
     frame = pd.DataFrame({"g": np.arange(len(y)) // 5, "y": y})
     fit = pgmm.fit(glmm("y ~ 1 + (1 | g)", frame, "bernoulli"))
-    assert fit.status != "diverged"
+    # At an sd of hundreds the finest rule may fall short, which is the only failure allowed.
+    assert fit.status == "converged" or "too abrupt" in " ".join(fit.messages)
     # By a trapezoid rule on the predictor's scale, with the normal tails in closed form.
     expected = {60: 99.75, 400: 664.9}[clusters]
     assert float(fit.estimates["sd_g"]) == pytest.approx(expected, rel=0.01)
@@ -186,7 +187,8 @@ def test_parameters_that_only_enter_together_are_unidentified(rng):
 
 @pytest.mark.parametrize("kind", ["gamma", "inverse gamma", "beta"])
 @pytest.mark.parametrize(
-    ("pattern", "clusters"), [([1, 3, 2, 2], 20), ([0, 1, 1, 0], 50), ([5, 3, 2, 4], 200)]
+    ("pattern", "clusters"),
+    [([1, 3, 2, 2], 20), ([0, 1, 1, 0], 50), ([5, 3, 2, 4], 200), ([2, 1, 2, 3], 3000)],
 )
 def test_frailty_without_variation_is_a_boundary(kind, pattern, clusters):
     y, g = np.tile(pattern, clusters), np.arange(4 * clusters) // 4
@@ -204,7 +206,8 @@ def test_frailty_without_variation_is_a_boundary(kind, pattern, clusters):
             expected = stats.poisson.logpmf(y, y.mean()).sum()
     fit = pgmm.fit(model)
     assert (fit.status, float(fit.estimates["kappa"])) == ("boundary", np.inf)
-    assert fit.log_marginal.value == pytest.approx(expected, abs=1e-5 * clusters)
+    assert abs(fit.log_marginal.value - expected) < max(2e-4, fit.log_marginal.error)
+    assert fit.log_marginal.error < 1e-5 * clusters
 
 
 @pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])

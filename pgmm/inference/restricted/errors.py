@@ -13,7 +13,9 @@ from pgmm.inference.maximum.newton import spectrum
 from pgmm.inference.maximum.solution import Solution
 from pgmm.results.wald import Wald, satterthwaite
 
-STEP = 2e-4  # of a difference quotient, in standard errors
+# Of a difference quotient, in standard errors. It is short because an uncentred slope bends the
+# likelihood sharply in a model's own parameters.
+STEP = 1e-5
 _NORMAL = 2000  # degrees of freedom from which t's quantiles are the normal's, to about 0.1%
 _MANY = 10_000  # elements, from which their degrees of freedom are then not worth finding
 _EMPTY = 1e-12  # an eigenvalue of a correlation matrix that stands for a held direction
