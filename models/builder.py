@@ -84,9 +84,31 @@ class Formula:
         """Each column that any term, slope or offset reads: its levels, or its mean."""
         return dict(self._encoder.typical)
 
-    def is_complete(self, data: pd.DataFrame) -> np.ndarray:
-        """Which new rows have a value in each of `variables`."""
-        return self._encoder.is_complete(data)
+    @property
+    def is_kept(self) -> np.ndarray:
+        """Which rows of the data were fitted."""
+        return self._encoder.is_kept
+
+    @property
+    def heading(self) -> dict[str, str]:
+        """The lines that describe the model above a summary."""
+        lines = {
+            "Formula": self.text,
+            "Zero": self.zero,
+            "Dispersion": self.dispersion,
+            "Family": f"{self.family} ({self.link} link)",
+            "Weights": self.weights_are,
+        }
+        return {name: text for name, text in lines.items() if text}
+
+    @property
+    def first_row(self) -> pd.DataFrame:
+        """A row that can be predicted: the first that was fitted."""
+        return self._encoder.first_row
+
+    def is_complete(self, data: pd.DataFrame, with_groups: bool = False) -> np.ndarray:
+        """Which new rows have a value in each of `variables`, and if asked in each group."""
+        return self._encoder.is_complete(data, with_groups)
 
     def encode(self, data: pd.DataFrame) -> dict[str, np.ndarray]:
         """The values of the model's ``pm.Data`` for new rows.
@@ -167,7 +189,7 @@ def glmm(
 
     contents = Contents(design, encoder, link, own=priors or ())
     model, (eta, mean, response) = declare(contents, priors or {})
-    model.formula = Formula(  # type: ignore[attr-defined]
+    model.formula = Formula(
         text=formula,
         family=family,
         link=link,

@@ -14,8 +14,9 @@ from pytensor.tensor.random.type import RandomType
 from scipy import special
 
 from pgmm.compat import set_coords
-from pgmm.structure.copies import copy_into
-from pgmm.structure.distributions import Hurdle
+from pgmm.structure.copies import copy_into, snapshot
+from pgmm.structure.distributions import Hurdle, Weighted
+from pgmm.structure.means import mean_of
 from pgmm.structure.templates import kept
 
 from . import priors as defaults
@@ -32,7 +33,16 @@ from .families import (
 
 NEGATIVE, ABOVE_ONE = -1e-9, 1 + 1e-9
 
-type Declared = tuple[pm.Model, list[TensorVariable]]
+type Declared = tuple[FormulaModel, list[TensorVariable]]
+
+
+class FormulaModel(pm.Model):
+    """A ``pm.Model`` whose copies keep its attribute ``formula``."""
+
+    formula: Any
+
+    def copy(self) -> pm.Model:
+        return snapshot(self, FormulaModel)
 
 
 def declare(contents: Contents, priors: Mapping[str, TensorVariable]) -> Declared:
@@ -44,7 +54,7 @@ def declare(contents: Contents, priors: Mapping[str, TensorVariable]) -> Declare
     if priors:
         return _Declaration(contents.outline, contents.coords, contents.values, priors).declared
     blank, parts = kept(contents.outline, partial(_blank, contents.outline))
-    model = pm.Model(model=None)
+    model = FormulaModel(model=None)
     values: dict[Any, Any] = {blank[name]: x for name, x in contents.values.items()}
     values |= {blank.dim_lengths[dim]: len(labels) for dim, labels in contents.coords.items()}
     for x in graph_inputs([*blank.basic_RVs, *parts]):
@@ -72,7 +82,7 @@ class _Declaration:
         self.outline, self.priors, self.dims = outline, priors, dict(outline.dims)
         self.family = FAMILIES[outline.family]
         self.parameters: list[str] = []
-        with pm.Model(coords=coords, model=None) as self.model:
+        with FormulaModel(coords=coords, model=None) as self.model:
             self.data = {role: self.hold(name, values[name]) for role, name in outline.containers}
             eta = self.predictor("mean")
             self.declared = self.model, [eta, *self.likelihood(eta)]
@@ -210,8 +220,6 @@ class _Declaration:
         trials = [self.data["trials"]] if self.family.has_trials else []
         parameters = list(map(self.parameter, self.family.parameters))
         response = self.family.distribution(mean, *trials, *parameters)
-        if outline.family == "zip":
-            mean = parameters[0] * mean
         if "limit" in self.data:
             response = partial(
                 pm.Censored, dist=_unnamed(response), lower=None, upper=self.data["limit"]
@@ -225,11 +233,13 @@ class _Declaration:
                 response = partial(
                     pm.Mixture, w=pt.stack([zero, 1 - zero], -1), comp_dists=components
                 )
-        if "weights" not in self.data:
-            return mean, response(outline.response, observed=observed)
         rv = _unnamed(response)
-        pm.Potential(outline.response, self.data["weights"] * pm.logp(rv, observed, warn_rvs=False))
-        return mean, rv
+        if "weights" in self.data:
+            response = partial(Weighted, wrapped=_unnamed(response), parameter=self.data["weights"])
+        response(outline.response, observed=observed)
+        found = mean_of(rv)
+        assert found is not None
+        return found.mean, rv
 
 
 def _unnamed(distribution: Any) -> TensorVariable:

@@ -67,6 +67,7 @@ class Encoder:
         self.weights_column: str | None = None
         self.response_levels: pd.Index | None = None
         self.is_censored = False
+        self.is_kept = np.ones(0, bool)
         self.state: dict[Node, dict] = {}
         self.is_factor: dict[str, bool] = {}
         self.logical: set[str] = set()
@@ -74,10 +75,15 @@ class Encoder:
         self.codings: dict[Node, Coding] = {}
         self.layouts: dict[str | Bar, Layout] = {}
         self.groups = Clusters()
+        self._first: dict[str, np.ndarray] = {}
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.family_name]
+
+    @property
+    def first_row(self) -> pd.DataFrame:
+        return pd.DataFrame(self._first)
 
     @property
     def copies(self) -> int:
@@ -101,13 +107,14 @@ class Encoder:
         self.weights_column = weights if isinstance(weights, str) else None
         weights = None if weights is None else read_weights(weights, data)
         keep, notes = self._rows_to_keep(columns, weights)
-        index = data.index
+        index, self.is_kept = data.index, np.broadcast_to(keep, len(data))
         if notes:
             columns = {name: values[keep] for name, values in columns.items()}
             index, weights = index[keep], None if weights is None else weights[keep]
         if not len(index) or (weights is not None and not weights.any()):
             raise ValueError(" ".join(["There are no rows to fit.", *notes]))
         columns |= {name: columns[name].astype(bool) for name in self.logical}
+        self._first = {name: np.array(values.take([0])) for name, values in columns.items()}
         given = self._given(columns, index)
         if weights is not None and self.family.has_trials and _is_share(given.values, self.family):
             self.weights_are = "trials"
@@ -152,10 +159,12 @@ class Encoder:
         found = (lookalikes(x.label, each) for x, each in levels.items() if each is not None)
         return list(filter(None, found))
 
-    def is_complete(self, data: pd.DataFrame) -> np.ndarray:
-        """Which new rows have all the covariates."""
+    def is_complete(self, data: pd.DataFrame, with_groups: bool) -> np.ndarray:
+        """Which new rows have all the covariates, and ``with_groups`` the groups that are given."""
         needed = self.syntax.columns(self.syntax.covariates)
         require(needed, data.columns)
+        if with_groups:
+            needed += [name for name in self.syntax.columns(self.syntax.groups) if name in data]
         return data[needed].notna().all(axis=1).to_numpy()
 
     def apply(self, data: pd.DataFrame) -> Design:

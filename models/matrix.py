@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -14,6 +14,7 @@ from formulaic.materializers import FactorValues, PandasMaterializer
 from formulaic.parser.types import Factor
 from formulaic.parser.types import Term as Product
 from formulaic.transforms.contrasts import ContrastsRegistry
+from interface_meta import override
 from scipy import sparse
 
 from pgmm.threads import by_chunks
@@ -23,8 +24,9 @@ from .parser import Node
 from .syntax import Term
 
 MAX_CELLS = 2 * 10**9
-_CHUNK_CELLS = 2**17  # formulaic copies each column twice, which costs little while it is in cache
-_LEAST_ROWS = 4096  # in a chunk, so that Python's time for each column stays small
+_CELLS_AT_ONCE = 2**24  # of the columns that formulaic holds before they are written
+_LEAST_ROWS = 4096  # in each of its calls, so that Python's time for a column stays small
+_CACHED_CELLS = 100_000  # turned from columns into rows at a time, so that they stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +80,7 @@ class Layout:
         self.terms = terms
         self.codings = {variable: codings[variable] for term in terms for variable in term}
         self._keys = {variable: f"v{i}" for i, variable in enumerate(self.codings)}
-        self._check_size(most)
+        self._least = self._least_columns(most)
         one = Factor("1", eval_method="literal")
         products = [
             Product([Factor(self._keys[x], eval_method="lookup") for x in t] or [one])
@@ -87,7 +89,7 @@ class Layout:
         self._formula = formulaic.SimpleFormula(products, _ordering="none")
         self._structure: Any = None
 
-    def _check_size(self, most: int) -> None:
+    def _least_columns(self, most: int) -> int:
         """The matrix spans each term's cells, and also has each term's reduced columns."""
         cells, reduced = (
             [math.prod(self.codings[x].size(is_reduced) for x in term) for term in self.terms]
@@ -95,23 +97,21 @@ class Layout:
         )
         if (count := max([*cells, sum(reduced)])) > most:
             raise TooWide(term_name(self.terms[cells.index(max(cells))]), count)
+        return count
 
     def matrix(self, values: Mapping[Node, np.ndarray], rows: int) -> np.ndarray:
         """(row, column), from each variable's numbers or codes."""
-        first = self._build(values, slice(0, min(rows, _LEAST_ROWS)), "numpy")
-        if len(first) == rows:
-            return first
-        if rows * first.shape[1] > MAX_CELLS:
+        if rows * self._least > MAX_CELLS:
             raise ValueError(
-                f"The design matrix would have {rows} rows and {first.shape[1]} columns. "
+                f"The design matrix would have {rows} rows and {self._least} columns. "
                 "Make a factor with so many levels a group, as in (1 | g)."
             )
-        matrix = np.empty((rows, first.shape[1]))
-
-        def fill(at: slice) -> None:
-            matrix[at] = self._build(values, slice(*at.indices(rows)), "numpy")
-
-        by_chunks(fill, rows, max(_LEAST_ROWS, _CHUNK_CELLS // max(first.shape[1], 1)))
+        step = max(_LEAST_ROWS, _CELLS_AT_ONCE // max(self._least, 1))
+        columns = self._build(values, slice(0, min(step, rows)), "numpy")
+        matrix = np.empty((rows, len(columns)))
+        for start in range(0, rows, step):
+            at = slice(start, min(start + step, rows))
+            _write(matrix[at], self._build(values, at, "numpy") if start else columns)
         return matrix
 
     def sparse(self, values: Mapping[Node, np.ndarray], rows: int) -> sparse.csr_array:
@@ -130,7 +130,9 @@ class Layout:
         }
         spec = formulaic.ModelSpec(self._formula, output=output, na_action="ignore")
         frame = pd.DataFrame(index=pd.RangeIndex(rows.stop - rows.start))
-        built = PandasMaterializer(frame, context).get_model_matrix(spec)
+        built = (_Columns if output == "numpy" else PandasMaterializer)(
+            frame, context
+        ).get_model_matrix(spec)
         self._structure = built.model_spec.structure
         return built.__wrapped__
 
@@ -159,6 +161,36 @@ class Layout:
     def with_sum_contrasts(self) -> "Layout":
         codings = {x: replace(coding, contrast="sum") for x, coding in self.codings.items()}
         return Layout(self.terms, codings, len(self.names))
+
+
+class _Columns(PandasMaterializer):
+    """Gives a list of columns. formulaic's own class would copy each three times to stack them."""
+
+    @override
+    def _get_columns_for_term(self, factors: list, spec: Any, scale: float = 1) -> dict[str, Any]:
+        choices = product(*(factor.items() for factor in factors[::-1]))
+        return {
+            ":".join(name for name, _ in each): reduce(np.multiply, (x for _, x in each))
+            for each in choices
+        }
+
+    @override
+    def _encode_constant(
+        self, value: Any, metadata: Any, encoder_state: Any, spec: Any, drop_rows: Any
+    ) -> Any:
+        return np.broadcast_to(float(value), self.nrows)
+
+    @override
+    def _combine_columns(self, cols: Any, spec: Any, drop_rows: Any) -> Any:
+        return [column for _, column in cols]
+
+
+def _write(matrix: np.ndarray, columns: list[np.ndarray]) -> None:
+    def write(at: slice) -> None:
+        matrix[at] = np.array([column[at] for column in columns], float).T
+
+    if columns:
+        by_chunks(write, len(matrix), max(1024, _CACHED_CELLS // len(columns)))
 
 
 class TooWide(Exception):

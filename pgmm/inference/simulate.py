@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors, walk
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.type_other import NoneConst
 
 from pgmm.structure.errors import StructureError
+from pgmm.structure.patterns import bare
+from pgmm.structure.predictors import values_behind
+from pgmm.structure.responses import Response, responses
 from pgmm.structure.roles import distribution, quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
@@ -60,29 +64,27 @@ class Simulator:
 
     def __init__(self, structure: Structure, refit: bool = True) -> None:
         self.structure, self.data = structure, dict(structure.data)
-        graphs, model = structure.graphs, structure.model
-        formula = structure.formula
-        potentials = [x for x in structure.roles.likelihood if x not in model.observed_RVs]
-        sources = {rv.name: (rv, graphs.value(rv)) for rv in model.observed_RVs}
-        if formula and "weights" in formula.containers and len(potentials) == 1:
-            sources[potentials[0].name] = formula.response, model[formula.containers["observed"]]
-            self.data |= _repeated(structure, formula.containers) if refit else {}
-        elif potentials:
+        graphs = structure.graphs
+        found = responses(structure)
+        if unknown := [x for x in structure.roles.likelihood if x.name not in found]:
             raise StructureError(
-                f"{quote(potentials)} is a Potential, which cannot be simulated from. Declare the "
+                f"{quote(unknown)} is a Potential, which cannot be simulated from. Declare the "
                 "response as an observed variable."
             )
+        if refit and any(response.weights is not None for response in found.values()):
+            self.data |= _repeated(structure, *found.values())
+        sources = {name: (x.distribution, x.observed) for name, x in found.items()}
         read = set(ancestors(graphs.likelihood))
         self._effects = {rv: self._effect(rv) for rv in graphs.roles.effects}
         self._responses = {
             name: (
                 graphs.plain([self._given_values(rv)])[0],
-                _holder(value, read) if refit else value,
+                holder_of(value, read) if refit else value,
             )
             for name, (rv, value) in sources.items()
         }
         for name, (graph, holder) in self._responses.items():
-            if refit and holder in walk([graph], _values_read):
+            if refit and holder in values_behind(graph):
                 raise StructureError(
                     f"The distribution of {name!r} is computed from its own response, "
                     f"{holder.name!r}. Give that part, such as the trials, a pm.Data of its own."
@@ -97,11 +99,11 @@ class Simulator:
     ) -> Replicate:
         """A replicate at ``theta``, with new effects or with the flat ``effects`` held."""
         tracer, flat = self._start(theta, rng, effects)
-        responses, data = {}, dict(self.data)
+        drawn, data = {}, dict(self.data)
         for name, (graph, holder) in self._responses.items():
-            responses[name] = _draw(tracer, name, graph)
-            data[holder] = tracer.known[holder] = responses[name]
-        return Replicate(self.structure, theta, flat, responses, data)
+            drawn[name] = _draw(tracer, name, graph)
+            data[holder] = tracer.known[holder] = drawn[name]
+        return Replicate(self.structure, theta, flat, drawn, data)
 
     def effects(self, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """New flat effects alone."""
@@ -167,7 +169,7 @@ def _draw(tracer: Tracer, name: str, graph: Variable) -> np.ndarray:
         ) from error
 
 
-def _holder(value: Variable, read: set[Variable]) -> Variable:
+def holder_of(value: Variable, read: set[Variable]) -> Variable:
     """The variable from which the likelihood reads a response. Its graph holds copies of casts."""
     while value not in read:
         if not (value.owner and any(x in str(value.owner.op) for x in ("Cast", "TensorFrom"))):
@@ -179,20 +181,31 @@ def _holder(value: Variable, read: set[Variable]) -> Variable:
     return value
 
 
-def _values_read(x: Variable) -> list[Variable]:
-    is_size = type(getattr(x.owner, "op", None)).__name__ in ("Shape", "Shape_i")
-    return [] if is_size or x.owner is None else x.owner.inputs
-
-
-def _repeated(structure: Structure, names: dict[str, str]) -> dict[Variable, np.ndarray]:
-    """A formula's data with each row as often as its weight says."""
-    tracer, model = Tracer(structure.data), structure.model
-    weights = tracer(model[names["weights"]])
+def _repeated(
+    structure: Structure, response: Response, *others: Response
+) -> dict[Variable, np.ndarray]:
+    """The data with each row as often as its weight says."""
+    weights: Any = response.weights
+    frequencies: Any = response.frequencies
+    read = list(ancestors(structure.graphs.likelihood))
+    indexed = {
+        x.owner.inputs[0] for x in read if x.owner and isinstance(x.owner.op, AdvancedSubtensor)
+    }
+    arrays = {x: x.data for x in read if isinstance(x, Constant)} | structure.data
+    by_row = [
+        x for x in read if x not in indexed and np.shape(arrays.get(x))[:1] == response.values.shape
+    ]
+    if others or bare(frequencies) not in by_row or not set(by_row) <= set(structure.data):
+        raise StructureError(
+            f"{response.name!r} has weights, so it cannot be simulated and fitted again unless its "
+            "rows can be repeated. That needs a single response, with all that has a value in each "
+            "row held in pm.Data."
+        )
     if (weights % 1).any() or weights.sum() > MAX_REPEATED:
         raise StructureError(
             "Weights are frequencies, so data can be simulated and fitted again only if they are "
             f"whole numbers, with a sum of at most {MAX_REPEATED:,}."
         )
     rows = np.repeat(np.arange(len(weights)), weights.astype(int))
-    data = {model[name]: tracer(model[name])[rows] for name in names.values()}
-    return data | {model[names["weights"]]: np.ones(len(rows))}
+    data = {x: structure.data[x][rows] for x in by_row}
+    return data | {bare(frequencies): np.ones_like(data[bare(frequencies)])}

@@ -19,7 +19,7 @@ from pgmm.integrators.laplace import Laplace
 from pgmm.structure.arrays import Column, Rows, evaluate
 from pgmm.structure.builder import TermBuilder
 from pgmm.structure.errors import StructureError
-from pgmm.structure.responses import ETA, Response, responses
+from pgmm.structure.exponential import ETA, ExponentialRows, exponential_rows
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
@@ -48,7 +48,7 @@ class Quasi(Method, ABC):
             for term in structure.terms:
                 if term.role == "prior" and term.density is not _STANDARD_NORMAL:
                     raise StructureError(f"{term.source!r} is not normal")
-            structure.derived(responses)
+            structure.derived(exponential_rows)
             Laplace().check(structure)
         except StructureError as error:
             raise StructureError(
@@ -98,7 +98,7 @@ class Linearised(Integral):
 
     def __init__(self, structure: Structure, method: Quasi) -> None:
         super().__init__(structure)
-        self.method, self.responses = method, structure.derived(responses)
+        self.method, self.responses = method, structure.derived(exponential_rows)
 
     def begin(self, theta: np.ndarray, guide: Integral) -> None:
         """Linearise at ``theta``, and for PQL at the effects that ``guide`` finds there."""
@@ -142,7 +142,11 @@ class Linearised(Integral):
         return ValueError(f"{self.method!r} has no likelihood to follow. Use AGHQ() or Laplace().")
 
     def _rows(
-        self, x: Expr, response: Response, theta: np.ndarray, effects: np.ndarray | None = None
+        self,
+        x: Expr,
+        response: ExponentialRows,
+        theta: np.ndarray,
+        effects: np.ndarray | None = None,
     ) -> np.ndarray:
         return self.structure.evaluate(Rows((response.size,), (x,)), theta, effects)
 
@@ -163,12 +167,12 @@ class Linearised(Integral):
         self.predictors, self.working = predictors, Laplace().bind(model)
 
 
-def _precision(response: Response) -> Expr:
+def _precision(response: ExponentialRows) -> Expr:
     """One over the variance of the working response."""
     return derivative(response.mean, ETA) ** 2 / response.variance
 
 
-def _working_density(response: Response, eta: np.ndarray) -> Expr:
+def _working_density(response: ExponentialRows, eta: np.ndarray) -> Expr:
     """The normal log density of the working response, expanded about ``eta``.
 
     Its constant is left out where no parameter is in it: for a surprising row it is huge.

@@ -14,7 +14,7 @@ from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
 
-ALWAYS_COMPARED = 5000  # rows; a larger model, or a formula's, is compared once for each structure
+ALWAYS_COMPARED = 5000  # rows; a larger model is compared once for each structure
 _ROUNDING = 1e-7  # of the log density, relative to its size
 _compared: deque[Any] = deque(maxlen=256)  # the latest structures that agreed
 
@@ -24,7 +24,7 @@ def check_agreement(structure: Structure) -> None:
     operations = (type(x.owner.op) for x in ancestors(structure.graphs.likelihood) if x.owner)
     key = (*operations, *(term.density for term in structure.terms))
     is_large = sum(term.size for term in structure.terms) > ALWAYS_COMPARED
-    if key in _compared.copy() and (is_large or structure.formula):
+    if key in _compared.copy() and is_large:
         return
     rng = np.random.default_rng(0)
     gaps = []

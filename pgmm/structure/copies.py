@@ -79,14 +79,14 @@ def copy_into(
     return copies
 
 
-def snapshot(model: pm.Model) -> pm.Model:
+def snapshot(model: pm.Model, kind: type[pm.Model] = pm.Model) -> pm.Model:
     """A copy that no later change to the model, or to the arrays it was made from, can reach."""
     formula = getattr(model, "formula", None)
     fields = vars(formula) if formula else {}
     graphs = {name: x for name, x in fields.items() if isinstance(x, Variable)}
     # A pm.Data owns its array, which pm.set_data replaces and never edits, so that can be shared.
     held = {x: x.get_value(borrow=True) for x in model.data_vars if isinstance(x, SharedVariable)}
-    copy = pm.Model(model=None)
+    copy = kind(model=None)
     copies = copy_into(copy, model, model.named_vars, held, graphs.values())
     if formula:
         vars(copy)["formula"] = replace(formula, **{name: copies[x] for name, x in graphs.items()})

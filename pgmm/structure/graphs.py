@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -56,6 +56,10 @@ class Graphs:
 
     def value(self, rv: Variable) -> Variable:
         return self.model.rvs_to_values[rv]
+
+    def kept(self, name: Hashable, derive: Callable[[], list[Variable]]) -> list[Variable]:
+        """What ``derive`` gives, which is derived once for all models that differ only in data."""
+        return self._templates.get(name, derive)
 
     def over_values(self, graphs: Sequence[Variable]) -> list[Variable]:
         """The graphs with each random variable replaced by its value."""

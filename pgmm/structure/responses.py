@@ -1,128 +1,166 @@
-"""The mean and the variance of an exponential-family response, read from its distribution."""
+"""One record for each response, found from the model's graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
+import pymc as pm
+import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.math import Sum
+from pytensor.tensor.random import basic as random
 
-from pgmm.algebra.calculus import is_affine, substitute
-from pgmm.algebra.expression import Expr, symbol, walk
-from pgmm.algebra.functions import exp, log, settle
-from pgmm.structure.arrays import Arrays, Rows
-from pgmm.structure.errors import StructureError
+from pgmm.structure.checks import observed
+from pgmm.structure.distributions import WeightedRV
 from pgmm.structure.graphs import Graphs
+from pgmm.structure.means import mean_of
+from pgmm.structure.patterns import bare, match, scalar_op
+from pgmm.structure.predictors import find_predictor, values_behind
 from pgmm.structure.roles import distribution
 from pgmm.structure.structure import Structure
+from pgmm.structure.trace import Tracer
 
-ETA = symbol("eta", 0)  # stands for the linear predictor
-
-
-def _odds_against(p: Expr) -> Expr:
-    return exp(-p.args[0]) if p.op == "sigmoid" else settle(1 - p) / p
-
-
-# From PyMC's arguments: the mean, and the variance as a function of the mean.
-FAMILIES: dict[str, Callable[..., tuple[Expr, Callable[[Expr], Expr]]]] = {
-    "bernoulli": lambda p: (p, lambda m: m * settle(1 - m)),
-    "binomial": lambda n, p: (n * p, lambda m: m * settle(1 - m / n)),
-    "poisson": lambda mu: (mu, lambda m: m),
-    "negative_binomial": lambda n, p: (n * _odds_against(p), lambda m: m + m**2 / n),
-    "gamma": lambda shape, scale: (shape * scale, lambda m: m**2 / shape),
-    "normal": lambda mu, sigma: (mu, lambda m: sigma**2),
-}
+# The distributions that are recognised in a Potential such as ``weights * pm.logp(dist, y)``.
+_IN_POTENTIALS = (
+    *(random.bernoulli, random.binomial, random.poisson, random.negative_binomial),
+    *(random.normal, random.GammaRV(), random.lognormal, random.t),
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Response:
-    """Rows with one link. ``mean`` and ``variance`` see the effects through `ETA` alone."""
+    """An observed variable, or a Potential that is a weighted log density.
+
+    Attributes
+    ----------
+    distribution
+        The random variable of one row, without its weight.
+    observed, frequencies
+        The graphs of the values, and of their weights if they have any.
+    values, weights
+        Their numbers.
+    mean, location
+        Graphs over the value variables, as `means.Mean` describes them, or ``None`` if unknown.
+    """
 
     name: str
-    size: int
-    y: Expr
-    weight: Expr
-    predictor: Expr
-    mean: Expr
-    variance: Expr
+    distribution: Variable
+    observed: Variable
+    frequencies: Variable | None
+    values: np.ndarray
+    weights: np.ndarray | None
+    mean: Variable | None
+    location: Variable | None
+    is_probability: bool
+    tracer: Callable[[], Tracer]
+
+    @property
+    def family(self) -> str | None:
+        """PyMC's name for the distribution."""
+        return distribution(self.distribution)[0]
+
+    @property
+    def rows(self) -> float:
+        """The number of observations, with each row counted as often as its weight says."""
+        return float(self.values.size if self.weights is None else self.weights.sum())
+
+    @cached_property
+    def predictor(self) -> Variable | None:
+        """The mean's linear predictor, if there is a single one."""
+        if self.location is None:
+            return None
+        return find_predictor(self.tracer(), self.location, self.values.shape)
 
 
-def responses(structure: Structure) -> list[Response]:
-    """The model's responses. A `StructureError` holds a clause on why one does not qualify."""
-    tracer, found = structure.tracer(), []
-    for name, (family, graphs) in _declared(structure.graphs).items():
-        arrays = [tracer.arrays.rows(tracer(graph)) for graph in graphs]
-        for size, (y, weight, *arguments) in _aligned(tracer.arrays, arrays):
-            parts = _split(name, *FAMILIES[family](*arguments))
-            found.append(Response(name, size, y, weight, *parts))
+def responses(structure: Structure) -> dict[str, Response]:
+    """By name. A Potential in which no distribution is recognised has none."""
+    return structure.derived(_find)
+
+
+def is_mean_parameter(structure: Structure) -> np.ndarray:
+    """Which coordinates of ``theta`` move a response's location.
+
+    The others belong to a probability of zero, a dispersion or the effects' covariance. Where a
+    likelihood has no known location, all are taken to move it.
+    """
+    known = [x.location for x in responses(structure).values() if x.location is not None]
+    found = np.full(structure.parameters.size, len(known) < len(structure.roles.likelihood))
+    behind = {x for location in known for x in values_behind(location)}
+    for rv in structure.roles.parameters:
+        found[structure.parameters.slices[str(rv.name)]] |= structure.graphs.value(rv) in behind
     return found
 
 
-def weighted_response(graphs: Graphs, target: Variable) -> tuple[Variable, ...] | None:
-    """The distribution, the values and the frequencies behind a weighted formula's Potential."""
-    model, formula = graphs.model, graphs.formula
-    if formula is None or "weights" not in formula.containers:
-        return None
-    y, weights = (model[formula.containers[role]] for role in ("observed", "weights"))
-    return (formula.response, y, weights) if weights in target.owner.inputs else None
+class _Parts(NamedTuple):
+    distribution: Variable
+    observed: Variable
+    frequencies: Variable | None
 
 
-_DECLARED: WeakKeyDictionary[Graphs, dict[str, tuple[str, list[Variable]]]] = WeakKeyDictionary()
+def _find(structure: Structure) -> dict[str, Response]:
+    graphs, numbers, found = structure.graphs, Tracer(structure.data), {}
+    for target in structure.roles.likelihood:
+        if target in structure.model.observed_RVs:
+            parts, y = _of_observed(graphs, target), observed(structure, target)
+        elif recognised := _of_potential(graphs, target):
+            parts, y = recognised, np.asarray(numbers(recognised.observed))
+        else:
+            continue
+        name, weights = str(target.name), None
+        if parts.frequencies is not None:
+            y, weights = np.broadcast_arrays(y, np.asarray(numbers(parts.frequencies), float))
+        means = _means(graphs, name, parts.distribution)
+        found[name] = Response(name, *parts, y, weights, *means, structure.tracer)
+    return found
 
 
-def _declared(graphs: Graphs) -> dict[str, tuple[str, list[Variable]]]:
-    """By response: its family, and the graphs of its values, its weights and its arguments."""
-    if graphs not in _DECLARED:
-        declared = {}
-        y: Any
-        for target in graphs.roles.likelihood:
-            if target in graphs.model.observed_RVs:
-                rv, y = target, graphs.value(target)
-                weights = y * 0 + 1
-            elif parts := weighted_response(graphs, target):
-                rv, y, weights = parts
-            else:
-                raise StructureError(f"{target.name!r} is a Potential, which has no mean")
-            family, arguments = distribution(rv)
-            if family not in FAMILIES:
-                raise StructureError(
-                    f"{target.name!r} is not Bernoulli, binomial, Poisson, negative binomial, "
-                    "gamma or normal"
-                )
-            if hasattr(y.type, "dims"):  # these broadcast by name
-                arguments = [(x + 0 * y).transpose(*y.type.dims) for x in arguments]
-            declared[str(target.name)] = family, graphs.over_values([y, weights, *arguments])
-        _DECLARED[graphs] = declared
-    return _DECLARED[graphs]
+def _means(graphs: Graphs, name: str, rv: Variable) -> tuple[Any, Any, bool]:
+    def derive() -> list[Variable]:
+        if (found := mean_of(rv)) is None:
+            return []
+        return [*graphs.over_values(found[:2]), pt.constant(found.is_probability)]
+
+    kept: Any = graphs.kept(("mean", name), derive)
+    return (kept[0], kept[1], bool(kept[2].data)) if kept else (None, None, False)
 
 
-def _aligned(arrays: Arrays, parts: list[Rows]) -> Iterator[tuple[int, tuple[Expr, ...]]]:
-    """The groups of rows within which each array is a single expression."""
-    groups: list[tuple[Expr, ...]] = []
-
-    def note(*pieces: Expr) -> Expr:
-        groups.append(pieces)
-        return symbol("effect", 0)  # an array with effects is never taken apart into elements
-
-    rows = arrays.rows(arrays.map(note, *parts))
-    return ((len(rows.positions(i)), pieces) for i, pieces in enumerate(groups))
+def _of_observed(graphs: Graphs, rv: Variable) -> _Parts:
+    if isinstance(rv.owner.op, WeightedRV):
+        inner, weights = distribution(rv)[1]
+        return _Parts(inner, graphs.value(rv), weights)
+    return _Parts(rv, graphs.value(rv), None)
 
 
-def _split(name: str, mean: Expr, variance: Callable[[Expr], Expr]) -> tuple[Expr, Expr, Expr]:
-    """The linear predictor, and the mean and the variance as functions of it."""
-    for predictor, inverse in _links(mean):
-        if is_affine(predictor, "effect") and inverse.kinds - {"data"} == {"eta"}:
-            if "effect" in (spread := variance(inverse)).kinds:
-                raise StructureError(f"the dispersion of {name!r} depends on an effect")
-            return predictor, inverse, spread
-    raise StructureError(f"the mean of {name!r} is not a fixed function of a linear predictor")
+def _of_potential(graphs: Graphs, potential: Variable) -> _Parts | None:
+    """The parts of ``pm.logp(dist, y)``, which may be multiplied by data and summed."""
+    x, free = potential, set(graphs.model.basic_RVs)
+    while x.owner and (isinstance(x.owner.op, Sum) or isinstance(scalar_op(x), ps.Identity)):
+        x = x.owner.inputs[0]
+    weights = None
+    if isinstance(scalar_op(x), ps.Mul) and len(x.owner.inputs) == 2:
+        weights, x = sorted(x.owner.inputs, key=lambda i: not free.isdisjoint(ancestors([i])))
+    for op in _IN_POTENTIALS:
+        pattern, blanks = _log_density(op)
+        if found := match([pattern], [bare(x)], blanks):
+            y, *arguments = found
+            is_given = free.isdisjoint(ancestors([y] if weights is None else [y, weights]))
+            rv = op.make_node(pt.random.shared_rng(seed=None), y.shape, *arguments).outputs[-1]
+            return _Parts(rv, y, weights) if is_given and y.ndim >= x.ndim else None
+    return None
 
 
-def _links(mean: Expr) -> Iterator[tuple[Expr, Expr]]:
-    """Candidates for the predictor, from the outside in, each with its inverse link."""
-    for x in reversed(list(walk([mean]))):
-        if x.kinds - {"data"} and is_affine(x, "effect"):
-            yield x, substitute(mean, {x: ETA, -x: -ETA})
-    yield log(mean), exp(ETA)
+@cache
+def _log_density(op: Any) -> tuple[Variable, list[Variable]]:
+    """PyMC's log density over blanks for the value and the arguments."""
+    y, arguments = (
+        pt.vector(dtype=op.dtype.replace("floatX", "float64")),
+        [pt.dvector() for _ in op.ndims_params],
+    )
+    rv = op.make_node(pt.random.shared_rng(seed=None), None, *arguments).outputs[-1]
+    return pm.logp(rv, y), [y, *arguments]

@@ -9,6 +9,7 @@ from pgmm.inference.fitted.identity import describe_response
 from pgmm.inference.fitted.shares import icc
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.integrators.choice import has_exact
+from pgmm.models import formula_of
 from pgmm.results.facts import Facts
 from pgmm.structure.structure import Structure
 
@@ -16,13 +17,13 @@ from pgmm.structure.structure import Structure
 def gather(estimation: Estimation) -> Facts:
     solution, errors = estimation.solution, estimation.errors
     structure = solution.structure
-    formula, table = structure.formula, elements(structure)
+    formula, table = formula_of(structure.model), elements(structure)
     positions = table["position"].to_numpy(int)
     table.insert(1, "estimate", solution.verdict.values[positions])
     table.insert(2, "se", errors.se[positions])
     rows, response = describe_response(structure)
     if formula:
-        heading = {"Formula": formula.text, "Family": f"{formula.family} ({formula.link} link)"}
+        heading = formula.heading
     else:
         pairs = zip(structure.roles.likelihood, response["families"], strict=True)
         heading = {"Likelihood": ", ".join(f"{x.name} ({family})" for x, family in pairs)}

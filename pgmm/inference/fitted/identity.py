@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgmm.structure.checks import observed
-from pgmm.structure.roles import distribution
+from pgmm.models import formula_of
+from pgmm.structure.means import trials_of
+from pgmm.structure.responses import responses
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
 
@@ -26,33 +27,24 @@ def _digest(*arrays: Any) -> str:
 
 def describe_response(structure: Structure) -> tuple[float, dict[str, Any]]:
     """The number of rows, and what tells whether another fit is to the same ones."""
-    model, tracer = structure.model, Tracer(structure.data)
-    rows, families, discrete, arrays, index = 0.0, [], [], list[np.ndarray](), None
-    formula, known = structure.formula, True
+    tracer, found = Tracer(structure.data), responses(structure)
+    rows, families, discrete, arrays = 0.0, [], [], list[np.ndarray]()
     for target in structure.roles.likelihood:
-        rv, weights = target, np.ones(())
-        if formula:
-            rv, y = formula.response, tracer(model[formula.containers["observed"]])
-            index = _digest(pd.util.hash_pandas_object(formula.index).to_numpy())
-            if "weights" in formula.containers:
-                weights = tracer(model[formula.containers["weights"]])
-        elif target in model.observed_RVs:
-            y = observed(structure, target)
-        else:
-            terms = [
-                t for t in structure.terms if (t.source, t.role) == (target.name, "likelihood")
-            ]
-            rows, known = rows + sum(term.size for term in terms), False
+        if (response := found.get(str(target.name))) is None:
+            own = (target.name, "likelihood")
+            rows += sum(term.size for term in structure.terms if (term.source, term.role) == own)
             families.append("Potential")
             continue
-        family, arguments = distribution(rv)
-        trials = np.ones(())
-        if family == "binomial":
-            trials = tracer(structure.graphs.over_values(arguments[:1])[0])
-        parts = [np.broadcast_to(x, y.shape).astype(float) + 0.0 for x in (y, trials, weights)]
-        rows, arrays = rows + parts[2].sum(), arrays + parts
-        families.append(family or type(rv.owner.op).__name__)
+        rv, y, trials = response.distribution, response.values, np.ones(())
+        if (given := trials_of(rv)) is not None:
+            trials = tracer(structure.graphs.over_values([given])[0])
+        weights = np.ones(()) if response.weights is None else response.weights
+        arrays += [np.broadcast_to(x, y.shape).astype(float) + 0.0 for x in (y, trials, weights)]
+        rows += response.rows
+        families.append(response.family or type(rv.owner.op).__name__)
         discrete.append(np.dtype(rv.type.dtype).kind != "f")
+    known, formula = len(found) == len(families), formula_of(structure.model)
+    index = formula and _digest(pd.util.hash_pandas_object(formula.index).to_numpy())
     values = _digest(*arrays) if known else None
     return float(rows), {
         "values": values,

@@ -15,16 +15,19 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pgmm.algebra.expression import Expr
 from pgmm.algebra.functions import log, log1p
 from pgmm.arguments import check_choice, check_probability
+from pgmm.frames import as_frame
 from pgmm.inference.fitted.effects import undetermined
-from pgmm.inference.fitted.link import Link, find_link, is_linear
+from pgmm.inference.fitted.link import Link, find_link
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.models import Formula, formula_of
 from pgmm.results.facts import Support
 from pgmm.results.wald import t_quantile
-from pgmm.structure.arrays import Rows, Traced
+from pgmm.structure.arrays import Rows, Traced, has_effects
 from pgmm.structure.errors import StructureError
+from pgmm.structure.predictors import is_linear
 from pgmm.structure.roles import distribution, quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import BadIndex, Tracer
@@ -42,13 +45,42 @@ def predict(
     estimation: Estimation, new: Any, scale: Scale, cluster: Cluster, prob: float, name: str | None
 ) -> pd.DataFrame:
     structure = estimation.solution.structure
-    prediction = prepare(estimation, new, scale, cluster, prob, name)
-    columns = prediction.columns(scale)
-    table = pd.DataFrame({key: values.ravel() for key, values in columns.items()})
-    index = pd.DataFrame(new).index if new is not None and structure.formula else None
-    table.index = _index(structure, prediction.link, columns["mean"].shape, index, new is None)
+    formula = formula_of(structure.model)
+    if new is None or formula is None:
+        prediction = prepare(estimation, new, scale, cluster, prob, name)
+        columns = prediction.columns(scale)
+        axes = row_index(
+            structure, prediction.link.name, columns["mean"].shape or (1,), new is None
+        )
+        table = _table(columns, axes, formula)
+    else:
+        frame = as_frame(new)
+        keep = formula.is_complete(frame, with_groups=cluster == "known")
+        # If no row is complete, a fitted one shows the shape of the answer.
+        rows = frame[keep] if keep.any() or not len(frame) else formula.first_row
+        found = prepare(estimation, rows, scale, cluster, prob, name).columns(scale)
+        columns = {key: np.full((len(frame), *x.shape[1:]), np.nan) for key, x in found.items()}
+        for key, values in found.items():
+            columns[key][keep] = values[: keep.sum()]
+        axes = [frame.index, *map(pd.RangeIndex, columns["mean"].shape[1:])]
+        table = _beside(_table(columns, axes, formula), frame)
     table.attrs = {"scale": scale, "cluster": cluster, "prob": prob}
     return table
+
+
+def _table(
+    columns: dict[str, np.ndarray], axes: list[pd.Index], formula: Formula | None
+) -> pd.DataFrame:
+    if formula and formula.levels is not None and len(axes) == 2:
+        axes = [axes[0], formula.levels[-len(axes[1]) :].rename("level")]  # log odds skip the first
+    return pd.DataFrame({key: values.ravel() for key, values in columns.items()}, flat_index(axes))
+
+
+def _beside(table: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
+    """The predictions, then the new rows' own columns. One called ``mean`` is ``mean_data``."""
+    own = frame.take(np.arange(len(frame)).repeat(len(table) // len(frame)))
+    own = own.rename(columns={name: f"{name}_data" for name in table.columns})
+    return pd.concat([table, own.set_axis(table.index)], axis=1)
 
 
 def prepare(
@@ -76,14 +108,15 @@ def prepare(
     tracer = structure.tracer()
     if new is None:
         data: Data = {}
-    elif structure.formula:
-        data = _encoded(structure, tracer, pd.DataFrame(new), cluster)
+    elif formula := formula_of(structure.model):
+        data = _encoded(structure, formula, tracer, as_frame(new), cluster)
     else:
         data = _given(structure, link, new)
     if cells:
         data = {container: _averaged(values, cells) for container, values in data.items()}
     tracer.known |= data
-    x = _traced(structure, tracer, link.mean if link.predictor is None else link.predictor)
+    by_predictor = scale == "link" or link.has_inverse
+    x = _traced(structure, tracer, link.predictor if by_predictor else link.mean)
     data = structure.data | data
     return Prediction(solution, estimation.errors, link, tracer, x, data, cluster, prob)
 
@@ -104,15 +137,17 @@ def _check_normal(structure: Structure, cluster: str) -> None:
             )
 
 
-def _encoded(structure: Structure, tracer: Tracer, frame: pd.DataFrame, cluster: str) -> Data:
+def _encoded(
+    structure: Structure, formula: Formula, tracer: Tracer, frame: pd.DataFrame, cluster: str
+) -> Data:
     """A formula's data. Each effect gains a level, beyond the fitted vector, for new clusters."""
     model, size = structure.model, structure.effects.size
     if not len(frame):
         raise ValueError("There are no rows to predict.")
-    arrays = model.formula.encode(frame)
+    arrays = formula.encode(frame)
     for name, at in structure.effects.slices.items():
         levels, *rest = shape = structure.effects.shapes[name]
-        container = model.formula.clusters[name]
+        container = formula.clusters[name]
         unseen = (arrays[container] < 0) | (arrays[container] == levels)
         if cluster == "known" and unseen.any():
             raise ValueError(
@@ -170,7 +205,7 @@ def _containers(structure: Structure, graph: Variable) -> list[str]:
     return [x.name for x in structure.model.data_vars if x in read]
 
 
-def _traced(structure: Structure, tracer: Tracer, graph: Variable) -> Traced:
+def _traced(structure: Structure, tracer: Tracer, graph: Any) -> Traced:
     try:
         return tracer(graph)
     except BadIndex as error:
@@ -190,7 +225,7 @@ def _traced(structure: Structure, tracer: Tracer, graph: Variable) -> Traced:
 
 @dataclass(frozen=True)
 class Prediction:
-    """``x`` is the linear predictor of the rows in ``data``, or their mean if there is none."""
+    """``x`` is the linear predictor of the rows in ``data``, or their mean if that takes more."""
 
     solution: Solution
     errors: Errors
@@ -203,7 +238,7 @@ class Prediction:
 
     def columns(self, scale: Scale) -> dict[str, np.ndarray]:
         """The ``mean``, and the ``lower`` and ``upper`` ends of its interval."""
-        if self.link.predictor is None:
+        if scale == "response" and not self.link.has_inverse:
             return self.without_predictor(self.tracer, self.x)
         return self.response(self.x) if self.needs_inverse(scale) else self.linear(self.x)
 
@@ -214,8 +249,8 @@ class Prediction:
         return lambda theta: self.moments(self.x, theta, False)[0]
 
     def needs_inverse(self, scale: Scale) -> bool:
-        predictor = self.link.predictor
-        return scale == "response" and predictor is not None and predictor is not self.link.mean
+        link = self.link
+        return scale == "response" and link.has_inverse and link.predictor is not link.mean
 
     def conditional(
         self, theta: np.ndarray, with_uncertainty: bool = True
@@ -261,7 +296,11 @@ class Prediction:
     def support(self, mean: np.ndarray) -> Support:
         if self.link.is_probability:
             return Support(0, 1)
-        return Support(0) if self.link.family != "normal" and not (mean < 0).any() else Support()
+        return (
+            Support(0)
+            if self.link.family not in ("normal", "t") and not (mean < 0).any()
+            else Support()
+        )
 
     def response(self, x: Traced) -> dict[str, np.ndarray]:
         theta, eta = self.solution.theta, self.linear(x)
@@ -322,7 +361,7 @@ class Prediction:
 
     def without_predictor(self, tracer: Tracer, x: Traced) -> dict[str, np.ndarray]:
         """Where the effects take several ways to the mean, its log or logit is taken as normal."""
-        if is_linear(x):
+        if is_linear(x) and (has_effects(x) or not self.link.is_probability):
             return self.linear(x)
 
         def average(theta: np.ndarray) -> np.ndarray:
@@ -345,7 +384,8 @@ def row_index(
     structure: Structure, name: str, shape: tuple[int, ...], fitted: bool
 ) -> list[pd.Index]:
     """The labels along each axis of a variable."""
-    if fitted and structure.formula and shape[:1] == (len(rows := structure.formula.index),):
+    formula = formula_of(structure.model)
+    if fitted and formula and shape[:1] == (len(rows := formula.index),):
         return [rows, *map(pd.RangeIndex, shape[1:])]
     dims = structure.labels.dims(name, shape)
     return [
@@ -360,13 +400,3 @@ def flat_index(axes: list[pd.Index]) -> pd.Index:
     if len(axes) == 1:
         return axes[0]
     return pd.MultiIndex.from_product([axis.to_flat_index() for axis in axes])
-
-
-def _index(
-    structure: Structure, link: Link, shape: tuple[int, ...], rows: pd.Index | None, fitted: bool
-) -> pd.Index:
-    axes = row_index(structure, link.name, shape or (1,), fitted)
-    axes[0] = axes[0] if rows is None else rows
-    if structure.formula and link.family == "categorical" and len(axes) == 2:
-        axes[1] = structure.formula.levels.rename("level")
-    return flat_index(axes)

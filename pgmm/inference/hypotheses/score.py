@@ -17,7 +17,8 @@ from pgmm.algebra.expression import ZERO, Expr, Symbol, symbol, variable
 from pgmm.inference.maximum.newton import Optimum
 from pgmm.structure.arrays import Rows, columns
 from pgmm.structure.errors import StructureError
-from pgmm.structure.responses import ETA, Response, responses, weighted_response
+from pgmm.structure.exponential import ETA, ExponentialRows, exponential_rows
+from pgmm.structure.responses import responses
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 from pgmm.threads import CHUNK
@@ -49,7 +50,7 @@ def standardised_score(structure: Structure, null: Optimum) -> float:
     """
     pairs = _Pairs(structure.effects.size)
     try:
-        known = structure.derived(responses)
+        known = structure.derived(exponential_rows)
     except StructureError:
         total, variance, explained = _averaged(structure, null.theta, pairs)
     else:
@@ -60,7 +61,7 @@ def standardised_score(structure: Structure, null: Optimum) -> float:
 
 
 def _expected(
-    structure: Structure, known: list[Response], null: Optimum, pairs: _Pairs
+    structure: Structure, known: list[ExponentialRows], null: Optimum, pairs: _Pairs
 ) -> tuple[float, float, float]:
     """The sum of ``c``, its variance, and the part of that which the other scores explain."""
     sums = [
@@ -74,7 +75,7 @@ def _expected(
 
 
 def _moments(
-    structure: Structure, response: Response, effect: Symbol, null: Optimum, pairs: _Pairs
+    structure: Structure, response: ExponentialRows, effect: Symbol, null: Optimum, pairs: _Pairs
 ) -> np.ndarray:
     """For one response: the sum of ``c``, its variance, and its covariance with each score."""
     zero = {variable(effect): ZERO}
@@ -130,14 +131,12 @@ def _averaged(structure: Structure, theta: np.ndarray, pairs: _Pairs) -> tuple[f
 def _weighted_chunks(structure: Structure) -> Iterator[tuple[Term, np.ndarray]]:
     """The likelihood's rows, a few at a time, with the number of observations each stands for."""
     for term in (term for term in structure.terms if term.role == "likelihood"):
-        target, weights = structure.model[term.source], None
-        if target not in structure.model.observed_RVs:
-            if not (parts := weighted_response(structure.graphs, target)):
-                raise StructureError(
-                    f"The score test needs the rows' distribution, and {term.source!r} is a "
-                    "Potential. Use kind='lrt'."
-                )
-            weights = np.asarray(structure.tracer()(parts[-1]), float)
+        if (response := responses(structure).get(term.source)) is None:
+            raise StructureError(
+                f"The score test needs the rows' distribution, and {term.source!r} is a Potential. "
+                "Use kind='lrt'."
+            )
+        weights = None if response.weights is None else response.weights.ravel()
         for start in range(0, term.size, CHUNK):
             part = term.select(np.arange(start, min(start + CHUNK, term.size)))
             yield part, np.ones(part.size) if weights is None else weights[part.positions]
