@@ -3,6 +3,7 @@ from .errors import cost as cost
 from .errors import nodes as nodes
 from .estimates import effects as effects
 from .estimates import parameters as parameters
+from .fitted import means as means
 from .page import report as report
 from .residuals import residuals as residuals
 from .study import coverage as coverage

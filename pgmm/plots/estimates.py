@@ -13,6 +13,7 @@ from arviz_stats.base import array_stats
 from matplotlib.axes import Axes
 
 from pgmm.plots.canvas import GUIDE, colours, legend, panels, plain
+from pgmm.plots.fitted import coefficients
 from pgmm.plots.text import Compared
 
 if TYPE_CHECKING:
@@ -27,12 +28,23 @@ type Names = str | Sequence[str] | None
 
 
 def parameters(
-    result: Compared, *, var_names: Names = None, figure_kwargs: Mapping[str, Any] | None = None
+    result: Compared | Fit,
+    *,
+    var_names: Names = None,
+    prob: float = 0.95,
+    exponentiate: bool = False,
+    figure_kwargs: Mapping[str, Any] | None = None,
 ) -> PlotCollection:
-    """A panel for each parameter: the posteriors overlaid, or the estimates ± 2 standard errors.
+    """A fit's coefficients with their intervals, or each method's parameters in a comparison.
 
-    Of more than 24 parameters, those that the methods shift the most are shown.
+    A `Fit` shows its fixed effects other than the intercept, unless ``var_names`` chooses, with
+    ``prob`` and ``exponentiate`` as in `Fit.summary`.
+
+    A comparison has a panel for each parameter: the posteriors overlaid, or the estimates ± 2
+    standard errors. Of more than 24, those that the methods shift the most are shown.
     """
+    if not isinstance(result, Compared):
+        return coefficients(result, var_names, prob, exponentiate, figure_kwargs)
     table = _select(result.tables["parameters"], var_names)
     if result.level == "conditional":
         raise ValueError(

@@ -1,16 +1,20 @@
-"""Simulation-based residuals."""
+"""Residuals against their distribution, and against the expected response."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from arviz_plots import PlotCollection
+from matplotlib.axes import Axes
+from scipy.special import ndtri
 from scipy.stats import beta
 
 from pgmm.inference.fitted.fit import Fit
+from pgmm.inference.fitted.shares import residual_sd
 from pgmm.plots.canvas import COLOURS, GUIDE, panels
 
 _POINTS = 3000  # more would hide each other
@@ -21,37 +25,70 @@ _DOTS: dict[str, Any] = {"color": COLOURS["AGHQ"], "linewidths": 0, "s": 7}
 def residuals(
     fit: Fit | pd.DataFrame, *, figure_kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> PlotCollection:
-    """The residuals against the uniform distribution, and against the expected response.
+    """The residuals against their distribution, and against the expected response.
 
-    If the model is right, the first follows the diagonal and the quartiles in the second follow
-    the grey lines. The band holds 95% of each order statistic.
+    A Gaussian response has ordinary residuals and a normal plot. Any other has its ranks among
+    simulated responses, which are uniform. If the model is right, the first panel follows the
+    diagonal and the quartiles in the second follow the grey lines. The band holds 95% of each
+    order statistic.
 
     Parameters
     ----------
     fit
         A fit, or the table from its ``residuals()``.
     **options
-        For `Fit.residuals`, such as ``random_seed``.
+        For `Fit.residuals`, such as ``kind`` or ``random_seed``.
     """
-    table = fit.residuals(**options) if isinstance(fit, Fit) else fit
+    table = fit
+    if isinstance(fit, Fit):
+        table = fit.residuals(**{"kind": _usual_kind(fit)} | options)
     if not (isinstance(table, pd.DataFrame) and {"residual", "expected"} <= set(table)):
         raise TypeError("residuals takes a Fit, or the table from fit.residuals().")
     collection, (left, right) = panels(2, 2, (4, 3.2), figure_kwargs)
-    count, values = len(table), table["residual"].to_numpy()
+    count, is_ordinary = len(table), "scaled" in table
     shown = np.unique(np.linspace(0, count - 1, _POINTS).astype(int))
-    uniform = (shown + 1) / (count + 1)
-    band = beta.interval(0.95, shown + 1, count - shown)
-    left.fill_between(uniform, *band, color="0.88", linewidth=0)
-    left.plot([0, 1], [0, 1], color=GUIDE["color"], linewidth=GUIDE["linewidth"], zorder=1)
-    left.scatter(uniform, np.sort(values)[shown], zorder=2, **_DOTS)
-    left.set(xlabel="Uniform quantile", ylabel="Residual")
-
     rank = (table["expected"].rank(method="first").to_numpy() - 0.5) / count
-    right.scatter(rank[shown], values[shown], alpha=0.35, **_DOTS)
-    bins = int(np.clip(count // 50, 2, 12))
-    quartiles = pd.Series(values).groupby(((rank * bins).astype(int) + 0.5) / bins)
+    quantile: Callable[[Any], Any]
+    if is_ordinary:
+        # Fitted effects take up some of the noise, so the residuals' own spread is the yardstick.
+        values, x = table["scaled"].to_numpy(), table["expected"].to_numpy()
+        quantile, names = partial(_normal, values.std()), ("Normal quantile", "Scaled residual")
+        right.set_xlabel("Fitted value")
+    else:
+        values, x = table["residual"].to_numpy(), rank
+        quantile, names = np.asarray, ("Uniform quantile", "Residual")
+        right.set_xlabel("Rank of the expected response")
+    _against_quantiles(left, np.sort(values), shown, quantile)
+    left.set(xlabel=names[0], ylabel=names[1])
+
+    right.scatter(x[shown], values[shown], alpha=0.35, **_DOTS)
+    bins = (rank * int(np.clip(count // 50, 2, 12))).astype(int)
+    centres, binned = pd.Series(x).groupby(bins).median(), pd.Series(values).groupby(bins)
     for level in _QUARTILES:
-        right.axhline(level, **GUIDE)
-        right.plot(quartiles.quantile(level), color=COLOURS["Laplace"], marker="o", markersize=3)
-    right.set(xlabel="Rank of the expected response", ylabel="Residual, with its quartiles")
+        right.axhline(quantile(level), **GUIDE)
+        right.plot(centres, binned.quantile(level), "o-", color=COLOURS["Laplace"], markersize=3)
+    right.set_ylabel(f"{names[1]}, with its quartiles")
     return collection
+
+
+def _usual_kind(fit: Fit) -> str:
+    (first, *others), structure = fit.solution.structure.roles.likelihood, fit.solution.structure
+    has_gaps = any(name.endswith("_unobserved") for name in structure.model.named_vars)
+    is_gaussian = not (others or has_gaps) and residual_sd(fit.solution, first.name) is not None
+    return "ordinary" if is_gaussian else "rank"
+
+
+def _normal(sd: float, probability: Any) -> Any:
+    return sd * ndtri(probability)
+
+
+def _against_quantiles(
+    ax: Axes, ordered: np.ndarray, shown: np.ndarray, quantile: Callable[[Any], Any]
+) -> None:
+    count = len(ordered)
+    expected = quantile((shown + 1) / (count + 1))
+    band = map(quantile, beta.interval(0.95, shown + 1, count - shown))
+    ax.fill_between(expected, *band, color="0.88", linewidth=0)
+    ends = expected[[0, -1]]
+    ax.plot(ends, ends, color=GUIDE["color"], linewidth=GUIDE["linewidth"], zorder=1)
+    ax.scatter(expected, ordered[shown], zorder=2, **_DOTS)

@@ -62,9 +62,9 @@ class Support:
         return 1 if self.is_line else 1 / (x - self.floor) + 1 / (self.ceiling - x)
 
 
-@dataclass(frozen=True, eq=False)
-class Facts:
-    """The parameters one by one, the sizes of the data, and what identifies the model.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Estimates:
+    """The parameters one by one, with their errors.
 
     Attributes
     ----------
@@ -76,40 +76,13 @@ class Facts:
     asymptotic
         The covariance by maximum likelihood, where that is another.
     robust, robust_df
-        The cluster-robust covariance, if there are independent clusters.
+        The cluster-robust covariance. It takes passes over the rows, so only a saved fit has it.
     reml, log_restricted
         Whether the estimates are restricted ones; the restricted maximum, or NaN.
-    heading
-        The formula and the family, or the names of the likelihood.
-    rows
-        The sum of the weights, if there are any.
-    groups
-        For each effect: the number of levels, and the fewest and the most rows in one.
-    effects
-        The free variables that were integrated out.
-    response
-        The ``values`` and the ``index`` of the rows as digests, each ``None`` if unknown; the
-        ``families``; and whether each is ``discrete``.
-    extent
-        The ``effects`` in a row, and the ``bounded`` parameters that are not of their spread.
-    identity
-        A ``digest`` of names and labels, and the joint log ``density`` at a fixed point.
-
-    The robust covariance and the identity take passes over the rows, so only a saved fit has them.
     """
 
     table: pd.DataFrame
     covariance: np.ndarray
-    heading: dict[str, str]
-    notes: tuple[str, ...]
-    rows: float
-    parameters: int
-    groups: dict[str, tuple[int, int, int]]
-    icc: dict[str, float]
-    effects: tuple[str, ...]
-    response: dict[str, Any]
-    extent: dict[str, int]
-    identity: dict[str, Any] = field(default_factory=dict)
     slopes: np.ndarray | None = None
     asymptotic: np.ndarray | None = None
     robust: np.ndarray | None = None
@@ -167,6 +140,42 @@ class Facts:
     def support(self, name: str) -> Support:
         return Support(*self.table.loc[name, ["floor", "ceiling"]])
 
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Facts(Estimates):
+    """The estimates, the sizes of the data, and what identifies the model.
+
+    Attributes
+    ----------
+    heading
+        The formula and the family, or the names of the likelihood.
+    rows
+        The sum of the weights, if there are any.
+    groups
+        For each effect: the number of levels, and the fewest and the most rows in one.
+    effects
+        The free variables that were integrated out.
+    response
+        The ``values`` and the ``index`` of the rows as digests, each ``None`` if unknown; the
+        ``families``; and whether each is ``discrete``.
+    extent
+        The ``effects`` in a row, and the ``bounded`` parameters that are not of their spread.
+    identity
+        A ``digest`` of names and labels, and the joint log ``density`` at a fixed point. It
+        takes a pass over the rows, so only a saved fit has it.
+    """
+
+    heading: dict[str, str]
+    notes: tuple[str, ...]
+    rows: float
+    parameters: int
+    groups: dict[str, tuple[int, int, int]]
+    icc: dict[str, float]
+    effects: tuple[str, ...]
+    response: dict[str, Any]
+    extent: dict[str, int]
+    identity: dict[str, Any] = field(default_factory=dict)
+
     def to_groups(self) -> dict[str, xr.Dataset]:
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         table, arrays = values.pop("table"), {name: values.pop(name) for name in _DIMS}
@@ -178,4 +187,4 @@ class Facts:
         """The defaults make a file without the restricted parts a maximum-likelihood fit."""
         facts = groups["/facts"]
         arrays: dict[str, Any] = {str(name): x.values for name, x in facts.items()}
-        return cls(to_frame(groups["/parameters"]), **arrays, **facts.attrs)
+        return cls(table=to_frame(groups["/parameters"]), **arrays, **facts.attrs)

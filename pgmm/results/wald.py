@@ -10,6 +10,7 @@ from scipy.special import chdtrc, fdtrc, stdtr, stdtrit
 
 from pgmm.arguments import check_probability
 
+_ENDLESS = 1e10  # degrees of freedom that are finite only by rounding
 _DEPENDENT = 1e-9  # an eigenvalue of the contrasts' correlations that shows one to be redundant
 
 
@@ -68,11 +69,20 @@ class Wald:
         """Of each estimate alone. Kenward and Roger's formula is then Satterthwaite's."""
         return satterthwaite(self.covariance.diagonal(), self.slopes.diagonal(axis1=1, axis2=2))
 
+    def components(self) -> np.ndarray:
+        """Rows that turn the estimates into their principal components, each of unit variance."""
+        sds = np.sqrt(self.covariance.diagonal())
+        values, vectors = np.linalg.eigh(self.covariance / np.outer(sds, sds))
+        kept = values > _DEPENDENT
+        # Whitening first keeps the rank right when the estimates are in very different units.
+        whitening = (vectors[:, kept] / np.sqrt(values[kept])).T / sds
+        return np.linalg.svd(whitening @ self.covariance, full_matrices=False)[0].T @ whitening
+
     def test(self, estimates: np.ndarray) -> FTest:
         """The test that all of these estimates are of zero. Redundant ones count for nothing."""
-        if not (len(estimates) and np.isfinite(estimates.sum() + self.covariance.sum())):
+        if not (len(estimates) and np.isfinite(estimates).all() and (self.se > 0).all()):
             return FTest(len(estimates), np.nan, np.nan, np.nan)
-        rotation = _uncorrelated(self.covariance)
+        rotation = self.components()
         rotated, estimates, count = self.of(rotation), rotation @ estimates, len(rotation)
         if rotated.adjusted is None:
             den_df, statistic = _pooled(rotated.df), estimates @ estimates / count
@@ -98,7 +108,8 @@ def satterthwaite(variance: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     """``2 v**2 / Var(v)``, from the ``slopes`` (axis, ...) of the variance ``v``."""
     spread = (slopes**2).sum(axis=0)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(np.isnan(variance) | (spread > 0), 2 * variance**2 / spread, np.inf)
+        df = np.where(np.isnan(variance) | (spread > 0), 2 * variance**2 / spread, np.inf)
+    return np.where(df > _ENDLESS, np.inf, df)
 
 
 def t_quantile(prob: float, df: Any) -> Any:
@@ -116,17 +127,6 @@ def f_tail(statistic: float, df: int, den_df: float) -> float:
     if np.isinf(den_df):
         return float(chdtrc(df, df * statistic))
     return float(fdtrc(df, den_df, statistic))
-
-
-def _uncorrelated(covariance: np.ndarray) -> np.ndarray:
-    """Rows that turn the estimates into their principal components, each of unit variance."""
-    sds = np.sqrt(covariance.diagonal())
-    values, vectors = np.linalg.eigh(covariance / np.outer(sds, sds))
-    kept = values > _DEPENDENT
-    whitening = (vectors[:, kept] / np.sqrt(values[kept])).T / sds
-    # Whitening first keeps the rank right when the estimates are in very different units.
-    turn = np.linalg.svd(whitening @ covariance, full_matrices=False)[0]
-    return turn.T @ whitening
 
 
 def _pooled(dfs: np.ndarray) -> float:

@@ -40,7 +40,9 @@ def point(case):
 def test_fit_matches(name, kind):
     case = CASES[name]
     stored = case[kind]
-    fit = pgmm.fit(declare(case), pgmm.AGHQ(tol=1e-8) if kind == "exact" else pgmm.Laplace())
+    fit = pgmm.fit(
+        declare(case), pgmm.AGHQ(tol=1e-8) if kind == "exact" else pgmm.Laplace(), reml=False
+    )
     assert fit.status == "converged"
     assert fit.log_marginal.value == pytest.approx(stored["loglik"], abs=1e-6)
     errors = flat(stored["se"])
@@ -55,7 +57,7 @@ def test_fit_matches(name, kind):
 
 @pytest.mark.parametrize("name", [name for name in CASES if "exact" in CASES[name]])
 def test_default_meets_its_tolerance(name):
-    fit = pgmm.fit(declare(CASES[name]))
+    fit = pgmm.fit(declare(CASES[name]), reml=False)
     assert fit.log_marginal.value == pytest.approx(CASES[name]["exact"]["loglik"], abs=1e-4)
     assert not fit.messages
 
@@ -83,7 +85,7 @@ def test_conditional_moments_match(name):
 
 
 def test_laplace_says_how_far_it_moves_toenail():
-    fit = pgmm.fit(pgmm.models.toenail(), pgmm.Laplace())
+    fit = pgmm.fit(pgmm.models.toenail(), pgmm.Laplace(), reml=False)
     assert fit.status == "converged"
     assert "2.1 standard errors" in fit.messages[0]
 
@@ -91,7 +93,7 @@ def test_laplace_says_how_far_it_moves_toenail():
 @pytest.mark.parametrize("nodes", [2, 3, 5])
 def test_few_nodes_give_the_standard_errors_of_their_own_objective(nodes):
     model, method = pgmm.models.cbpp(), pgmm.AGHQ(nodes=nodes)
-    fit = pgmm.fit(model, method)
+    fit = pgmm.fit(model, method, reml=False)
     top = np.append(fit.estimates["beta"], fit.estimates["sd_herd"])
 
     def value(x):

@@ -23,12 +23,12 @@ CBPP = "cbind(incidence, size - incidence) ~ period + (1 | herd)"
 
 @cache
 def cbpp():
-    return pgmm.fit(glmm(CBPP, load("cbpp"), "binomial"), pgmm.Laplace())
+    return pgmm.fit(glmm(CBPP, load("cbpp"), "binomial"), pgmm.Laplace(), reml=False)
 
 
 @cache
 def sleep(terms):
-    return pgmm.fit(glmm(f"reaction ~ {terms}", load("sleepstudy"), "gaussian"))
+    return pgmm.fit(glmm(f"reaction ~ {terms}", load("sleepstudy"), "gaussian"), reml=False)
 
 
 def one_way(sd, seed, m=12, n=6):
@@ -87,7 +87,7 @@ def test_profile_is_right_at_zero(sd, seed, status):
 
         return -optimize.minimize_scalar(loss, bounds=(0.2, 3)).fun
 
-    fit = pgmm.fit(glmm("y ~ 1 + (1 | g)", data, "gaussian"))
+    fit = pgmm.fit(glmm("y ~ 1 + (1 | g)", data, "gaussian"), reml=False)
     level = fit.log_marginal.value - stats.chi2.ppf(0.95, 1) / 2
     found = fit.confint("sd_g").iloc[0]
     assert fit.status == status

@@ -40,7 +40,7 @@ def declare(case):
 def test_default_fit_is_right(name):
     case = CASES[name]
     model = declare(case)
-    fit = pgmm.fit(model)
+    fit = pgmm.fit(model, reml=False)
     assert fit.status == STATUS[case["expect"]]
     assert NAMED[name] in " ".join(fit.messages) if name in NAMED else not fit.messages
     assert fit.log_marginal.value == pytest.approx(case["loglik"], abs=2e-4)

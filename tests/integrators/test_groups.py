@@ -94,7 +94,7 @@ VERBAGG = "verbagg", "yes ~ anger + gender + btype + situ + (1 | person) + (1 | 
 def test_public_data_match_the_stored_fits(reference, case, which, method, spec):
     name, formula, family = spec
     expected = reference.get("cases", reference)[case][which]
-    fit = pgmm.fit(pgmm.models.glmm(formula, pgmm.models.load(name), family), method)
+    fit = pgmm.fit(pgmm.models.glmm(formula, pgmm.models.load(name), family), method, reml=False)
     assert fit.status == "converged"
     assert fit.log_marginal.value == pytest.approx(expected["loglik"], abs=1e-6)
     names = ["beta", *(f"sd_{key.split(':')[0]}" for key in expected["se"]["sd"])]

@@ -89,7 +89,7 @@ def dense(data, family, at_modes):
 @pytest.mark.parametrize("case", GLMMPQL)
 def test_pql_agrees_with_glmmpql(case):
     (name, formula, *family), expected = GLMMPQL[case]
-    fit = pgmm.fit(glmm(formula, load(name), *family), PQL())
+    fit = pgmm.fit(glmm(formula, load(name), *family), PQL(), reml=False)
     assert fit.status == "converged"
     for key, values in expected.items():
         np.testing.assert_allclose(fit.estimates[key], values, rtol=2e-4, atol=2e-5)
@@ -100,7 +100,10 @@ def test_pql_agrees_with_glmmpql(case):
 def test_estimates_and_effects_agree_with_dense_algebra(method, family):
     data = frame(family)
     model = glmm("y ~ x + (1 | g)", data, family)
-    fit, (beta, spreads, u) = pgmm.fit(model, method), dense(data, family, method == PQL())
+    fit, (beta, spreads, u) = (
+        pgmm.fit(model, method, reml=False),
+        dense(data, family, method == PQL()),
+    )
     found = [fit.estimates[name] for name in ("sd_g", "alpha") if name in fit.estimates]
     np.testing.assert_allclose([*fit.estimates["beta"], *found], [*beta, *spreads], rtol=1e-4)
     effects = pgmm.conditional(model, method, at=fit.estimates, draws=2)["mean"]["u_g"]
@@ -110,7 +113,7 @@ def test_estimates_and_effects_agree_with_dense_algebra(method, family):
 @both
 def test_a_fit_is_scored_by_the_exact_likelihood(method):
     model = pgmm.models.toenail()
-    fit = pgmm.fit(model, method)
+    fit = pgmm.fit(model, method, reml=False)
     exact = pgmm.log_marginal(model, pgmm.AGHQ(tol=1e-6), at=fit.estimates)
     assert fit.log_marginal.value == pytest.approx(exact.value, abs=1e-3)
     assert any("exact likelihood" in message for message in fit.messages)

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from pgmm.inference.maximum.estimands import Estimands
+from pgmm.inference.restricted.estimation import Estimation
+from pgmm.results.facts import Estimates
 from pgmm.structure.arrays import evaluate
 from pgmm.structure.structure import Structure
 from pgmm.structure.supports import supports
@@ -23,6 +25,27 @@ class Element(NamedTuple):
     floor: float
     ceiling: float
     position: int
+
+
+def estimates_of(estimation: Estimation) -> Estimates:
+    solution, errors, unrestricted = estimation.solution, estimation.errors, estimation.unrestricted
+    table = elements(solution.structure)
+    positions = table["position"].to_numpy(int)
+    table.insert(1, "estimate", solution.verdict.values[positions])
+    table.insert(2, "se", errors.se[positions])
+    wald = errors.wald(errors.jacobian[positions])
+    np.fill_diagonal(wald.covariance, errors.se[positions] ** 2)  # to the last digit
+    if not estimation.has_restricted_errors:
+        return Estimates(table=table, covariance=wald.covariance)
+    jacobian = unrestricted.verdict.jacobian[positions]
+    return Estimates(
+        table=table,
+        covariance=wald.covariance,
+        slopes=wald.slopes,
+        asymptotic=jacobian @ unrestricted.covariance @ jacobian.T,
+        reml=estimation.reml,
+        log_restricted=estimation.log_restricted,
+    )
 
 
 def elements(structure: Structure) -> pd.DataFrame:

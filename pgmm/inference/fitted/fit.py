@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -17,36 +17,49 @@ from pgmm.arguments import (
     check_choice,
     check_count,
     check_probability,
-    normal_quantile,
 )
 from pgmm.inference.fitted import residuals, saving
-from pgmm.inference.fitted.confint import bootstrap, percentiles, select
+from pgmm.inference.fitted.confint import bootstrap, percentiles, profile_ends, select
 from pgmm.inference.fitted.effects import effect_table, is_usable, with_probability
+from pgmm.inference.fitted.elements import estimates_of
 from pgmm.inference.fitted.facts import gather
+from pgmm.inference.fitted.grid import Names, make_grid
 from pgmm.inference.fitted.identity import identity
 from pgmm.inference.fitted.intervals import KINDS, Kind
+from pgmm.inference.fitted.means import Over, as_ratios, contrasts, means
 from pgmm.inference.fitted.predict import Cluster, Scale, predict
-from pgmm.inference.fitted.profile import Profiles
+from pgmm.inference.fitted.terms import (
+    TYPES,
+    Hypotheses,
+    pack_hypotheses,
+    term_hypotheses,
+    unpack_hypotheses,
+)
 from pgmm.inference.marginal import estimate
 from pgmm.inference.maximum.solution import Solution, against_exact, solve
-from pgmm.inference.maximum.verdict import SOUND, Status, Verdict
+from pgmm.inference.maximum.verdict import Status
 from pgmm.inference.restricted.estimation import Estimation
+from pgmm.inference.restricted.restrict import restrict
 from pgmm.inference.restricted.sandwich import sandwich
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import has_exact, resolve
+from pgmm.models import formula_of
 from pgmm.pickling import Portable
 from pgmm.results import storage
 from pgmm.results.equations import read_hypothesis
 from pgmm.results.estimate import Estimate
-from pgmm.results.facts import Facts
-from pgmm.results.progress import progress, track
-from pgmm.results.summary import Page, parameter_tables, sizes
+from pgmm.results.facts import Estimates, Facts
+from pgmm.results.multiplicity import Adjust
+from pgmm.results.progress import progress
+from pgmm.results.summary import Page, estimator, parameter_tables, sizes, term_table
 from pgmm.results.wald import Sandwich, Wald
 from pgmm.structure.copies import snapshot
 from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
+
+Ddf = Literal["satterthwaite", "kenward-roger"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,6 +90,11 @@ class Fit(Portable):
         return self._estimation is not None
 
     @property
+    def has_terms(self) -> bool:
+        """Whether `anova` can answer. Without the model, that takes a file with the terms."""
+        return self.has_model or "/terms3" in self._saved
+
+    @property
     def solution(self) -> Solution:
         """The estimates as arrays, with their integral."""
         return self.estimation.solution
@@ -96,6 +114,21 @@ class Fit(Portable):
         """What can be said without the model."""
         return Facts.from_groups(dict(self._saved)) if self._saved else gather(self.estimation)
 
+    @cached_property
+    def _estimates(self) -> Estimates:
+        """The part of the `facts` that takes no pass over the rows."""
+        return self.facts if self._saved else estimates_of(self.estimation)
+
+    @property
+    def reml(self) -> bool:
+        """Whether the estimates maximise the restricted likelihood."""
+        return self._estimates.reml
+
+    @property
+    def log_restricted(self) -> float:
+        """The restricted log likelihood at its maximum, as in lme4. NaN with ``reml=False``."""
+        return self._estimates.log_restricted
+
     @property
     def aic(self) -> float:
         return 2 * self.facts.parameters - 2 * self.log_marginal.value
@@ -114,7 +147,12 @@ class Fit(Portable):
         return dict(self.facts.icc)
 
     def summary(
-        self, robust: bool = False, *, prob: float = 0.95, exponentiate: bool = False
+        self,
+        robust: bool = False,
+        *,
+        ddf: Ddf = "satterthwaite",
+        prob: float = 0.95,
+        exponentiate: bool = False,
     ) -> pd.DataFrame:
         """A row for each parameter, with a Wald interval from ``lower`` to ``upper``.
 
@@ -123,21 +161,34 @@ class Fit(Portable):
 
         Parameters
         ----------
+        ddf
+            ``"kenward-roger"`` is for a restricted fit of a linear Gaussian model.
         exponentiate
             Gives the fixed effects as odds ratios, rate ratios or the like, with their intervals.
             Their ``se`` is then by the delta method, and ``p`` is still that of a ratio of one.
         """
-        return self.facts.summary(self._errors(robust), prob, exponentiate)
+        return self._estimates.summary(self._errors(robust, ddf), prob, exponentiate)
 
     def cov(self, robust: bool = False) -> pd.DataFrame:
         """The covariance of the estimates on their natural scale.
 
         ``robust`` gives the sandwich of the clusters' scores, corrected for their leverage.
         """
-        names = self.facts.table.index
+        names = self._estimates.table.index
         return pd.DataFrame(self._errors(robust).covariance, names, names.rename(None), copy=True)
 
-    def test(self, hypothesis: Any) -> pd.DataFrame:
+    def anova(self, type: Literal[2, 3] = 3, *, ddf: Ddf = "satterthwaite") -> pd.DataFrame:
+        """The F test of each term: ``df``, ``den_df``, ``F`` and ``p``, however factors are coded.
+
+        Type 3 averages a term over the levels of the factors that it interacts with. Type 2 takes
+        it after all terms that do not contain it. A model written by hand has a row for each
+        variable of coefficients.
+        """
+        check_choice("type", type, TYPES)
+        hypotheses = {term: (x, 0) for term, x in self._terms(type).items()}
+        return self._estimates.tests(self._wald(ddf), hypotheses)
+
+    def test(self, hypothesis: Any, *, ddf: Ddf = "satterthwaite") -> pd.DataFrame:
         """The F test of a linear hypothesis, as one row: ``df``, ``den_df``, ``F`` and ``p``.
 
         Parameters
@@ -147,10 +198,66 @@ class Fit(Portable):
             Or a matrix whose product with the fixed effects is zero: it has a column for each, in
             the order of `summary`, or is a DataFrame with some of their names as its columns.
         """
-        facts = self.facts
+        facts = self._estimates
         matrix, values = read_hypothesis(hypothesis, list(facts.table.index[facts.is_fixed]))
         contrasts = matrix @ np.eye(len(facts.table))[facts.is_fixed]
-        return facts.tests(facts.wald, {"hypothesis": (contrasts, values)})
+        return facts.tests(self._wald(ddf), {"hypothesis": (contrasts, values)})
+
+    def means(
+        self,
+        terms: Names,
+        *,
+        by: Names = None,
+        at: Mapping[str, Any] | None = None,
+        scale: Scale = "response",
+        cluster: Over = "zero",
+        prob: float = 0.95,
+    ) -> pd.DataFrame:
+        """Marginal means over a balanced grid: ``mean``, ``se``, ``df``, ``lower`` and ``upper``.
+
+        Parameters
+        ----------
+        terms, by
+            Variables of the formula. There is a row for each combination of their values.
+        at
+            Values for the grid, which by default has each factor's levels and each number's mean.
+        cluster
+            ``"zero"`` has effects of zero, and ``"population"`` is the average over all clusters.
+        """
+        estimation = self._usable("A marginal mean")
+        grid = make_grid(formula_of(estimation.solution.structure.model), terms, by, at)
+        return means(estimation, grid, scale, cluster, prob)
+
+    def contrasts(
+        self,
+        term: Names,
+        *,
+        by: Names = None,
+        at: Mapping[str, Any] | None = None,
+        against: Any = None,
+        adjust: Adjust = "tukey",
+        scale: Scale = "link",
+        cluster: Over = "zero",
+        prob: float = 0.95,
+        exponentiate: bool = False,
+    ) -> pd.DataFrame:
+        """Differences of `means`: ``estimate``, ``se``, ``df``, ``lower``, ``upper`` and ``p``.
+
+        Parameters
+        ----------
+        against
+            A level that each of the others is compared with. By default, all pairs are.
+        adjust
+            For the number of comparisons within each level of ``by``, in p-values and intervals.
+        exponentiate
+            Gives differences on the link scale as odds ratios or rate ratios.
+        """
+        estimation = self._usable("A contrast")
+        grid = make_grid(formula_of(estimation.solution.structure.model), term, by, at)
+        if exponentiate and scale != "link":
+            raise ValueError("exponentiate=True makes ratios of differences on scale='link'.")
+        table = contrasts(estimation, grid, against, adjust, scale, cluster, prob)
+        return as_ratios(table) if exponentiate else table
 
     def confint(
         self,
@@ -175,7 +282,7 @@ class Fit(Portable):
         robust
             Wald intervals from cluster-robust standard errors.
         """
-        facts, z = self.facts, normal_quantile(prob)
+        facts = self._estimates
         check_choice("method", method, (None, "wald") if robust else _METHODS)
         table = facts.table.loc[select(facts.table, parameters)]
         how = np.where(robust | (table["role"] == "fixed"), method or "wald", method or "profile")
@@ -184,21 +291,12 @@ class Fit(Portable):
         if method == "bootstrap":
             check_count("replicates", replicates)
             positions, rng = table["position"].to_numpy(), np.random.default_rng(random_seed)
-            draws = bootstrap(
-                self._sound("A bootstrap").solution, positions, replicates, rng, progressbar
-            )
+            draws = bootstrap(self._sound("A bootstrap"), positions, replicates, rng, progressbar)
             known = table["estimate"].notna().to_numpy()
             ends[known] = percentiles(draws[:, known], list(table.index[known]), prob)
         elif "profile" in how:
-            if not self.method.has_likelihood:
-                raise ValueError(
-                    f"{self.method!r} has no likelihood to profile. Use method='wald' or "
-                    "method='bootstrap', or fit with AGHQ()."
-                )
-            profiles = Profiles(self._usable("A profile").unrestricted)
-            for i in track(np.flatnonzero(how == "profile"), "Profiling", progressbar):
-                name, position = table.index[i], table["position"].iloc[i]
-                ends[i] = profiles.interval(name, position, facts.support(name), z)
+            names, estimation = list(table.index[how == "profile"]), self._usable("A profile")
+            ends[how == "profile"] = profile_ends(estimation, facts, names, prob, progressbar)
         result = table[["estimate"]].assign(lower=ends[:, 0], upper=ends[:, 1], method=how)
         result.attrs = {"prob": prob}
         return result
@@ -216,7 +314,11 @@ class Fit(Portable):
         """
         check_choice("interval", interval, KINDS)
         check_probability(prob)
-        return self._effects(interval, prob).drop(columns="df", errors="ignore")
+        if interval == "propagated":
+            table = with_probability(self._propagated, prob)
+        else:
+            table = effect_table(self.estimation, self.facts, interval, prob)
+        return table.drop(columns="df", errors="ignore")
 
     def predict(
         self,
@@ -265,6 +367,7 @@ class Fit(Portable):
         self,
         draws: int = 250,
         *,
+        kind: residuals.Kind = "rank",
         cluster: residuals.Source = "known",
         var_name: str | None = None,
         random_seed: Seed = None,
@@ -272,12 +375,21 @@ class Fit(Portable):
     ) -> pd.DataFrame:
         """Each row's ``observed`` and ``expected`` value, and its ``residual``.
 
-        That is its rank among simulated responses, with ties broken at random, so it is uniform
-        on (0, 1) if the model is right. ``cluster="known"`` simulates given one conditional draw
-        of the effects. ``"new"`` draws them anew, which leaves a cluster's residuals correlated.
+        Parameters
+        ----------
+        kind
+            ``"rank"`` is its rank among ``draws`` simulated responses, with ties broken at random,
+            which is uniform on (0, 1) if the model is right. ``"ordinary"``, for a Gaussian
+            response, is observed less expected, and adds that over its sd as ``scaled``.
+        cluster
+            ``"known"`` is given the effects: for ranks, one conditional draw of them. ``"new"``
+            leaves them out, so that a cluster's residuals are correlated.
         """
-        solution, rng = self._usable("Simulation").solution, np.random.default_rng(random_seed)
-        return residuals.residuals(solution, draws, cluster, var_name, rng, progressbar)
+        check_choice("kind", kind, ("rank", "ordinary"))
+        estimation, rng = self._usable("A residual"), np.random.default_rng(random_seed)
+        if kind == "ordinary":
+            return residuals.ordinary(estimation, cluster, var_name)
+        return residuals.ranks(estimation.solution, draws, cluster, var_name, rng, progressbar)
 
     def save(self, path: storage.PathLike) -> None:
         """Write a netCDF file for `pgmm.load`. It holds neither the model nor the data."""
@@ -287,8 +399,10 @@ class Fit(Portable):
             "/log_marginal": saving.pack_estimate(self.log_marginal),
             "/estimates": self.estimates,
             "/se": self.se,
-            "/effects": storage.from_frame(self._effects("propagated", 0.95)),
+            "/effects": storage.from_frame(self._propagated),
         }
+        for kind in TYPES if self.has_terms else ():
+            groups[f"/terms{kind}"] = pack_hypotheses(self._terms(kind))
         facts = replace(
             self.facts, identity=self.facts.identity or identity(self.solution.structure)
         )
@@ -302,14 +416,30 @@ class Fit(Portable):
             return self.facts.sandwich
         if not (self.method.has_likelihood and np.isfinite(self.log_marginal.value)):
             return None
-        found, positions = self.estimation, self.facts.table["position"].to_numpy(int)
+        found, positions = self.estimation, self._estimates.table["position"].to_numpy(int)
         return sandwich(
             self.solution.integral, found.errors, positions, found.has_restricted_errors
         )
 
-    def _errors(self, robust: bool) -> Wald | Sandwich:
+    def _terms(self, kind: int) -> Hypotheses:
+        if (saved := self._saved.get(f"/terms{kind}")) is not None:
+            return unpack_hypotheses(saved)
+        return term_hypotheses(self.solution, self._estimates.table, kind)
+
+    @cached_property
+    def _kenward_roger(self) -> Wald:
+        estimation = self._usable("Kenward and Roger's adjustment")
+        return estimation.kenward_roger(self._estimates.table["position"].to_numpy(int))
+
+    def _wald(self, ddf: Ddf) -> Wald:
+        check_choice("ddf", ddf, get_args(Ddf))
+        return self._estimates.wald if ddf == "satterthwaite" else self._kenward_roger
+
+    def _errors(self, robust: bool, ddf: Ddf = "satterthwaite") -> Wald | Sandwich:
         if not robust:
-            return self.facts.wald
+            return self._wald(ddf)
+        if ddf != "satterthwaite":
+            raise ValueError("Robust errors have degrees of freedom of their own. Leave ddf= out.")
         if self._sandwich is None:
             raise ValueError(
                 "Cluster-robust standard errors need a likelihood and several independent "
@@ -318,10 +448,11 @@ class Fit(Portable):
             )
         return self._sandwich
 
-    def _effects(self, interval: Kind, prob: float) -> pd.DataFrame:
-        if self.has_model or interval != "propagated":
-            return effect_table(self.estimation, self.facts, interval, prob)
-        return with_probability(storage.to_frame(self._saved["/effects"]), prob)
+    @cached_property
+    def _propagated(self) -> pd.DataFrame:
+        if self._saved:
+            return storage.to_frame(self._saved["/effects"])
+        return effect_table(self.estimation, self.facts, "propagated", 0.95)
 
     def _usable(self, subject: str) -> Estimation:
         if not is_usable(self.solution):
@@ -337,7 +468,8 @@ class Fit(Portable):
         why = " ".join(self.messages)
         return ValueError(f"{subject} needs estimates, and the fit has {self.status}. {why}")
 
-    def _page(self) -> Page:
+    def page(self, with_terms: bool = False) -> Page:
+        """What ``print`` shows, if asked with the tests of `anova`."""
         facts, value = self.facts, self.log_marginal
         error = "not measured" if np.isnan(value.error) else f"{value.error:.2g}"
         remark = f"integration error {error}"
@@ -345,17 +477,20 @@ class Fit(Portable):
             remark = f"at these estimates, not a maximum; {remark}"
         elif value.kind == "lower_bound":
             remark = f"a lower bound, {remark}"
-        lines = facts.heading | {"Method": repr(self.method), "Status": self.status}
+        lines = facts.heading | {"Method": repr(self.method), "Estimates": estimator(facts)}
+        lines["Status"] = self.status
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
         lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({facts.parameters} parameters)"
         tables, notes = parameter_tables(facts), (*self.messages, *facts.notes)
+        if with_terms and self.has_terms and len(tests := self.anova()):
+            tables["Terms (type III)"] = term_table(tests)
         return Page("Mixed model fit", lines | sizes(facts), tables, notes)
 
     def __repr__(self) -> str:
-        return self._page().text()
+        return self.page().text()
 
     def _repr_html_(self) -> str:
-        return self._page().html()
+        return self.page().html()
 
 
 _METHODS = (None, "wald", "profile", "bootstrap")
@@ -365,6 +500,7 @@ def fit(
     model: Model,
     method: Method | None = None,
     *,
+    reml: bool | None = None,
     effects: Effects = None,
     progressbar: bool = True,
 ) -> Fit:
@@ -373,41 +509,54 @@ def fit(
     A hard fit is a result: see its ``status`` and ``messages``. The fit keeps its own copy of the
     model and the data, so later changes to either leave it as it is.
 
+    Parameters
+    ----------
+    reml
+        By default the errors and the degrees of freedom come from the restricted likelihood, and
+        so do a linear Gaussian model's estimates. ``True`` gives any model restricted estimates.
+        ``False`` is maximum likelihood with z tests, which reject too often with few clusters.
+
     Examples
     --------
     >>> import pgmm
     >>> round(float(pgmm.fit(pgmm.models.cbpp()).estimates["sd_herd"]), 3)
     0.648
     """
+    check_choice("reml", reml, (None, True, False))
     with progress("Fitting", show=progressbar):
         structure = read(snapshot(as_pymc(model)), effects)
         method = resolve(method, structure, "fit")
-        return _fitted(structure, method)
+        return fitted(structure, method, None if reml is None else bool(reml))
 
 
-def _fitted(structure: Structure, method: Method) -> Fit:
-    return labelled(*against_exact(solve(structure, method)))
+def fitted(structure: Structure, method: Method, reml: bool | None = None) -> Fit:
+    """`fit`, for a model that has been read."""
+    solution = solve(structure, method)
+    checked, exact = against_exact(solution)
+    remarks = [x for x in checked.verdict.messages if x not in solution.verdict.messages]
+    return labelled(checked, exact, reml, remarks)
 
 
-def labelled(solution: Solution, exact: Integral) -> Fit:
+def labelled(
+    solution: Solution, exact: Integral, reml: bool | None = False, remarks: Sequence[str] = ()
+) -> Fit:
+    """The fit of an unrestricted ``solution``. ``remarks`` hold for restricted estimates too."""
     verdict, split = solution.verdict, solution.estimands.vector.split
     found = solution.maximum
     value = estimate(solution.method, found.integral, found.theta, exact)
     for supremum in (limit.supremum for limit in solution.limits if limit.supremum):
         value = Estimate(supremum.value, supremum.error, kind=value.kind, method=value.method)
-    status, messages = verdict.status, verdict.messages
-    is_sound = status in SOUND
+    warnings = value.messages if solution.is_sound or verdict.status == "failed" else ()
     # Where no quadrature applies, a message only says that Laplace's error is uncertain.
-    if value.messages and is_sound and has_exact(solution.structure):
-        status = "failed"
-    messages += value.messages * (is_sound or status == "failed")
-    if status != verdict.status:
-        failed = Verdict(verdict.values, np.nan * verdict.jacobian, status, messages)
+    if warnings and solution.is_sound and has_exact(solution.structure):
+        failed = replace(verdict, jacobian=np.nan * verdict.jacobian, status="failed")
         solution = replace(solution, verdict=failed)
-    estimation = Estimation.asymptotic(solution)
+    estimation = restrict(solution, reml)
+    verdict = estimation.solution.verdict
+    messages = tuple(dict.fromkeys([*verdict.messages, *remarks, *warnings, *estimation.messages]))
     estimates = solution.structure.labels.dataset(split(verdict.values.copy()))
     se = estimates.copy(data=split(estimation.errors.se.copy()))
-    return Fit(value, estimates, se, solution.method, status, messages, estimation)
+    return Fit(value, estimates, se, solution.method, verdict.status, messages, estimation)
 
 
 def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: bool) -> Fit:
@@ -435,5 +584,6 @@ def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: 
     if ours["digest"] != theirs["digest"] or not is_close:
         raise different
     with progress("Restoring the fit", show=progressbar):
-        again = _fitted(structure, resolve(method, structure, "fit"))
+        reml = facts.reml or (False if facts.slopes is None else None)
+        again = fitted(structure, resolve(method, structure, "fit"), reml)
     return replace(saved, _estimation=again.estimation)

@@ -13,6 +13,7 @@ import numpy as np
 import scipy  # whose submodules load on first use
 
 from pgmm.inference.fitted.penalised import Element, Penalised
+from pgmm.inference.maximum.locate import Wrap
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.solution import Solution
 from pgmm.results.facts import Support
@@ -39,10 +40,12 @@ class _Point:
 class Profiles:
     """The profiles of one fit. They have an integral of their own, so the fit's stays as it is."""
 
-    def __init__(self, solution: Solution) -> None:
+    def __init__(self, solution: Solution, wrap: Wrap | None = None) -> None:
+        """``wrap`` is what was made of the likelihood to get that solution, if anything."""
         found, self.solution = solution.maximum, solution
         self.structure = solution.space.structure
-        self.integral = solution.method.at(self.structure, found.theta)
+        integral = solution.method.at(self.structure, found.theta)
+        self.integral = wrap(integral) if wrap else integral
         self.top = float(self.integral.values(found.theta[None]).sum())
         # A parameter at the end of its range may leave it once another has moved.
         freed = [limit for limit in found.limits if limit.is_boundary or limit.kind == "idle"]

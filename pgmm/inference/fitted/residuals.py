@@ -1,4 +1,4 @@
-"""Simulated responses of a fit, and the residuals that they give."""
+"""Simulated responses of a fit, and its residuals."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ import pandas as pd
 import xarray as xr
 
 from pgmm.arguments import check_choice, check_count
-from pgmm.inference.fitted.predict import flat_index, row_index
+from pgmm.inference.fitted.predict import flat_index, prepare, row_index
+from pgmm.inference.fitted.shares import residual_sd
 from pgmm.inference.maximum.solution import Solution
+from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.simulate import Replicate, Simulator
 from pgmm.results.progress import track
 from pgmm.structure.checks import observed
 from pgmm.structure.roles import quote
+from pgmm.structure.structure import Structure
 
 MAX_VALUES = 250_000_000  # simulated responses held at once
 
 type Source = Literal["new", "known"]
+type Kind = Literal["rank", "ordinary"]
 
 
 def _replicates(
@@ -53,7 +57,7 @@ def simulate(
     return result
 
 
-def residuals(
+def ranks(
     solution: Solution,
     draws: int,
     cluster: Source,
@@ -63,11 +67,8 @@ def residuals(
 ) -> pd.DataFrame:
     check_count("draws", draws)
     check_choice("cluster", cluster, ("new", "known"))
-    structure, model = solution.structure, solution.structure.model
-    names = [str(x.name) for x in structure.roles.likelihood]
-    if name is not None or len(names) > 1:
-        check_choice("var_name", name, names)
-    name, effects = name or names[0], None
+    structure, effects = solution.structure, None
+    name = _chosen(structure, name)
     if cluster == "known":
         # Given a draw of the effects, unlike their mean, the residuals are uniform and independent.
         effects = solution.integral.sample(solution.theta[None], rng)[1][0]
@@ -75,10 +76,7 @@ def residuals(
     spare = max(draws // 4, 1)
     replicates = _replicates(solution, draws + spare, effects, rng, show)
     expected = sum(next(replicates).responses[name] / spare for _ in range(spare))
-    if formula := structure.formula:
-        y = np.asarray(structure.data[model[formula.containers["observed"]]])
-    else:
-        y = observed(structure, model[name])
+    y = _observed(structure, name)
     if np.shape(expected) != y.shape:
         raise ValueError(f"{quote([name])} is simulated in another shape than it was observed in.")
     below, equal = np.zeros(y.shape, int), np.zeros(y.shape, int)
@@ -86,6 +84,43 @@ def residuals(
         below += replicate.responses[name] < y
         equal += replicate.responses[name] == y
     rank = (below + rng.random(y.shape) * (equal + 1)) / (draws + 1)
-    columns: dict[str, Any] = {"observed": y, "expected": expected, "residual": rank}
-    index = flat_index(row_index(structure, name, y.shape or (1,), True))
+    return _table(structure, name, observed=y, expected=expected, residual=rank)
+
+
+def ordinary(estimation: Estimation, cluster: Source, name: str | None) -> pd.DataFrame:
+    """A Gaussian response less its fitted value, with or without the cluster's own effects."""
+    check_choice("cluster", cluster, ("new", "known"))
+    solution, structure = estimation.solution, estimation.solution.structure
+    name = _chosen(structure, name)
+    if (sd := residual_sd(solution, name)) is None:
+        raise ValueError(
+            f"Ordinary residuals are for a Gaussian response, and {name!r} is not one. Use "
+            "kind='rank', which suits any family."
+        )
+    y = _observed(structure, name)
+    prediction = prepare(estimation, None, "response", cluster, 0.95, name)
+    expected = prediction.expectation("response")(solution.theta)
+    if expected.shape != y.shape:
+        raise ValueError(f"Some of {name!r} are missing. Drop those rows, or use kind='rank'.")
+    if not prediction.needs_inverse("response"):  # a new cluster's effects add to the spread
+        sd = np.sqrt(sd**2 + prediction.moments(prediction.x, solution.theta, False)[1])
+    columns = {"observed": y, "expected": expected, "residual": y - expected}
+    return _table(structure, name, **columns, scaled=(y - expected) / sd)
+
+
+def _chosen(structure: Structure, name: str | None) -> str:
+    names = [str(x.name) for x in structure.roles.likelihood]
+    if name is not None or len(names) > 1:
+        check_choice("var_name", name, names)
+    return name or names[0]
+
+
+def _observed(structure: Structure, name: str) -> np.ndarray:
+    if formula := structure.formula:
+        return np.asarray(structure.data[structure.model[formula.containers["observed"]]])
+    return observed(structure, structure.model[name])
+
+
+def _table(structure: Structure, name: str, /, **columns: Any) -> pd.DataFrame:
+    index = flat_index(row_index(structure, name, columns["observed"].shape or (1,), True))
     return pd.DataFrame({key: np.ravel(values) for key, values in columns.items()}, index)

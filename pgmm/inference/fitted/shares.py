@@ -11,6 +11,7 @@ from pgmm.inference.fitted.identity import scattered_effects
 from pgmm.inference.fitted.link import find_link
 from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.structure.arrays import has_effects
 from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import distribution
 
@@ -20,6 +21,18 @@ _LATENT = (
     (ndtr, 1.0),
     (lambda eta: -np.expm1(-np.exp(eta)), np.pi**2 / 6),
 )
+
+
+def residual_sd(solution: Solution, name: str) -> np.ndarray | None:
+    """That of each row of a Gaussian response, at the fitted effects. ``None`` for any other."""
+    structure = solution.structure
+    rv = structure.formula.response if structure.formula else structure.model[name]
+    family, arguments = distribution(rv)
+    if family != "normal":
+        return None
+    sd = structure.trace(arguments[1])
+    effects = solution.integral.conditional(solution.theta).mean if has_effects(sd) else None
+    return structure.evaluate(sd, solution.theta, effects)
 
 
 def _only(at: slice, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from pgmm.inference.maximum.limits import diagnose, with_supremum
+from pgmm.inference.maximum.newton import CONVERGED
 from pgmm.inference.maximum.records import Limit, Maximum
 from pgmm.inference.maximum.rivals import higher_peak
 from pgmm.inference.maximum.search import free_directions, search, with_hessian
@@ -61,7 +62,7 @@ def find_maximum(
     return replace(found, limits=limits, rivals=tuple(seen))
 
 
-def polished(found: Maximum, integral: Integral) -> Maximum:
+def polished(found: Maximum, integral: Integral, tolerance: float = CONVERGED) -> Maximum:
     """The maximum of a better integral, from that of a rough one, whose diagnosis it keeps.
 
     Only the covariances' ranks are decided again, as a small error can change them.
@@ -69,15 +70,19 @@ def polished(found: Maximum, integral: Integral) -> Maximum:
     if not np.isfinite(found.value) or any(limit.supremum for limit in found.limits):
         return replace(found, integral=integral.refined(found.theta))
     limits = tuple(limit for limit in found.limits if limit.kind != "singular")
-    better = _climb(integral.refined(found.theta), found.theta, limits)
+    better = _climb(integral.refined(found.theta), found.theta, limits, tolerance)
     while singular := lower_rank(better):
-        better = _climb(better.integral, singular.theta, (*better.limits, singular.limit))
+        better = _climb(
+            better.integral, singular.theta, (*better.limits, singular.limit), tolerance
+        )
     return replace(better, rivals=found.rivals)
 
 
-def _climb(integral: Integral, theta: np.ndarray, limits: tuple[Limit, ...]) -> Maximum:
+def _climb(
+    integral: Integral, theta: np.ndarray, limits: tuple[Limit, ...], tolerance: float = CONVERGED
+) -> Maximum:
     span = free_directions(len(theta), [row for limit in limits for row in limit.held])
-    found = search(integral, theta, span)
+    found = search(integral, theta, span, tolerance)
     if runaway(found.integral, found.theta) is None:
-        found = with_hessian(found)
+        found = with_hessian(found, tolerance)
     return replace(found, limits=limits)

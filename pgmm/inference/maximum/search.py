@@ -96,7 +96,7 @@ def _has_strayed(structure: Structure, start: np.ndarray) -> Callable[[Forecast]
     return lambda now: bool((np.abs(now.theta - start) > limits).any())
 
 
-def with_hessian(found: Maximum) -> Maximum:
+def with_hessian(found: Maximum, tolerance: float = CONVERGED) -> Maximum:
     """The maximum with an exact Hessian, and moved on if that shows it was not the top."""
     for _ in range(3):
         integral, optimum = found.integral, found.optimum
@@ -106,10 +106,10 @@ def with_hessian(found: Maximum) -> Maximum:
         hessian = numerical_hessian(integral.gradients, optimum.theta, span, optimum.hessian)
         found = replace(found, optimum=replace(optimum, hessian=hessian))
         step = positive_inverse(-hessian) @ optimum.gradient
-        if not optimum.converged or step @ optimum.gradient < 1e-8:
+        if not optimum.converged or step @ optimum.gradient < max(_TRUSTED, tolerance):
             break
         trial = optimum.theta + span @ step
         if not integral.expand(trial, False).value > optimum.value:
             break
-        found = search(integral, trial, span)
+        found = search(integral, trial, span, tolerance)
     return found

@@ -1,0 +1,93 @@
+"""The hypothesis that each term of a model has no effect, as contrasts of the estimates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.linalg import null_space, orth
+
+from pgmm.inference.maximum.solution import Solution
+from pgmm.models import formula_of
+from pgmm.models.fixed import FixedPart
+from pgmm.structure.structure import Structure
+from pgmm.structure.whitening import cross_root
+
+TYPES = (2, 3)
+_ROUNDING = 1e-8  # an entry of a contrast, or a singular value, relative to the largest
+
+type Hypotheses = dict[str, np.ndarray]
+
+
+def term_hypotheses(solution: Solution, table: pd.DataFrame, kind: int) -> Hypotheses:
+    """Contrasts (row, element of the ``table``) by term. Without a formula, by variable."""
+    structure, slices = solution.structure, solution.estimands.vector.slices
+    formula, found = formula_of(structure.model), {}
+    for name in formula.fixed if formula else structure.parameters.shapes:
+        if name not in structure.parameters.shapes:
+            continue
+        own = 1.0 * (
+            np.arange(slices[name].start, slices[name].stop)[:, None]
+            == table["position"].to_numpy()
+        )
+        if formula:
+            part, prefix = formula.fixed[name], f"{name.removeprefix('beta_')}: "
+            terms = _type_three(part) if kind == 3 else _type_two(part, structure)
+            # A categorical response has a row of coefficients for each level, and all are tested.
+            levels = np.eye(len(own) // len(part.names))
+            for term, contrasts in terms:
+                estimable = _estimable(np.kron(levels, contrasts), structure, name)
+                found[term if name == "beta" else prefix + term] = estimable @ own
+        elif (own @ (table["role"] == "fixed").to_numpy()).all():
+            found[name] = _estimable(np.eye(len(own)), structure, name) @ own
+    return found
+
+
+def pack_hypotheses(hypotheses: Hypotheses) -> xr.Dataset:
+    arrays = {str(i): ((f"row{i}", "element"), x) for i, x in enumerate(hypotheses.values())}
+    return xr.Dataset(arrays, attrs={"terms": list(hypotheses)})
+
+
+def unpack_hypotheses(group: xr.Dataset) -> Hypotheses:
+    return {term: group[str(i)].values for i, term in enumerate(group.attrs["terms"])}
+
+
+def _type_three(part: FixedPart) -> Iterator[tuple[str, np.ndarray]]:
+    """Each term's coefficients, averaged over the levels of the factors that it meets."""
+    for name, term in part.terms.items():
+        contrasts = part.sum_coding[term.columns]
+        yield name, np.linalg.solve(contrasts[:, term.columns], contrasts)
+
+
+def _type_two(part: FixedPart, structure: Structure) -> Iterator[tuple[str, np.ndarray]]:
+    """What each term's columns add to those of the terms that do not contain it."""
+    design = structure.data[structure.model[part.container]]
+    # An ordinal model's cutpoints stand for an intercept, which every term comes after.
+    centre = design.mean(axis=0) if "cutpoints" in structure.parameters.shapes else 0
+    root = cross_root(lambda at: design[at] - centre, len(design))
+    lengths = np.linalg.norm(root, axis=0).clip(1e-300)
+    for name, term in part.terms.items():
+        is_other = np.ones(len(part.names), bool)
+        for other in part.terms.values():
+            is_other[other.columns] = not set(term.variables) <= set(other.variables)
+        basis = orth(root[:, is_other] / lengths[is_other], _ROUNDING)
+        rest = root / lengths - basis @ (basis.T @ root / lengths)
+        rest[:, is_other] = 0
+        left, values, _ = np.linalg.svd(rest[:, term.columns], full_matrices=False)
+        yield name, left[:, values > _ROUNDING].T @ rest * lengths
+
+
+def _estimable(contrasts: np.ndarray, structure: Structure, name: str) -> np.ndarray:
+    """The combinations of the contrasts that aliased columns leave determined."""
+    at = structure.parameters.slices[name]
+    aliased = [j for j in structure.aliased if at.start <= j < at.stop]
+    if not aliased:
+        return contrasts
+    idle = structure.inputs.basis[at][:, aliased]  # changes in the coefficients that change nothing
+    overlap, size = contrasts @ idle, np.abs(contrasts) @ np.abs(idle)
+    overlap = np.where(np.abs(overlap) > _ROUNDING * size.max(axis=0), overlap, 0)
+    kept = null_space((overlap / np.maximum(size.max(axis=0), 1e-300)).T, _ROUNDING).T @ contrasts
+    kept[:, np.subtract(aliased, at.start)] = 0
+    return kept

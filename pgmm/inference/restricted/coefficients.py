@@ -1,0 +1,103 @@
+"""The coefficients that the restricted likelihood integrates out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pymc.distributions.transforms import Ordered
+
+from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.inference.maximum.search import free_directions
+from pgmm.integrators.gaussian.reading import is_linear_gaussian, mean_coefficients
+from pgmm.structure.structure import Structure
+from pgmm.structure.terms import Term
+
+_SPANNED = 1e-7  # what is left of a column that is a combination of others
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """Those of the mean, with an ordinal model's cutpoints.
+
+    Attributes
+    ----------
+    which : (parameter,)
+        Their coordinates of ``theta``, without the aliased ones.
+    others : (parameter,)
+        The remaining coordinates, again without the aliased ones.
+    span : (coordinate in which, direction)
+        Orthonormal directions along which the data determine them. Separation removes some.
+    log_scale, log_scale_slope
+        The log determinant of the map from those coordinates to the data's scale is
+        ``log_scale + log_scale_slope @ theta``.
+    """
+
+    which: np.ndarray
+    others: np.ndarray
+    span: np.ndarray
+    log_scale: float
+    log_scale_slope: np.ndarray
+
+    @classmethod
+    def of(cls, structure: Structure, held: Sequence[np.ndarray] = ()) -> Coefficients:
+        """``held`` are the directions in ``theta`` along which the likelihood has no maximum."""
+        which, slope = _of_mean(structure), np.zeros(structure.parameters.size)
+        for rv in structure.roles.parameters:
+            at = structure.parameters.slices[rv.name]
+            is_ordered = isinstance(structure.model.rvs_to_transforms[rv], Ordered)
+            if is_ordered and not structure.is_covariance[at].any():
+                which[at] = True
+                slope[at.start + 1 : at.stop] = 1  # the logs of the gaps between the cutpoints
+        is_kept = np.ones(len(which), bool)
+        is_kept[list(structure.aliased)] = False
+        others, which = is_kept & ~which, is_kept & which
+        span = free_directions(which.sum(), [row[which] for row in held if row[which].any()])
+        log_scale = np.linalg.slogdet(structure.inputs.basis[np.ix_(which, which)])[1]
+        return cls(which, others, span, float(log_scale), slope)
+
+    @property
+    def count(self) -> int:
+        return self.span.shape[1]
+
+    def constant(self, theta: np.ndarray) -> float:
+        """``p log(2 pi) / 2``, as in lme4, and the change from ``theta`` to the data's scale."""
+        return float(self.count * HALF_LOG_2PI + self.log_scale + self.log_scale_slope @ theta)
+
+    def covariance(self, information: np.ndarray) -> np.ndarray:
+        """The inverse of their information, within `span`."""
+        return self.span @ np.linalg.solve(self.span.T @ information @ self.span, self.span.T)
+
+
+def _of_mean(structure: Structure) -> np.ndarray:
+    if structure.derived(is_linear_gaussian):
+        return np.isin(np.arange(structure.parameters.size), mean_coefficients(structure))
+    return structure.is_coefficient.copy()
+
+
+def absorbed(structure: Structure) -> list[int]:
+    """The coordinates of the covariance factors whose effects the coefficients can all mimic.
+
+    That is so with one cluster in each arm. The restricted likelihood then says nothing of them.
+    """
+    rng, found = np.random.default_rng(0), []
+    for number, factor in structure.factors.items():
+        block = structure.blocks[number]
+        if len(block.effects) > structure.is_coefficient.sum() + 1:
+            continue
+        effects = rng.normal(size=(len(block.effects), len(factor)))
+        if all(
+            _is_spanned(
+                (use.covariates * effects[use.level]).sum(axis=1), structure.terms[use.term]
+            )
+            for use in block.uses
+        ):
+            found += factor[factor >= 0].tolist()
+    return found
+
+
+def _is_spanned(column: np.ndarray, term: Term) -> bool:
+    design = np.column_stack([np.ones(term.size), *(x.rows(slice(None)) for x in term.designs)])
+    rest = column - design @ np.linalg.lstsq(design, column)[0]
+    return bool(np.linalg.norm(rest) < _SPANNED * np.linalg.norm(column))

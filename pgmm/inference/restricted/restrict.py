@@ -1,0 +1,100 @@
+"""From the maximum of the likelihood to the restricted one, and the errors that it gives."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy.linalg import LinAlgError
+
+from pgmm.inference.fitted.effects import is_usable
+from pgmm.inference.maximum.maximum import polished
+from pgmm.inference.maximum.records import Limit
+from pgmm.inference.maximum.solution import Solution, solve
+from pgmm.inference.restricted.coefficients import Coefficients, absorbed
+from pgmm.inference.restricted.estimation import Estimation
+from pgmm.inference.restricted.likelihood import Adjustment, Restricted
+from pgmm.inference.restricted.top import Top
+from pgmm.integrators.gaussian.reading import is_linear_gaussian
+from pgmm.integrators.laplace import Laplace
+
+_ROUGH = 1e-2  # a Newton decrement: a tenth of a standard error, which a last step then removes
+_SAMPLE = 2000  # clusters that show well enough how the information changes, on large data
+_SHARP = 0.03  # a standard error of a log sd, below which no small set of clusters determines it
+_NO_MAXIMUM = (
+    "The restricted likelihood has no maximum, as when there are hardly more clusters than "
+    "cluster-level terms. The estimates and their errors are by maximum likelihood, and the tests "
+    "may reject too often. Use posterior(), whose priors allow for that."
+)
+
+
+def restrict(solution: Solution, reml: bool | None = None) -> Estimation:
+    """The estimates and errors that `pgmm.fit` reports for this ``reml``, as plain arrays."""
+    if reml is False or not is_usable(solution):
+        return Estimation.asymptotic(solution)
+    is_reml = bool(reml) or solution.structure.derived(is_linear_gaussian)
+    with suppress(LinAlgError):
+        base = solution if solution.method.has_likelihood else _working(solution, reml)
+        coefficients = Coefficients.of(base.maximum.integral.structure, base.maximum.held)
+        top = _exact_top(base, coefficients) if is_reml else _rough_top(base, coefficients)
+        if is_usable(top.solution):
+            return top.estimation(top.solution if is_reml else solution, solution)
+    return Estimation.asymptotic(solution, _NO_MAXIMUM)
+
+
+def _working(solution: Solution, reml: bool | None) -> Solution:
+    """A quasi-likelihood fit as that of its working model, which for a linear one is the model."""
+    structure, linearised = solution.structure, solution.integral
+    if structure.derived(is_linear_gaussian):
+        return solve(structure, Laplace(), solution.theta)
+    if reml:
+        raise ValueError(
+            f"{solution.method!r} has no likelihood to restrict. Leave reml= out, which takes the "
+            "errors from the restricted likelihood of its working model, or fit with AGHQ()."
+        )
+    return solve(linearised.working.structure, Laplace(), solution.theta)
+
+
+def _exact_top(solution: Solution, coefficients: Coefficients) -> Top:
+    """By the whole search, with its several starts."""
+    restricted = solution.resolved(partial(Restricted, coefficients=coefficients))
+    return Top.at(restricted, Restricted(restricted.maximum.integral, coefficients))
+
+
+def _rough_top(solution: Solution, coefficients: Coefficients) -> Top:
+    """The peak next to the unrestricted one, to within a short Newton step."""
+    found = solution.maximum
+    coarse = found.integral.coarse()
+    guide = coarse.refined(found.theta) if coarse else found.integral
+    objective = Restricted(found.integral, coefficients, guide)
+    if idle := absorbed(objective.structure):
+        held = (Limit("idle", np.eye(len(found.theta))[j]) for j in idle)
+        found = replace(found, limits=(*found.limits, *held))
+    with suppress(LinAlgError):
+        near = Top.beside(solution, objective, _sampled(solution, coefficients))
+        if near.is_within_a_step:
+            return near
+    found = polished(found, objective, _ROUGH)
+    assert isinstance(found.integral, Restricted)
+    moved = solution.moved_to(replace(found, integral=found.integral.inner))
+    return Top.at(moved, found.integral) if moved else _exact_top(solution, coefficients)
+
+
+def _sampled(solution: Solution, coefficients: Coefficients) -> Adjustment | None:
+    """On large data the adjustment is slight, and a sample of clusters gives its derivatives."""
+    structure, theta = solution.maximum.integral.structure, solution.maximum.theta
+    step = structure.clusters.count // _SAMPLE
+    if (
+        step < 2
+        or solution.method.needs_own_parameters
+        or not (solution.covariance.diagonal()[coefficients.others] < _SHARP**2).all()
+    ):
+        return None
+    if (sample := structure.thinned(step)) is None:
+        return None
+    integral = solution.method.at(sample, theta)
+    with suppress(LinAlgError):  # the sample may lack a rare level
+        return Restricted(integral, coefficients, integral).adjustment(theta)
+    return None

@@ -1,0 +1,181 @@
+"""The errors and the degrees of freedom at the top of the restricted likelihood."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.linalg import orth
+
+from pgmm.inference.maximum.newton import spectrum
+from pgmm.inference.maximum.solution import Solution
+from pgmm.inference.restricted.coefficients import Coefficients, absorbed
+from pgmm.inference.restricted.errors import Errors
+from pgmm.inference.restricted.estimation import Estimation
+from pgmm.inference.restricted.likelihood import Adjustment, Restricted, axes
+from pgmm.integrators.base import Expansion, Integral
+from pgmm.integrators.gaussian.reading import is_linear_gaussian
+from pgmm.structure.roles import quote
+
+# One Newton step from the unrestricted maximum is enough if it is this short, in standard errors,
+# and changes the coefficients' variances by less than this share. What is left is its square.
+_SHORT_STEP, _SMALL_CHANGE = 0.2, 0.04
+_UNKNOWN = 1e3  # stands for the relative error of a variance that the data do not determine
+_NO_DF = 0.01
+_NO_ERRORS = (
+    "There is no standard error for {}: the fixed terms leave no clusters from which to estimate "
+    "the variance between clusters. That takes more clusters than cluster-level coefficients."
+)
+
+
+@dataclass(frozen=True)
+class Top:
+    """The restricted likelihood within a Newton step of its maximum, at a ``solution``.
+
+    Attributes
+    ----------
+    log_likelihood
+        The unrestricted one.
+    gradient, information
+        Of the restricted one, along the directions that the solution leaves free.
+    hessian
+        Of the restricted one in all the search's coordinates, perhaps only roughly.
+    """
+
+    solution: Solution
+    objective: Restricted
+    adjustment: Adjustment
+    log_likelihood: float
+    gradient: np.ndarray
+    information: np.ndarray
+    hessian: np.ndarray
+
+    @classmethod
+    def at(cls, restricted: Solution, objective: Restricted) -> Top:
+        """From a search of the restricted likelihood."""
+        optimum = restricted.maximum.optimum
+        hessian = _with_hessian(optimum.last, objective, optimum.theta).hessian
+        added = objective.adjustment(optimum.theta)
+        value = optimum.value - added.expansion.value
+        parts = value, optimum.gradient, -optimum.hessian, hessian
+        return cls(restricted, objective, added, *parts)
+
+    @classmethod
+    def beside(cls, solution: Solution, objective: Restricted, added: Adjustment | None) -> Top:
+        """From the unrestricted maximum."""
+        optimum, span = solution.maximum.optimum, solution.maximum.optimum.directions
+        own = _with_hessian(optimum.last, objective.inner, optimum.theta)
+        added = added or objective.adjustment(optimum.theta, own)
+        slope, curvature = added.expansion.gradient, added.expansion.hessian
+        gradient = optimum.gradient + slope @ span
+        information = -optimum.hessian - span.T @ curvature @ span
+        parts = optimum.value, gradient, information, own.hessian + curvature
+        return cls(solution, objective, added, *parts)
+
+    @property
+    def coefficients(self) -> Coefficients:
+        return self.objective.coefficients
+
+    @cached_property
+    def coefficient_axes(self) -> np.ndarray:
+        """In the free directions, as are the `other_axes`."""
+        return self._triangle @ self._span.T
+
+    @cached_property
+    def _span(self) -> np.ndarray:
+        directions = self.solution.maximum.optimum.directions
+        return directions[self.coefficients.which].T @ self.coefficients.span
+
+    @cached_property
+    def _triangle(self) -> np.ndarray:
+        return axes(self._span.T @ self.information @ self._span)
+
+    @cached_property
+    def other_axes(self) -> np.ndarray:
+        """The uncorrelated errors of the other parameters, with the coefficients following."""
+        directions, own = self.solution.maximum.optimum.directions, self.coefficient_axes
+        rows = orth(directions[self.coefficients.others].T).T
+        rows = rows - rows @ self.information @ own.T @ own
+        values, vectors = spectrum(rows @ self.information @ rows.T)
+        return (vectors / np.sqrt(np.maximum(np.abs(values), 1e-14))).T @ rows
+
+    @cached_property
+    def slopes(self) -> np.ndarray:
+        """As in `Errors`."""
+        return self._slopes_along(self.other_axes @ self.solution.maximum.optimum.directions.T)
+
+    def _slopes_along(self, steps: np.ndarray) -> np.ndarray:
+        return np.tensordot(steps[:, self.coefficients.others], self.adjustment.slopes, 1)
+
+    @cached_property
+    def step(self) -> np.ndarray:
+        """Newton's, along the `other_axes`."""
+        return self.other_axes @ self.gradient
+
+    @cached_property
+    def change(self) -> np.ndarray:
+        """What that step does to the coefficients' covariance, relative to it."""
+        return np.tensordot(self.step, self.slopes, 1)
+
+    @property
+    def is_within_a_step(self) -> bool:
+        """A variance of zero is stationary, so there the curvature tells whether it stays zero."""
+        limits = self.solution.maximum.limits
+        held = [row for limit in limits if limit.kind == "singular" for row in limit.held]
+        zero = np.reshape(held, (-1, len(self.hessian)))
+        curvatures = self.information, -zero @ self.hessian @ zero.T
+        is_peak = all((spectrum(matrix)[0] > 0).all() for matrix in curvatures)
+        is_short = np.linalg.norm(self.step) < _SHORT_STEP
+        return bool(is_peak and is_short and np.abs(self.change).max(initial=0) < _SMALL_CHANGE)
+
+    def estimation(self, estimates: Solution, unrestricted: Solution) -> Estimation:
+        solution, which = self.solution, self.coefficients.which
+        directions, rows = solution.optimum.directions, self.coefficient_axes
+        coefficient_axes = (rows + self.change @ rows / 2) @ directions.T
+        other_axes = self.other_axes @ directions.T
+        if solution.structure.derived(is_linear_gaussian):
+            other_axes[:, which] = 0  # their expected cross-derivatives are zero
+        flat = self._unknown_parts()
+        is_missing = np.isnan(estimates.verdict.jacobian).any(axis=1, keepdims=True)
+        errors = Errors(
+            theta=np.where(which, estimates.theta, solution.theta),
+            jacobian=np.where(is_missing, np.nan, solution.verdict.jacobian),
+            coefficient_axes=coefficient_axes,
+            other_axes=np.vstack([other_axes, np.zeros((len(flat), len(which)))]),
+            slopes=np.concatenate([self.slopes, flat]),
+        )
+        messages = ()
+        if (is_lost := errors.df < _NO_DF).any() and len(flat):
+            errors = replace(errors, jacobian=np.where(is_lost[:, None], np.nan, errors.jacobian))
+            names = quote([solution.estimands.name(int(i)) for i in np.flatnonzero(is_lost)[:8]])
+            messages = (_NO_ERRORS.format(names),)
+        value = self.log_likelihood + self.coefficients.constant(solution.maximum.theta)
+        value += np.log(self._triangle.diagonal()).sum() + self.step @ self.step / 2
+        return Estimation(estimates, unrestricted, errors, float(value), messages)
+
+    def _unknown_parts(self) -> np.ndarray:
+        """Slopes that leave no df to the contrasts whose variance differs between equal fits."""
+        found = self.solution.maximum
+        places, signs = np.arange(len(found.theta)), np.copysign(1, found.theta)
+        steps = [
+            found.row_noise * signs * (places == j) for j in absorbed(self.objective.structure)
+        ]
+        for limit in found.limits:
+            if limit.kind in ("ridge", "idle") and self.coefficients.others[limit.coordinate]:
+                size = max(1, abs(found.theta[limit.coordinate]))
+                steps.append(
+                    limit.null_space[0] if limit.null_space.size else size * limit.direction
+                )
+        parts = []
+        for step in steps:
+            relative = self.objective.relative_covariance(found.theta, found.theta + step)
+            values, vectors = np.linalg.eigh(relative)
+            changed = vectors[:, np.abs(values - 1) > _SMALL_CHANGE]
+            parts.append(_UNKNOWN * changed @ changed.T)
+        return np.reshape(parts, (len(parts), *self.slopes.shape[1:]))
+
+
+def _with_hessian(last: Expansion, integral: Integral, theta: np.ndarray) -> Any:
+    return integral.expand(theta) if last.hessian is None else last
