@@ -8,16 +8,9 @@ import numpy as np
 from scipy.special import chdtrc
 
 from pgmm.inference.fitted.fit import Fit
-from pgmm.structure.structure import Structure
+from pgmm.inference.hypotheses.nesting import judge_nesting
 
 _EXACT = 0.01  # an integration error that no test notices
-# The families of formulas that are a limit of another.
-_LIMITS = {
-    ("poisson", "nb2"),
-    ("poisson", "zip"),
-    ("bernoulli", "binomial"),
-    ("binomial", "bernoulli"),
-}
 
 
 @dataclass(frozen=True)
@@ -45,8 +38,8 @@ def likelihood_ratio(first: Fit, second: Fit, *, boundary: int | None = None) ->
     Parameters
     ----------
     boundary
-        How many parameters are at an end. By default, one for each effect that a row loses, and
-        one for each parameter that its family loses.
+        How many parameters are at an end. By default, the rank that the effects' covariances lose,
+        and one for each parameter that the family loses.
 
     Examples
     --------
@@ -62,17 +55,16 @@ def likelihood_ratio(first: Fit, second: Fit, *, boundary: int | None = None) ->
     small, large = sorted((first, second), key=lambda fit: fit.facts.parameters)
     messages = _check(small, large)
     df = large.facts.parameters - small.facts.parameters
-    more = {key: count - small.facts.extent[key] for key, count in large.facts.extent.items()}
     statistic = 2 * (large.log_marginal.value - small.log_marginal.value)
     error = np.nansum([small.log_marginal.error, large.log_marginal.error])
-    if not df or more["effects"] < 0 or statistic < -2 * _EXACT or not _may_nest(small, large):
+    if not df or statistic < -2 * _EXACT or not (nesting := judge_nesting(small, large)).is_nested:
         raise ValueError(
             "Neither fit is a special case of the other, so their likelihood ratio has no known "
             "distribution. Compare their aic."
         )
+    messages += nesting.messages
     if boundary is None:
-        differs = small.facts.response["families"] != large.facts.response["families"]
-        boundary = min(more["effects"] + max(more["bounded"], 0) * differs, df)
+        boundary = min(nesting.boundary, df)
     if boundary not in range(df + 1):
         raise ValueError(f"boundary must be a whole number from 0 to {df}, not {boundary!r}.")
     statistic = statistic if statistic > 1e-4 else 0.0
@@ -110,39 +102,6 @@ def _check(small: Fit, large: Fit) -> list[str]:
             f"The fits are by {small.method!r} and {large.method!r}, whose errors differ. Fit both "
             f"with {large.method!r}."
         )
-    unseen = not (a["values"] and b["values"])
-    return ["A Potential hides its responses, so only the numbers of rows were compared."] * unseen
-
-
-def _may_nest(small: Fit, large: Fit) -> bool:
-    """False if the two are formulas and the smaller has something that the larger cannot mimic."""
-    if not (small.has_model and large.has_model):
-        return True
-    a, b = small.solution.structure, large.solution.structure
-    if not (a.formula and b.formula):
-        return True
-    ours, theirs = a.formula, b.formula
-    is_limit = ours.family == theirs.family or (ours.family, theirs.family) in _LIMITS
-    if not is_limit or ours.link != theirs.link:
-        return False
-
-    def array(structure: Structure, role: str, *shape: int) -> np.ndarray:
-        name = structure.formula.containers.get(role)
-        return (
-            structure.data[structure.model[name]] if name else np.zeros((len(ours.index), *shape))
-        )
-
-    def groupings(structure: Structure) -> list[np.ndarray]:
-        return [structure.data[structure.model[x]] for x in structure.formula.clusters.values()]
-
-    def is_same(first: np.ndarray, second: np.ndarray) -> bool:
-        pairs = first.astype(np.int64) * (second.max() + 1) + second
-        return len(np.unique(pairs)) == first.max() + 1 == second.max() + 1
-
-    constant = np.ones((len(ours.index), int(ours.family == "ordinal")))
-    wanted = np.column_stack([array(a, "X", 0), array(a, "offset") - array(b, "offset")])
-    design = np.column_stack([array(b, "X", 0), constant])
-    design = design / (np.linalg.norm(design, axis=0) + 1e-300)
-    left = wanted - design @ np.linalg.lstsq(design, wanted)[0]
-    spanned = (np.linalg.norm(left, axis=0) <= 1e-7 * np.linalg.norm(wanted, axis=0)).all()
-    return bool(spanned) and all(any(is_same(x, y) for y in groupings(b)) for x in groupings(a))
+    if a["values"] and b["values"]:
+        return []
+    return ["A Potential hides its responses, so only the numbers of rows were compared."]
