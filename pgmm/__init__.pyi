@@ -15,6 +15,7 @@ from .inference.hypotheses.ratio import RatioTest as RatioTest
 from .inference.hypotheses.ratio import likelihood_ratio as likelihood_ratio
 from .inference.hypotheses.variance import VarianceTest as VarianceTest
 from .inference.hypotheses.variance import variance_test as variance_test
+from .inference.many.fits import Fits as Fits
 from .inference.marginal import conditional as conditional
 from .inference.marginal import log_marginal as log_marginal
 from .integrators.advi import ADVI as ADVI
@@ -30,3 +31,4 @@ from .integrators.quasi import PQL as PQL
 from .loading import load as load
 from .results.estimate import Estimate as Estimate
 from .structure.errors import StructureError as StructureError
+from .study.many import fit_many as fit_many

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
@@ -11,12 +11,13 @@ from pgmm.results.storage import PathLike, read_groups
 
 if TYPE_CHECKING:
     from pgmm.comparison import Comparison
+    from pgmm.inference.many.fits import Fits
     from pgmm.structure.entry import Model
 
 
 def load(
-    path: PathLike, model: Model | None = None, *, progressbar: bool = True
-) -> Fit | Comparison:
+    path: PathLike, model: Model | None = None, *, responses: Any = None, progressbar: bool = True
+) -> Fit | Fits | Comparison:
     """Read what ``save`` wrote.
 
     Parameters
@@ -24,11 +25,17 @@ def load(
     model
         The model of a fit, with the same data. Printing and tabulating do not need it;
         predicting, simulating and profiling do.
+    responses
+        Those of `fit_many`. With the model, they let ``fits[name]`` give a whole fit again.
     """
     kind, groups = read_groups(path)
     try:
         if kind == "fit":
             return restore(groups, model, progressbar)
+        if kind == "fits":
+            from pgmm.study import many
+
+            return many.restore(groups, model, responses)
         from pgmm import comparison
 
         return comparison.restore(xr.DataTree.from_dict(groups))

@@ -24,7 +24,7 @@ from pgmm.files import save
 
 FORMAT = 1
 
-Kind = Literal["fit", "comparison"]
+Kind = Literal["fit", "fits", "comparison"]
 type PathLike = str | os.PathLike[str]
 
 # For each type that JSON lacks: its class, and the ways to plain values and back. Subclasses first.

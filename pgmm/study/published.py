@@ -21,7 +21,8 @@ from pgmm.integrators.gva import GVA
 from pgmm.structure.reading import bind, read
 from pgmm.structure.structure import Structure
 from pgmm.study.averages import average
-from pgmm.study.runner import Cell, Folder, Key, Runner
+from pgmm.study.runner import Cell, Runner
+from pgmm.study.store import Folder, Key
 
 INTERCEPT, SLOPE, SIGMA = -1.0, 1.0, 1.0
 INTERVALS: tuple[Kind, ...] = ("naive", "adjusted", "mixture")

@@ -25,7 +25,8 @@ from pgmm.results.facts import Support
 from pgmm.structure.point import encode
 from pgmm.structure.reading import bind, read
 from pgmm.study.averages import average
-from pgmm.study.runner import Cell, Folder, Runner
+from pgmm.study.runner import Cell, Runner
+from pgmm.study.store import Folder
 
 _FIGURES = "bias", "bias_se", "rmse", "rmse_se", "coverage", "coverage_se"
 _COLUMNS = "method", "parameter", "kind", "truth", *_FIGURES, "failed", "boundary"

@@ -1,0 +1,111 @@
+"""Put other observed values into a model that has been read."""
+
+from __future__ import annotations
+
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+from pgmm.inference.simulate import _holder as holder
+from pgmm.structure.errors import StructureError
+from pgmm.structure.reading import bind
+from pgmm.structure.roles import quote
+from pgmm.structure.structure import Structure
+from pgmm.structure.trace import Tracer
+from pgmm.structure.variables import Vector
+
+
+class Swap:
+    """A *response* is one flat array: the values of all observed variables, end to end.
+
+    Attributes
+    ----------
+    holders
+        By name, the variable from which the likelihood reads each of them.
+    own
+        The model's own response.
+    is_discrete
+        Whether each of its rows must be a whole number.
+    """
+
+    def __init__(self, structure: Structure) -> None:
+        self.structure, graphs, model = structure, structure.graphs, structure.model
+        read = set(ancestors(graphs.likelihood))
+        self.holders: dict[str, Variable] = {
+            str(rv.name): holder(graphs.value(rv), read) for rv in model.observed_RVs
+        }
+        if not self.holders:
+            raise StructureError(
+                f"{quote(structure.roles.likelihood)} is a Potential, so the model has no observed "
+                "values to replace. Declare the response as an observed variable."
+            )
+        numbers = Tracer(structure.data)
+        self._values = {name: np.asarray(numbers(x)) for name, x in self.holders.items()}
+        self.layout = Vector({name: x.shape for name, x in self._values.items()})
+        self.own = np.concatenate([x.ravel() for x in self._values.values()]).astype(float)
+        self.is_discrete = np.zeros(self.layout.size, bool)
+        for name, rows in self.layout.slices.items():
+            self.is_discrete[rows] = np.dtype(model[name].dtype).kind != "f"
+
+    def flatten(self, data: dict[Variable, np.ndarray]) -> np.ndarray:
+        """The response that these data hold."""
+        return np.concatenate([np.ravel(data[x]) for x in self.holders.values()]).astype(float)
+
+    def data(self, response: np.ndarray) -> dict[Variable, np.ndarray]:
+        """The model's data with this response. A missing value gives way to the model's own."""
+        data = dict(self.structure.data)
+        for name, values in self.layout.split(self.filled(response)).items():
+            is_whole = self._values[name].dtype.kind != "f" and not (values % 1).any()
+            data[self.holders[name]] = values.astype(np.int64) if is_whole else values
+        return data
+
+    def filled(self, response: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(response), self.own, response)
+
+    def bind(self, response: np.ndarray) -> Structure:
+        """The structure with this response, and without the rows in which it is missing."""
+        graphs, data = self.structure.graphs, self.data(response)
+        is_present = ~np.isnan(response)
+        if is_present.all():
+            return bind(graphs, data)
+        if not is_present.any():
+            raise ValueError("All of its values are missing.")
+        graphs, model, formula = copy(graphs), self.structure.model, self.structure.formula
+        if formula:  # which knows all the data that have rows
+            for container in map(model.__getitem__, formula.containers.values()):
+                data[container] = data[container][is_present]
+            graphs.formula = replace(formula, index=formula.index[is_present])
+            return bind(graphs, data)
+        densities = dict(self._densities)
+        for name, kept in self.layout.split(is_present).items():
+            if not kept.all():
+                if not self._is_by_row(name):
+                    raise ValueError(f"A part of the multivariate {name!r} is missing.")
+                densities[name] = densities[name][np.nonzero(kept)]
+        graphs.likelihood = list(densities.values())
+        return bind(graphs, data)
+
+    @cached_property
+    def _densities(self) -> dict:
+        names = (x.name for x in self.structure.roles.likelihood)
+        return dict(zip(names, self.structure.graphs.likelihood, strict=True))
+
+    def _is_by_row(self, name: str) -> bool:
+        return self._densities[name].ndim == len(self.layout.shapes[name])
+
+    def is_outside(self, response: np.ndarray) -> np.ndarray:
+        """Which of its values have no density at the model's initial point."""
+        structure, tracer = self.structure, self.structure.tracer()
+        is_outside = np.isinf(response) | (self.is_discrete & (response % 1 > 0))
+        data = self.data(np.where(is_outside, np.nan, response))
+        tracer.known.update({x: data[x] for x in self.holders.values()})
+        for name, rows in self.layout.slices.items():
+            if self._is_by_row(name):
+                density = tracer(self._densities[name])
+                values = structure.evaluate(density, structure.start, structure.effects_start)
+                is_outside[rows] |= ~np.isfinite(values).ravel()
+        return is_outside
