@@ -100,7 +100,7 @@ class Swap:
     def is_outside(self, response: np.ndarray) -> np.ndarray:
         """Which of its values have no density at the model's initial point."""
         structure, tracer = self.structure, self.structure.tracer()
-        is_outside = np.isinf(response) | (self.is_discrete & (response % 1 > 0))
+        is_outside = np.isinf(response) | (self.is_discrete & (np.floor(response) < response))
         data = self.data(np.where(is_outside, np.nan, response))
         tracer.known.update({x: data[x] for x in self.holders.values()})
         for name, rows in self.layout.slices.items():
