@@ -73,6 +73,7 @@ class Framed(Integral):
         self.plan = self.kernel.hermite(1) if rule is None else Plan.uniform(rule, packs)
         self.warm = self._initial_frames() if start is None else start
         self.known: tuple[np.ndarray, np.ndarray] | None = None  # a theta and its values
+        self._last: tuple[np.ndarray, np.ndarray] | None = None  # inputs and their frames
 
     def _initial_frames(self) -> np.ndarray:
         clusters, start = self.structure.clusters, self.structure.effects_start
@@ -87,9 +88,11 @@ class Framed(Integral):
         return self.kernel.adapt(inputs, self.warm, tolerance, **self.options)
 
     def frames(self, inputs: np.ndarray) -> np.ndarray:
+        if (last := self._last) and last[1] is self.warm and np.array_equal(inputs, last[0]):
+            return last[1]
         frames = self.search(inputs)
         if len(frames) == 1 and np.isfinite(frames.sum()):
-            self.warm = frames
+            self.warm, self._last = frames, (inputs, frames)
         return frames
 
     @abstractmethod

@@ -77,7 +77,7 @@ class Variational(Framed):
                 return integral
             integral = copy(integral)
             integral.plan = Plan(plan.rules, np.maximum(plan.levels, found.levels))
-            integral.known = None
+            integral.known = integral._last = None
 
     def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
         from pgmm.kernel import ops

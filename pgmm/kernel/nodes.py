@@ -31,6 +31,7 @@ from pgmm.kernel.sweep import Row, Sweep
 from pgmm.kernel.writer import Array, Cell, Index, Int
 
 BLOCK = 64  # nodes at a time, so that their sums stay in the first-level cache
+_MOST_FACTORS = 500  # in a product; each is at most 2, so a share divided by it cannot underflow
 
 
 class Rule:
@@ -60,7 +61,6 @@ class _Integrand:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, self.d = sweep, sweep.form.dimension
         self.points = sweep.writer.scratch(BLOCK * self.d)
-        self.products = sweep.writer.scratch(BLOCK)
         self.splits = {term: find_splits(term.density) for term in sweep.form.terms}
         self.factors = NodeFactors(
             sweep.writer, [s for x in self.splits.values() for s in x], BLOCK
@@ -95,9 +95,12 @@ class _Integrand:
                 define(k)
             yield k
 
-    def evaluate(self, count: Int, into: Array) -> None:
-        """The part of the log density that varies with the effects. An overflow counts as zero."""
-        w, products = self.sweep.writer, self.products
+    def evaluate(self, count: Int, into: Array, products: Array) -> None:
+        """The part of the density that varies with the effects, as ``exp(into) / products``.
+
+        An overflow counts as zero.
+        """
+        w = self.sweep.writer
         into.fill(count)
         products.fill(count, 1)
         factors, is_used = Cell(w), False
@@ -117,26 +120,33 @@ class _Integrand:
             if parts:
                 is_used = True
                 factors.add(len(parts))
-                with w.when(less(900, factors.get())):  # each is at most 2, so none has overflowed
+                with w.when(less(_MOST_FACTORS, factors.get())):
                     take_logs()
         if is_used:
-            take_logs()
+            with w.when(self.sweep.shared):  # its lanes are added up as logs
+                take_logs()
         self.sweep.gather(into, count)
         for k in self.sweep.writer.range(count):
             value = into[k]
-            into[k] = switch(less(value, BIG), value, -math.inf)
+            is_valid = w.hold(less(value + products[k], BIG))
+            into[k], products[k] = (
+                switch(is_valid, value, -math.inf),
+                switch(is_valid, products[k], 1),
+            )
 
-    def weigh(self, rule: Rule, centre: np.ndarray, scale: np.ndarray, shares: Array) -> None:
+    def weigh(
+        self, rule: Rule, centre: np.ndarray, scale: np.ndarray, shares: Array, products: Array
+    ) -> None:
         """Store the log integral in ``values``, and each node's share of the integral."""
         sweep, w = self.sweep, self.sweep.writer
         for first, count in self.blocks(rule, centre, scale):
-            self.evaluate(count, shares.at(first))
+            self.evaluate(count, shares.at(first), products.at(first))
         top, total = Cell(w, -math.inf), Cell(w)
         for k in w.range(rule.count):
             shares[k] = value = w.hold(shares[k] + rule.log_weight(k))
             top.set(maximum(top.get(), value))
         for k in w.range(rule.count):
-            shares[k] = value = w.hold(exp(shares[k] - top.get()) * rule.weight(k))
+            shares[k] = value = w.hold(exp(shares[k] - top.get()) * rule.weight(k) / products[k])
             total.add(value)
         inverse = w.hold(1 / total.get())
         for k in w.range(rule.count):
@@ -152,11 +162,15 @@ def integrate(sweep: Sweep) -> None:
     nodes' ``shares`` of the integral.
     """
     w, form, d = sweep.writer, sweep.form, sweep.form.dimension
-    integrand, shares = _Integrand(sweep), w.scratch("most nodes")
+    integrand, shares, products = (
+        _Integrand(sweep),
+        w.scratch("most nodes"),
+        w.scratch("most nodes"),
+    )
     for _ in sweep.packs():
         centre, scale = load_frame(sweep.lanes("frames", form.frame), d)
         rule = Rule(sweep)
-        integrand.weigh(rule, centre, scale, shares)
+        integrand.weigh(rule, centre, scale, shares, products)
         with w.when(w.argument("moments")):
             sums = [Cell(w) for _ in range(form.frame)]
             for k in w.range(rule.count):
@@ -182,7 +196,11 @@ def differentiate(sweep: Sweep) -> None:
     Louis's: the nodes' mean Hessian plus the covariance of their gradients.
     """
     w, form, d, inputs = sweep.writer, sweep.form, sweep.form.dimension, sweep.inputs
-    integrand, shares = _Integrand(sweep), w.scratch("most nodes")
+    integrand, shares, products = (
+        _Integrand(sweep),
+        w.scratch("most nodes"),
+        w.scratch("most nodes"),
+    )
     slopes, rates = w.scratch("inputs size", BLOCK), w.scratch(d * BLOCK)
     spare = [w.scratch(BLOCK) for _ in range(max(term.designs for term in form.terms))]
     wanted = w.argument("with hessian")
@@ -217,7 +235,7 @@ def differentiate(sweep: Sweep) -> None:
     for _ in sweep.packs(hessian=True):
         centre, scale = load_frame(sweep.lanes("frames", form.frame), d)
         rule, scores = Rule(sweep), sweep.lanes("scores", inputs)
-        integrand.weigh(rule, centre, scale, shares)
+        integrand.weigh(rule, centre, scale, shares, products)
         scores.fill(inputs)
         cotangents = [Cell(w) for _ in range(form.frame)]
         for first, count in integrand.blocks(rule, centre, scale):
@@ -265,7 +283,7 @@ def draw(sweep: Sweep) -> None:
     """
     w, form, d = sweep.writer, sweep.form, sweep.form.dimension
     integrand, log_densities, corrections = _Integrand(sweep), w.scratch(BLOCK), w.scratch(BLOCK)
-    length = w.argument("chain length")
+    products, length = w.scratch(BLOCK), w.argument("chain length")
     for _ in sweep.packs():
         mean, root = load_frame(sweep.lanes("frames", form.frame), d)
         stream = w.real(sweep.batch * w.argument("clusters")) + sweep.lanes("cluster", 1)[0]
@@ -276,7 +294,9 @@ def draw(sweep: Sweep) -> None:
             z = vector(0.9 * (2 * p - 1) / s for p, s in zip(chances, spreads, strict=True))
             integrand.place(k, mean + root @ held(w, z))
             corrections[k] = math.prod(spreads) ** -3  # one over the proposal's density
-        integrand.evaluate(length, log_densities)
+        integrand.evaluate(length, log_densities, products)
+        for k in w.range(length):
+            corrections[k] /= products[k]
         height, correction = Cell(w, -1e300), Cell(w, 1)
         state = [Cell(w, x) for x in mean]
         for k in w.range(length):
