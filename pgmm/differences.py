@@ -50,3 +50,24 @@ def hessian(function: Batched, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
     corners = function((x + steps[:, None] + steps).reshape(-1, size)).reshape(2, size, 2, size)
     signs = np.array([1, -1])
     return np.einsum("a,aibj,b->ij", signs, corners, signs) / np.outer(2 * widths, 2 * widths)
+
+
+def forward_jacobian(function: Batched, x: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """As `jacobian`, with half the evaluations and half the digits. Each is for its whole step."""
+    values = function(np.vstack([x, x + steps]))
+    return np.moveaxis(values[1:] - values[0], 0, -1)
+
+
+def quadratic(
+    function: Batched, x: np.ndarray, widths: np.ndarray, is_separable: bool = False
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The value, gradient and Hessian from one batch. A separable function has no cross terms."""
+    size, single = len(x), np.diag(widths)
+    rows, columns = np.triu_indices(0 if is_separable else size, 1)
+    steps = np.vstack([np.zeros(size), single, single[rows] + single[columns]])
+    up, down = np.split(function(np.vstack([x + steps, x - steps])), 2)
+    seconds = up[1:] + down[1:] - 2 * up[0]
+    matrix = np.diag(seconds[:size])
+    crossed = (seconds[size:] - seconds[rows] - seconds[columns]) / 2
+    matrix[rows, columns] = matrix[columns, rows] = crossed
+    return float(up[0]), (up - down)[1 : size + 1] / (2 * widths), matrix / np.outer(widths, widths)

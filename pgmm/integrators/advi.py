@@ -35,13 +35,13 @@ class ADVI(Sampler):
         return Estimate(draws.elbo, draws.gap, draws.elbo_mcse, "lower_bound")
 
     def cautions(self, draws: Any) -> tuple[str, ...]:
-        from pgmm.integrators.joint.advi import GOOD_K
+        from pgmm.integrators.joint.weights import MAX_K
 
-        if draws.pareto_k <= GOOD_K:
+        if draws.pareto_k <= MAX_K:
             return ()
         return (
             "ADVI's independent normals are far from the posterior (Pareto k "
-            f"{draws.pareto_k:.2f}, above {GOOD_K}), so its sds may be too small and its ELBO well "
+            f"{draws.pareto_k:.2f}, above {MAX_K}), so its sds may be too small and its ELBO well "
             "below the log evidence. Use AGHQ() or NUTS().",
         )
 

@@ -1,4 +1,4 @@
-"""The parameter values that a user gives as ``at``."""
+"""The parameter values that a user gives as ``at``, or a sampler as draws."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pgmm.algebra.expression import symbol
+from pgmm.structure.arrays import evaluate, objects
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
@@ -22,13 +24,15 @@ _INSIDE = 1e-12  # the part of the way from an edge to the initial point
 def encode(structure: Structure, at: Mapping[str, Any]) -> np.ndarray:
     """``theta`` from values on the natural scale. Deterministics among them must agree."""
     given = _checked(structure, at)
-    raw = _unconstrained(structure, given)
+    raw, aliased = _unconstrained(structure, given), list(structure.aliased)
+    raw[aliased] = np.nan_to_num(raw[aliased])  # a fit shows a dropped column as NaN
     parameters, candidates = structure.parameters.shapes, []
     if not np.isfinite(raw).all():
         # A row of a singular Cholesky factor has several infinite coordinates, whose ratios count.
         start = structure.values(structure.start)
         near = {name: (1 - _INSIDE) * given[name] + _INSIDE * start[name] for name in parameters}
         inside = _unconstrained(structure, near)
+        inside[aliased] = raw[aliased]
         raw, candidates = np.where(np.isnan(raw), inside, raw), [inside]
 
     def misfit(theta: np.ndarray) -> list[str]:
@@ -55,17 +59,29 @@ def encode(structure: Structure, at: Mapping[str, Any]) -> np.ndarray:
     return theta
 
 
-def _unconstrained(structure: Structure, given: Mapping[str, np.ndarray]) -> np.ndarray:
+def encode_draws(structure: Structure, posterior: xr.Dataset) -> np.ndarray:
+    """``theta`` (chain, draw, parameter) from draws on the natural scale."""
+    drawn = {name: posterior[name].values for name in structure.parameters.shapes}
+    raw = _unconstrained(structure, drawn, (posterior.sizes["chain"], posterior.sizes["draw"]))
+    # A draw that has rounded to the edge of its support is put just inside it.
+    inside = np.nan_to_num(raw, nan=np.nan, posinf=40, neginf=-40)
+    return inside @ np.linalg.inv(structure.inputs.basis).T
+
+
+def _unconstrained(
+    structure: Structure, given: Mapping[str, np.ndarray], batch: tuple[int, ...] = ()
+) -> np.ndarray:
+    """PyMC's unconstrained values, (*batch, parameter), from natural ones (*batch, ...)."""
     known: dict[Any, Any] = dict(structure.data)
-    parts = []
-    for rv, (natural, graph) in structure.graphs.forward.items():
-        with np.errstate(all="ignore"):
-            parts.append(np.asarray(Tracer(known | {natural: given[rv.name]})(graph), float))
-        known[structure.graphs.value(rv)] = parts[-1]
-    raw = np.concatenate([np.zeros(0), *(part.ravel() for part in parts)])
-    aliased = list(structure.aliased)
-    raw[aliased] = np.nan_to_num(raw[aliased])  # a fit shows a dropped column as NaN
-    return raw
+    natural, raw = np.zeros((*batch, 0)), [np.zeros((*batch, 0))]
+    for rv, (variable, graph) in structure.graphs.forward.items():
+        values, first = np.asarray(given[rv.name]), natural.shape[-1]
+        natural = np.concatenate([natural, values.reshape(*batch, -1)], axis=-1)
+        symbols = [symbol("theta", i) for i in range(first, natural.shape[-1])]
+        traced = Tracer(known | {variable: objects(symbols, values.shape[len(batch) :])})(graph)
+        known[structure.graphs.value(rv)] = traced
+        raw.append(evaluate(traced, natural).reshape(*batch, -1))
+    return np.concatenate(raw, axis=-1)
 
 
 def _agrees(given: np.ndarray, found: np.ndarray) -> bool:

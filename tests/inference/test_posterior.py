@@ -19,6 +19,8 @@ import pgmm
 from pgmm.inference.bayes import parameters
 from pgmm.inference.bayes.evidence import improper
 from pgmm.inference.bayes.proposal import Proposal
+from pgmm.structure.point import encode_draws
+from pgmm.structure.reading import read
 
 QUIET = {"random_seed": 1, "progressbar": False}
 OF_U = QUIET | {"effects": "u"}  # where the spread of beta is free too
@@ -200,6 +202,17 @@ def test_log_likelihood_is_each_clusters_marginal_across_the_posterior(toenail):
     for index in (*typical, sd.argmin(...), sd.argmax(...)):
         exact = pgmm.log_marginal(pgmm.models.toenail(), at=drawn.isel(index)).by_cluster
         assert float(abs(toenail.log_likelihood["severe"].isel(index) - exact).sum()) < 0.01
+
+
+def test_log_likelihood_holds_at_every_draw():
+    """With this seed the hardest draw is extreme in its intercept, and not in its sd."""
+    model = pgmm.models.toenail()
+    tree = pgmm.posterior(model, keep_effects=False, random_seed=5, progressbar=False)
+    structure = read(model)
+    thetas = encode_draws(structure, tree.posterior.to_dataset()).reshape(4000, -1)
+    exact = pgmm.AGHQ(nodes=150).bind(structure).values(thetas)
+    found = tree.log_likelihood["severe"].values.reshape(exact.shape)
+    assert abs(found - exact).sum(axis=1).max() < 0.01
 
 
 def test_an_explicit_tolerance_is_honoured():

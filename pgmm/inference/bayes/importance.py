@@ -7,19 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
-from arviz_stats.base import array_stats
 from scipy.special import logsumexp, softmax
 
 from pgmm.inference.bayes.evidence import improper
 from pgmm.inference.bayes.mode import Approximation, approximate, reflections, require_decay
 from pgmm.inference.bayes.proposal import Mirrored, Proposal
 from pgmm.integrators.base import Integral
+from pgmm.integrators.joint.weights import MAX_K, pareto_k
 from pgmm.results.progress import track
 
 type Density = Callable[[np.ndarray], np.ndarray]
 
 GUARD = 0.08  # the share of proposals with heavy tails
-MAX_K = 0.7  # the Pareto k beyond which weights cannot be trusted (Vehtari et al., 2024)
 EFFICIENT = 0.6  # effective draws for each draw that was asked for
 _PILOT_GUARD, _RETRY_GUARD = 0.4, 0.2
 _PILOTS = 9
@@ -27,6 +26,7 @@ _HOPELESS = 1e3  # a fall in the log prior that no likelihood makes up for
 _NEGLIGIBLE = 5e-4  # the share of the heaviest draw, below which a long run has no tail to fear
 _FITTED = 6000  # about the most draws to which a proposal is fitted
 _LONG_RUN = 10_000  # draws, as far as whose extremes the rules are made good beforehand
+_FARTHEST = 4  # draws far from the centre at which the rules are checked
 _MOST = 25  # proposals for each draw that was asked for
 _CHUNK = 1 << 19  # parameter values times effects at once
 
@@ -102,12 +102,7 @@ class Weighted:
 
     @cached_property
     def pareto_k(self) -> float:
-        """The shape of the largest weights' tail. Weights that are all but equal have none."""
-        if np.ptp(np.sort(self.weights)[-len(self.weights) // 50 :]) < 1e-9 / len(self.weights):
-            return 0.0
-        ratios = np.maximum(self.log_ratios - self.log_ratios.max(), -700)
-        with np.errstate(all="ignore"):
-            return float(np.nan_to_num(array_stats.psislw(-ratios)[1], nan=np.inf, posinf=np.inf))
+        return pareto_k(self.log_ratios)
 
     def is_enough(self, size: int) -> bool:
         # Pareto k knows no scale, so it can be high for weights that are all nearly equal.
@@ -219,9 +214,14 @@ class Importance:
 
 
 def extremes(integral: Integral, thetas: np.ndarray) -> np.ndarray:
-    """The draws at either end of each transformed coordinate, where a rule is most strained."""
+    """Where a rule is most likely to fall short: at either end of each transformed coordinate,
+    and at the draws that are farthest from the centre in all coordinates together.
+    """
     spreads = thetas[:, ~integral.structure.is_untransformed]
-    return thetas[np.union1d(spreads.argmin(axis=0), spreads.argmax(axis=0))]
+    distinct = np.unique(thetas, axis=0, return_index=True)[1]
+    scaled = (thetas[distinct] - thetas.mean(axis=0)) / np.maximum(thetas.std(axis=0), 1e-300)
+    farthest = distinct[np.argsort((scaled**2).sum(axis=1))[-_FARTHEST:]]
+    return thetas[np.unique([*spreads.argmin(axis=0), *spreads.argmax(axis=0), *farthest])]
 
 
 def _tempered(log_ratios: np.ndarray, least: float) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pgmm.differences import quadratic
 from pgmm.inference.maximum.newton import maximise, numerical_hessian, spectrum
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.structure.checks import explain_infinite
@@ -39,7 +40,8 @@ def approximate(integral: Integral) -> Approximation:
     theta, bounded = _start(integral), ~structure.is_untransformed
 
     def objective(theta: np.ndarray, hessian: bool) -> Expansion:
-        found, prior = integral.expand(theta, hessian), expand_prior(structure, theta)
+        found = integral.expand(theta, hessian)
+        prior = expand_prior(structure, theta, _widths(structure, theta))
         matrix = None if found.hessian is None else found.hessian + prior.hessian
         # The mode only places a proposal, so Louis's Hessian is as good as exact.
         return Expansion(found.value + prior.value, found.gradient + prior.gradient, matrix, True)
@@ -151,23 +153,12 @@ def _root(integral: Integral, theta: np.ndarray, guide: np.ndarray) -> np.ndarra
     return vectors / np.sqrt(np.maximum(abs(values), 1e-14))
 
 
-def expand_prior(
-    structure: Structure, theta: np.ndarray, widths: np.ndarray | None = None
-) -> Expansion:
+def expand_prior(structure: Structure, theta: np.ndarray, widths: np.ndarray) -> Expansion:
     """By central differences. Those that leave the prior's support count as zero."""
-    widths, d = _widths(structure, theta) if widths is None else widths, len(theta)
-    rows, columns = np.triu_indices(d if d <= _DENSE else 0, 1)
-    single = np.diag(widths)
-    steps = np.vstack([np.zeros(d), single, single[rows] + single[columns]])
     with np.errstate(all="ignore"):
-        up, down = structure.log_prior(theta + np.array([steps, -steps]))
-        bends = up[1:] + down[1:] - 2 * up[0]
-        matrix = np.diag(bends[:d])
-        matrix[rows, columns] = (bends[d:] - bends[rows] - bends[columns]) / 2
-        matrix[columns, rows] = matrix[rows, columns]
-        slopes = (up - down)[1 : d + 1] / (2 * widths), matrix / widths / widths[:, None]
+        value, *slopes = quadratic(structure.log_prior, theta, widths, len(theta) > _DENSE)
     gradient, hessian = (np.nan_to_num(x, posinf=0, neginf=0) for x in slopes)
-    return Expansion(float(up[0]), gradient, hessian)
+    return Expansion(value, gradient, hessian)
 
 
 def _widths(structure: Structure, theta: np.ndarray) -> np.ndarray:

@@ -6,14 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
-from pgmm.algebra.expression import symbol
 from pgmm.inference.bayes.importance import Density, Importance, Target, Weighted, extremes
 from pgmm.results.progress import track
-from pgmm.structure.arrays import evaluate, objects
-from pgmm.structure.structure import Structure
-from pgmm.structure.trace import Tracer
+from pgmm.structure.point import encode_draws
 
 FEWEST = 2000  # proposals, however few draws are asked for, so that the checks have power
 MAX_PROPOSED = 150  # parameters; with more, NUTS is used at once
@@ -179,21 +175,3 @@ def _from_chains(found: Draws, draws: int) -> Draws:
     messages = (text, *found.messages) if found.messages else ()
     thetas = np.concatenate(found.thetas[:, :draws])
     return Draws(thetas, found.log_evidence, found.mcse, attrs, stats, messages)
-
-
-def encode_draws(structure: Structure, posterior: xr.Dataset) -> np.ndarray:
-    """``theta`` (chain, draw, parameter) from draws on the natural scale."""
-    known: dict[Any, Any] = dict(structure.data)
-    lead = posterior.sizes["chain"], posterior.sizes["draw"]
-    natural, raw = np.zeros((*lead, 0)), [np.zeros((*lead, 0))]
-    for rv, (variable, graph) in structure.graphs.forward.items():
-        values, first = posterior[rv.name].values, natural.shape[-1]
-        natural = np.concatenate([natural, values.reshape(*lead, -1)], axis=-1)
-        symbols = [symbol("theta", i) for i in range(first, natural.shape[-1])]
-        traced = Tracer(known | {variable: objects(symbols, values.shape[2:])})(graph)
-        known[structure.graphs.value(rv)] = traced
-        with np.errstate(all="ignore"):
-            raw.append(evaluate(traced, natural).reshape(*lead, -1))
-    # A draw that has rounded to the edge of its support is put just inside it.
-    inside = np.nan_to_num(np.concatenate(raw, axis=-1), nan=np.nan, posinf=40, neginf=-40)
-    return inside @ np.linalg.inv(structure.inputs.basis).T

@@ -14,7 +14,7 @@ from pgmm.arguments import Effects, Seed, check_count
 from pgmm.inference.bayes import bias, trees
 from pgmm.inference.bayes.evidence import improper, require_proper
 from pgmm.inference.bayes.importance import Target, extremes
-from pgmm.inference.bayes.parameters import ACCURACY, FEWEST, draw_parameters, encode_draws
+from pgmm.inference.bayes.parameters import ACCURACY, FEWEST, draw_parameters
 from pgmm.integrators.base import Integrator, Method
 from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.sampler import Sampler
@@ -22,6 +22,7 @@ from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
 from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import DataError
+from pgmm.structure.point import encode_draws
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 

@@ -13,9 +13,10 @@ from pgmm.arguments import Seed
 from pgmm.inference.bayes import bias, trees
 from pgmm.inference.bayes.importance import Target, extremes
 from pgmm.inference.bayes.marginalize import MarginalModel
-from pgmm.inference.bayes.parameters import Draws, encode_draws
+from pgmm.inference.bayes.parameters import Draws
 from pgmm.inference.maximum.solution import MATTERS
 from pgmm.integrators.base import Method
+from pgmm.structure.point import encode_draws
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 

@@ -7,21 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
-import pytensor
 import xarray as xr
-from pymc.backends.arviz import find_observations
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pgmm.arguments import Effects
 from pgmm.inference.bayes.importance import Target
 from pgmm.inference.bayes.parameters import Draws
+from pgmm.integrators.joint.tree import LEAD, build_tree
 from pgmm.structure.arrays import Traced, has_effects
 from pgmm.structure.roles import find_roles
 from pgmm.structure.structure import Structure
 
 MAX_BYTES = 4e9  # for the draws that are kept
-LEAD = ("chain", "draw")
 _CHUNK = 1 << 18  # numbers computed at once, which stay in the cache
 
 
@@ -97,20 +95,16 @@ def build(store: Store, draws: Draws, shape: tuple[int, int]) -> xr.DataTree:
             arrays[name][at] = values
     store.effects = np.empty((0, 0))
 
-    def labelled(flat: dict[str, np.ndarray]) -> xr.Dataset:
-        split = {name: x.reshape(shape + x.shape[1:]) for name, x in flat.items()}
-        return structure.labels.dataset(split, LEAD)
+    def by_chain(flat: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: x.reshape(shape + x.shape[1:]) for name, x in flat.items()}
 
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
-        observed = {name: np.array(x) for name, x in find_observations(structure.model).items()}
-    groups = {
-        "posterior": _completed(structure, labelled(arrays), store.rng),
-        "sample_stats": labelled(draws.stats),
-        "observed_data": structure.labels.dataset(observed),
-    }
+    tree = build_tree(
+        structure.model, by_chain(arrays), by_chain(draws.stats), labels=structure.labels
+    )
+    tree["posterior"] = _completed(structure, tree["posterior"].to_dataset(), store.rng)
     if store.keep.likelihood:
-        groups["log_likelihood"] = by_cluster(structure, store.values[rows].reshape(*shape, -1))
-    return xr.DataTree.from_dict(groups)
+        tree["log_likelihood"] = by_cluster(structure, store.values[rows].reshape(*shape, -1))
+    return tree
 
 
 def by_cluster(structure: Structure, values: np.ndarray) -> xr.Dataset:

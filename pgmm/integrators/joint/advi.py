@@ -8,19 +8,18 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from arviz_stats.base import array_stats
 from numpy.typing import ArrayLike
 from scipy import special, stats
 
 from pgmm.integrators.joint.density import Density, joint_density
 from pgmm.integrators.joint.meanfield import Frame, draw_noise, first_frame, maximise
 from pgmm.integrators.joint.tree import build_tree
+from pgmm.integrators.joint.weights import MAX_K, pareto_k
 from pgmm.results.progress import progress
 
 SAMPLE_SIZES = (64, 256, 1024, 4096, 16384)
 # Each sample is four times the last, so the error left is a third to a half of the last move.
 TOL = 0.03
-GOOD_K = 0.7
 REPLICATES = 32
 Values = Mapping[str, ArrayLike]
 
@@ -80,10 +79,10 @@ def sample(
             "Give every bounded variable a distribution with that support, or use NUTS()."
         )
     elbo, mcse = float(log_ratios.mean()), float(stats.sem(log_ratios.mean(axis=1)))
-    pareto_k = _pareto_k(log_ratios.ravel())
+    k = pareto_k(log_ratios.ravel())
     gap = special.logsumexp(log_ratios - elbo, b=1 / log_ratios.size)
     x = rng.normal(frame.mean, frame.sd, (chains, draws, frame.mean.size))
-    attrs = {"elbo": elbo, "elbo_mcse": mcse, "pareto_k": pareto_k, "converged": int(not messages)}
+    attrs = {"elbo": elbo, "elbo_mcse": mcse, "pareto_k": k, "converged": int(not messages)}
     tree = build_tree(model, density.natural(x), {"logp": density.logp(x)}, attrs)
     return Approximation(
         tree=tree,
@@ -92,8 +91,8 @@ def sample(
         sd=density.split(frame.sd),
         elbo=elbo,
         elbo_mcse=mcse,
-        pareto_k=pareto_k,
-        gap=float(gap) if pareto_k <= GOOD_K else np.nan,
+        pareto_k=k,
+        gap=float(gap) if k <= MAX_K else np.nan,
         converged=not messages,
         messages=messages,
         compile_seconds=compiled - began,
@@ -145,9 +144,3 @@ def _log_ratios(density: Density, frame: Frame, rng: np.random.Generator) -> np.
     z = hypercube(frame.mean.size, rng)
     log_q = -(z**2 + np.log(2 * np.pi)).sum(axis=1) / 2 - np.log(frame.sd).sum()
     return density.logp(frame.mean + frame.sd * z) - log_q
-
-
-def _pareto_k(log_ratios: np.ndarray) -> float:
-    if np.ptp(log_ratios) < 0.1:  # The fit is exact, and the ratios have no tail to measure.
-        return 0.0
-    return float(array_stats.psislw(-log_ratios)[1])  # psislw negates its input

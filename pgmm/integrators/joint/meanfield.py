@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special, stats
 
+from pgmm.differences import forward_jacobian
 from pgmm.integrators.joint.density import Differentiable
 
 BLOCK = 150  # The smallest variables, up to this many numbers, get a dense Hessian.
@@ -145,24 +146,27 @@ def _elbo(
 
 def _guess_sd(density: Differentiable, mean: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
     """Sds of at most one from the curvature, moving each group of indices as a whole."""
-    sd, gradient = np.ones_like(mean), density(mean)[1]
+    sd = np.ones_like(mean)
     for group in groups:
-        step = np.zeros_like(mean)
-        step[group] = 1e-8 * np.maximum(1, abs(mean[group]))
-        curvature = (density(mean + step)[1] - gradient)[group] / step[group]
-        sd[group] = np.fmax(1, abs(curvature)) ** -0.5
+        step = np.zeros((1, mean.size))
+        step[0, group] = 1e-8 * np.maximum(1, abs(mean[group]))
+        change = forward_jacobian(lambda xs: np.array([density(x)[1] for x in xs]), mean, step)
+        sd[group] = np.fmax(1, abs(change[group, 0] / step[0, group])) ** -0.5
     return sd
 
 
 def _rotated(density: Differentiable, frame: Frame, noise: Noise) -> Frame:
     """The frame with the inverse square root of the block's mean Hessian as its rotation."""
     mean, sd, block, h = frame.mean, frame.sd, frame.block, 1e-6
-    base = _elbo(density, mean, sd, noise)[1]
-    hessian = np.empty((block.size, block.size))
-    for row, index in zip(hessian, block, strict=True):
-        nudged = mean.copy()
-        nudged[index] += h * sd[index]
-        row[:] = ((base - _elbo(density, nudged, sd, noise)[1]) * sd)[block] / h
+
+    def slope(shift: np.ndarray) -> np.ndarray:
+        """In the block's own sds, as the shift is."""
+        moved = mean.copy()
+        moved[block] += shift * sd[block]
+        return (_elbo(density, moved, sd, noise)[1] * sd)[block]
+
+    origin, steps = np.zeros(block.size), h * np.eye(block.size)
+    hessian = -forward_jacobian(lambda shifts: np.array([*map(slope, shifts)]), origin, steps) / h
     if not np.isfinite(hessian).all():
         return frame
     # The diagonal is one at the optimum, but differences do not see the curvature of a kink.
