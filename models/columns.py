@@ -18,6 +18,20 @@ NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 RANGE = r"\d+ ?\+|[<>≤≥]=? ?\d+|\d+ ?- ?\d+"
 GRADE = r"\d*[A-Za-z][A-Za-z -]*\d*"
 NO_ANSWER = r"(?i)n[ -]?[ad]|nan|null|missing|unknown|unk|refused|dk"
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
+)
+_TIME = r"\d\d?:\d\d(?::\d\d)?.*"
+DATE = "|".join(
+    [
+        rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d\d){{1,2}})(?:[T, ]+{_TIME})?",
+        r"(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])|(?:0?[1-9]|1[0-2])[-/](?:19|20)\d\d",  # a month
+        rf"(?:\w{{3,9}}, )?(?:\d\d?(?:st|nd|rd|th|\.)?[-/ ]?)?{_MONTH}[-/ ]?\d[\d\W]*(?:[ap]m)?",
+        rf"\d\d?[-/ ]{_MONTH}|\d{{4}}[-/ ]?{_MONTH}(?:[-/ ]?\d\d?)?",
+        r"\d\d?:\d\d:\d\d.*",
+    ]
+)
 FEW_LEVELS = 10
 MOST_GRADES = 25  # such as school years, or the chromosomes 1 to 22, X and Y
 COMMON = 0.2  # a grade has at least this share of the rows of a typical one, and a slip has fewer
@@ -104,11 +118,10 @@ def convert(column: pd.Series, labels: bool) -> Values:
     if kind in ("floating", "integer", "mixed-integer-float", "boolean", "decimal", "empty"):
         return column.to_numpy(float, na_value=np.nan)
     if kind.startswith(("date", "time", "period", "complex")):
-        raise ValueError(
-            f"Column {column.name!r} holds {kind} values. Convert it to numbers, such as days "
-            f"since the start, or write factor({column.name})."
-        )
+        raise _not_a_covariate(column, f"{kind} values")
     values = factor(column)
+    if kind == "string" and (date := _date_among(values.categories)):
+        raise _not_a_covariate(column, f"dates or times, such as {date!r}")
     row = None if kind in ("labels", "categorical") else stray_cell(values)
     if row is None and kind.startswith("mixed"):
         row = next((i for i, cell in enumerate(column) if isinstance(cell, str)), None)
@@ -118,6 +131,19 @@ def convert(column: pd.Series, labels: bool) -> Values:
             f"{values[row]!r}. Convert it with pandas.to_numeric, or write factor({column.name})."
         )
     return values
+
+
+def _not_a_covariate(column: pd.Series, contents: str) -> ValueError:
+    return ValueError(
+        f"Column {column.name!r} holds {contents}. Convert it to numbers, such as days since the "
+        f"start, or write factor({column.name})."
+    )
+
+
+def _date_among(levels: pd.Index) -> str | None:
+    """One of the levels, if most of them are dates or times."""
+    dates = [level for level in levels.tolist() if re.fullmatch(DATE, level.strip(), re.IGNORECASE)]
+    return dates[0] if 2 * len(dates) > len(levels) else None
 
 
 def stray_cell(values: pd.Categorical) -> int | None:

@@ -94,7 +94,7 @@ def read(path: str | PathLike[str], formula: str | None = None) -> pd.DataFrame:
 def _uses(formula: str | None, columns: list[str]) -> Uses:
     if formula is None:
         return Uses(set(columns), set(), is_known=False)
-    syntax = parse(formula)
+    syntax = parse(formula, tuple(columns))
     covariates = plain_columns(syntax)
     return Uses(covariates, set(syntax.columns(syntax.groups)) - covariates, is_known=True)
 

@@ -231,3 +231,68 @@ def test_lines_are_counted_past_cells_of_several_lines(tmp_path, end):
     text = 'y,g\n1,"a\nb"\n\n2,"c, ""d"""\n3,e\n'.replace("\n", end)
     data = load(tmp_path, text, "y ~ (1 | g)")
     assert data.g.to_dict() == {3: f"a{end}b", 5: 'c, "d"', 6: "e"}
+
+
+def column_of(tmp_path, cells, term="x"):
+    rows = "".join(f'{i % 5};"{cell}";{i % 2}\n' for i, cell in enumerate(cells))
+    formula = f"y ~ {term} + (1 | g)"
+    return glmm(formula, load(tmp_path, "y;x;g\n" + rows, formula), "gaussian")
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        "%F",
+        "%d/%m/%Y",
+        "%d.%m.%y",
+        "%FT%TZ",
+        "%Y-%m",
+        "%d%b%Y",
+        "%B %d, %Y",
+        "%b-%y",
+        "%d-%b",
+        "%T",
+    ],
+)
+def test_a_date_is_a_factor_only_when_asked(tmp_path, style):
+    dates = [*pd.date_range("2021-03-04", periods=3, freq="999h").strftime(style)] * 4
+    with pytest.raises(ValueError, match=r"'x' holds dates or times.*factor\(x\)"):
+        column_of(tmp_path, dates)
+    assert len(column_of(tmp_path, dates, "factor(x)").coords["term"]) == 3
+
+
+@pytest.mark.parametrize("levels", ["K 1 2 3", "Jan Feb Mar", "1:10 1:20", "2019-20 2020-21"])
+def test_grades_and_other_labels_are_factors(tmp_path, levels):
+    model = column_of(tmp_path, levels.split() * 5)
+    assert len(model.coords["term"]) == len(levels.split())
+
+
+def test_a_rare_word_among_grades_is_a_slip(tmp_path):
+    with pytest.raises(ValueError, match="Line 32, column 'x': 'K' is not a plain number"):
+        column_of(tmp_path, [*"123" * 10, "K"])
+
+
+def test_a_logical_column_can_be_compared(tmp_path):
+    model = column_of(tmp_path, ["TRUE", "FALSE", "FALSE"] * 2, "I(x == TRUE)")
+    assert model["X"].get_value()[:, 1].tolist() == [1, 0, 0] * 2
+
+
+def test_a_dot_stands_for_the_files_other_columns(tmp_path):
+    with pytest.raises(ValueError, match="Line 4, column 'x'"):
+        load(tmp_path, "y,x,g\n1,2,a\n2,3,b\n3,4o,b\n", "y ~ . - g + (1 | g)")
+
+
+@pytest.mark.parametrize("library", ["polars", "pyarrow"])
+def test_other_libraries_frames(library):
+    module = pytest.importorskip(library)
+    columns = {"y": [1.0, 2, None, 4, 0], "arm": [*"babab"], "g": [1, 1, 2, 2, 3]}
+    if library == "polars":
+        frame = module.DataFrame(
+            columns, schema_overrides={"arm": module.Categorical}, strict=False
+        )
+    else:
+        frame = module.table(columns)
+    with pytest.warns(UserWarning, match="Dropped 1 of 5"):
+        model = glmm("y ~ arm + (1 | g)", frame, "gaussian")
+    assert model.coords["term"] == ("Intercept", "arm[b]")
+    assert model["X"].get_value()[:, 1].tolist() == [1, 0, 0, 1]

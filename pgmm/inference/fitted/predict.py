@@ -15,7 +15,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pgmm.algebra.expression import Expr
 from pgmm.algebra.functions import log, log1p
 from pgmm.arguments import check_choice, check_probability
-from pgmm.frames import as_frame
+from pgmm.frames import as_frame, is_foreign_frame
 from pgmm.inference.fitted.effects import undetermined
 from pgmm.inference.fitted.link import Link, find_link
 from pgmm.inference.maximum.solution import Solution
@@ -169,6 +169,7 @@ def _given(structure: Structure, link: Link, new: Any) -> Data:
     read = _containers(structure, link.mean)
     if not read:
         raise ValueError("The model holds its covariates as constants. Declare them as pm.Data.")
+    new = as_frame(new) if is_foreign_frame(new) else new
     if not isinstance(new, Mapping | pd.DataFrame) or not set(new) & set(read):
         raise ValueError(
             f"New data must map some of the model's pm.Data, {quote(read)}, to values."
