@@ -21,13 +21,13 @@ from pgmm.algebra.expression import (
     symbol,
     walk,
 )
-from pgmm.algebra.functions import stable_gamma
+from pgmm.algebra.functions import stable_gamma, switch
 from pgmm.structure.arrays import FIELDS_START, Column, columns
 from pgmm.structure.blocks import Block, BlockBuilder
 from pgmm.structure.fields import Field, Fields
 from pgmm.structure.inputs import Inputs
 from pgmm.structure.loadings import Predictors, find_predictors, linear_parameters, parameters_in
-from pgmm.structure.terms import Design, Term, data_values
+from pgmm.structure.terms import CONSTANT, Design, FreeColumn, Term, data_values
 from pgmm.structure.variables import Vector
 from pgmm.structure.whitening import whiten
 
@@ -59,6 +59,16 @@ def _is_data(x: Expr) -> bool:
     return x.kinds <= {"data"}
 
 
+def _support_apart(x: Expr) -> Expr:
+    """A density that is zero for some values of the data, as one that is not plus a constant."""
+    if x.op != "switch" or not _is_data(x.args[0]):
+        return x
+    condition, yes, no = x.args
+    if yes.high == -np.inf:
+        return _support_apart(no) + switch(condition, yes, 0)
+    return _support_apart(yes) + switch(condition, 0, no) if no.high == -np.inf else x
+
+
 class TermBuilder:
     """Collects the densities of a model.
 
@@ -85,6 +95,7 @@ class TermBuilder:
     ) -> None:
         if piece is ZERO or not size:
             return
+        piece = _support_apart(piece)
         # Sums go first, so that two gamma functions are seen together before either is opened.
         (piece,) = transform([piece], lambda x: stable_gamma(x, _is_data) if x.op == "sum" else x)
         (piece,) = transform([piece], lambda x: stable_gamma(x, _is_data))
@@ -212,6 +223,7 @@ def _term(density: _Density, random: Sequence[Expr], split: _Splitter) -> Term:
     fixed = linear([(t, c) for t, c in summands(whole) if _is_data(t)], intercept(whole))
     outer = split(linear((t, c) for t, c in summands(whole) if not _is_data(t)))
     parts = {symbol("random", k): split(x) for k, x in enumerate(random)}
+    data = {**dict(enumerate(split.data)), CONSTANT: fixed}
     return Term(
         source=density.source,
         role=density.role,
@@ -224,6 +236,7 @@ def _term(density: _Density, random: Sequence[Expr], split: _Splitter) -> Term:
         positions=density.positions,
         outer=outer,
         random=tuple(parts.values()),
+        free={j: x for j, x in data.items() if any(type(c) is FreeColumn for c in x.symbols)},
     )
 
 
@@ -234,6 +247,7 @@ class _Splitter:
         self.builder, self.size = builder, size
         self.effects: list[np.ndarray] = []
         self.columns: list[np.ndarray] = []
+        self.data: list[Expr] = []  # what each column is computed from
         self.designs: list[Design] = []
         self.coefficients: list[tuple[Expr, ...] | None] = []  # None for a regression
         self._done: dict[Expr, Expr] = {}
@@ -251,6 +265,7 @@ class _Splitter:
             return self.builder.scalar(x)
         if _is_data(x):
             self.columns.append(data_values(x))
+            self.data.append(x)
             return symbol("column", len(self.columns) - 1)
         if x.kinds == {"theta"} and (x.op == "symbol" or not _is_simple(x)):
             number, rest = scaled(x)

@@ -44,10 +44,15 @@ def read(model: Model, effects: Effects = None) -> Structure:
     return structure
 
 
-def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> Structure:
+def bind(
+    graphs: Graphs,
+    data: Mapping[Variable, np.ndarray] | None = None,
+    free: Mapping[Variable, Rows] | None = None,
+) -> Structure:
     """The structure of graphs that were read before, with ``data`` in place of their own.
 
     The keys of ``data`` are ``pm.Data`` containers, or the value variables of observed variables.
+    Those that are ``free`` are traced as `terms.FreeColumn`, and their values are not checked.
     """
     roles, model, data = graphs.roles, graphs.model, graphs.data | dict(data or {})
     with _explained(graphs, "The initial point"):
@@ -63,7 +68,7 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         )
     raw = np.concatenate([np.zeros(0), *(start[rv].ravel() for rv in roles.parameters)])
     is_untransformed = np.ones(parameters.size, bool)
-    arrays, known = Arrays(), dict[Variable, Any](data)
+    arrays, known = Arrays(), dict[Variable, Any](data) | dict(free or {})
     for rv in roles.parameters:
         at = parameters.slices[rv.name]
         is_untransformed[at] = model.rvs_to_transforms[rv] is None
@@ -126,7 +131,8 @@ def bind(graphs: Graphs, data: Mapping[Variable, np.ndarray] | None = None) -> S
         tracer=lambda: CuttingTracer(known, arrays, raw, effects),
         **vars(found),
     )
-    checks.check_data(structure)
+    if not free:
+        checks.check_data(structure)
     return structure
 
 

@@ -12,7 +12,7 @@ The inputs are the few numbers through which the parameters reach the rows.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -21,8 +21,14 @@ import numpy as np
 from pgmm import threads
 from pgmm.algebra.calculus import Evaluator
 from pgmm.algebra.expression import Expr, Symbol
-from pgmm.structure.arrays import columns
+from pgmm.structure.arrays import Column, columns
 from pgmm.structure.fields import Fields
+
+CONSTANT = -1  # stands for a term's constant among its columns
+
+
+class FreeColumn(Column):
+    """Data that will be replaced, such as a response. Only its bounds may shape the algebra."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,8 @@ class Term:
     Where effects enter through linear predictors, ``outer`` is the same density with the symbol
     ``random k`` in place of ``random[k]``, the effects' part of a predictor. An index in
     ``effects`` beyond the last effect is that of an element of the ``fields``.
+
+    ``free`` has the expression in the data of each column that is computed from a `FreeColumn`.
     """
 
     source: str
@@ -69,6 +77,7 @@ class Term:
     outer: Expr | None = None
     random: tuple[Expr, ...] = ()
     fields: Fields | None = None
+    free: dict[int, Expr] = field(default_factory=dict)
 
     def inputs_of(self, leaf: Symbol) -> slice:
         """The inputs that one of its symbols stands for."""

@@ -68,7 +68,7 @@ def fit_many(
     check_choice("reml", reml, (None, True, False))
     columns, structure = Columns.of(responses), read(snapshot(as_pymc(model)), effects)
     method = resolve(method, structure, "fit")
-    job = _Job.of(structure, method, reml, columns)
+    job = _Job.of(structure, method, None if reml is None else bool(reml), columns)
     spans = columns.spans(job.refitter.block_size(len(columns.names)))
     client = cluster(even_if_not_asked=columns.is_dask and n_jobs != 1)
     lazy = dict(zip(spans, columns.lazy(spans), strict=True)) if client and columns.is_dask else {}
@@ -193,7 +193,7 @@ def _rows(formula: Any, columns: Columns, size: int) -> np.ndarray | None:
             return rows
     if columns.rows == size:
         return None
-    is_kept = getattr(formula, "is_kept", np.ones(size, bool))
+    is_kept = formula.is_kept if formula else np.ones(size, bool)
     if columns.rows == len(is_kept):
         return np.flatnonzero(is_kept)
     advice = "Transpose it" if len(columns.names) == len(is_kept) else "Give it a row for each"

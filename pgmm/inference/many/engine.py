@@ -6,10 +6,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from pgmm.inference.fitted.fit import Fit, _fitted
+from pgmm.inference.fitted.fit import Fit, fitted
 from pgmm.inference.many.outcomes import Outcomes
 from pgmm.inference.many.swap import Swap
 from pgmm.integrators.base import Method
+from pgmm.integrators.gaussian.proof import is_linear_gaussian
 from pgmm.structure.structure import Structure
 
 OVERHEAD = 5_000  # what a fit costs however small it is, in rows
@@ -20,6 +21,8 @@ class Refitter:
     """Each response gets what `pgmm.fit` would give it. Threads may share one."""
 
     def __init__(self, structure: Structure, method: Method, reml: bool | None) -> None:
+        if reml and not (method.has_likelihood or structure.derived(is_linear_gaussian)):
+            raise ValueError(f"{method!r} has no likelihood to restrict. Leave reml= out.")
         self.structure, self.method, self.reml = structure, method, reml
         self.swap, self.outcomes = Swap(structure), Outcomes(structure)
 
@@ -33,7 +36,7 @@ class Refitter:
         return self.structure.rows + OVERHEAD
 
     def fit(self, response: np.ndarray) -> Fit:
-        return _fitted(self.swap.bind(response), self.method)
+        return fitted(self.swap.bind(response), self.method, self.reml)
 
     def __call__(self, responses: np.ndarray) -> np.ndarray:
         """The `Outcomes` of (response, row). One that cannot be fitted at all has failed."""

@@ -10,9 +10,10 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pgmm.inference.simulate import _holder as holder
+from pgmm.inference.simulate import holder_of
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import bind
+from pgmm.structure.responses import responses
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
@@ -33,11 +34,9 @@ class Swap:
     """
 
     def __init__(self, structure: Structure) -> None:
-        self.structure, graphs, model = structure, structure.graphs, structure.model
-        read = set(ancestors(graphs.likelihood))
-        self.holders: dict[str, Variable] = {
-            str(rv.name): holder(graphs.value(rv), read) for rv in model.observed_RVs
-        }
+        self.structure, found = structure, responses(structure)
+        read = set(ancestors(structure.graphs.likelihood))
+        self.holders = {name: holder_of(x.observed, read) for name, x in found.items()}
         if not self.holders:
             raise StructureError(
                 f"{quote(structure.roles.likelihood)} is a Potential, so the model has no observed "
@@ -49,7 +48,7 @@ class Swap:
         self.own = np.concatenate([x.ravel() for x in self._values.values()]).astype(float)
         self.is_discrete = np.zeros(self.layout.size, bool)
         for name, rows in self.layout.slices.items():
-            self.is_discrete[rows] = np.dtype(model[name].dtype).kind != "f"
+            self.is_discrete[rows] = np.dtype(found[name].distribution.dtype).kind != "f"
 
     def flatten(self, data: dict[Variable, np.ndarray]) -> np.ndarray:
         """The response that these data hold."""
