@@ -63,7 +63,14 @@ FORMATS = {
 }
 
 
-def read(path: str | PathLike[str], formula: str | None = None) -> pd.DataFrame:
+def read(
+    path: str | PathLike[str],
+    formula: str | None = None,
+    *,
+    zero: str | None = None,
+    dispersion: str | None = None,
+    weights: str | None = None,
+) -> pd.DataFrame:
     """Read a text, Parquet, Excel or Stata file. Its extension says which.
 
     Parameters
@@ -74,6 +81,8 @@ def read(path: str | PathLike[str], formula: str | None = None) -> pd.DataFrame:
     formula : str, optional
         Its names find their columns whatever the case, accents and spaces. Its grouping columns
         stay text, and columns that it does not use cause no error.
+    zero, dispersion, weights : str, optional
+        As in `glmm`. Their columns are treated as the formula's are.
 
     Returns
     -------
@@ -81,22 +90,20 @@ def read(path: str | PathLike[str], formula: str | None = None) -> pd.DataFrame:
         Indexed by the line in the file, or else by the row from 1, which later errors name.
     """
     path = Path(path).expanduser()
-    wanted = [] if formula is None else parse(formula).names
+    extra = [weights] if weights else []
+    wanted = [] if formula is None else [*parse(formula, (), zero, dispersion).names, *extra]
     content = _load(path, wanted)
     if isinstance(content, pd.DataFrame):
         table = content.reset_index([name for name in content.index.names if name is not None])
         table.index = pd.RangeIndex(1, len(table) + 1, name="row")
         return table.set_axis(respell(list(map(str, table.columns)), wanted), axis="columns")
     text = Delimited.find(_utf8(content, path.name), wanted, path.name)
-    return interpret(text, _uses(formula, list(text.columns)))
-
-
-def _uses(formula: str | None, columns: list[str]) -> Uses:
     if formula is None:
-        return Uses(set(columns), set(), is_known=False)
-    syntax = parse(formula, tuple(columns))
-    covariates = plain_columns(syntax)
-    return Uses(covariates, set(syntax.columns(syntax.groups)) - covariates, is_known=True)
+        return interpret(text, Uses(set(text.columns), set(), is_known=False))
+    syntax = parse(formula, (), zero, dispersion)
+    covariates = plain_columns(syntax) | set(extra)
+    groups = set(syntax.columns(syntax.groups)) - covariates
+    return interpret(text, Uses(covariates, groups, is_known=True))
 
 
 def _load(path: Path, wanted: list[str]) -> pd.DataFrame | bytes:

@@ -19,6 +19,7 @@ class FixedTerm:
 
     columns: np.ndarray
     variables: tuple[str, ...]
+    numbers: tuple[str, ...]  # those of the variables that are not factors
 
 
 class FixedPart:
@@ -42,7 +43,8 @@ class FixedPart:
         for term, names in zip(self._layout.terms, self._layout.names_by_term, strict=True):
             if term and names:
                 labels = tuple(variable.label for variable in term)
-                terms[term_name(term)] = FixedTerm(start + np.arange(len(names)), labels)
+                numbers = tuple(x.label for x in term if self._layout.codings[x].levels is None)
+                terms[term_name(term)] = FixedTerm(start + np.arange(len(names)), labels, numbers)
             start += len(names)
         return terms
 
@@ -72,9 +74,9 @@ class FixedPart:
 
     @cached_property
     def sum_coding(self) -> np.ndarray:
-        """T such that ``T @ beta`` are the coefficients under sum-to-zero contrasts."""
+        """T such that ``T @ beta`` are the coefficients under orthonormal sum-to-zero contrasts."""
         values, rows = _spanning_values(self._layout)
-        summed = self._layout.with_sum_contrasts().matrix(values, rows)
+        summed = self._layout.with_orthonormal_contrasts().matrix(values, rows)
         change = np.linalg.lstsq(summed, self._layout.matrix(values, rows))[0]
         change[np.abs(change) < 1e-10] = 0  # the rounding error of exact zeros
         return change[self._hidden :, self._hidden :]

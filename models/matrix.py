@@ -16,6 +16,7 @@ from formulaic.parser.types import Term as Product
 from formulaic.transforms.contrasts import ContrastsRegistry
 from interface_meta import override
 from scipy import sparse
+from scipy.linalg import helmert
 
 from pgmm.threads import by_chunks
 
@@ -65,6 +66,8 @@ class Coding:
 
     @cached_property
     def _contrasts(self) -> np.ndarray:
+        if self.contrast == "orthonormal":
+            return helmert(self.size(False)).T
         kind = getattr(ContrastsRegistry, self.contrast)
         return np.asarray(kind().get_coding_matrix(list(range(self.size(False)))), float)
 
@@ -158,8 +161,8 @@ class Layout:
     def names(self) -> list[str]:
         return [name for names in self.names_by_term for name in names]
 
-    def with_sum_contrasts(self) -> "Layout":
-        codings = {x: replace(coding, contrast="sum") for x, coding in self.codings.items()}
+    def with_orthonormal_contrasts(self) -> "Layout":
+        codings = {x: replace(coding, contrast="orthonormal") for x, coding in self.codings.items()}
         return Layout(self.terms, codings, len(self.names))
 
 

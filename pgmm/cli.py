@@ -19,8 +19,12 @@ if TYPE_CHECKING:
 
     from pgmm.integrators.base import Method
 
-FAMILIES = ("bernoulli", "binomial", "poisson", "nb2", "zip", "gaussian", "gamma", "ordinal")
-METHODS = ("aghq", "laplace", "ghq", "gva", "pql", "mql", "advi", "nuts")
+FAMILIES = (
+    *("gaussian", "bernoulli", "binomial", "betabinomial", "poisson", "nb1", "nb2", "zip"),
+    *("truncated_poisson", "truncated_nb2", "hurdle_poisson", "hurdle_nb2", "hurdle_gamma"),
+    *("gamma", "beta", "lognormal", "student", "weibull", "ordinal", "categorical"),
+)
+METHODS = ("aghq", "collapsed", "laplace", "ghq", "gva", "pql", "mql", "advi", "nuts")
 RULES = ("midpoint", "trapezoid", "simpson", "legendre")
 FAILURE, USAGE, NO_MAXIMUM, INTERRUPTED = 1, 2, 3, 130
 _SPELLING = (
@@ -58,7 +62,7 @@ def _method(choice: Choice) -> Method:
     name, number = choice
     if name in RULES:
         return pgmm.Quadrature(getattr(pgmm.quadrature, name)(number))
-    kind = getattr(pgmm, "Laplace" if name == "laplace" else name.upper())
+    kind = getattr(pgmm, name.title() if name in ("laplace", "collapsed") else name.upper())
     return kind() if number is None else kind(number)
 
 
@@ -79,11 +83,24 @@ def _parser() -> argparse.ArgumentParser:
         add = command.add_argument
         add("data", metavar="DATA.csv", type=Path, help="a table with a header")
         add("formula", metavar="FORMULA", type=_text, help="in lme4's notation, within quotes")
-        add("--family", required=True, type=str.lower, choices=FAMILIES)
-        add("--link", help="for bernoulli and binomial: logit (the default), probit or cloglog")
+        add(
+            "--family",
+            required=True,
+            metavar="F",
+            type=str.lower,
+            choices=FAMILIES,
+            help=", ".join(FAMILIES),
+        )
+        add("--link", help="such as probit or cloglog (default: the family's usual one)")
+        add("--zero", metavar="FORMULA", type=_text, help='of the chance of a zero, such as "~ 1"')
+        add("--dispersion", metavar="FORMULA", type=_text, help="of the family's own parameter")
+        add("--weights", metavar="COLUMN", type=_text, help="the column of the rows' weights")
+        add("--weights-are", choices=("frequency", "precision"), help="for a continuous response")
         add("--out", metavar="DIR", type=Path, help="write the saved result and a report there")
         add("--quiet", action="store_true", help="show no progress bars")
     fit.add_argument("--method", metavar="M", type=_choice, help=f"{_SPELLING} (default: aghq)")
+    reml = "restricted estimates, or none and z tests (default: for a linear Gaussian model)"
+    fit.add_argument("--reml", action=argparse.BooleanOptionalAction, help=reml)
     add = compare.add_argument
     several = "Repeat it, or use commas (default: aghq,laplace,gva,advi)"
     add("--method", metavar="M", type=_choices, action="extend", help=f"{_SPELLING}. {several}")
@@ -117,8 +134,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> int:
     options.data.stat()  # A wrong path need not wait for PyMC to load.
     with warnings.catch_warnings(record=True) as caught:
-        data = pgmm.models.read(options.data, options.formula)
-        model = pgmm.models.glmm(options.formula, data, options.family, options.link)
+        parts = {name: getattr(options, name) for name in ("zero", "dispersion", "weights")}
+        data = pgmm.models.read(options.data, options.formula, **parts)
+        model = pgmm.models.glmm(
+            options.formula,
+            data,
+            options.family,
+            options.link,
+            weights_are=options.weights_are,
+            **parts,
+        )
         if options.out:
             options.out.mkdir(parents=True, exist_ok=True)
         result = _answer(model, options)
@@ -126,6 +151,10 @@ def _run(options: argparse.Namespace) -> int:
     remarks = [str(warning.message) for warning in caught]
     unsaid = [_line(r) for r in remarks if not all(_line(x) in _line(text) for x in r.splitlines())]
     print("\n".join([text, *dict.fromkeys(unsaid)]), flush=True)
+    if isinstance(result, pgmm.Fit) and (tests := result.anova())["p"].notna().any():
+        from pgmm.results.summary import term_text
+
+        print(f"\n{term_text(tests)}", flush=True)
     if options.out:
         _write(result, options.out, "fit" if options.command == "fit" else "comparison")
     if isinstance(result, pgmm.Fit) and result.status in ("diverged", "failed"):
@@ -138,7 +167,7 @@ def _answer(model: pm.Model, options: argparse.Namespace) -> pgmm.Fit | pgmm.Com
     shown = sys.stdout.isatty() and not options.quiet
     if options.command == "fit":
         method = options.method and _method(options.method)
-        return pgmm.fit(model, method, progressbar=shown)
+        return pgmm.fit(model, method, reml=options.reml, progressbar=shown)
     return pgmm.compare(
         model,
         options.method and [_method(choice) for choice in options.method],

@@ -20,6 +20,7 @@ from pgmm.plots.errors import clusters, cost, nodes
 from pgmm.plots.estimates import effects, parameters
 from pgmm.plots.text import Compared, bullets, table
 from pgmm.results.storage import PathLike
+from pgmm.results.summary import term_table
 
 if TYPE_CHECKING:
     from pgmm.inference.fitted.fit import Fit
@@ -95,7 +96,8 @@ def report(result: Compared | Fit, path: PathLike) -> None:
     if isinstance(result, Compared):
         title, parts = text.title(result), _comparison(result)
     else:
-        title, parts = f"Maximum likelihood by {result.method!r}", _fit(result)
+        criterion = "Restricted maximum" if result.reml else "Maximum"
+        title, parts = f"{criterion} likelihood by {result.method!r}", _fit(result)
     page = _PAGE.format(title=escape(title), body="\n".join(parts))
     save(path, page.encode())
 
@@ -116,8 +118,12 @@ def _comparison(result: Compared) -> Iterator[str]:
 
 def _fit(fit: Fit) -> Iterator[str]:
     yield fit._repr_html_()
-    if fit.status in SOUND:
-        caption = "The intervals allow for the uncertainty of the parameters."
+    if fit.has_terms and (tests := fit.anova())["p"].notna().any():
+        yield _section("Terms", "Type III F tests.") + table(term_table(tests))
+        caption = "The fixed effects, with 95% intervals."
+        yield _section("Coefficients", caption) + _image(parameters, fit, "Coefficients")
+    if fit.status in SOUND and fit.facts.effects:
+        caption = "The 95% intervals allow for the uncertainty of the parameters."
         yield _section("Effects", caption) + _image(effects, fit, "Effects")
         if len(found := fit.effects()) <= _LISTED:
             yield _folded("Each effect", table(found))

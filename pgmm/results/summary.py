@@ -78,6 +78,10 @@ def term_table(tests: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(cells, tests.index)
 
 
+def term_text(tests: pd.DataFrame) -> str:
+    return f"Terms (type III)\n{_aligned(term_table(tests))}"
+
+
 def _decimals(values: pd.Series, places: int) -> list[str]:
     def one(x: float) -> str:
         if np.isnan(x):

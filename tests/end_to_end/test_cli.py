@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from pgmm.models.families import LINKS
+from pgmm.models.families import FAMILIES
 
 import pgmm
 from pgmm import cli
@@ -35,7 +35,7 @@ def test_help_loads_nothing_heavy():
 
 
 def test_every_family_is_offered():
-    assert set(cli.FAMILIES) == set(LINKS)
+    assert set(cli.FAMILIES) == set(FAMILIES)
 
 
 def test_fit_writes_its_result_and_overwrites_nothing(cbpp, tmp_path, capsys, reference):
@@ -50,6 +50,22 @@ def test_fit_writes_its_result_and_overwrites_nothing(cbpp, tmp_path, capsys, re
     for name, method in (("fit.nc", "exact"), ("fit-2.nc", "laplace")):
         value = pgmm.load(out / name).log_marginal.value
         assert value == pytest.approx(case[method]["loglik"], abs=1e-4)
+
+
+def test_the_command_takes_every_part_of_a_model_and_tests_its_terms(tmp_path, capsys):
+    data = pgmm.models.load("sleepstudy").assign(late=lambda d: d["days"] > 4, w=[1, 2] * 90)
+    data.to_csv(path := tmp_path / "sleep.csv", index=False)
+    formula, parts = "reaction ~ days + (1 | subject)", {"dispersion": "~ late", "weights": "w"}
+    options = ["--family", "gaussian", "--dispersion", "~ late", "--weights", "w"]
+    model = pgmm.models.glmm(formula, data, "gaussian", weights_are="precision", **parts)
+    for flag, reml in (["--reml", True], ["--no-reml", False]):
+        fit, out = pgmm.fit(model, reml=reml), tmp_path / flag
+        more = ["--weights-are", "precision", flag, "--out", out]
+        _, printed, _ = run(capsys, "fit", path, formula, *options, *more)
+        statistic = f"{fit.anova().loc['days', 'F']:.2f}"
+        assert pgmm.load(out / "fit.nc").reml == reml
+        assert statistic in printed.partition("Terms (type III)")[2]
+        assert f"<td>{statistic}</td>" in (out / "fit.html").read_text(encoding="utf-8")
 
 
 def test_compare_takes_several_methods(cbpp, tmp_path, capsys):
@@ -68,8 +84,7 @@ def test_compare_takes_several_methods(cbpp, tmp_path, capsys):
     [
         (["fit", "absent.csv", FORMULA, *FAMILY], 1, "absent.csv"),
         (["fit", "{}", "incidence ~ perod + (1 | herd)", "--family", "poisson"], 1, "perod"),
-        (["fit", "{}", "incidence ~ period", "--family", "poisson"], 1, "no random term"),
-        (["fit", "{}", FORMULA, *FAMILY, "--link", "log"], 1, "logit"),
+        (["fit", "{}", FORMULA, *FAMILY, "--link", "inverse"], 1, "logit"),
         (["fit", "{}", FORMULA, *FAMILY, "--method", "nuts"], 1, "Use AGHQ()"),
         (["fit", "{}", FORMULA, *FAMILY, "--method", "aghq:0"], 1, "nodes"),
         (["fit", "{}", FORMULA, *FAMILY, "--out", "{}"], 1, "cbpp.csv"),

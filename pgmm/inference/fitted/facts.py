@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
+
 import numpy as np
 
-from pgmm.inference.fitted.elements import elements
 from pgmm.inference.fitted.identity import describe_response
 from pgmm.inference.fitted.shares import icc
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.integrators.choice import has_exact
 from pgmm.models import formula_of
-from pgmm.results.facts import Facts
+from pgmm.results.facts import Estimates, Facts
 from pgmm.structure.structure import Structure
 
 
-def gather(estimation: Estimation) -> Facts:
-    solution, errors = estimation.solution, estimation.errors
-    structure = solution.structure
-    formula, table = formula_of(structure.model), elements(structure)
-    positions = table["position"].to_numpy(int)
-    table.insert(1, "estimate", solution.verdict.values[positions])
-    table.insert(2, "se", errors.se[positions])
+def gather(estimation: Estimation, estimates: Estimates) -> Facts:
+    solution, structure = estimation.solution, estimation.solution.structure
+    formula = formula_of(structure.model)
     rows, response = describe_response(structure)
     if formula:
         heading = formula.heading
@@ -33,17 +30,8 @@ def gather(estimation: Estimation) -> Facts:
     notes = formula.notes if formula else ()
     if not solution.method.has_likelihood and not has_exact(structure):
         notes += ("No quadrature applies, so the log likelihood is Laplace's approximation.",)
-    wald, slopes, asymptotic = errors.wald(errors.jacobian[positions]), None, None
-    if estimation.has_restricted_errors:
-        jacobian = estimation.unrestricted.verdict.jacobian[positions]
-        slopes, asymptotic = wald.slopes, jacobian @ estimation.unrestricted.covariance @ jacobian.T
     return Facts(
-        table=table,
-        covariance=wald.covariance,
-        slopes=slopes,
-        asymptotic=asymptotic,
-        reml=estimation.reml,
-        log_restricted=estimation.log_restricted,
+        **{f.name: getattr(estimates, f.name) for f in fields(estimates)},
         heading=heading,
         notes=notes,
         rows=rows,

@@ -28,6 +28,7 @@ from pgmm.inference.fitted.identity import identity
 from pgmm.inference.fitted.intervals import KINDS, Kind
 from pgmm.inference.fitted.means import Over, as_ratios, contrasts, means
 from pgmm.inference.fitted.predict import Cluster, Scale, predict
+from pgmm.inference.fitted.shares import r2
 from pgmm.inference.fitted.terms import (
     TYPES,
     Hypotheses,
@@ -51,7 +52,7 @@ from pgmm.results.estimate import Estimate
 from pgmm.results.facts import Estimates, Facts
 from pgmm.results.multiplicity import Adjust
 from pgmm.results.progress import progress
-from pgmm.results.summary import Page, estimator, parameter_tables, sizes, term_table
+from pgmm.results.summary import Page, estimator, parameter_tables, sizes
 from pgmm.results.wald import Sandwich, Wald
 from pgmm.structure.copies import snapshot
 from pgmm.structure.entry import Model, as_pymc
@@ -112,7 +113,9 @@ class Fit(Portable):
     @cached_property
     def facts(self) -> Facts:
         """What can be said without the model."""
-        return Facts.from_groups(dict(self._saved)) if self._saved else gather(self.estimation)
+        if self._saved:
+            return Facts.from_groups(dict(self._saved))
+        return gather(self.estimation, self._estimates)
 
     @cached_property
     def _estimates(self) -> Estimates:
@@ -145,6 +148,11 @@ class Fit(Portable):
         It is empty where that share is not one number: with random slopes, and for counts.
         """
         return dict(self.facts.icc)
+
+    @property
+    def r2(self) -> pd.Series:
+        """Nakagawa's shares of variance: ``marginal``, of the fixed terms, and ``conditional``."""
+        return r2(self._sound("r2").solution)
 
     def summary(
         self,
@@ -468,8 +476,7 @@ class Fit(Portable):
         why = " ".join(self.messages)
         return ValueError(f"{subject} needs estimates, and the fit has {self.status}. {why}")
 
-    def page(self, with_terms: bool = False) -> Page:
-        """What ``print`` shows, if asked with the tests of `anova`."""
+    def _page(self) -> Page:
         facts, value = self.facts, self.log_marginal
         error = "not measured" if np.isnan(value.error) else f"{value.error:.2g}"
         remark = f"integration error {error}"
@@ -482,15 +489,13 @@ class Fit(Portable):
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
         lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({facts.parameters} parameters)"
         tables, notes = parameter_tables(facts), (*self.messages, *facts.notes)
-        if with_terms and self.has_terms and len(tests := self.anova()):
-            tables["Terms (type III)"] = term_table(tests)
         return Page("Mixed model fit", lines | sizes(facts), tables, notes)
 
     def __repr__(self) -> str:
-        return self.page().text()
+        return self._page().text()
 
     def _repr_html_(self) -> str:
-        return self.page().html()
+        return self._page().html()
 
 
 _METHODS = (None, "wald", "profile", "bootstrap")

@@ -15,8 +15,9 @@ from pgmm.inference.fitted.shares import residual_sd
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.simulate import Replicate, Simulator
+from pgmm.models import formula_of
 from pgmm.results.progress import track
-from pgmm.structure.checks import observed
+from pgmm.structure.responses import responses
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 
@@ -50,7 +51,7 @@ def simulate(
                 arrays[name] = np.empty((draws, *values.shape), values.dtype)
             arrays[name][i] = values
     result = structure.labels.dataset(arrays, ("draw",))
-    if formula := structure.formula:
+    if formula := formula_of(structure.model):
         dim = result[structure.roles.likelihood[0].name].dims[1]
         result = result.assign_coords({dim: formula.index.to_flat_index().to_numpy()})
         result = result if "row" in result.variables else result.rename({dim: "row"})
@@ -76,7 +77,7 @@ def ranks(
     spare = max(draws // 4, 1)
     replicates = _replicates(solution, draws + spare, effects, rng, show)
     expected = sum(next(replicates).responses[name] / spare for _ in range(spare))
-    y = _observed(structure, name)
+    y = responses(structure)[name].values
     if np.shape(expected) != y.shape:
         raise ValueError(f"{quote([name])} is simulated in another shape than it was observed in.")
     below, equal = np.zeros(y.shape, int), np.zeros(y.shape, int)
@@ -97,7 +98,7 @@ def ordinary(estimation: Estimation, cluster: Source, name: str | None) -> pd.Da
             f"Ordinary residuals are for a Gaussian response, and {name!r} is not one. Use "
             "kind='rank', which suits any family."
         )
-    y = _observed(structure, name)
+    y = responses(structure)[name].values
     prediction = prepare(estimation, None, "response", cluster, 0.95, name)
     expected = prediction.expectation("response")(solution.theta)
     if expected.shape != y.shape:
@@ -113,12 +114,6 @@ def _chosen(structure: Structure, name: str | None) -> str:
     if name is not None or len(names) > 1:
         check_choice("var_name", name, names)
     return name or names[0]
-
-
-def _observed(structure: Structure, name: str) -> np.ndarray:
-    if formula := structure.formula:
-        return np.asarray(structure.data[structure.model[formula.containers["observed"]]])
-    return observed(structure, structure.model[name])
 
 
 def _table(structure: Structure, name: str, /, **columns: Any) -> pd.DataFrame:

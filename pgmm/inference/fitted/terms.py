@@ -11,7 +11,7 @@ from scipy.linalg import null_space, orth
 
 from pgmm.inference.maximum.solution import Solution
 from pgmm.models import formula_of
-from pgmm.models.fixed import FixedPart
+from pgmm.models.fixed import FixedPart, FixedTerm
 from pgmm.structure.structure import Structure
 from pgmm.structure.whitening import cross_root
 
@@ -32,16 +32,21 @@ def term_hypotheses(solution: Solution, table: pd.DataFrame, kind: int) -> Hypot
             np.arange(slices[name].start, slices[name].stop)[:, None]
             == table["position"].to_numpy()
         )
+        aliased, idle = _idle(structure, name)
         if formula:
             part, prefix = formula.fixed[name], f"{name.removeprefix('beta_')}: "
-            terms = _type_three(part) if kind == 3 else _type_two(part, structure)
+            terms = (
+                _type_three(part, idle[: len(part.names)])
+                if kind == 3
+                else _type_two(part, structure)
+            )
             # A categorical response has a row of coefficients for each level, and all are tested.
             levels = np.eye(len(own) // len(part.names))
             for term, contrasts in terms:
-                estimable = _estimable(np.kron(levels, contrasts), structure, name)
+                estimable = _estimable(np.kron(levels, contrasts), aliased, idle)
                 found[term if name == "beta" else prefix + term] = estimable @ own
         elif (own @ (table["role"] == "fixed").to_numpy()).all():
-            found[name] = _estimable(np.eye(len(own)), structure, name) @ own
+            found[name] = _estimable(np.eye(len(own)), aliased, idle) @ own
     return found
 
 
@@ -54,11 +59,27 @@ def unpack_hypotheses(group: xr.Dataset) -> Hypotheses:
     return {term: group[str(i)].values for i, term in enumerate(group.attrs["terms"])}
 
 
-def _type_three(part: FixedPart) -> Iterator[tuple[str, np.ndarray]]:
-    """Each term's coefficients, averaged over the levels of the factors that it meets."""
+def _containing(part: FixedPart, term: FixedTerm) -> np.ndarray:
+    """Which columns are of the term itself, or of its interactions with factors."""
+    found = np.zeros(len(part.names), bool)
+    for other in part.terms.values():
+        has_same_numbers = set(term.numbers) == set(other.numbers)
+        found[other.columns] = has_same_numbers and set(term.variables) <= set(other.variables)
+    return found
+
+
+def _type_three(part: FixedPart, idle: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Each term's coefficients, averaged over the levels of the factors that it meets.
+
+    With empty cells, as in SAS, it takes as little of those interactions as makes it estimable.
+    """
+    coding = part.sum_coding
+    moved = _cleaned(coding, idle)
     for name, term in part.terms.items():
-        contrasts = part.sum_coding[term.columns]
-        yield name, np.linalg.solve(contrasts[:, term.columns], contrasts)
+        is_higher = _containing(part, term)
+        is_higher[term.columns] = False
+        shares = moved[term.columns] @ np.linalg.pinv(moved[is_higher], _ROUNDING)
+        yield name, coding[term.columns] - shares @ coding[is_higher]
 
 
 def _type_two(part: FixedPart, structure: Structure) -> Iterator[tuple[str, np.ndarray]]:
@@ -69,9 +90,7 @@ def _type_two(part: FixedPart, structure: Structure) -> Iterator[tuple[str, np.n
     root = cross_root(lambda at: design[at] - centre, len(design))
     lengths = np.linalg.norm(root, axis=0).clip(1e-300)
     for name, term in part.terms.items():
-        is_other = np.ones(len(part.names), bool)
-        for other in part.terms.values():
-            is_other[other.columns] = not set(term.variables) <= set(other.variables)
+        is_other = ~_containing(part, term)
         basis = orth(root[:, is_other] / lengths[is_other], _ROUNDING)
         rest = root / lengths - basis @ (basis.T @ root / lengths)
         rest[:, is_other] = 0
@@ -79,15 +98,23 @@ def _type_two(part: FixedPart, structure: Structure) -> Iterator[tuple[str, np.n
         yield name, left[:, values > _ROUNDING].T @ rest * lengths
 
 
-def _estimable(contrasts: np.ndarray, structure: Structure, name: str) -> np.ndarray:
-    """The combinations of the contrasts that aliased columns leave determined."""
+def _idle(structure: Structure, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A variable's aliased elements, and for each a change in it that changes nothing."""
     at = structure.parameters.slices[name]
-    aliased = [j for j in structure.aliased if at.start <= j < at.stop]
-    if not aliased:
-        return contrasts
-    idle = structure.inputs.basis[at][:, aliased]  # changes in the coefficients that change nothing
-    overlap, size = contrasts @ idle, np.abs(contrasts) @ np.abs(idle)
-    overlap = np.where(np.abs(overlap) > _ROUNDING * size.max(axis=0), overlap, 0)
-    kept = null_space((overlap / np.maximum(size.max(axis=0), 1e-300)).T, _ROUNDING).T @ contrasts
-    kept[:, np.subtract(aliased, at.start)] = 0
-    return kept
+    aliased = np.array([j for j in structure.aliased if at.start <= j < at.stop], int)
+    return aliased - at.start, structure.inputs.basis[at][:, aliased]
+
+
+def _cleaned(contrasts: np.ndarray, idle: np.ndarray) -> np.ndarray:
+    """``contrasts @ idle`` in columns of about unit size, without its rounding error."""
+    sizes = np.abs(idle).max(axis=0, initial=0) * np.abs(contrasts).max(initial=0)
+    product = contrasts @ idle / sizes.clip(1e-300)
+    return np.where(np.abs(product) > _ROUNDING, product, 0)
+
+
+def _estimable(contrasts: np.ndarray, aliased: np.ndarray, idle: np.ndarray) -> np.ndarray:
+    """The combinations of the contrasts that aliased columns leave determined."""
+    if len(aliased) and len(contrasts):
+        contrasts = null_space(_cleaned(contrasts, idle).T, _ROUNDING).T @ contrasts
+        contrasts[:, aliased] = 0
+    return contrasts

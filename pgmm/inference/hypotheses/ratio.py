@@ -8,32 +8,45 @@ import numpy as np
 from scipy.special import chdtrc
 
 from pgmm.inference.fitted.fit import Fit
+from pgmm.inference.hypotheses.fixed import calibration
 from pgmm.inference.hypotheses.nesting import judge_nesting
 
 _EXACT = 0.01  # an integration error that no test notices
+_ASYMPTOTIC = (
+    "The p-value is a large-sample one, and may be too small with few clusters. The better one "
+    "needs fits that differ only in fixed effects of the mean, and that have their models."
+)
 
 
 @dataclass(frozen=True)
 class RatioTest:
-    """Twice the log likelihood ratio, with ``df`` parameters fixed, ``boundary`` at an end."""
+    """Twice the log likelihood ratio, with ``df`` parameters fixed, ``boundary`` at an end.
+
+    ``pvalue`` holds its size with few clusters. ``pvalue_asymptotic`` is from chi-squared(df), as
+    R's ``anova`` prints it.
+    """
 
     statistic: float
     df: int
     boundary: int
     pvalue: float
+    pvalue_asymptotic: float
     messages: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         parts = f"statistic={self.statistic:.4f}, df={self.df}, boundary={self.boundary}"
-        return "\n".join([f"RatioTest({parts}, pvalue={self.pvalue:.3g})", *self.messages])
+        pvalues = f"pvalue={self.pvalue:.3g}, pvalue_asymptotic={self.pvalue_asymptotic:.3g}"
+        return "\n".join([f"RatioTest({parts}, {pvalues})", *self.messages])
 
 
 def likelihood_ratio(first: Fit, second: Fit, *, boundary: int | None = None) -> RatioTest:
     """Test the smaller of two nested fits against the larger. Their order does not matter.
 
-    The statistic is referred to chi-squared(df). If the smaller model puts a parameter at the end
-    of its range, as a variance of zero does, it is referred to an equal mixture of that and
-    chi-squared(df - 1) (Self and Liang, 1987). With several such parameters this is conservative.
+    The statistic is always that of the unrestricted maxima. For fixed effects it is referred to an
+    F distribution with Satterthwaite's df, which is exact in a balanced Gaussian design. Otherwise
+    it is referred to chi-squared(df). If the smaller model puts a parameter at the end of its
+    range, as a variance of zero does, that becomes an equal mixture with chi-squared(df - 1) (Self
+    and Liang, 1987). With several such parameters this is conservative.
 
     Parameters
     ----------
@@ -76,7 +89,11 @@ def likelihood_ratio(first: Fit, second: Fit, *, boundary: int | None = None) ->
     if error > 5 * _EXACT:
         messages.append(f"Integration error may move the statistic by up to {2 * error:.2g}.")
     pvalue = float(np.mean(tails)) if statistic else 1.0
-    return RatioTest(statistic, df, boundary, pvalue, tuple(messages))
+    if not boundary and (found := calibration(small, large, df)):
+        pvalue = found.pvalue(statistic, df)
+    elif large.facts.is_fixed.sum() > small.facts.is_fixed.sum():
+        messages.append(_ASYMPTOTIC)
+    return RatioTest(statistic, df, boundary, pvalue, float(chdtrc(df, statistic)), tuple(messages))
 
 
 def _check(small: Fit, large: Fit) -> list[str]:

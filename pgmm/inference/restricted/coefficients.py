@@ -11,6 +11,7 @@ from pymc.distributions.transforms import Ordered
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.inference.maximum.search import free_directions
 from pgmm.integrators.gaussian.reading import is_linear_gaussian, mean_coefficients
+from pgmm.structure.responses import is_mean_parameter
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
@@ -73,7 +74,7 @@ class Coefficients:
 def _of_mean(structure: Structure) -> np.ndarray:
     if structure.derived(is_linear_gaussian):
         return np.isin(np.arange(structure.parameters.size), mean_coefficients(structure))
-    return structure.is_coefficient.copy()
+    return structure.is_coefficient & is_mean_parameter(structure)
 
 
 def absorbed(structure: Structure) -> list[int]:
