@@ -94,12 +94,14 @@ class Inputs:
         jacobian = self.jacobian(theta)
         if hessian is None:
             return gradient @ jacobian, None
+        matrix = jacobian.T @ hessian @ jacobian + self.curvature(theta, gradient)
+        return gradient @ jacobian, matrix
+
+    def curvature(self, theta: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The Hessian of ``weights @ inputs``: (parameter, parameter)."""
+        raw = np.zeros(self.basis.shape)
         if self._matrix is not None:
-            return gradient @ jacobian, jacobian.T @ hessian @ jacobian
+            return raw
         (which, row, column), values = self._entries(2, theta)
-        curvature = np.zeros_like(self.basis)
-        np.add.at(curvature, (row, column), gradient[which] * values)
-        return (
-            gradient @ jacobian,
-            jacobian.T @ hessian @ jacobian + self.basis.T @ curvature @ self.basis,
-        )
+        np.add.at(raw, (row, column), weights[which] * values)
+        return self.basis.T @ raw @ self.basis

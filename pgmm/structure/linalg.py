@@ -25,6 +25,7 @@ from pgmm.structure.arrays import (
 )
 
 SHORT = 4  # along an axis this short, zeros are kept, so that all rows share one expression
+_SAMPLE = 1000  # lines
 
 
 def _lines(x: Traced, axes: Sequence[int] | None) -> np.ndarray:
@@ -49,7 +50,11 @@ def reduce(
 def total(arrays: Arrays, x: Traced, axes: Sequence[int] | None) -> Traced:
     lines = _lines(x, axes)
     length = lines.shape[-1]
-    if _keeps_zeros(x, lines):
+    # Where short lines need their zeros, the first few nearly always show it.
+    first = lines.reshape(math.prod(lines.shape[:-1]), length)[:_SAMPLE]
+    is_evident = length <= SHORT and first.size < lines.size and has_effects(x)
+    is_evident = is_evident and _keeps_zeros(arrays.take(x, first), indices(first.shape))
+    if is_evident or _keeps_zeros(x, lines):
         return reduce(arrays, add, x, axes)
     segments = np.empty(x.size, np.intp)
     segments[lines.ravel()] = np.repeat(np.arange(math.prod(lines.shape[:-1])), length)

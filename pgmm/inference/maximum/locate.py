@@ -16,8 +16,8 @@ from pgmm.integrators.base import Integral, Integrator
 from pgmm.structure.structure import Structure
 
 _PILOT_ROWS = 20_000
-_UNIT_SD = 0.7  # a start that suits any link but the identity
-_SAME_SIZE = 5.0  # a ratio of two starts within which either will do
+_UNIT_SD = 1.0  # a start that suits any link but the identity
+_SAME_SIZE = 20.0  # a ratio to that within which the prior's size says nothing of the unit
 
 type Wrap = Callable[[Integral], Integral]
 
@@ -134,7 +134,7 @@ def _start(space: SearchSpace, method: Integrator, integral: Integral) -> np.nda
 def _round_start(space: SearchSpace, integral: Integral) -> np.ndarray:
     """The model's initial point, with uncorrelated effects of equal size.
 
-    That size is the prior's, unless a vague prior has made it worse than a size of about one.
+    That size is one, unless the prior's is far from that and has the higher likelihood.
     """
     starts = np.tile(space.structure.start, (2, 1))
     for factor in space.factors:
@@ -144,9 +144,9 @@ def _round_start(space: SearchSpace, integral: Integral) -> np.ndarray:
         )
         size = np.prod(lengths ** (1 / len(lengths))) or _UNIT_SD
         shape = np.eye(len(root)) if factor.block.is_triangular else np.where(root < 0, -1, 1)
-        factor.write(starts[0], size * shape)
         is_near = abs(np.log(size / _UNIT_SD)) < np.log(_SAME_SIZE)
-        factor.write(starts[1], (size if is_near else _UNIT_SD) * shape)
+        factor.write(starts[0], (_UNIT_SD if is_near else size) * shape)
+        factor.write(starts[1], _UNIT_SD * shape)
     if np.array_equal(*starts):
         return starts[0]
     with np.errstate(all="ignore"):

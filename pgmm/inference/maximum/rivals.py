@@ -19,6 +19,8 @@ from pgmm.inference.maximum.singular import triangular
 from pgmm.structure.concavity import is_quadratic
 
 _SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
+# Standard errors from zero, beyond which no narrower peak, or one in another direction, is higher.
+_NARROW_RIVAL, _TURNED_RIVAL = 4.0, 2.0
 _FEW_ROWS = 20_000  # up to which even well determined slopes are checked
 _FEW_LEVELS = 15  # for each effect of a level, below which any direction may have its own peak
 _WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
@@ -143,10 +145,16 @@ def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.nda
         return
     shape = np.eye(size) if rows == size else (factor >= 0) / np.sqrt(rows)
     yield _own_regressions(found, number, shape)
-    if largest > 0:
+    error = se[factor[factor >= 0]].max()
+    if 0 < largest < _NARROW_RIVAL * error:
         yield min(largest / 20, found.least_se) * shape
     levels = len(structure.blocks[number].effects)
-    if size > 1 and rows == size and not is_sharp and levels < _FEW_LEVELS * size:
+    if (
+        size > 1
+        and rows == size
+        and 0 < largest < _TURNED_RIVAL * error
+        and levels < _FEW_LEVELS * size
+    ):
         length = max(largest, found.row_noise / 2)
         for direction in _directions(size):
             yield length * (triangular(direction[:, None]) + 0.02 * shape)

@@ -73,6 +73,20 @@ class Columns:
             return cls(by_column, within)
         return cls(by_column, within, with_outer, np.zeros(with_outer.shape[1:]))
 
+    @classmethod
+    def by_difference(
+        cls, rotation: Rotation, matrix: Matrix, between: np.ndarray
+    ) -> tuple[Columns, np.ndarray]:
+        """The quick way for one group, with the lengths to which its rounding is relative."""
+        design, mixing, response = matrix.design, matrix.mixing, matrix.response
+        raw, total = design.T @ design, np.empty((between.shape[1], between.shape[1]))
+        total[:-1, :-1], total[-1, -1] = mixing.T @ raw @ mixing, response @ response
+        total[-1, :-1] = total[:-1, -1] = response @ design @ mixing
+        within = (total - between.T @ between)[None]
+        by_column = np.ascontiguousarray(between.T).reshape(-1, *rotation.units.group.shape)
+        sizes = np.append(raw.diagonal() ** 0.5 @ np.abs(mixing), total[-1, -1] ** 0.5)
+        return cls(by_column, within), sizes
+
     def combined(self, weights: np.ndarray) -> Columns:
         """The combinations that the rows of ``weights`` (..., new column, column) give."""
         by_group = weights[..., None, :, :]

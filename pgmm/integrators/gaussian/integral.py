@@ -5,9 +5,9 @@ With ``r = y - X beta``, the log likelihood is ``constant - (log det V + r' V^-1
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ from scipy.linalg import LinAlgError
 from pgmm.integrators.base import Expansion, Integral, Reference
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.gaussian.clusters import Shares
-from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Covariance, Residuals
 from pgmm.integrators.gaussian.effects import Conditional
+from pgmm.integrators.gaussian.information import Information
 from pgmm.integrators.gaussian.point import Point, variance_coordinates
 from pgmm.integrators.gaussian.proof import mean_coefficients
 from pgmm.integrators.gaussian.reading import LinearModel, linear_model
@@ -27,7 +27,8 @@ from pgmm.structure.structure import Structure
 
 _BATCH = 1 << 20  # numbers in the arrays for a batch of parameters
 _DEAR = 2e8  # multiplications in an exact Hessian, from which the average information leads
-_NEAR = 1e-4  # a Newton decrement from which it no longer does
+_TOP = 1e-9  # a Newton decrement at which it no longer does
+_MANY_LEVELS = 200  # for each variance parameter, from which the likelihood is nearly quadratic
 
 
 def has_closed_form(structure: Structure) -> bool:
@@ -49,17 +50,28 @@ class GaussianIntegral(Integral):
         jacobian = structure.inputs.jacobian(structure.generic_theta)
         self.coordinates = variance_coordinates(model, jacobian)
         self._varying = np.concatenate(self.coordinates)
-        self._last: Point | None = None
+        self._known: dict[str, tuple[bytes, Any]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}
+        return vars(self) | {"_known": {}}
+
+    def _remembered[T](self, name: str, key: np.ndarray, find: Callable[[], T]) -> T:
+        """The search, the restricted likelihood and the report all ask about the maximum."""
+        known = self._known.get(name)
+        if known is None or known[0] != key.tobytes():
+            known = self._known[name] = key.tobytes(), find()
+        return known[1]
 
     def point(self, theta: np.ndarray) -> Point:
-        """The covariance at ``theta``. The last one is kept, for steps in the coefficients."""
-        last = self._last
-        if last is None or (last.theta != theta)[self._varying].any():
-            last = self._last = Point(self.model, self.structure.inputs, self.coordinates, theta)
-        return last
+        """The covariance at ``theta``, which the coefficients do not change."""
+        find = partial(Point, self.model, self.structure.inputs, self.coordinates, theta)
+        return self._remembered("point", theta[self._varying], find)
+
+    def _information(self, theta: np.ndarray) -> Information:
+        key = theta[self._varying]
+        return self._remembered(
+            "information", key, lambda: Information(self.point(theta), self.design(theta))
+        )
 
     @cached_property
     def coefficients(self) -> np.ndarray:
@@ -80,26 +92,40 @@ class GaussianIntegral(Integral):
     @np.errstate(all="ignore")
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         with suppress(LinAlgError):
-            if np.isfinite((found := self._expand(theta, hessian)).value):
+            find = partial(self._expand, theta, hessian)
+            found = self._remembered("expansion", theta, find) if hessian else find()
+            if np.isfinite(found.value):
                 return found
         return Expansion(-np.inf, np.full(len(theta), np.nan))
+
+    @np.errstate(all="ignore")
+    def _total(self, theta: np.ndarray) -> float:
+        with suppress(LinAlgError):
+            point, inputs = self.point(theta), self.structure.inputs(theta)
+            value = self._value(point, inputs, point.residuals.combined(self._weights(inputs)))
+            return value if np.isfinite(value) else -np.inf
+        return -np.inf
+
+    def _value(self, point: Point, inputs: np.ndarray, residuals: Residuals) -> float:
+        # Rounding can take a sum of squares below zero where there is no residual at all.
+        deviance = point.log_determinant + abs(point.covariance.gram(residuals)[0, 0])
+        return float(self.model.constants.sum() + self._checked(inputs) - deviance / 2)
 
     def _expand(self, theta: np.ndarray, hessian: bool) -> Expansion:
         point, mapping, mean = self.point(theta), self.structure.inputs, self.model.mean_inputs
         inputs, covariance = mapping(theta), point.covariance
         weights = self._weights(inputs)
         residuals = point.residuals.combined(weights)
-        # Rounding can take a sum of squares below zero where there is no residual at all.
-        deviance = point.log_determinant + abs(covariance.gram(residuals)[0, 0])
-        value = float(self.model.constants.sum() + self._checked(inputs) - deviance / 2)
+        value = self._value(point, inputs, residuals)
         of_deviance = covariance.gradient(residuals, determinant=True)
         gradient = -point.in_inputs(of_deviance) / 2
         gradient[mean] += point.gram[:-1] @ weights[0]
+        jacobian = mapping.jacobian(theta)
+        slope, design = gradient @ jacobian, jacobian[mean]
         if not hessian:
-            return Expansion(value, mapping.pull_back(theta, gradient, None)[0])
+            return Expansion(value, slope)
 
-        slope, matrix = mapping.pull_back(theta, gradient, np.zeros((len(inputs), len(inputs))))
-        design = mapping.jacobian(theta)[mean]
+        matrix = mapping.curvature(theta, gradient)
         products = covariance.products(point.changes, point.residuals, weights)
         squares, place = products.traces(), point.placement
         mixed = place.T @ products.first[:, 0, :-1] @ design
@@ -108,18 +134,22 @@ class GaussianIntegral(Integral):
         # `squares` has the traces as its expectation, so it can stand in for them.
         if self.is_dear:
             average = matrix + place.T @ squares @ place / 2
-            if not self._is_near(slope, average):
+            if not self._is_top(theta, slope, average):
                 return Expansion(value, slope, average)
         return Expansion(value, slope, matrix + place.T @ point.traces @ place / 2, exact=True)
 
     @cached_property
     def is_dear(self) -> bool:
-        layout = self.model.layout
-        return bool(layout and len(self.coordinates[0]) * layout.bins * layout.size**3 > _DEAR)
+        """Whether the exact Hessian costs much more than the average information, which is good."""
+        layout, count = self.model.layout, len(self.coordinates[0])
+        has_many_levels = self.model.design.levels[0] > _MANY_LEVELS * count
+        return bool(layout and has_many_levels and count * layout.bins * layout.size**3 > _DEAR)
 
-    def _is_near(self, slope: np.ndarray, hessian: np.ndarray) -> bool:
+    def _is_top(self, theta: np.ndarray, slope: np.ndarray, hessian: np.ndarray) -> bool:
+        """Of the likelihood, or of the restricted one."""
         values, vectors = np.linalg.eigh(-hessian)
-        return bool(((slope @ vectors) ** 2 / np.abs(values).clip(1e-8)).sum() < _NEAR)
+        slopes = np.array([slope, slope - self._information(theta).gradient / 2]) @ vectors
+        return bool((slopes**2 / np.abs(values).clip(1e-8)).sum(axis=1).min() < _TOP)
 
     def design(self, theta: np.ndarray) -> np.ndarray:
         """The mean's `coefficients`, as weights on ``[X y]``: (coefficient, column)."""
@@ -130,29 +160,18 @@ class GaussianIntegral(Integral):
     def log_det_information(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         """``log det X' V^-1 X``, which the restricted likelihood takes half of."""
         try:
-            point, design = self.point(theta), self.design(theta)
-            root = np.linalg.cholesky(design @ point.gram @ design.T)
-            weights = np.linalg.solve(root, design)  # of columns whose information is the identity
-            found = point.covariance.gradient(point.residuals.combined(weights), determinant=False)
+            found = self._information(theta)
         except LinAlgError:
             return Expansion(np.nan, np.full(len(theta), np.nan))
-        value, gradient = float(2 * np.log(root.diagonal()).sum()), point.in_inputs(found)
-        zeros = np.zeros((len(gradient), len(gradient))) if hessian else None
-        slope, matrix = self.structure.inputs.pull_back(theta, gradient, zeros)
-        if matrix is None:
-            return Expansion(value, slope)
-        products = point.covariance.products(point.changes, point.residuals, weights)
-        first = flat(products.first @ weights.T)
-        curvature = 2 * products.traces() - first @ first.T + point.curvature(found)
-        return Expansion(
-            value, slope, matrix + point.placement.T @ curvature @ point.placement, True
-        )
+        if not hessian:
+            return Expansion(found.value, found.gradient)
+        if self.is_dear and not self.expand(theta).exact:  # it is then a small part of the whole
+            return Expansion(found.value, found.gradient, np.zeros((len(theta), len(theta))))
+        return Expansion(found.value, found.gradient, found.hessian, exact=True)
 
     def information_slopes(self, theta: np.ndarray) -> np.ndarray:
         """The derivative of ``X' V^-1 X``: (parameter, coefficient, coefficient)."""
-        point, design = self.point(theta), self.design(theta)
-        first = point.covariance.products(point.changes, point.residuals, design).first
-        return -np.tensordot(point.placement.T, first @ design.T, 1)
+        return self._information(theta).slopes()
 
     @cached_property
     def _starts(self) -> Starts | None:
@@ -166,6 +185,8 @@ class GaussianIntegral(Integral):
 
     @np.errstate(all="ignore")
     def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
+        if restricted and min(self.model.design.levels) > _MANY_LEVELS:
+            return None  # the two maxima are so close that Newton's step is as good
         with suppress(LinAlgError):
             return self._starts and self._starts.step(theta, restricted)
         return None
@@ -212,6 +233,10 @@ class GaussianIntegral(Integral):
         return values, Conditional(self.model, size, covariance, residuals).draws(draws, rng)
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
+        if len(thetas) == 1 and self.model.rows.clusters == 1:
+            return np.array([[self._total(thetas[0])]])
+        if len(thetas) == 1:
+            return self._remembered("values", thetas, lambda: self._evaluate(thetas)[0]).copy()
         return np.vstack([self._evaluate(thetas[at])[0] for at in self._batches(len(thetas))])
 
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -140,9 +140,9 @@ class LinkedCovariance(Covariance):
         right = self._collect(whitened, columns.with_outer, self.within_precisions)
         # Solving for the step from a good start keeps the rounding in a huge F out of the modes.
         start = self.layout.times(columns.removed, self._standardisers)
-        right += times(
-            columns.removed - self.layout.times(start, self.transposes), self.information
-        )
+        left = columns.removed - self.layout.times(start, self.transposes)
+        own = columns.removed.any(axis=(*range(columns.removed.ndim - 3), -2, -1))
+        right[..., own, :, :] += times(left[..., own, :, :], self.information)
         modes = start + self.cholesky.solve(self.layout.times(right, self.factors) - start)
         fitted = self.layout.times(modes, self.transposes)
         left = columns.less(self.outer, fitted)

@@ -40,7 +40,7 @@ class Point:
         is_pooled: bool = True,
     ) -> None:
         self.model, self.coordinates, self.theta = model, coordinates, theta.copy()
-        self._map, self.inputs, regression = inputs, inputs(theta), model.regression
+        self.mapping, self.inputs, regression = inputs, inputs(theta), model.regression
         self.factors = [block.factor(self.inputs) for block in model.blocks]
         units = regression.units if is_pooled else None
         self.variances = model.variances.expand(self.inputs)
@@ -51,18 +51,18 @@ class Point:
         self.log_determinant = float(self.covariance.log_determinant())
 
     @cached_property
-    def _jacobian(self) -> np.ndarray:
-        return self._map.jacobian(self.theta)
+    def jacobian(self) -> np.ndarray:
+        return self.mapping.jacobian(self.theta)
 
     @cached_property
     def _variance_inputs(self) -> np.ndarray:
         """The slopes of the variances' own inputs along the first directions."""
-        return self._jacobian[self.model.variances.inputs][:, self.coordinates[0]]
+        return self.jacobian[self.model.variances.inputs][:, self.coordinates[0]]
 
     @cached_property
     def _factor_slopes(self) -> list[np.ndarray]:
         pairs = zip(self.model.blocks, self.coordinates, strict=True)
-        return [block.factor(self._jacobian.T[own]) for block, own in pairs]
+        return [block.factor(self.jacobian.T[own]) for block, own in pairs]
 
     @cached_property
     def directions(self) -> Directions:

@@ -15,6 +15,7 @@ from pgmm.integrators.gaussian.outer import Layout, Outer
 from pgmm.integrators.gaussian.units import Loadings, Rotation, Rows, Units
 
 _VAGUE = 1e4  # an effects' sd, over the residual sd, at which they are all but fixed effects
+_MANY_ROWS = 20_000  # from which it is worth trying to save a pass over them
 _CANCELLED = 1e-3  # a sum of squares that falls below this share is summed from the rows again
 
 
@@ -68,8 +69,14 @@ class Regression:
         between = np.column_stack(
             [rotation.between(matrix.design) @ matrix.mixing, rotation.between(matrix.response)]
         )
-        given = Columns.of(rotation, outer, matrix, between)
-        ordinary = _least_squares(between.T @ between + given.within.sum(axis=0))
+        is_one_group = rotation.rows.groups == len(rotation.within_groups) == 1
+        # `sizes` are the lengths of the columns whose products were rounded.
+        if outer is None and is_one_group and len(matrix.response) > _MANY_ROWS:
+            given, sizes = Columns.by_difference(rotation, matrix, between)
+        else:
+            given, sizes = Columns.of(rotation, outer, matrix, between), np.zeros(between.shape[1])
+        gram = between.T @ between + given.within.sum(axis=0)
+        ordinary = _least_squares(gram)
         weights, fitted = self._first_fit(given.combined(ordinary))
         weights = weights @ ordinary
         self.centre = -weights[-1, :-1]
@@ -81,8 +88,9 @@ class Regression:
             self.columns = self.columns.less(outer, removed)
             self.matrix.response[:] -= outer.rows @ fitted.ravel()
 
-        before, after = given.within[:, -1, -1], self.columns.within[:, -1, -1]
-        if (after < _CANCELLED * before).any():
+        before = np.maximum(given.within[:, -1, -1], (np.abs(weights[-1]) @ sizes) ** 2)
+        has_cancelled = (self.columns.within[:, -1, -1] < _CANCELLED * before).any()
+        if has_cancelled or (gram.diagonal() < _CANCELLED * sizes**2).any():
             between[:, -1] = rotation.between(self.matrix.response)
             again = Columns.of(rotation, outer, self.matrix, between)
             self.columns = replace(again, removed=self.columns.removed)
