@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 from scipy import optimize, special
@@ -16,6 +17,16 @@ _STEPS = 40
 # The noise is wider than the fit asks. With a guard g, that costs about 2 * _SLACK * g**2 in
 # efficiency, and keeps the largest weights near the centre.
 _SLACK = 0.8
+_LEAST_SHARE = 0.05  # of the draws, for a part of a mixture
+_FEWEST_TO_FIT = 20  # effective draws
+
+
+class Source(Protocol):
+    """A density of ``theta`` that can be drawn from and fitted, as `Proposal` is."""
+
+    def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray: ...
+    def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray: ...
+    def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Source: ...
 
 
 @dataclass(frozen=True)
@@ -167,6 +178,37 @@ class Proposal:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """Proposals for separate regions, which get these ``shares`` of the draws."""
+
+    parts: tuple[Source, ...]
+    shares: np.ndarray
+
+    def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray:
+        pairs = zip(self.parts, rng.multinomial(size, self.shares), strict=True)
+        return rng.permutation(np.vstack([part.draw(n, guard, rng) for part, n in pairs if n]))
+
+    def _log_parts(self, thetas: np.ndarray, guard: float) -> np.ndarray:
+        densities = np.array([part.log_density(thetas, guard) for part in self.parts])
+        return densities + np.log(self.shares)[:, None]
+
+    def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray:
+        return np.logaddexp.reduce(self._log_parts(thetas, guard))
+
+    def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Mixture:
+        """A step of the EM algorithm: each part is fitted to the draws that it explains."""
+        each = weights * np.nan_to_num(special.softmax(self._log_parts(thetas, 0.1), axis=0))
+        parts = tuple(
+            part.fit(thetas, own / own.sum(), log_source)
+            if own.sum() ** 2 > _FEWEST_TO_FIT * (own @ own) + 1e-12
+            else part
+            for part, own in zip(self.parts, each, strict=True)
+        )
+        shares = each.sum(axis=1).clip(_LEAST_SHARE)
+        return Mixture(parts, shares / shares.sum())
+
+
+@dataclass(frozen=True)
 class Mirrored:
     """A proposal with its images under reflections of ``theta`` that the likelihood cannot see.
 
@@ -178,7 +220,7 @@ class Mirrored:
         (image, parameter, parameter): a group of linear maps, with the identity first.
     """
 
-    proposal: Proposal
+    proposal: Source
     images: np.ndarray
 
     def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray:
