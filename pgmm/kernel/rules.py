@@ -12,6 +12,7 @@ from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.quadrature import hermite
 
 _KEPT = 64  # rules of each kind, which is more than the ladders of all dimensions hold
+_WIDENING = 0.018  # for each node along an axis; about the best for binary and count responses
 
 
 def tensor_rule(
@@ -25,7 +26,11 @@ def tensor_rule(
 
 @lru_cache(_KEPT)
 def hermite_rule(nodes: int, dimension: int, prune: bool = False) -> np.ndarray:
-    """Gauss-Hermite for a plain integral. Pruning drops the corners, where the weights vanish."""
+    """Gauss-Hermite for a plain integral. Pruning drops the corners, where the weights vanish.
+
+    From three dimensions on, the corners hold a little of a wide tail, which every finer rule would
+    miss alike. So a fine rule is widened, by too little to spoil it for a normal.
+    """
     rule = hermite(nodes)
     # The weights contain the N(0, 1) density, so it is divided out again.
     table = tensor_rule(
@@ -33,6 +38,10 @@ def hermite_rule(nodes: int, dimension: int, prune: bool = False) -> np.ndarray:
     )
     if prune:
         table = table[(table[:, :dimension] ** 2).sum(axis=1) <= max(rule.points[-1] ** 2 + 1, 48)]
+    if prune and dimension > 2:
+        width = np.clip(1 + _WIDENING * (nodes - 7), 1, 1.25)
+        table[:, :dimension] *= width
+        table[:, dimension] += dimension * np.log(width)
     return table
 
 

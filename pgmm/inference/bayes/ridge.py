@@ -61,7 +61,9 @@ class Whitened:
         at = self.space.replaced
         units = np.maximum(1, np.abs(thetas))
         steps = 1e-5 * np.eye(thetas.shape[1])[at]
-        slopes = jacobian(lambda moves: function(thetas + moves[:, None] * units), 0 * steps[0], steps)
+        slopes = jacobian(
+            lambda moves: function(thetas + moves[:, None] * units), 0 * steps[0], steps
+        )
         return np.nan_to_num(slopes / units[:, None, at], posinf=0, neginf=0)
 
     def log_jacobian(self, thetas: np.ndarray) -> np.ndarray:
@@ -141,7 +143,9 @@ def find_ridge(mode: Approximation, log_posterior: Batched) -> Ridge | None:
     if not (factors := tuple(filter(_is_collinear, whole.factors))):
         return None
     numbered = {factor.number: factor.coordinates for factor in factors}
-    space = SearchSpace(structure, structure.in_factors(structure.inputs, numbered, mode.mean), factors)
+    space = SearchSpace(
+        structure, structure.in_factors(structure.inputs, numbered, mode.mean), factors
+    )
     size = np.abs(space.from_own(mode.mean)[space.replaced]).max()
     coordinates, start = Whitened(space, size, mode.mean), mode.mean.copy()
     start[space.replaced] = 0
