@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from pgmm.arguments import check_choice, check_count
+from pgmm.integrators import sobol
 from pgmm.integrators.base import Integral, Integrator, Method, Reference, check_independent
 from pgmm.integrators.control import (
     MAX_NODES,
@@ -172,7 +173,11 @@ class Controlled(RuleIntegral):
     def coarse(self) -> Integral | None:
         # With three or four effects, the last digits take most of the nodes.
         is_dear = self.kernel.form.dimension > 2 and self.tol < _COARSE / 10
-        return Controlled(self.structure, _COARSE) if is_dear else None
+        if not is_dear:
+            return None
+        # For two digits, Sobol points are fewer than a product rule's nodes from four effects on.
+        is_four = self.kernel.form.dimension > 3
+        return sobol.explorer(self.structure) if is_four else Controlled(self.structure, _COARSE)
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         if not self._is_multimodal:

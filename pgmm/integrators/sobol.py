@@ -29,6 +29,8 @@ FEWEST_POINTS, MOST_POINTS = 128, 16_384
 TARGET, _MANY_CLUSTERS = 0.02, 200
 # In a posterior only the error's change with the parameters counts, which is a part of it.
 TARGET_FOR_WEIGHTS = 0.05
+_ROUGH_TARGET = 0.2  # for the search that finds roughly where a maximum is
+_STEEP_POINTS = 1024  # which that search needs only where an integrand has a cliff
 _TOLERATED = 5  # times the target, beyond which the most points are reported as too few
 _REPLICATES = 7  # other scrambles, from which the error is measured
 _FINER = 8  # times as many points in the rule that they are measured against
@@ -86,7 +88,7 @@ class SobolIntegral(RuleIntegral):
 
     def __init__(self, structure: Structure, draws: int | None = None, target: float = TARGET):
         super().__init__(structure)
-        self.is_adaptive = draws is None
+        self.is_adaptive, self.target = draws is None, target
         self.budget = target * max(1, structure.clusters.count / _MANY_CLUSTERS) ** 0.5
         self.plan = self._plan(draws or FEWEST_POINTS, np.random.default_rng(0))
         self._checked: _Check | None = None  # where the points were last found to be enough
@@ -100,7 +102,8 @@ class SobolIntegral(RuleIntegral):
         return Plan(list(rules), np.arange(packs) % count)
 
     def coarse(self) -> Integral | None:
-        return SobolIntegral(self.structure, FEWEST_POINTS) if self.is_adaptive else None
+        is_fine = self.is_adaptive and self.target < _ROUGH_TARGET
+        return explorer(self.structure) if is_fine else None
 
     def _check(self, theta: np.ndarray) -> _Check:
         inputs, rng = self.structure.inputs(theta[None]), np.random.default_rng(1)
@@ -127,6 +130,7 @@ class SobolIntegral(RuleIntegral):
             points = min(result.plan.most * (4 if check.mcse > 2.5 * allowed else 2), MOST_POINTS)
             result = copy(self)
             result.plan, result.known = self._plan(points, np.random.default_rng(0)), None
+            result.is_steep = points >= _STEEP_POINTS
             check = result._check(theta)
         is_inaccurate = check.mcse > _TOLERATED * self.budget
         if is_inaccurate != result.is_inaccurate:
@@ -188,3 +192,8 @@ class SobolIntegral(RuleIntegral):
             values.append(np.broadcast_to(value, (len(part), self.packs.count)))
             effects.append(self.pick_nodes(distinct, moments, plan, len(part), rng)[1])
         return np.concatenate(values), np.concatenate(effects)
+
+
+def explorer(structure: Structure) -> SobolIntegral:
+    """An integral with few points, whose errors have no common direction to mislead a search."""
+    return SobolIntegral(structure, target=_ROUGH_TARGET)
