@@ -11,7 +11,8 @@ from scipy.special import logsumexp, softmax
 
 from pgmm.inference.bayes.evidence import improper
 from pgmm.inference.bayes.mode import Approximation, approximate, reflections, require_decay
-from pgmm.inference.bayes.proposal import Mirrored, Proposal
+from pgmm.inference.bayes.proposal import Mirrored, Mixture, Proposal, Source
+from pgmm.inference.bayes.ridge import find_ridge
 from pgmm.integrators.base import Integral
 from pgmm.integrators.joint.weights import MAX_K, pareto_k
 from pgmm.results.progress import track
@@ -27,6 +28,7 @@ _NEGLIGIBLE = 5e-4  # the share of the heaviest draw, below which a long run has
 _FITTED = 6000  # about the most draws to which a proposal is fitted
 _LONG_RUN = 10_000  # draws, as far as whose extremes the rules are made good beforehand
 _FARTHEST = 4  # draws far from the centre at which the rules are checked
+_OUTWEIGHED = 15.0  # how much lower a region's log mass must be, for it to get no proposals
 _MOST = 25  # proposals for each draw that was asked for
 _CHUNK = 1 << 19  # parameter values times effects at once
 
@@ -141,7 +143,14 @@ class Importance:
         if improper(structure.model, list(structure.effects.shapes)):
             require_decay(integral, mode)
         gaussian = Proposal.gaussian(mode.mean, mode.root, ~structure.is_untransformed)
-        self.proposal = Mirrored(gaussian, reflections(integral, mode))
+        source: Source = gaussian
+        self.is_placed = mode.converged
+        if ridge := find_ridge(mode, target):
+            log_mass = target(mode.mean[None])[0] + np.linalg.slogdet(mode.root)[1]
+            if ridge.log_mass > log_mass - _OUTWEIGHED:
+                target.refine(ridge.theta[None])
+                source, self.is_placed = Mixture((gaussian, ridge.proposal), np.full(2, 0.5)), True
+        self.proposal = Mirrored(source, reflections(integral, mode))
         self._runs: list[tuple[Weighted, Mirrored, float]] = []
 
     @np.errstate(all="ignore")  # the heaviest tails overflow, and get no weight

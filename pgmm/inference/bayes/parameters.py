@@ -76,7 +76,7 @@ def _by_importance(sampler: Importance, size: int, first: Density | None) -> Dra
             break
         opening = sampler.run(max(size, FEWEST), density=first)
         run = sampler.extend(opening)
-        if not (run.is_enough(len(opening.thetas)) and sampler.mode.converged):
+        if not (run.is_enough(len(opening.thetas)) and sampler.is_placed):
             break
         rows = run.resample(size, sampler.rng)
         holds = _rules_hold(target, run.thetas[rows])

@@ -2,7 +2,7 @@
 
 A slope that matters then needs a huge intercept sd and a correlation of almost -1. In the model's
 own parameters that is a thin, curved ridge. In the Cholesky factor for the whitened covariates it
-is a round hill. The priors often leave a separate mode, with next to no slope, so both are proposed.
+is a round hill. The priors often leave a separate mode with next to no slope, so both are proposed.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pgmm.differences import Batched, jacobian
+from pgmm.differences import Batched, jacobian, quadratic
 from pgmm.inference.bayes.mode import Approximation, expand_prior
 from pgmm.inference.bayes.proposal import Proposal
 from pgmm.inference.maximum.newton import maximise, spectrum
@@ -158,16 +158,7 @@ def find_ridge(mode: Approximation, log_posterior: Batched) -> Ridge | None:
         return log_posterior(thetas) - coordinates.log_jacobian(thetas)
 
     def objective(x: np.ndarray, hessian: bool) -> Expansion:
-        steps = _STEP * np.eye(len(x))
-
-        def gradients(points: np.ndarray) -> np.ndarray:
-            def heights(moves: np.ndarray) -> np.ndarray:
-                return height((moves[:, None] + points).reshape(-1, len(x))).reshape(len(moves), -1)
-
-            return jacobian(heights, 0 * x, steps)
-
-        matrix = jacobian(gradients, x, steps)
-        return Expansion(float(height(x[None])[0]), gradients(x[None])[0], matrix, exact=True)
+        return Expansion(*quadratic(height, x, np.full(len(x), _STEP)), exact=True)
 
     top = maximise(objective, np.zeros(len(free)), np.ones(len(free), bool), None, 0.05, 30)
     centre = start + top.theta @ free
@@ -176,7 +167,7 @@ def find_ridge(mode: Approximation, log_posterior: Batched) -> Ridge | None:
         return None
     information = free.T @ -top.hessian @ free
     own = mode.integral.information(theta, np.flatnonzero(~is_free))
-    prior = expand_prior(structure, theta).hessian
+    prior = expand_prior(structure, theta, np.linalg.norm(mode.root, axis=1)).hessian
     assert prior is not None
     information[np.ix_(~is_free, ~is_free)] = own - prior[np.ix_(~is_free, ~is_free)]
     values, vectors = spectrum(information)
