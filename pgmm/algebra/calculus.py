@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pgmm.algebra import stirling
 from pgmm.algebra.expression import (
     ONE,
     ZERO,
@@ -112,6 +113,8 @@ def _partial(x: Expr, i: int) -> Expr:
             return apply("mills", a)
         case "mills":
             return -x * (a + x)
+        case name if name in stirling.NAMES:
+            return apply(stirling.NAMES[stirling.NAMES.index(name) + 1], a)
         case "log_cloglog":
             capped = minimum(a, 10)  # the slope is exactly zero long before exp overflows
             return exp(capped - exp(capped) - x)

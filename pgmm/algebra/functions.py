@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
+from pgmm.algebra import stirling
 from pgmm.algebra.expression import (
     BIG,
     ONE,
@@ -70,6 +72,10 @@ FUNCTIONS = {
         lambda x: np.where(x < -40, x, _log1mexp(-np.exp(x))), (-BIG, 0.0), True
     ),
     "gammaln": Function(special.gammaln),
+    **{
+        name: Function(partial(stirling.remainder, k, log=np.log, less=np.less, where=np.where))
+        for k, name in enumerate(stirling.NAMES)
+    },
     "lt": Function(np.less, _UNIT),
     "le": Function(np.less_equal, _UNIT),
     "eq": Function(np.equal, _UNIT),
@@ -95,7 +101,7 @@ def _bounds(name: str, args: tuple[Expr, ...]) -> Bounds:
         return min(args[1].low, args[2].low), max(args[1].high, args[2].high)
     if name == "logaddexp":
         return max(a.low for a in args), BIG if all(a.high <= BIG for a in args) else math.inf
-    if name == "gammaln" and x.low > 0 and x.finite:
+    if name in ("gammaln", *stirling.NAMES) and x.low > 0 and x.finite:
         return _REAL
     if not function.rising:
         return function.image if function.image == _UNIT or x.finite else _ANY
@@ -196,6 +202,8 @@ def _log(x: Expr) -> Expr | None:
             upper = apply("log_ndtr", switch(flip, -pair[1], pair[0]))
             lower = apply("log_ndtr", switch(flip, -pair[0], pair[1]))
             return upper + apply("log1mexp", lower - upper)
+        case "sum" if pair := _difference(x, "exp"):
+            return pair[0] + apply("log1mexp", pair[1] - pair[0])
         case "sum" if offset == 1:
             return log1p(x - 1)
     return None
@@ -351,13 +359,4 @@ def stable_gamma(x: Expr, is_data: Callable[[Expr], bool]) -> Expr:
 
 
 def _remainder(x: Expr) -> Expr:
-    """``gammaln(x)`` less Stirling's approximation, for positive ``x``."""
-    small = less(x, 10)
-    shifted = switch(small, x + 10, x)
-    series: Expr = ZERO
-    for coefficient in (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12):
-        series = coefficient + series / shifted**2
-    pair = x * (x + 9)
-    rising = pair * (pair + 8) * (pair + 14) * (pair + 18) * (pair + 20)  # x (x + 1) ... (x + 9)
-    step = (x + 9.5) * log(x + 10) - (x - 0.5) * log(x) - 10 - log(rising)
-    return series / shifted + switch(small, step, 0)
+    return apply(stirling.NAMES[0], x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph import Apply, Op
 from pytensor.tensor.elemwise import Elemwise
 
+from pgmm.algebra import stirling
 from pgmm.algebra.expression import Expr, factors, intercept, walk
 from pgmm.algebra.functions import ROOT2
 from pgmm.algebra.vectors import Element, VectorFunction
@@ -97,6 +99,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log_ndtr": _log_ndtr,
     "mills": lambda x: np.sqrt(2 / np.pi) / pt.erfcx(-x / ROOT2),
     "log_cloglog": lambda x: pt.switch(x < -40, x, pt.log1mexp(-pt.exp(pt.maximum(x, -41)))),
+    **{
+        name: partial(stirling.remainder, k, log=pt.log, less=pt.lt, where=pt.switch)
+        for k, name in enumerate(stirling.NAMES)
+    },
     "and": lambda a, b: pt.neq(a, 0) & pt.neq(b, 0),
     "or": lambda a, b: pt.neq(a, 0) | pt.neq(b, 0),
 }

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
+from pgmm.algebra import stirling
 from pgmm.algebra.expression import Expr, add, node, summands
-from pgmm.algebra.functions import ROOT2, absolute, less, maximum, switch
+from pgmm.algebra.functions import ROOT2, absolute, less, log, maximum, switch
 from pgmm.kernel import simd
 
 NATIVE: dict[str, Callable[[simd.Vector], simd.Vector]] = {
@@ -86,4 +88,8 @@ LOWERED: dict[str, Callable[..., Expr]] = {
     "log_ndtr": _log_ndtr,
     "mills": _mills,
     "erfcx": _erfcx,
+    **{
+        name: partial(stirling.remainder, k, log=log, less=less, where=switch)
+        for k, name in enumerate(stirling.NAMES)
+    },
 }

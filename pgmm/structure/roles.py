@@ -18,7 +18,8 @@ from pytensor.tensor.blas import BatchedDot
 from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Shape, Shape_i
-from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, IncSubtensor
+from pytensor.xtensor.indexing import Index
 from pytensor.xtensor.math import Dot as DimsDot
 from pytensor.xtensor.shape import Concat, Transpose
 
@@ -125,10 +126,10 @@ def find_roles(model: pm.Model, effects: Effects = None) -> Roles:
 def _named(free: list[Variable], names: str | Sequence[str]) -> list[Variable]:
     names = [getattr(n, "name", n) for n in ([names] if isinstance(names, str) else names)]
     unknown = [name for name in names if name not in [rv.name for rv in free]]
-    if unknown or not names:
+    if unknown:
         raise StructureError(
             f"effects={names} must name free variables of the likelihood, and "
-            f"{quote(unknown) or 'nothing'} is not one. The model has {quote(free)}."
+            f"{quote(unknown)} is not one. The model has {quote(free)}."
         )
     return [rv for rv in free if rv.name in names]
 
@@ -169,11 +170,11 @@ def _guess(
     repeated = {each for each, count in Counter(map(population, scalars)).items() if count > 1}
     populations = set(map(population, chosen)) or repeated
     chosen += [rv for rv in scalars if population(rv) in populations]
-    if not chosen:
-        hint = f" If {quote(arrays)} should be integrated out, name it in effects=."
+    if not chosen and (indexed := [rv for rv in arrays if graph.is_indexed(rv)]):
         raise StructureError(
-            "The model has no random effect: no array's spread is set by another free variable."
-            + (hint if arrays else "")
+            "The model has no random effect: no array's spread is set by another free variable. "
+            f"If {quote(indexed)} should be integrated out, name it in effects=. To fit the model "
+            "without effects, pass effects=[]."
         )
     return [rv for rv in free if rv in chosen]
 
@@ -207,6 +208,13 @@ class _Graph:
             if (rv := pending.pop()) not in self.needed:
                 self.needed.add(rv)
                 pending += self.parents(rv)
+
+    def is_indexed(self, rv: Variable) -> bool:
+        """Whether rows pick elements of ``rv``, or of a function of it alone, as of an effect."""
+        nodes = (
+            node for x, nodes in self.clients.items() if self.sources[x] == {rv} for node in nodes
+        )
+        return any(isinstance(node.op, AdvancedSubtensor | Index) for node in nodes)
 
     def parents(self, rv: Variable) -> set[Variable]:
         return {p for x in distribution(rv)[1] for p in self.sources[x]}
