@@ -238,7 +238,7 @@ def _merged(parts: list[Part]) -> list[Part]:
 
 def _by_slots(term: Term, owner: np.ndarray, slots: np.ndarray) -> Iterator[Part]:
     """A term's rows in groups that use the same slots, each with its density in those slots."""
-    base = int(slots.max()) + 1
+    base = int(slots.max(initial=0)) + 1
     patterns = np.zeros(1, int)
     for effects in term.effects if base > 1 else ():
         patterns = patterns * base + slots[effects]

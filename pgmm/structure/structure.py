@@ -136,6 +136,8 @@ class Structure:
     @cached_property
     def clusters(self) -> Clusters:
         """The smallest groups of effects that are independent of each other."""
+        if not self.effects.size:  # all rows are in the rest, whose one slot stays empty
+            return Clusters(np.zeros(0, int), np.zeros(0, int), 0, 1)
         if self.fields is not None:  # which join all that they reach, so they are taken as one
             size = self.effects.size
             return Clusters(np.zeros(size, int), np.arange(size), 1, size)
@@ -149,7 +151,7 @@ class Structure:
     @property
     def is_independent(self) -> bool:
         """Whether no cluster holds more effects than a row does, as nested or crossed ones do."""
-        return self.fields is None and self.clusters.dimension <= self.width
+        return self.fields is None and self.clusters.dimension <= max(self.width, 1)
 
     @cached_property
     def nesting(self) -> Nesting | None:

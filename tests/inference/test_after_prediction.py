@@ -34,7 +34,7 @@ def test_population_average_and_its_interval():
     centre, names = logit_mean(b, sd), ["beta[Intercept]", "sd_herd"]
     slope = (np.array([logit_mean(b + 1e-5, sd), logit_mean(b, sd + 1e-5)]) - centre) / 1e-5
     half = stats.norm.ppf(0.975) * np.sqrt(slope @ fit.cov().loc[names, names].to_numpy() @ slope)
-    found = fit.predict(ROWS, cluster="population").loc["old"]
+    found = fit.predict(ROWS, cluster="population").loc["old", ["mean", "lower", "upper"]]
     assert list(found) == pytest.approx(
         special.expit(centre + half * np.array([0, -1, 1])), abs=2e-5
     )
@@ -46,8 +46,10 @@ def test_population_average_and_its_interval():
 def test_known_and_new_clusters_can_be_mixed():
     fit = cbpp()
     either = fit.predict(ROWS, cluster="either")
-    assert list(either.loc["old"]) == pytest.approx(list(fit.predict().iloc[0]))
-    assert list(either.loc["new"]) == pytest.approx(list(fit.predict(ROWS, cluster="new").iloc[1]))
+    assert list(either.iloc[0, :3]) == pytest.approx(list(fit.predict().iloc[0]))
+    assert list(either.iloc[1, :3]) == pytest.approx(
+        list(fit.predict(ROWS, cluster="new").iloc[1, :3])
+    )
     with pytest.raises(ValueError, match="Row new has no fitted level of 'herd'"):
         fit.predict(ROWS)
     with pytest.raises(ValueError, match="fitted levels"):

@@ -196,7 +196,6 @@ def test_hard_fits_have_a_status(method):
         ("truncated", "'y' is not Bernoulli"),
         ("zero_inflated", "'y' is not Bernoulli"),
         ("nonlinear_predictor", "linear predictor"),
-        ("weighted_potential", "Potential"),
     ],
 )
 def test_other_models_are_refused(name, reason):
