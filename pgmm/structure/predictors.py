@@ -59,7 +59,8 @@ def find_predictor(tracer: Tracer, location: Variable, shape: tuple[int, ...]) -
         # The normal distribution function is written erfc(-eta / sqrt(2)) / 2.
         rescales = in_erf and isinstance(scalar_op(x), ps.Neg | ps.Mul | ps.TrueDiv)
         rescales = rescales and sum(not is_data(tracer(i)) for i in x.owner.inputs) == 1
-        is_last = not rescales and not isinstance(op, DimShuffle) and _fits(traced.shape, shape)
+        adds_axes = isinstance(op, DimShuffle) and not op.drop
+        is_last = not rescales and not adds_axes and _fits(traced.shape, shape)
         if is_last and _is_predictor(traced, by_effects):
             return frozenset([x])
         if op is None:

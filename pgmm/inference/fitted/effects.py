@@ -61,9 +61,14 @@ def effect_table(estimation: Estimation, facts: Facts, interval: Kind, prob: flo
         if usable:
             part[undetermined(solution, mean, found.sd).ravel()] = np.nan
         parts.append(part)
-    table = pd.concat(parts)
+    table = pd.concat(parts) if parts else _no_effects()
     table.attrs = {"interval": interval, "prob": prob}
     return table
+
+
+def _no_effects() -> pd.DataFrame:
+    index = pd.MultiIndex.from_arrays([[], []], names=["effect", "label"])
+    return pd.DataFrame(index=index, columns=["mean", "sd", "lower", "upper", "df"], dtype=float)
 
 
 def with_probability(saved: pd.DataFrame, prob: float) -> pd.DataFrame:
