@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -121,9 +120,7 @@ def evaluate(x: Traced, theta: np.ndarray, effects: np.ndarray | None = None) ->
     """``x`` at ``theta`` (..., parameter) and ``effects`` (..., effect), as (..., *x.shape)."""
     batch = np.broadcast_shapes(theta.shape[:-1], () if effects is None else effects.shape[:-1])
 
-    @cache
-    def elements(field: Any) -> np.ndarray:
-        return field(theta[..., field.parameters], effects)
+    elements: dict[Any, np.ndarray] = {}  # of each field that has been met
 
     def lookup(leaf: Symbol) -> Any:
         if not isinstance(leaf, Column):
@@ -131,7 +128,9 @@ def evaluate(x: Traced, theta: np.ndarray, effects: np.ndarray | None = None) ->
         if leaf.kind == "data":
             return leaf.array
         if leaf.kind == "effect" and leaf.matrix is not None:
-            return elements(leaf.matrix)[..., leaf.array - FIELDS_START]
+            if leaf.matrix not in elements:
+                elements[leaf.matrix] = leaf.matrix(theta[..., leaf.matrix.parameters], effects)
+            return elements[leaf.matrix][..., leaf.array - FIELDS_START]
         if leaf.kind == "effect":
             return np.take(np.asarray(effects), leaf.array, axis=-1)
         values = evaluate(objects(leaf.coefficients, [-1]), theta)

@@ -13,7 +13,6 @@ The inputs are the few numbers through which the parameters reach the rows.
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -103,17 +102,16 @@ class Term:
     def lookup(self, inputs: np.ndarray, effects: np.ndarray) -> Any:
         """The values of the symbols, for `Evaluator`. Arrays are (..., input or effect)."""
 
-        @cache
-        def with_fields() -> np.ndarray:
-            return effects if self.fields is None else self.fields.extend(inputs, effects)
-
         def value(leaf: Any) -> Any:
+            nonlocal effects
             if leaf.kind == "predictor":
                 design = self.designs[leaf.index]
                 own = inputs[..., design.start : design.start + design.width]
                 return (own @ design.mixing.T) @ design.raw(slice(None)).T
             if leaf.kind == "effect":
-                return np.take(with_fields(), self.effects[leaf.index], axis=-1)
+                if self.fields is not None and self.effects[leaf.index][0] >= effects.shape[-1]:
+                    effects = self.fields.extend(inputs, effects)
+                return np.take(effects, self.effects[leaf.index], axis=-1)
             return (
                 inputs[..., leaf.index, None] if leaf.kind == "input" else self.columns[leaf.index]
             )

@@ -6,89 +6,61 @@ distribution allows. So the sampler meets fewer funnels than it would in the mod
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from typing import Any
-
 import numpy as np
 import pytensor.tensor as pt
 
-from pgmm.differences import jacobian
 from pgmm.integrators.base import Integral
 from pgmm.integrators.joint.density import with_gradient
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.unbiased import GivenOuter
 from pgmm.structure.fields import FlatGraph
-from pgmm.structure.structure import Structure
 from pgmm.structure.variables import Vector
 
 _NOTHING = np.zeros(0)
 
 
-class OuterPosterior(ABC):
-    """The log density of ``theta`` followed by the outer effects, as NUTS takes one."""
+class OuterPosterior:
+    """The log density of ``theta`` followed by the outer effects, as NUTS takes one.
 
-    def __init__(self, integral: CollapsedIntegral, theta: np.ndarray) -> None:
-        self.structure = structure = integral.structure
-        self._given = GivenOuter(integral, theta)
-        self.initial = np.append(theta, self._given.start)
+    PyTensor compiles the parameters' prior, and all the rest too if there is no inner effect. The
+    initial point is the mode of the outer effects at ``theta``.
+    """
+
+    def __init__(self, integral: Integral, theta: np.ndarray) -> None:
+        assert isinstance(integral, CollapsedIntegral)
+        structure, graphs = integral.structure, integral.structure.graphs
+        self._given, self._count = GivenOuter(integral, theta), len(theta)
+        self._has_inner = bool(integral.pattern.inner.count)
+        self.initial, self.complete = np.append(theta, self._given.start), self._given.complete
         outer = {
             name: shape
             for name, shape in structure.effects.shapes.items()
             if structure.effects.slices[name].start in integral.pattern.outer
         }
         layout = Vector(structure.parameters.shapes | outer)
-        self.slices, self.split, self.complete = layout.slices, layout.split, self._given.complete
+        self.slices, self.split = layout.slices, layout.split
 
-    @abstractmethod
+        rest = [*graphs.likelihood, *(form.log_density for form in graphs.standard.values())]
+        parts = graphs.prior if self._has_inner else [*graphs.prior, *rest]
+        total = FlatGraph(
+            sum((part.sum() for part in parts), pt.zeros(())), structure.tracer().known
+        )
+        x, basis = pt.vector(shape=self.initial.shape, dtype="float64"), structure.inputs.basis
+        value = total.of(basis @ x[: len(theta)], x[len(theta) :]) + np.linalg.slogdet(basis)[1]
+        self._compiled = with_gradient(structure.model, [x, pt.dvector()], value)
+
+    @np.errstate(all="ignore")
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and the gradient."""
+        value, gradient = self._compiled(x, _NOTHING)
+        if self._has_inner and np.isfinite(value):
+            rest, slope = self._given.expand(*self.parts(x))
+            value, gradient = value + rest, gradient + slope
+        return value if np.isfinite(value + gradient.sum()) else -np.inf, gradient
 
     def logp(self, x: np.ndarray) -> np.ndarray:
         return np.reshape([self(row)[0] for row in x.reshape(-1, x.shape[-1])], x.shape[:-1])
 
-    def parts(self, x: np.ndarray) -> list[np.ndarray]:
+    def parts(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """``theta`` and the outer effects."""
-        return np.split(x, [self.structure.parameters.size], axis=-1)
-
-
-def outer_posterior(integral: Integral, theta: np.ndarray) -> OuterPosterior:
-    """Its initial point is the mode of the outer effects at ``theta``."""
-    assert isinstance(integral, CollapsedIntegral)
-    return (_WithInner if integral.pattern.inner.count else _AllOuter)(integral, theta)
-
-
-class _WithInner(OuterPosterior):
-    @np.errstate(all="ignore")
-    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        theta, outer = self.parts(x)
-        value, gradient = self._given.expand(theta, outer)
-        priors = []
-
-        def log_prior(points: np.ndarray) -> np.ndarray:
-            priors.append(self.structure.log_prior(np.vstack([points, theta])))
-            return priors[0][:-1]
-
-        gradient[: len(theta)] += jacobian(log_prior, theta)
-        is_finite = np.isfinite(value + gradient.sum())
-        return value + priors[0][-1] if is_finite else -np.inf, gradient
-
-
-class _AllOuter(OuterPosterior):
-    """With nothing to integrate, PyTensor compiles the whole density."""
-
-    def __init__(self, integral: CollapsedIntegral, theta: np.ndarray) -> None:
-        super().__init__(integral, theta)
-        x = pt.vector(shape=self.initial.shape, dtype="float64")
-        value = _log_joint(self.structure, x[: len(theta)], x[len(theta) :])
-        self._function = with_gradient(self.structure.model, [x, pt.dvector()], value)
-
-    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        return self._function(x, _NOTHING)
-
-
-def _log_joint(structure: Structure, theta: Any, effects: Any) -> Any:
-    graphs, basis = structure.graphs, structure.inputs.basis
-    priors = (form.log_density for form in graphs.standard.values())
-    total = pt.add(*(graph.sum() for graph in (*graphs.likelihood, *priors, *graphs.prior)))
-    flat = FlatGraph(total, structure.tracer().known)
-    return flat.of(basis @ theta, effects) + np.linalg.slogdet(basis)[1]
+        return x[..., : self._count], x[..., self._count :]

@@ -142,12 +142,12 @@ def by_nuts_with_outer(
     target: Target, centre: np.ndarray, shape: tuple[int, int], rng: np.random.Generator
 ) -> Draws:
     """NUTS on the parameters and the outer effects, from the mode of those at ``centre``."""
-    from pgmm.inference.bayes.outer import outer_posterior
+    from pgmm.inference.bayes.outer import OuterPosterior
     from pgmm.integrators.joint import bridge, nuts
 
     chains, draws = shape
     for _ in range(2):
-        density = outer_posterior(target.integral, centre)
+        density = OuterPosterior(target.integral, centre)
         run = nuts.run_chains(density, max(draws, _BRIDGED), chains, rng, target.progressbar)
         thetas, outer = density.parts(run.flat)
         if run.messages or _rules_hold(target, np.concatenate(thetas), _NOTICEABLE):

@@ -181,7 +181,7 @@ def with_gradient(model: pm.Model, inputs: list[Any], logp: Any) -> Callable:
     # Stabilising comes before differentiating, or the gradient keeps the unstable form.
     logp = rewrite_graph(logp, include=("lower_xtensor", "canonicalize", "stabilize"))
     with model:  # which says whether parameters are checked
-        outputs = [logp, pt.grad(logp, inputs[0])]
+        outputs = [logp, pt.grad(logp, inputs[0], disconnected_inputs="ignore")]
         options: dict[str, Any] = {"on_unused_input": "ignore", "random_seed": 0}
         inner = numba_function(pm.compile(inputs, outputs, mode="NUMBA", **options))
 
