@@ -244,3 +244,16 @@ def test_newton_steps_off_a_column_of_zeros_that_is_a_saddle():
 
     found = maximise(objective, np.zeros(1), np.zeros(1, bool), factors=[np.zeros((1, 1), int)])
     assert abs(found.theta[0]) == pytest.approx(0.5**0.5)
+
+
+@pytest.mark.parametrize("zero", ["~ 1", "~ arm"])
+def test_a_probability_of_zeros_that_vanishes_is_a_boundary(rng, zero):
+    g = np.repeat(np.arange(20), 6)
+    y = 1 + rng.poisson(np.exp(rng.normal(0.5, 0.5, 20))[g])
+    data = {"y": y, "g": g, "arm": g % 2}
+    found = pgmm.fit(glmm("y ~ 1 + (1 | g)", data, "poisson", zero=zero))
+    plain = pgmm.fit(glmm("y ~ 1 + (1 | g)", data, "poisson"))
+    assert (found.status, float(found.estimates["beta_zero"][0])) == ("boundary", -np.inf)
+    assert found.log_marginal.value == pytest.approx(plain.log_marginal.value, abs=2e-4)
+    assert float(found.se["beta"][0]) == pytest.approx(float(plain.se["beta"][0]), rel=1e-3)
+    np.testing.assert_allclose(found.predict()["mean"], plain.predict()["mean"], rtol=1e-3)

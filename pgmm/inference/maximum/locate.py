@@ -120,14 +120,12 @@ def _start(space: SearchSpace, method: Integrator, integral: Integral) -> np.nda
         return _round_start(space, integral)
     pilot, unit = method.bind(sample), np.eye(len(structure.start))
     start = _round_start(space, pilot)
-    optimum = climb(
-        pilot, start, free_directions(len(unit), [unit[j] for j in structure.aliased]), 0.1, 12
-    )
+    directions = free_directions(len(unit), [unit[j] for j in structure.aliased])
+    optimum = climb(pilot, start, directions, 0.1, 12)
     # The sample may lack what pins a parameter down, such as a rare level.
-    steps = np.where(
-        structure.is_factor, np.abs(optimum.theta[structure.is_factor]).max(initial=1), 1
-    )
-    is_known = optimum.converged & (optimum.covariance().diagonal() < steps**2)
+    largest = np.abs(optimum.theta[structure.is_factor]).max(initial=1)
+    is_known = optimum.covariance().diagonal() < np.where(structure.is_factor, largest**2, 1)
+    is_known &= optimum.converged
     return np.where(is_known, optimum.theta, start)
 
 

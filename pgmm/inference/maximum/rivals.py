@@ -22,15 +22,14 @@ _SHARP = 6.0  # standard errors from singular, beyond which a covariance is well
 # Standard errors from zero, beyond which no narrower peak, or one in another direction, is higher.
 _NARROW_RIVAL, _TURNED_RIVAL = 4.0, 2.0
 _FEW_ROWS = 20_000  # up to which even well determined slopes are checked
-_FEW_LEVELS = 15  # for each effect of a level, below which any direction may have its own peak
 _WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
-_VERY_WIDE, _WIDE_FOR_LINK = (
-    100.0,
-    4.0,
-)  # sds: as a multiple of a row's noise, and on a link's scale
+_VERY_WIDE = 100.0  # an sd, as a multiple of a row's noise
+_WIDE_FOR_LINK = 4.0  # an sd on the scale of a link
 _RULE_ERROR = 0.05  # in the total, of rules that were chosen at another peak
 _SCORING_STEPS = 3  # after which a start that has reached no known peak gets a full climb
 _SAME_COVARIANCE = 0.1  # as a share of it
+_SAME_LOG = 0.3
+_FAR_TRAVEL = 5.0  # of a log
 
 
 def higher_peak(
@@ -63,7 +62,7 @@ class _Peaks:
     def __init__(self, best: Maximum, others: list[np.ndarray]) -> None:
         self.best, self.others, self.structure = best, others, best.integral.structure
         self.resolution = best.least_se**2
-        self.is_transformed = self.structure.is_bounded & (best.optimum.curvatures() > 1)
+        self.is_at_edge = best.optimum.curvatures() < 1
 
     def is_pointless(self, now: Forecast) -> bool:
         """Whether a climb is sure to end far below the best peak, or on a known one."""
@@ -90,13 +89,12 @@ class _Peaks:
             allowed = _SAME_COVARIANCE * np.abs(known).max() + self.resolution / 4
             if np.abs(ours @ ours.T - known).max() > allowed:
                 return False
-        is_elsewhere = np.abs(theta - peak) > 3 * _SAME_COVARIANCE
-        is_at_edge = self.structure.is_bounded & ~self.is_transformed
+        # A coordinate at its edge is the same once it has gone far the same way.
         travel = peak - self.structure.start
-        has_followed = (theta - self.structure.start) * np.sign(travel) > np.minimum(
-            abs(travel), 5
-        ) - 0.3
-        return not (is_elsewhere & (self.is_transformed | (is_at_edge & ~has_followed))).any()
+        progress = (theta - self.structure.start) * np.sign(travel)
+        has_followed = progress > np.minimum(np.abs(travel), _FAR_TRAVEL) - _SAME_LOG
+        is_same = (np.abs(theta - peak) < _SAME_LOG) | (self.is_at_edge & has_followed)
+        return bool(is_same[self.structure.is_bounded].all())
 
 
 def _read(factor: np.ndarray, theta: np.ndarray) -> np.ndarray:
@@ -124,9 +122,13 @@ def _starts(found: Maximum) -> Iterator[np.ndarray]:
         theta[idle] = -np.sign(theta[idle])
         yield theta
     # A vague spread can trade against another, with a peak at each end of the trade.
+    released = found.theta.copy()
+    for limit in (limit for limit in found.limits if limit.kind == "singular"):
+        diagonal = structure.factors[limit.block].diagonal()
+        released[diagonal[limit.null_space.any(axis=0)[diagonal]]] = found.row_noise
     for j in np.flatnonzero(structure.is_bounded & (se > _WIDE_SE)):
         for sign in (-1, 1):
-            yield found.theta + sign * covariance[j] / se[j] ** 2 * min(2 * se[j], 2)
+            yield released + sign * covariance[j] / se[j] ** 2 * min(2 * se[j], 2)
 
 
 def _is_sharp(found: Maximum, factor: np.ndarray, se: np.ndarray) -> bool:
@@ -146,15 +148,12 @@ def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.nda
     shape = np.eye(size) if rows == size else (factor >= 0) / np.sqrt(rows)
     yield _own_regressions(found, number, shape)
     error = se[factor[factor >= 0]].max()
-    if 0 < largest < _NARROW_RIVAL * error:
+    distance = (
+        largest / error if largest and error else np.inf
+    )  # in standard errors, unless it is at zero
+    if distance < _NARROW_RIVAL:
         yield min(largest / 20, found.least_se) * shape
-    levels = len(structure.blocks[number].effects)
-    if (
-        size > 1
-        and rows == size
-        and 0 < largest < _TURNED_RIVAL * error
-        and levels < _FEW_LEVELS * size
-    ):
+    if distance < _TURNED_RIVAL and size > 1 and rows == size:
         length = max(largest, found.row_noise / 2)
         for direction in _directions(size):
             yield length * (triangular(direction[:, None]) + 0.02 * shape)

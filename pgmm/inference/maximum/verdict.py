@@ -12,6 +12,7 @@ from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.newton import Optimum, spectrum
 from pgmm.inference.maximum.records import Limit
 from pgmm.structure.blocks import Block
+from pgmm.structure.responses import is_mean_parameter
 from pgmm.structure.roles import quote
 
 type Status = Literal["converged", "boundary", "diverged", "unidentified", "failed"]
@@ -21,6 +22,7 @@ SEVERITY: tuple[Status, ...] = ("converged", "boundary", "unidentified", "diverg
 _ROUNDING = 1e-10  # relative to an estimate
 _GROWTH = 0.02  # a relative change, over half the way back, of what has no finite limit
 _LOG_STEP = 0.1  # the least change of a log over that way
+_OF_MEAN = 1e-3  # the share of a direction from which it moves a response's mean
 _SIMPLER = "The other estimates are those of the simpler model that this leaves."
 
 
@@ -150,6 +152,11 @@ class _Estimates:
         running = self._moved(limit.direction[None])
         self._strike(self._moved(limit.null_space))
         self.values[running] = np.copysign(np.inf, self.jacobian @ limit.direction)[running]
+        # A probability of a structural zero that vanishes, or a dispersion, leaves a simpler model.
+        of_mean = limit.direction * is_mean_parameter(self.structure)
+        if np.linalg.norm(of_mean) < _OF_MEAN * np.linalg.norm(limit.direction):
+            what = self._equations(running)
+            return _Cause("boundary", f"The maximum is on the boundary: {what}. {_SIMPLER}")
         text = (
             f"Separation: there is no finite estimate of {self._names(running)}, because some "
             "responses are predicted perfectly, as those of a level with only zeros are. Remove or "
