@@ -30,6 +30,7 @@ _LONG_RUN = 10_000  # draws, as far as whose extremes the rules are made good be
 _FARTHEST = 4  # draws far from the centre at which the rules are checked
 _OUTWEIGHED = 15.0  # how much lower a region's log mass must be, for it to get no proposals
 _MOST = 25  # proposals for each draw that was asked for
+_MOST_WITH_OUTER = 4  # where each needs the outer effects' mode, so that NUTS soon costs less
 _CHUNK = 1 << 19  # parameter values times effects at once
 
 
@@ -208,7 +209,7 @@ class Importance:
         It gives up, with a run that is not enough, when that would take too many.
         """
         size = spent = len(run.thetas)
-        budget = _MOST * max(size, 4000)
+        budget = (_MOST_WITH_OUTER if self.target.integral.is_unbiased else _MOST) * max(size, 4000)
         while not run.is_enough(size) and spent < budget:
             count = len(run.thetas)
             needed = min(size / run.effective_size * count, 4 * count)

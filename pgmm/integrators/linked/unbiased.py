@@ -19,12 +19,13 @@ from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.effects import with_inner
 from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise, opposite_pairs
 from pgmm.integrators.linked.mode import Mode
-from pgmm.integrators.linked.outer import Solved, laplace_values, repeats
+from pgmm.integrators.linked.outer import laplace_values, repeats, skew
 from pgmm.structure.structure import Structure
 
-# Variances of a log weight. It costs a share exp(-variance) of the draws, and beyond the second
-# the rare large weights that carry the mean would be missed.
-_QUIET, _UNEVEN = 0.03, 1.5
+# Variances of a log estimate, which costs a share 1 - exp(-variance) of the parameters' draws.
+_QUIET, _NOISY = 0.03, 1.0
+# The effective share of a block's draws, below which the rare large weights would be missed.
+_UNEVEN = 0.1
 _MOST_PAIRS = 128
 _WORK = 1e6  # draws times rows times nodes for one theta: about the cost of finding its mode
 _REPLICATES = 16  # from which the variance is measured
@@ -53,24 +54,32 @@ class UnbiasedIntegral(CollapsedIntegral):
         if is_known or (solved := result.solve(theta)) is None:
             return result
         pairs, most = result.own_pairs, max(result.own_pairs, result._affordable_pairs)
-        while (variance := result._variance(solved, pairs)) > _QUIET and pairs < most:
+        is_uneven = not self.is_quick  # a rough factor's log determinant is not that of its draws
+        while not is_uneven:
+            variance, share = result._measure(solved.mode, pairs)
+            if variance <= _QUIET or pairs >= most:
+                is_uneven = not (variance < _NOISY and share > _UNEVEN)
+                break
             pairs = min(2 * pairs, most)
-        is_uneven = not variance < _UNEVEN
         if pairs != result.own_pairs or is_uneven:
             result = result._copy()
             result.own_pairs, result.has_uneven_weights = pairs, is_uneven
         return result
 
-    def _variance(self, solved: Solved, pairs: int) -> float:
-        """Of the log of the mean weight of so many pairs."""
-        if not self.is_quick:  # the quick factor's log determinant is not that of its draws
-            return np.inf
+    def _about(self, mode: Mode, noise: np.ndarray, pairs: int) -> Draws:
+        """Draws about a rough mode. If one pair is not enough, finding their mean pays."""
+        shift = mode.factor.solve(mode.point.slope[:, None])[:, 0]
+        return Draws(
+            self.density, mode, noise, shift + (skew(self.density, mode) if pairs > 1 else 0)
+        )
+
+    def _measure(self, mode: Mode, pairs: int) -> tuple[float, float]:
+        """The variance of the log estimate from so many pairs, and the least effective share."""
         noise = fixed_noise(self.pattern.size, pairs * _REPLICATES)
-        logs = Draws(self.density, solved.mode, noise).weights().logs
-        means = logsumexp(logs.reshape(_REPLICATES, 2 * pairs, -1), axis=1)
-        # Where one draw outweighs all others, the largest of them vary less than their mean does.
-        spread = Weights(logs).spread
-        return float(max(means.var(axis=0, ddof=1).sum(), spread - 2 * np.log(2 * pairs) - 2))
+        weights = self._about(mode, noise, pairs).weights()
+        means = logsumexp(weights.logs.reshape(_REPLICATES, 2 * pairs, -1), axis=1)
+        share = 1 / (weights.ratios**2).mean(axis=0).max()
+        return float(means.var(axis=0, ddof=1).sum()), float(share)
 
     def _draws(self, theta: np.ndarray) -> tuple[np.ndarray, Draws, Weights] | None:
         """The values, and the draws behind them. The same ``theta`` gets the same noise again."""
@@ -78,8 +87,7 @@ class UnbiasedIntegral(CollapsedIntegral):
         with suppress(LinAlgError):
             if mode := self.find_mode(theta, _ROUGH):
                 noise = opposite_pairs(rng.standard_normal((self.own_pairs, self.pattern.size)))
-                last_step = mode.factor.solve(mode.point.slope[:, None])[:, 0]
-                draws = Draws(self.density, mode, noise, last_step)
+                draws = self._about(mode, noise, self.own_pairs)
                 logs = draws.weights().logs
                 weights = Weights(np.where(logs < np.inf, logs, -np.inf))
                 return laplace_values(mode) + weights.correction, draws, weights
