@@ -21,9 +21,10 @@ class Description:
     Attributes
     ----------
     effects, parameters
-        The shape of each variable, by name. Those of parameters are on the natural scale.
+        The shape of each variable, by name, on its natural scale.
     design
-        ``"independent"``, ``"nested"`` or ``"crossed"``; the last stands for any other linking.
+        ``"independent"``, ``"nested"``, ``"field"`` if rows see many effects through a dense map,
+        or ``"crossed"`` for any other linking.
     clusters, dimension
         The number of independent clusters, and the most effects in one.
     sizes
@@ -80,7 +81,7 @@ def describe(model: pm.Model, *, effects: Effects = None) -> Description:
         except StructureError as error:
             methods[type(method).__name__] = str(error)
     return Description(
-        effects=dict(structure.effects.shapes),
+        effects={name: structure.named[name].shape for name in structure.effects.shapes},
         parameters={name: structure.named[name].shape for name in structure.parameters.shapes},
         likelihood=tuple(x.name for x in structure.roles.likelihood),
         design=_design(structure),
@@ -94,6 +95,8 @@ def describe(model: pm.Model, *, effects: Effects = None) -> Description:
 def _design(structure: Structure) -> str:
     if structure.is_independent:
         return "independent"
+    if structure.fields is not None:
+        return "field"
     return "nested" if structure.nesting else "crossed"
 
 

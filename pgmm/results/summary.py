@@ -135,6 +135,8 @@ def sizes(facts: Facts) -> dict[str, str]:
     """The lines on the rows, the groups and the intraclass correlation."""
 
     def group(name: str, levels: int, fewest: int, most: int) -> str:
+        if not most:
+            return f"{name}: {levels:,} levels"
         each = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
         return f"{name}: {levels:,} levels of {each} row{'s' * (most != 1)}"
 

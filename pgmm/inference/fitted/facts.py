@@ -45,13 +45,19 @@ def gather(estimation: Estimation, estimates: Estimates) -> Facts:
 
 
 def _group_sizes(structure: Structure) -> dict[str, tuple[int, int, int]]:
-    """For each effect: its levels, and the fewest and the most rows in one that has any."""
+    """For each effect: its levels, and the fewest and the most rows in one that has any.
+
+    Behind a field no row belongs to one level, so both are zero.
+    """
     sizes = {}
     for shown, (name, at) in zip(
         structure.user_effects, structure.effects.slices.items(), strict=True
     ):
         shape = structure.effects.shapes[name] or (1,)
         axis = structure.level_axis(name)
+        if structure.fields is not None and at.start in structure.fields.sources:
+            sizes[shown] = max(structure.user_effects[shown].shape, default=1), 0, 0
+            continue
         counts = np.zeros(shape[axis], int)
         for term in (term for term in structure.terms if term.role == "likelihood"):
             for own in [e for e in term.effects if at.start <= e[0] < at.stop][:1]:
