@@ -37,6 +37,19 @@ def jacobian(function: Batched, x: np.ndarray, steps: np.ndarray | None = None) 
         return (up - down) / (2 * np.linalg.norm(steps, axis=1))
 
 
+def jacobians(
+    function: Batched, xs: np.ndarray, share: float, which: np.ndarray | slice = slice(None)
+) -> np.ndarray:
+    """`jacobian` at each of many points, in the coordinates ``which``: (point, value, coordinate).
+
+    ``function`` takes (step, point, coordinate). A step is this ``share`` of a coordinate's size.
+    """
+    widths = share * np.maximum(1, np.abs(xs))
+    steps = np.eye(xs.shape[1])[which, None] * widths
+    up, down = np.split(function(np.concatenate([xs + steps, xs - steps])), 2)
+    return np.moveaxis(up - down, 0, -1) / (2 * widths[:, None, which])
+
+
 def hessian(function: Batched, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """Central second differences of a scalar function of a batch, with a step for each coordinate.
 

@@ -31,7 +31,7 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 MAX_STORED = 2000  # programs on disk, of some 20 kB each; those longest unused go first
 _STORED_NAME = re.compile(r"[0-9a-f]{64}\.kernel")
 _seconds = [0.0]
-_compiling = fork_safe_lock()  # a child must not inherit LLVM in the middle of its work
+compiling = fork_safe_lock()  # a child must not inherit LLVM in the middle of its work
 
 
 def compile_seconds() -> float:
@@ -80,7 +80,7 @@ def build(identity: str, write: Callable[[Writer], None]) -> Program:
     began = time.perf_counter()
     key = sha256(f"{_environment()}{identity}".encode()).hexdigest()
     name, path = f"pgmm_{key}", cache_folder() / f"{key}.kernel"
-    with _compiling:
+    with compiling:
         if not (record := _load(path)):
             writer = Writer(name)
             with np.errstate(over="ignore"):  # the bounds of expressions saturate by design

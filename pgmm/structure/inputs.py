@@ -105,3 +105,22 @@ class Inputs:
         (which, row, column), values = self._entries(2, theta)
         np.add.at(raw, (row, column), weights[which] * values)
         return self.basis.T @ raw @ self.basis
+
+    def pull_back_each(
+        self, thetas: np.ndarray, gradients: np.ndarray, hessians: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`pull_back` along a first axis."""
+        if self._matrix is not None:
+            return gradients @ self._matrix, self._matrix.T @ hessians @ self._matrix
+        raw, (count, size) = thetas @ self.basis.T, thetas.shape
+        slopes, curvature = np.zeros((count, self.size, size)), np.zeros((count, size, size))
+        first, second = self._of_order(1), self._of_order(2)
+        values = (x.evaluator(lambda leaf: raw[:, leaf.index]) for x in (first, second))
+        for (i, j), slope in zip(first.entries, next(values), strict=True):
+            slopes[:, i, j] = slope
+        for (i, j, k), bend in zip(second.entries, next(values), strict=True):
+            curvature[:, j, k] += gradients[:, i] * bend
+        jacobians = slopes @ self.basis
+        jacobians[:, len(self.expressions) :] = self._picked
+        hessians = jacobians.mT @ hessians @ jacobians + self.basis.T @ curvature @ self.basis
+        return np.einsum("ri,rij->rj", gradients, jacobians), hessians

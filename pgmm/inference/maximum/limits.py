@@ -15,10 +15,10 @@ from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.singular import lower_rank
 from pgmm.inference.maximum.unbounded import exact_fit, magnified, runaway
 
-_VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
-_FLAT = 1e-4  # the information on a unit change in the predictor
-_SINGULAR = 1e-5  # an eigenvalue of the information, scaled to a unit diagonal
-_FAR_TRAVEL = 6  # in a transformed coordinate, after which rounding error may lead the search
+VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
+FLAT = 1e-4  # the information on a unit change in the predictor
+SINGULAR = 1e-5  # an eigenvalue of the information, scaled to a unit diagonal
+FAR_TRAVEL = 6  # in a transformed coordinate, after which rounding error may lead the search
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class _Walk:
         inner = self.found.optimum.directions.T @ span
         values, vectors = np.linalg.eigh(-inner.T @ self.found.optimum.hessian @ inner)
         # A unit step moves the few rows of a rare level far, so its information is the larger.
-        flat = _FLAT * (1 + self.structure.rows / 10)
+        flat = FLAT * (1 + self.structure.rows / 10)
         for count in range(np.count_nonzero(values < flat), 0, -1):
             null_space = (span @ vectors[:, :count]).T
             run = null_space.T @ null_space @ (self.theta - self.structure.start)
@@ -162,12 +162,12 @@ class _Walk:
         the last point to which the likelihood is seen to rise.
         """
         start = self.structure.start
-        for j in np.flatnonzero(np.abs(self.travel) > _FAR_TRAVEL):
+        for j in np.flatnonzero(np.abs(self.travel) > FAR_TRAVEL):
             way = np.sign(self.travel[j]) * self.unit[j]
             noise = self._rise(self.theta, way)[1]
             if noise > 0 and noise < 1e-11 * (1 + abs(self.found.value)):
                 continue
-            for step in np.arange(_FAR_TRAVEL - 2, 5 * _FAR_TRAVEL, 0.5):
+            for step in np.arange(FAR_TRAVEL - 2, 5 * FAR_TRAVEL, 0.5):
                 theta = np.where(way, start + step * way, self.theta)
                 rise, noise = self._rise(theta, way)
                 is_lost_in_noise = abs(rise) < 10 * noise and noise < CLEAR_DROP
@@ -190,7 +190,7 @@ class _Walk:
         for factor in self.structure.factors.values():
             at = factor[factor >= 0]
             step = max(np.linalg.norm(self.theta[at]), 0.6 * self.found.row_noise) / 2
-            for j in at[self.se[at] > _VAGUE * step]:
+            for j in at[self.se[at] > VAGUE * step]:
                 outward = np.copysign(step, self.theta[j]) * self.unit[j]
                 starts = [self.theta + outward, self.theta - outward]
                 for side in (self._side_at(j, start) for start in starts):
@@ -220,7 +220,7 @@ class _Walk:
         return None if found is None else Finding(found.limit, found.theta)
 
     def vague_transformed(self) -> Finding | None:
-        suspects = np.flatnonzero(self.structure.is_bounded & (self.se > _VAGUE))
+        suspects = np.flatnonzero(self.structure.is_bounded & (self.se > VAGUE))
         idle = None
         for j in suspects[np.argsort(-np.abs(self.travel[suspects]))]:
             sides = {sign: self._walk(j, sign) for sign in (-1, 1)}
@@ -257,7 +257,7 @@ class _Walk:
         optimum = self.found.optimum
         values, vectors = spectrum(-optimum.hessian)
         lengths = np.sqrt(np.abs(optimum.hessian.diagonal()) + 1e-150)
-        for vector in vectors[:, np.abs(values) < _SINGULAR].T:
+        for vector in vectors[:, np.abs(values) < SINGULAR].T:
             shares = np.abs(optimum.directions @ (vector * lengths)) * ~self.structure.is_factor
             if shares.max() < 0.1:
                 continue

@@ -16,7 +16,7 @@ from pgmm.integrators.base import Integral, Integrator
 from pgmm.structure.structure import Structure
 
 _PILOT_ROWS = 20_000
-_UNIT_SD = 1.0  # a start that suits any link but the identity
+UNIT_SD = 1.0  # a start that suits any link but the identity
 _SAME_SIZE = 20.0  # a ratio to that within which the prior's size says nothing of the unit
 
 type Wrap = Callable[[Integral], Integral]
@@ -140,11 +140,11 @@ def _round_start(space: SearchSpace, integral: Integral) -> np.ndarray:
         lengths = (
             np.abs(root.diagonal()) if factor.block.is_triangular else np.abs(root).max(axis=0)
         )
-        size = np.prod(lengths ** (1 / len(lengths))) or _UNIT_SD
+        size = np.prod(lengths ** (1 / len(lengths))) or UNIT_SD
         shape = np.eye(len(root)) if factor.block.is_triangular else np.where(root < 0, -1, 1)
-        is_near = abs(np.log(size / _UNIT_SD)) < np.log(_SAME_SIZE)
-        factor.write(starts[0], (_UNIT_SD if is_near else size) * shape)
-        factor.write(starts[1], _UNIT_SD * shape)
+        is_near = abs(np.log(size / UNIT_SD)) < np.log(_SAME_SIZE)
+        factor.write(starts[0], (UNIT_SD if is_near else size) * shape)
+        factor.write(starts[1], UNIT_SD * shape)
     if np.array_equal(*starts):
         return starts[0]
     with np.errstate(all="ignore"):

@@ -13,9 +13,9 @@ from pgmm.integrators.base import Expansion
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
 _CONVERGED_AT_LIMIT = 3e-7  # the same on the way to a limit, where going on only costs digits
-_SHORT_STEP = 2e-4  # over which the Hessian hardly changes
+SHORT_STEP = 2e-4  # over which the Hessian hardly changes
 _MAX_STEP = 2.0  # in a transformed coordinate near zero, such as a log sd
-_MAX_SHARE = 0.8  # the longest step in a covariance factor, as a share of its size
+MAX_SHARE = 0.8  # the longest step in a covariance factor, as a share of its size
 _SADDLE = -1e-5  # an eigenvalue of the scaled information that is not rounding error
 
 type Objective = Callable[[np.ndarray, bool], Expansion]
@@ -123,7 +123,7 @@ def maximise(
         if decrement <= tolerance and not newton.leaves_saddle:
             converged = True
             break
-        is_safe = here.exact and newton.is_concave and np.abs(step).max() < _SHORT_STEP
+        is_safe = here.exact and newton.is_concave and np.abs(step).max() < SHORT_STEP
         if decrement < trusted and is_safe:
             top = here.value + decrement / 2
             return Optimum(theta + step, top, span, 0 * slope, -information, True, True, here)
@@ -192,7 +192,7 @@ def _newton_step(
     for at in (factor[factor >= 0] for factor in factors):
         # Within two standard errors of zero, a step may go all the way there.
         limits[at] = np.maximum(
-            _MAX_SHARE * np.sqrt(theta[at] @ theta[at]), 2 / curvatures[at] ** 0.5
+            MAX_SHARE * np.sqrt(theta[at] @ theta[at]), 2 / curvatures[at] ** 0.5
         )
         is_factor[at] = True
     if (np.abs(step) > limits).any():

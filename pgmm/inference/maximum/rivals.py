@@ -18,16 +18,16 @@ from pgmm.inference.maximum.search import climb, free_directions, search
 from pgmm.inference.maximum.singular import triangular
 from pgmm.structure.concavity import is_quadratic
 
-_SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
+SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
 # Standard errors from zero, beyond which no narrower peak, or one in another direction, is higher.
 _NARROW_RIVAL, _TURNED_RIVAL = 4.0, 2.0
-_FEW_ROWS = 20_000  # up to which even well determined slopes are checked
-_WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
-_VERY_WIDE = 100.0  # an sd, as a multiple of a row's noise
-_WIDE_FOR_LINK = 4.0  # an sd on the scale of a link
+FEW_ROWS = 20_000  # up to which even well determined slopes are checked
+WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
+VERY_WIDE = 100.0  # an sd, as a multiple of a row's noise
+WIDE_FOR_LINK = 4.0  # an sd on the scale of a link
 _RULE_ERROR = 0.05  # in the total, of rules that were chosen at another peak
 _SCORING_STEPS = 3  # after which a start that has reached no known peak gets a full climb
-_SAME_COVARIANCE = 0.1  # as a share of it
+SAME_COVARIANCE = 0.1  # as a share of it
 _SAME_LOG = 0.3
 _FAR_TRAVEL = 5.0  # of a log
 
@@ -86,7 +86,7 @@ class _Peaks:
         for factor in self.structure.factors.values():
             ours, theirs = _read(factor, theta), _read(factor, peak)
             known = theirs @ theirs.T
-            allowed = _SAME_COVARIANCE * np.abs(known).max() + self.resolution / 4
+            allowed = SAME_COVARIANCE * np.abs(known).max() + self.resolution / 4
             if np.abs(ours @ ours.T - known).max() > allowed:
                 return False
         # A coordinate at its edge is the same once it has gone far the same way.
@@ -126,14 +126,14 @@ def _starts(found: Maximum) -> Iterator[np.ndarray]:
     for limit in (limit for limit in found.limits if limit.kind == "singular"):
         diagonal = structure.factors[limit.block].diagonal()
         released[diagonal[limit.null_space.any(axis=0)[diagonal]]] = found.row_noise
-    for j in np.flatnonzero(structure.is_bounded & (se > _WIDE_SE)):
+    for j in np.flatnonzero(structure.is_bounded & (se > WIDE_SE)):
         for sign in (-1, 1):
             yield released + sign * covariance[j] / se[j] ** 2 * min(2 * se[j], 2)
 
 
 def _is_sharp(found: Maximum, factor: np.ndarray, se: np.ndarray) -> bool:
     error = se[factor[factor >= 0]].max()
-    return bool(error > 0 and np.linalg.norm(_read(factor, found.theta), -2) > _SHARP * error)
+    return bool(error > 0 and np.linalg.norm(_read(factor, found.theta), -2) > SHARP * error)
 
 
 def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.ndarray]:
@@ -143,7 +143,7 @@ def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.nda
     root = _read(factor, found.theta)
     (rows, size), largest = root.shape, np.linalg.norm(root, 2)
     is_sharp = _is_sharp(found, factor, se)
-    if is_sharp and (size == 1 or structure.rows > _FEW_ROWS):
+    if is_sharp and (size == 1 or structure.rows > FEW_ROWS):
         return
     shape = np.eye(size) if rows == size else (factor >= 0) / np.sqrt(rows)
     yield _own_regressions(found, number, shape)
@@ -155,7 +155,7 @@ def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.nda
         yield min(largest / 20, found.least_se) * shape
     if distance < _TURNED_RIVAL and size > 1 and rows == size:
         length = max(largest, found.row_noise / 2)
-        for direction in _directions(size):
+        for direction in directions(size):
             yield length * (triangular(direction[:, None]) + 0.02 * shape)
 
 
@@ -167,9 +167,9 @@ def _own_regressions(found: Maximum, number: int, shape: np.ndarray) -> np.ndarr
     """
     structure, theta = found.integral.structure, found.theta.copy()
     factor, levels = structure.factors[number], len(structure.blocks[number].effects)
-    wide = _VERY_WIDE * found.row_noise
+    wide = VERY_WIDE * found.row_noise
     if not structure.derived(is_quadratic):  # a link's cliffs would defeat the rules
-        wide = min(wide, _WIDE_FOR_LINK)
+        wide = min(wide, WIDE_FOR_LINK)
     wide = max(wide, 3 * np.linalg.norm(_read(factor, theta), 2))
     theta[factor[factor >= 0]] = wide * shape[factor >= 0]
     rates = wide * _read(factor, copy(found.integral).expand(theta, False).gradient) / levels
@@ -179,7 +179,7 @@ def _own_regressions(found: Maximum, number: int, shape: np.ndarray) -> np.ndarr
     return wide * triangular(vectors * np.sqrt(values.clip(1e-4 * abs(values).max())))
 
 
-def _directions(size: int) -> np.ndarray:
+def directions(size: int) -> np.ndarray:
     """Unit vectors that are spread over the sphere, for covariances of rank one."""
     if size == 2:
         angles = np.pi * (np.arange(3) + 0.25) / 3

@@ -8,9 +8,9 @@ import numpy as np
 
 from pgmm.inference.maximum.records import Limit, Maximum
 
-_SUSPECT = 0.3  # a singular value, in standard errors, that may be zero
+SUSPECT = 0.3  # a singular value, in standard errors, that may be zero
 _CERTAIN = 1e-4  # one whose removal loses too little to be worth checking
-_LOSS = 1e-6  # in the log likelihood, from removing it, unless the integral's own error is larger
+LOSS = 1e-6  # in the log likelihood, from removing it, unless the integral's own error is larger
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def lower_rank(found: Maximum) -> LowerRank | None:
     """The first covariance factor that is singular, among those not yet known to be."""
     structure = found.integral.structure
     known = {limit.block for limit in found.limits if limit.kind == "singular"}
-    allowed = max(_LOSS, found.integral.budget / 10)
+    allowed = max(LOSS, found.integral.budget / 10)
     is_held = (found.optimum.directions**2).sum(axis=1) < 0.5
     se = (found.optimum.curvatures() + 1e-300) ** -0.5
     for number, factor in structure.factors.items():
@@ -34,7 +34,7 @@ def lower_rank(found: Maximum) -> LowerRank | None:
             continue
         root, least_se = np.where(used, found.theta[factor], 0), se[factor[used]].min()
         is_triangular = np.array_equal(used, np.tri(len(used), dtype=bool))
-        for reduced in _reductions(root, _SUSPECT * least_se, is_triangular):
+        for reduced in _reductions(root, SUSPECT * least_se, is_triangular):
             theta = found.theta.copy()
             theta[factor[used]] = reduced[used]
             change = np.abs(root @ root.T - reduced @ reduced.T).max() ** 0.5

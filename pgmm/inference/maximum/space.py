@@ -22,10 +22,10 @@ from pgmm.structure.structure import Structure
 
 # What stands in for a zero on a factor's diagonal, in standard errors. A model's own arithmetic
 # loses digits near a singular covariance, as sqrt(1 - rho**2) does, and may need a later size.
-_ALMOST_ZERO = (1e-3, 1e-2, 1e-1)
-_ALMOST_ZERO_SD = 1e-6  # a single sd loses none
-_MATCH = 0.1  # as a share of that size, within which the model's factor must be the search's
-_STEP = 1e-4  # of a difference, relative to a coordinate: long enough to outlast that loss
+ALMOST_ZERO = (1e-3, 1e-2, 1e-1)
+ALMOST_ZERO_SD = 1e-6  # a single sd loses none
+MATCH = 0.1  # as a share of that size, within which the model's factor must be the search's
+STEP = 1e-4  # of a difference, relative to a coordinate: long enough to outlast that loss
 _NEWTON_STEPS = 60
 _STEP_LENGTHS = np.array([1, 3, 10, 50, 0.5, 0.2, 0.05, 0.01])[:, None]
 
@@ -141,11 +141,11 @@ class SearchSpace:
         point = point * self.signs(point)
         theta = point.copy()
         theta[self.replaced] = (self.own.start if near is None else near)[self.replaced]
-        for almost_zero in _ALMOST_ZERO if self.factors else ():
+        for almost_zero in ALMOST_ZERO if self.factors else ():
             target = point.copy()
             for factor in self.factors:
                 at = factor.coordinates[factor.pivots, np.arange(len(factor.pivots))]
-                least = almost_zero if factor.used.size > 1 else _ALMOST_ZERO_SD
+                least = almost_zero if factor.used.size > 1 else ALMOST_ZERO_SD
                 size = np.maximum(np.abs(point[at]), least * se)
                 target[at] = size * np.where(factor.signs, factor.signs, 1)
             found = theta
@@ -154,7 +154,7 @@ class SearchSpace:
                 for measure in (partial(self._straightened, like=target), self._entries):
                     found = self._solve(measure, target, found)
                     gaps = np.abs(self.from_own(found) - target)[self.replaced]
-                    if gaps.max() <= _MATCH * almost_zero * se + 1e-9 * np.abs(target).max():
+                    if gaps.max() <= MATCH * almost_zero * se + 1e-9 * np.abs(target).max():
                         return found
         return None if self.factors else theta
 
@@ -189,7 +189,7 @@ class SearchSpace:
 
 
 def _steps(theta: np.ndarray) -> np.ndarray:
-    return np.diag(_STEP * np.maximum(1, np.abs(theta)))
+    return np.diag(STEP * np.maximum(1, np.abs(theta)))
 
 
 def _from_own(own: Structure, factors: tuple[FreeFactor, ...], theta: np.ndarray) -> np.ndarray:

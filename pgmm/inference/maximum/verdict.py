@@ -69,6 +69,28 @@ def judge(estimands: Estimands, optimum: Optimum, limits: Sequence[Limit]) -> Ve
     return Verdict(estimates.values, jacobian, status, messages)
 
 
+def ends_reached(
+    reached: np.ndarray, halfway: np.ndarray, supports: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which elements are on their way from ``halfway`` to an end of their range, and those ends."""
+    floor, ceiling = supports
+    with np.errstate(invalid="ignore"):
+        change = reached - halfway
+        size, distance = np.abs(change), np.abs(reached)
+        end = np.where(change > 0, ceiling, floor)
+        # What has no end of its range to go to grows for ever, or else shrinks to zero.
+        is_growing = np.isinf(end) & (size > np.maximum(_GROWTH * distance, _LOG_STEP))
+        end = np.where(np.isinf(end) & ~is_growing, 0, end)
+        is_near = np.abs(end - reached) <= 2.1 * size
+    is_moving = size > 4 * np.spacing(distance)
+    return is_moving & (is_near | is_growing) & (floor < ceiling), end
+
+
+def is_tied(moves: np.ndarray, se: np.ndarray, supports: np.ndarray) -> np.ndarray:
+    """Which elements depend on what stands in for a zero, by their ``moves`` (element, zero)."""
+    return (np.abs(moves).max(axis=-1) > 0.05 * se + 1e-13) & np.less(*supports)
+
+
 class _Estimates:
     """The estimates, as each limit moves some to the end of their range and strikes others out."""
 
@@ -102,17 +124,9 @@ class _Estimates:
 
     def _carry_to_end(self, direction: np.ndarray) -> np.ndarray:
         """Put at the end of its range each element that is on its way there, and say which."""
-        floor, ceiling = self.estimands.supports
-        with np.errstate(invalid="ignore"):
-            change = self.reached - self.estimands(self.theta - direction / 2)
-            size, distance = np.abs(change), np.abs(self.reached)
-            end = np.where(change > 0, ceiling, floor)
-            # What has no end of its range to go to grows for ever, or else shrinks to zero.
-            is_growing = np.isinf(end) & (size > np.maximum(_GROWTH * distance, _LOG_STEP))
-            end = np.where(np.isinf(end) & ~is_growing, 0, end)
-            is_near = np.abs(end - self.reached) <= 2.1 * size
-        is_moving = size > 4 * np.spacing(distance)
-        ended = is_moving & (is_near | is_growing) & (floor < ceiling) & ~np.isnan(self.values)
+        halfway = self.estimands(self.theta - direction / 2)
+        ended, end = ends_reached(self.reached, halfway, self.estimands.supports)
+        ended &= ~np.isnan(self.values)
         self.values[ended] = end[ended]
         self.has_no_se |= ended
         return ended
@@ -166,8 +180,8 @@ class _Estimates:
 
     def singular(self, limit: Limit) -> _Cause:
         ended = self._carry_to_end(limit.direction)
-        is_tied = np.abs(self.jacobian @ limit.null_space.T).max(axis=1) > 0.05 * self.se + 1e-13
-        self.has_no_se |= is_tied & np.less(*self.estimands.supports)
+        moves = self.jacobian @ limit.null_space.T
+        self.has_no_se |= is_tied(moves, self.se, self.estimands.supports)
         block, equations = self.structure.blocks[limit.block], self._equations(ended)
         if block.effects.shape[1] == 1:
             text = f"The maximum is on the boundary: {equations or repr(block.name)}. {_SIMPLER}"

@@ -19,7 +19,7 @@ from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 
 # A difference spans this many standard errors, but no more than this part of a parameter's size.
-_STEP, _LONGEST_STEP = 0.05, 0.01
+STEP, LONGEST_STEP = 0.05, 0.01
 _NEAR = 1e-2  # a Newton decrement from which one step takes the coefficients to their best
 _MAX_STEPS = 6
 _FEW = 3  # other parameters, up to which mixed second differences add little work
@@ -227,5 +227,5 @@ class Restricted(Integral):
         directions = np.eye(len(theta))[others]
         directions[:, which] = own.hessian[np.ix_(others, which)] @ covariance
         se = 1 / np.sqrt(np.abs(own.hessian.diagonal()[others]) + 1e-300)
-        widths = np.minimum(_STEP * se, _LONGEST_STEP * np.maximum(1, np.abs(theta[others])))
+        widths = np.minimum(STEP * se, LONGEST_STEP * np.maximum(1, np.abs(theta[others])))
         return widths[:, None] * directions

@@ -21,7 +21,7 @@ from pgmm.structure.roles import quote
 
 # One Newton step from the unrestricted maximum is enough if it is this short, in standard errors,
 # and changes the coefficients' variances by less than this share. What is left is its square.
-_SHORT_STEP, _SMALL_CHANGE = 0.2, 0.04
+SHORT_STEP, SMALL_CHANGE = 0.2, 0.04
 _UNKNOWN = 1e3  # stands for the relative error of a variance that the data do not determine
 _NO_DF = 0.01
 _NO_ERRORS = (
@@ -127,8 +127,8 @@ class Top:
         zero = np.reshape(held, (-1, len(self.hessian)))
         curvatures = self.information, -zero @ self.hessian @ zero.T
         is_peak = all((spectrum(matrix)[0] > 0).all() for matrix in curvatures)
-        is_short = np.linalg.norm(self.step) < _SHORT_STEP
-        return bool(is_peak and is_short and np.abs(self.change).max(initial=0) < _SMALL_CHANGE)
+        is_short = np.linalg.norm(self.step) < SHORT_STEP
+        return bool(is_peak and is_short and np.abs(self.change).max(initial=0) < SMALL_CHANGE)
 
     def estimation(self, estimates: Solution, unrestricted: Solution) -> Estimation:
         solution, which = self.solution, self.coefficients.which
@@ -172,7 +172,7 @@ class Top:
         for step in steps:
             relative = self.objective.relative_covariance(found.theta, found.theta + step)
             values, vectors = np.linalg.eigh(relative)
-            changed = vectors[:, np.abs(values - 1) > _SMALL_CHANGE]
+            changed = vectors[:, np.abs(values - 1) > SMALL_CHANGE]
             parts.append(_UNKNOWN * changed @ changed.T)
         return np.reshape(parts, (len(parts), *self.slopes.shape[1:]))
 
