@@ -75,8 +75,16 @@ class FixedPart:
     @cached_property
     def sum_coding(self) -> np.ndarray:
         """T such that ``T @ beta`` are the coefficients under orthonormal sum-to-zero contrasts."""
+        return self._coding("orthonormal")
+
+    @cached_property
+    def difference_coding(self) -> np.ndarray:
+        """The same for sum-to-zero contrasts whose coefficients are differences between levels."""
+        return self._coding("differences")
+
+    def _coding(self, contrast: str) -> np.ndarray:
         values, rows = _spanning_values(self._layout)
-        summed = self._layout.with_orthonormal_contrasts().matrix(values, rows)
+        summed = self._layout.with_contrasts(contrast).matrix(values, rows)
         change = np.linalg.lstsq(summed, self._layout.matrix(values, rows))[0]
         change[np.abs(change) < 1e-10] = 0  # the rounding error of exact zeros
         return change[self._hidden :, self._hidden :]

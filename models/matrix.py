@@ -68,6 +68,11 @@ class Coding:
     def _contrasts(self) -> np.ndarray:
         if self.contrast == "orthonormal":
             return helmert(self.size(False)).T
+        if self.contrast == "differences":  # from the level that sorts first, whatever its place
+            assert self.levels is not None
+            labels = self.levels if self.levels.dtype.kind in "iuf" else self.levels.astype(str)
+            centred = np.eye(len(labels)) - 1 / len(labels)
+            return np.delete(centred, np.argsort(labels.tolist())[0], axis=1)
         kind = getattr(ContrastsRegistry, self.contrast)
         return np.asarray(kind().get_coding_matrix(list(range(self.size(False)))), float)
 
@@ -161,8 +166,8 @@ class Layout:
     def names(self) -> list[str]:
         return [name for names in self.names_by_term for name in names]
 
-    def with_orthonormal_contrasts(self) -> "Layout":
-        codings = {x: replace(coding, contrast="orthonormal") for x, coding in self.codings.items()}
+    def with_contrasts(self, contrast: str) -> "Layout":
+        codings = {x: replace(coding, contrast=contrast) for x, coding in self.codings.items()}
         return Layout(self.terms, codings, len(self.names))
 
 

@@ -72,14 +72,17 @@ def _type_three(part: FixedPart, idle: np.ndarray) -> Iterator[tuple[str, np.nda
     """Each term's coefficients, averaged over the levels of the factors that it meets.
 
     With empty cells, as in SAS, it takes as little of those interactions as makes it estimable.
+    Satterthwaite's df depend a little on the basis of a hypothesis. This one is lmerTest's, but for
+    levels in sorted order, so that no coding changes it.
     """
     coding = part.sum_coding
     moved = _cleaned(coding, idle)
     for name, term in part.terms.items():
         is_higher = _containing(part, term)
         is_higher[term.columns] = False
-        shares = moved[term.columns] @ np.linalg.pinv(moved[is_higher], _ROUNDING)
-        yield name, coding[term.columns] - shares @ coding[is_higher]
+        own = part.difference_coding[term.columns]
+        shares = _cleaned(own, idle) @ np.linalg.pinv(moved[is_higher], _ROUNDING)
+        yield name, own - shares @ coding[is_higher]
 
 
 def _type_two(part: FixedPart, structure: Structure) -> Iterator[tuple[str, np.ndarray]]:
@@ -107,8 +110,8 @@ def _idle(structure: Structure, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _cleaned(contrasts: np.ndarray, idle: np.ndarray) -> np.ndarray:
     """``contrasts @ idle`` in columns of about unit size, without its rounding error."""
-    sizes = np.abs(idle).max(axis=0, initial=0) * np.abs(contrasts).max(initial=0)
-    product = contrasts @ idle / sizes.clip(1e-300)
+    sizes = np.abs(idle).max(axis=0, initial=0)
+    product = contrasts @ idle / sizes
     return np.where(np.abs(product) > _ROUNDING, product, 0)
 
 
