@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,12 @@ from pgmm.inference.maximum.records import CLEAR_DROP, Maximum
 from pgmm.inference.maximum.search import climb, free_directions, search
 from pgmm.inference.maximum.singular import triangular
 from pgmm.structure.concavity import is_quadratic
+from pgmm.structure.structure import Structure
 
-SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
+_SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
 # Standard errors from zero, beyond which no narrower peak, or one in another direction, is higher.
 _NARROW_RIVAL, _TURNED_RIVAL = 4.0, 2.0
-FEW_ROWS = 20_000  # up to which even well determined slopes are checked
+_FEW_ROWS = 20_000  # up to which even well determined slopes are checked
 WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
 VERY_WIDE = 100.0  # an sd, as a multiple of a row's noise
 WIDE_FOR_LINK = 4.0  # an sd on the scale of a link
@@ -133,7 +135,27 @@ def _starts(found: Maximum) -> Iterator[np.ndarray]:
 
 def _is_sharp(found: Maximum, factor: np.ndarray, se: np.ndarray) -> bool:
     error = se[factor[factor >= 0]].max()
-    return bool(error > 0 and np.linalg.norm(_read(factor, found.theta), -2) > SHARP * error)
+    return bool(error > 0 and np.linalg.norm(_read(factor, found.theta), -2) > _SHARP * error)
+
+
+class Due(NamedTuple):
+    """Which kinds of rival are looked for."""
+
+    wide: np.ndarray
+    narrow: np.ndarray
+    turned: np.ndarray
+
+
+def due_rivals(structure: Structure, roots: np.ndarray, error: np.ndarray) -> Due:
+    """For fitted factors (..., k, d), by the largest standard ``error`` (...) of their entries."""
+    (rows, size), values = roots.shape[-2:], np.linalg.svdvals(roots)
+    is_sharp = (values[..., -1] > _SHARP * error) & (error > 0)
+    wide = ~is_sharp | (size > 1 and structure.rows <= _FEW_ROWS)
+    narrow, turned = (
+        wide & (values[..., 0] > 0) & (values[..., 0] < distance * error)
+        for distance in (_NARROW_RIVAL, _TURNED_RIVAL)
+    )
+    return Due(wide, narrow, turned & (size > 1 and rows == size))
 
 
 def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.ndarray]:
@@ -142,18 +164,13 @@ def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.nda
     factor = structure.factors[number]
     root = _read(factor, found.theta)
     (rows, size), largest = root.shape, np.linalg.norm(root, 2)
-    is_sharp = _is_sharp(found, factor, se)
-    if is_sharp and (size == 1 or structure.rows > FEW_ROWS):
-        return
+    due = due_rivals(structure, root, se[factor[factor >= 0]].max())
     shape = np.eye(size) if rows == size else (factor >= 0) / np.sqrt(rows)
-    yield _own_regressions(found, number, shape)
-    error = se[factor[factor >= 0]].max()
-    distance = (
-        largest / error if largest and error else np.inf
-    )  # in standard errors, unless it is at zero
-    if distance < _NARROW_RIVAL:
+    if due.wide:
+        yield _own_regressions(found, number, shape)
+    if due.narrow:
         yield min(largest / 20, found.least_se) * shape
-    if distance < _TURNED_RIVAL and size > 1 and rows == size:
+    if due.turned:
         length = max(largest, found.row_noise / 2)
         for direction in directions(size):
             yield length * (triangular(direction[:, None]) + 0.02 * shape)
