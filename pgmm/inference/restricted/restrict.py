@@ -20,7 +20,10 @@ from pgmm.inference.restricted.top import Top
 from pgmm.integrators.gaussian.reading import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
 
-_ROUGH = 1e-2  # a Newton decrement: a tenth of a standard error, which a last step then removes
+# Newton decrements at which to stop, where passes over the rows are dear and where they are cheap.
+# The first is a tenth of a standard error, which a last, linear step all but removes.
+_ROUGH, _CLOSE = 1e-2, 1e-5
+_FEW_ROWS = 5000
 _SAMPLE = 2000  # clusters that show well enough how the information changes, on large data
 _SHARP = 0.03  # a standard error of a log sd, below which no small set of clusters determines it
 _NO_MAXIMUM = (
@@ -72,11 +75,14 @@ def _rough_top(solution: Solution, coefficients: Coefficients) -> Top:
     if idle := absorbed(objective.structure):
         held = (Limit("idle", np.eye(len(found.theta))[j]) for j in idle)
         found = replace(found, limits=(*found.limits, *held))
+    is_dear = coarse is not None or solution.structure.rows > _FEW_ROWS
     with suppress(LinAlgError):
-        near = Top.beside(solution, objective, _sampled(solution, coefficients))
-        if near.is_within_a_step:
+        near = (
+            Top.beside(solution, objective, _sampled(solution, coefficients)) if is_dear else None
+        )
+        if near and near.is_within_a_step:
             return near
-    found = polished(found, objective, _ROUGH)
+    found = polished(found, objective, _ROUGH if is_dear else _CLOSE)
     assert isinstance(found.integral, Restricted)
     moved = solution.moved_to(replace(found, integral=found.integral.inner))
     return Top.at(moved, found.integral) if moved else _exact_top(solution, coefficients)
