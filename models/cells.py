@@ -56,7 +56,7 @@ class Column:
         cells = cells.str.strip("\0").str.strip()
         if not "".join(cells.tolist()).isascii():
             cells = cells.str.normalize("NFC").str.translate(WIDE_NUMBERS)
-            cells = cells.groupby(cells.str.translate(LOOKALIKES).array).transform("first")
+            cells = cells.groupby(cells.str.translate(LOOKALIKES).to_numpy()).transform("first")
         column = cls(cells, codes).without(MISSING)
         numbers = column.without(MISSING_NUMBER)
         return numbers if numbers is not column and numbers.readings else column

@@ -178,7 +178,7 @@ def lookalikes(label: str, levels: pd.Index) -> str | None:
     if levels.inferred_type != "string":
         return None
     keys = levels.str.strip().str.lower()
-    if len(pd.unique(keys.array)) == len(keys):
+    if len(keys.unique()) == len(keys):
         return None
     repeated = keys[keys.duplicated()].unique()
     alike = " and ".join(map(repr, levels[keys == repeated[0]]))

@@ -89,7 +89,7 @@ class _Declaration:
         self.outline, self.priors, self.dims = outline, priors, dict(outline.dims)
         self.family = FAMILIES[outline.family]
         self.parameters: list[str] = []
-        with FormulaModel(coords=coords, model=None) as self.model:
+        with defaults.in_double(), FormulaModel(coords=coords, model=None) as self.model:
             self.data = {role: self.hold(name, values[name]) for role, name in outline.containers}
             eta = self.predictor("mean")
             self.declared = self.model, [eta, *self.likelihood(eta)]
@@ -201,7 +201,7 @@ class _Declaration:
 
     def cutpoints(self) -> TensorVariable:
         dim, start = self.dims["cutpoint"], self.data["cutpoints_start"]
-        cutpoints = self.own("cutpoints", dim, transform=pm.distributions.transforms.ordered)
+        cutpoints = self.own("cutpoints", dim, transform=defaults.ordered)
         if cutpoints is None:
             if "X" in self.data:
                 start = start + (self.data["X_mean"] * self.model["beta"]).sum()

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.distribution import Continuous, SymbolicRandomVariable
 from pymc.distributions.shape_utils import change_dist_size, rv_size_is_none
-from pymc.distributions.transforms import _default_transform, ordered
+from pymc.distributions.transforms import Ordered, _default_transform
 from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
@@ -16,6 +17,21 @@ from pytensor.tensor.random.utils import normalize_size_param
 
 WIDTH = 2.5  # of the normal priors, in units
 LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
+
+
+def in_double() -> Any:
+    """A formula's data are in double precision, and PyMC's transforms fail on a mixed graph."""
+    return pytensor.config.change_flags(floatX="float64")
+
+
+class _Ordered(Ordered):
+    """PyMC's transform, which would otherwise work in ``floatX``."""
+
+    backward = in_double()(Ordered.backward)
+    forward = in_double()(Ordered.forward)
+
+
+ordered = _Ordered()
 
 
 class _NormalImageRV(SymbolicRandomVariable):

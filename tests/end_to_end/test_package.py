@@ -33,15 +33,20 @@ def test_the_wheel_holds_every_module_and_data_file(tmp_path):
         expected |= {f"{place}/{path.relative_to(copy).as_posix()}" for path in files}
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "LICENSES", tmp_path / "LICENSES")
     run("from setuptools import build_meta; build_meta.build_wheel('dist')", tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
+        about = {name.partition(".dist-info/")[2]: name for name in wheel.namelist()}
+        assert b"License-Expression: MIT AND GPL-2.0-or-later" in wheel.read(about["METADATA"])
+        assert {"licenses/LICENSES/GPL-2.0.txt", "licenses/LICENSES/GPL-3.0.txt"} <= set(about)
     assert {"pgmm/py.typed", "pgmm/__init__.pyi", "pgmm/models/data/epil.csv"} <= expected
 
 
 def test_every_imported_package_is_a_dependency():
-    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    declared = {re.match(r"[\w-]+", line)[0] for line in required}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
+    declared |= {"bambi", "dask", "distributed"}  # extras, imported only for those who use them
     imported = set()
     for path in (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):

@@ -66,7 +66,6 @@ def _densities(structure: Structure, parameters: Any, effects: Any) -> list[Any]
     }
 
     def like(x: Any, values: Any) -> Any:
-        values = values.astype(x.dtype)
         return as_xtensor(values, dims=x.type.dims) if isinstance(x.type, XTensorType) else values
 
     def part(x: Any, flat: Any, vector: Any, name: str) -> Any:
