@@ -54,6 +54,7 @@ from pgmm.results.multiplicity import Adjust
 from pgmm.results.progress import progress
 from pgmm.results.summary import Page, estimator, parameter_tables, sizes
 from pgmm.results.wald import Sandwich, Wald
+from pgmm.structure.bounded import is_within_bounds, without_bounds
 from pgmm.structure.copies import snapshot
 from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import StructureError
@@ -536,6 +537,11 @@ def fit(
 
 def fitted(structure: Structure, method: Method, reml: bool | None = None) -> Fit:
     """`fit`, for a model that has been read."""
+    # The restricted likelihood integrates over coefficients, whatever bounds their priors set.
+    if reml is not False and (unbounded := without_bounds(structure)):
+        found = fitted(unbounded, method, reml)
+        if is_within_bounds(structure, found.estimates):
+            return found
     solution = solve(structure, method)
     checked, exact = against_exact(solution)
     remarks = [x for x in checked.verdict.messages if x not in solution.verdict.messages]
@@ -584,9 +590,15 @@ def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: 
         structure = read(snapshot(as_pymc(model)), facts.effects)
     except StructureError as error:
         raise different from error
-    ours, theirs = identity(structure), facts.identity
-    is_close = np.isclose(ours["density"], theirs["density"], rtol=1e-11, atol=1e-7)
-    if ours["digest"] != theirs["digest"] or not is_close:
+
+    def is_saved(structure: Structure | None) -> bool:
+        if structure is None:
+            return False
+        ours, theirs = identity(structure), facts.identity
+        is_close = np.isclose(ours["density"], theirs["density"], rtol=1e-11, atol=1e-7)
+        return bool(ours["digest"] == theirs["digest"] and is_close)
+
+    if not (is_saved(structure) or is_saved(without_bounds(structure))):
         raise different
     with progress("Restoring the fit", show=progressbar):
         reml = facts.reml or (False if facts.slopes is None else None)
