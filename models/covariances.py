@@ -27,20 +27,29 @@ class Covariance:
 
 def _exchangeable_factor(corr: TensorVariable, size: int) -> TensorVariable:
     """Each pair has the same correlation, so a column is constant below the diagonal."""
-    # After j effects are known, the others have the variance (1 - corr) * after / before.
-    before, after = 1 + (np.arange(size) - 1) * corr, 1 + np.arange(size) * corr
-    diagonal = pt.sqrt((1 - corr) * after / before)
-    return diagonal * (np.eye(size) + np.tri(size, k=-1) * corr / after)
+    on, below = [], []
+    for j in range(size):
+        # Once j effects are known, the others have the variance (1 - corr) * after / before.
+        before, after = 1 + (j - 1) * corr, 1 + j * corr
+        on.append(pt.sqrt((1 - corr) * after / before) if j else pt.ones(()))
+        below.append(on[-1] * corr / after)
+    row, column = np.indices((size, size))
+    return _lower([*on, *below], np.where(row == column, column, size + column))
 
 
 def _autoregressive_factor(corr: TensorVariable, size: int) -> TensorVariable:
     """Effects k steps apart have the correlation corr^k: each is the last times corr, plus news."""
-    powers = [pt.ones(())]
-    while len(powers) < size:
-        powers.append(powers[-1] * corr)
-    lags = np.abs(np.arange(size)[:, None] - np.arange(size))
-    news = pt.switch(np.arange(size) == 0, 1.0, pt.sqrt(1 - corr**2))
-    return np.tri(size) * pt.stack(powers)[lags] * news
+    first = [pt.ones(())]
+    while len(first) < size:
+        first.append(first[-1] * corr)
+    news = pt.sqrt(1 - corr**2)
+    row, column = np.indices((size, size))
+    return _lower([*first, *(x * news for x in first)], row - column + size * (column > 0))
+
+
+def _lower(entries: list[TensorVariable], positions: np.ndarray) -> TensorVariable:
+    """A lower triangular matrix, from the position of each of its elements among ``entries``."""
+    return pt.stack([pt.zeros(()), *entries])[np.tril(1 + positions)]
 
 
 EXCHANGEABLE = Pattern(_exchangeable_factor, lambda size: -1 / (size - 1))

@@ -197,6 +197,8 @@ def _statistic(
     function: Callable[[np.ndarray], Any], state: dict, x: Any, na_rm: bool = False
 ) -> Any:
     """A summary of the fitted rows, which new rows reuse."""
+    if np.size(x) < 2 and "value" not in state:
+        raise ValueError("a summary such as mean() needs a column")
     if "value" not in state:
         state["value"] = function(_number(x))
     return state["value"]

@@ -14,8 +14,8 @@ from .design import Design
 from .families import BINARY, LINKS, Family, Parameter
 
 # A model without a residual keeps one this small beside the data's own, since a normal density
-# needs a positive sd. It adds one part in 1e12 to each variance.
-NEGLIGIBLE = 1e-6
+# needs a positive sd. It adds one part in 1e10 to each variance.
+NEGLIGIBLE = 1e-5
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pgmm.structure.reading import MAX_PARAMETERS
 
 from .covariances import COVARIANCES
-from .parser import MAX_DEPTH, Call, Literal, Name, Node, Unreadable, read_tree
+from .parser import MAX_DEPTH, PRECEDENCE, Call, Literal, Name, Node, Unreadable, read_tree
 
 type Term = tuple[Node, ...]  # a product of variables; the intercept is empty
 
@@ -219,7 +219,7 @@ class _Expander:
         """A column or a function of columns, with the names that are no columns resolved."""
         if _depth(node) > MAX_DEPTH:
             raise Unreadable(f"{node.label[:40]!r}... is too long. Compute it as a column")
-        if function_of(node) not in (None, "I", "offset") and not node.label.endswith(")"):
+        if function_of(node) in PRECEDENCE:
             hidden = [x for x in node.walk() if _is_bar(x)]
             if hidden:
                 raise Unreadable(f"the comparison beside {hidden[0].label!r} needs brackets")
