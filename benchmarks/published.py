@@ -74,7 +74,7 @@ def restricted_faults(fit, spec):
     faults += differences("se", fixed["se"], known["se"]) + differences(
         "df", fixed["df"], known["df"]
     )
-    if "kr_se" in known:
+    if known.get("kr_se"):
         fixed = fit.summary(ddf="kenward-roger").query("role == 'fixed'").dropna(subset="se")
         faults += differences("Kenward-Roger se", fixed["se"], known["kr_se"])
         faults += differences("Kenward-Roger df", fixed["df"], known["kr_df"])

@@ -200,6 +200,21 @@ def two_memberships():
     return Case(model, y, moments)
 
 
+def shared_variance():
+    data = frame(40, g=8)
+    g, y = data["g"].to_numpy(), data["y"].to_numpy()
+    with pm.Model() as model:
+        total, share = pm.HalfNormal("total"), pm.Beta("share", 2, 2)
+        u = pm.Normal("u", pm.Normal("a"), total * pm.math.sqrt(share), shape=8)
+        pm.Normal("y", u[g], total * pm.math.sqrt(1 - share), observed=y)
+
+    def moments(at):
+        shares = at["share"] * same(g) + (1 - at["share"]) * np.eye(40)
+        return np.full(40, at["a"]), at["total"] ** 2 * shares
+
+    return Case(model, y, moments)
+
+
 def no_residual():
     """Repeated measures with some times missing."""
     rng = np.random.default_rng(0)
@@ -233,5 +248,6 @@ CASES = [
     sd_by_arm,
     several_responses,
     two_memberships,
+    shared_variance,
     no_residual,
 ]

@@ -57,9 +57,8 @@ def _pymc_log_joint(structure: Structure, theta: np.ndarray, effects: np.ndarray
     for rv, form in graphs.standard.items():
         known |= {graphs.value(rv): form.value, form.variable: standard[rv.name]}
     jacobians = [form.log_jacobian for form in graphs.standard.values()]
-    total = 0.0
+    total, tracer = 0.0, Tracer(known)
     for graph in (*graphs.likelihood, *graphs.effect_priors, *jacobians):
-        tracer = Tracer(known)
         total += float(np.sum(tracer(graph)))
         if not all(np.all(guard.holds) for guard in tracer.guards):
             return -np.inf

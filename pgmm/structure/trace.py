@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -75,6 +75,9 @@ from pgmm.structure.running import as_function, perform, plain, unroll
 UNCHANGED = TypeCastingOp | DeepCopyOp | ScalarFromTensor | TensorFromScalar | SpecifyShape
 _MOVES = AdvancedSubtensor | ExtractDiag | Repeat | Split | Subtensor
 _SCALARS = (np.generic, int, float)
+_FEW = 64  # elements of an array whose operations are remembered
+_MAX_RESULTS = 10_000
+_results: dict[Hashable, tuple[Any, list[Any]]] = {}
 
 
 @dataclass(frozen=True)
@@ -119,9 +122,29 @@ class Tracer:
             elif missing := [i for i in _needs(node) if not self.knows(i)]:
                 stack += [x, *missing]
             else:
-                values = self._apply(node, [known[i] for i in _needs(node)])
+                values = self._recalled(node, [known[i] for i in _needs(node)])
                 known.update(zip(node.outputs, map(_array, values), strict=True))
         return known[root]
+
+    def _recalled(self, node: Apply, args: list[Any]) -> list[Any]:
+        """`_apply`, done once for an operation on a few numbers or parameters.
+
+        The transform of a correlation matrix has hundreds, and is a part of several graphs.
+        """
+        contents = tuple(map(_content, args))
+        if None in contents:
+            return self._apply(node, args)
+        key, guards = (id(node.op), node.outputs[0].type, contents), len(self.guards)
+        if (known := _results.get(key)) is not None:
+            return known[1]
+        values = list(map(_array, self._apply(node, args)))
+        is_small = all(type(x) is np.ndarray and x.size <= _FEW for x in values)
+        if is_small and len(self.guards) == guards:
+            if len(_results) > _MAX_RESULTS:
+                _results.clear()
+            # Copies, since a result may be a view of the user's data. The op keeps its id in use.
+            _results[key] = node.op, [x.copy() for x in values]
+        return values
 
     def knows(self, x: Variable) -> bool:
         return x in self.known and not isinstance(self.known[x], Variable)
@@ -288,6 +311,13 @@ class Tracer:
             objects([foreign(Element(next(places)), [whole]) for _ in range(y.size)], y.shape)
             for y in map(np.asarray, outputs)
         ]
+
+
+def _content(x: Any) -> Hashable | None:
+    """All that there is to a small array, or ``None``."""
+    if type(x) is not np.ndarray or x.size > _FEW:
+        return None
+    return x.shape, x.dtype.char, tuple(x.flat) if x.dtype.hasobject else x.tobytes()
 
 
 def _held(x: Variable) -> Any:

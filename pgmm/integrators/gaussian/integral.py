@@ -19,6 +19,7 @@ from pgmm.integrators.gaussian.clusters import Shares
 from pgmm.integrators.gaussian.covariance import Covariance, Residuals
 from pgmm.integrators.gaussian.effects import Conditional
 from pgmm.integrators.gaussian.information import Information
+from pgmm.integrators.gaussian.linked import LinkedCovariance
 from pgmm.integrators.gaussian.point import Point, variance_coordinates
 from pgmm.integrators.gaussian.proof import mean_coefficients
 from pgmm.integrators.gaussian.reading import LinearModel, linear_model
@@ -131,9 +132,11 @@ class GaussianIntegral(Integral):
         mixed = place.T @ products.first[:, 0, :-1] @ design
         matrix = matrix - design.T @ point.gram[:-1, :-1] @ design - mixed - mixed.T
         matrix -= place.T @ (squares + point.curvature(of_deviance) / 2) @ place
-        # `squares` has the traces as its expectation, so it can stand in for them.
-        if self.is_dear:
-            average = matrix + place.T @ squares @ place / 2
+        # `squares` has the traces as its expectation, so it can stand in for the dear ones.
+        if self.is_dear and isinstance(covariance, LinkedCovariance):
+            traces, outer = squares.copy(), slice(len(self.coordinates[0]), None)
+            traces[outer, outer] = covariance.outer_traces(point.changes)
+            average = matrix + place.T @ traces @ place / 2
             if not self._is_top(theta, slope, average):
                 return Expansion(value, slope, average)
         return Expansion(value, slope, matrix + place.T @ point.traces @ place / 2, exact=True)

@@ -264,13 +264,22 @@ class LinkedCovariance(Covariance):
             left = layout.by_level(self.shrinkage, i).reshape(-1, width)
             sums = left.T @ layout.by_level(moved, i).reshape(count, len(left), width)
             total[:count, spans[i]] = flat(sums) @ flat(changes.outer[i]).T
+        total[count:, count:] = self.outer_traces(changes)
+        total[count:, :count] = total[:count, count:].T
+        return total
+
+    def outer_traces(self, changes: Changes) -> np.ndarray:
+        """The part of `traces` among the outer blocks, which needs no product of large matrices."""
+        layout, spans = self.layout, _spans(changes)
+        total = np.zeros((spans[-1].stop, spans[-1].stop))
         for i, j in combinations_with_replacement(range(len(spans)), 2):
             k, n = layout.widths[i], layout.widths[j]
             part = layout.by_level(self.outer_precision[:, layout.slices[i]], j)
             part = part.reshape(-1, k, *part.shape[-2:]).swapaxes(1, 2).reshape(-1, k * n)
             sums = (part.T @ part).reshape(k, n, k, n).swapaxes(1, 2).reshape(k * k, n * n)
             total[spans[i], spans[j]] = flat(changes.outer[i]) @ sums @ flat(changes.outer[j]).T
-        return np.triu(total) + np.triu(total, 1).T
+            total[spans[j], spans[i]] = total[spans[i], spans[j]].T
+        return total[spans[0].start :, spans[0].start :]
 
     def _with_outer(
         self,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from pgmm.algebra.calculus import derivative, is_affine, substitute
+from pgmm.algebra.calculus import Evaluator, derivative, is_affine, substitute
 from pgmm.algebra.expression import (
     ONE,
     ZERO,
@@ -25,6 +26,7 @@ from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
 _RESIDUAL = symbol("residual", 0)
+_POINTS = 6
 _PARAMETERS, _EFFECTS = ("input", "predictor"), ("random", "effect")
 
 
@@ -32,10 +34,10 @@ _PARAMETERS, _EFFECTS = ("input", "predictor"), ("random", "effect")
 class NormalForm:
     """A row's log density as
 
-        constant - (weight * residual^2 / variance + frequency * log(variance)) / 2
+        rest - weight * residual^2 / (2 variance)
 
-    where ``residual = response - sum of covariate * symbol``. Only the ``variance`` depends on the
-    parameters. The ``constant`` may name them, but they cancel.
+    where ``residual = response - sum of covariate * symbol``. Only the ``variance`` and the
+    ``rest`` depend on the parameters.
 
     Attributes
     ----------
@@ -48,8 +50,7 @@ class NormalForm:
     random: dict[Symbol, Expr]
     variance: Expr
     weight: Expr
-    frequency: Expr
-    constant: Expr
+    rest: Expr
 
 
 def parameter_symbols(x: Expr) -> list[Symbol]:
@@ -91,17 +92,6 @@ def _with_residual(density: Expr, residual: Expr) -> NormalForm | None:
         variance = 1 / (number * curvature)
     else:
         variance, weight = weight / curvature, number * weight
-    rest = substitute(density, {_RESIDUAL: ZERO})
-    if set(parameter_symbols(rest)) != set(parameter_symbols(variance)):
-        return None
-    frequencies = {
-        -2 * derivative(rest, s) * variance / derivative(variance, s)
-        for s in map(variable, parameter_symbols(variance))
-    }
-    frequency = frequencies.pop() if frequencies else ONE
-    if frequencies or not _is_data(frequency):
-        return None
-
     effects = _symbols(residual, _EFFECTS)
     if not (is_affine(residual, "random") and is_affine(residual, "effect")):
         return None
@@ -122,9 +112,63 @@ def _with_residual(density: Expr, residual: Expr) -> NormalForm | None:
         random={s: sign * x for s, x in random.items()},
         variance=variance,
         weight=weight,
-        frequency=frequency,
-        constant=rest + frequency * log(variance) / 2,
+        rest=substitute(density, {_RESIDUAL: ZERO}),
     )
+
+
+class Normaliser(NamedTuple):
+    """A form's ``rest`` as ``constant - frequency * log(variance) / 2``, by row or for all."""
+
+    constant: np.ndarray
+    frequency: np.ndarray
+
+
+def normaliser(structure: Structure, term: Term, form: NormalForm) -> Normaliser | None:
+    """``None`` if the ``rest`` is not of that kind.
+
+    The log of an sd is rewritten in ways that no longer cancel, so the two are compared at some
+    generic points, once it is known that they depend on the same parameters.
+    """
+    if not _sources(structure, form.rest) <= _sources(structure, form.variance):
+        return None
+    steps = np.cos(
+        np.outer(np.arange(1, _POINTS + 1), np.sqrt(2 + np.arange(len(structure.start))))
+    )
+    lookup = term.lookup(structure.inputs(structure.start + steps / 3), np.zeros(0))
+    rest, logs = Evaluator([form.rest, -log(form.variance) / 2])(lookup)
+    rest, logs, _ = np.broadcast_arrays(rest, logs, np.zeros((_POINTS, 1)))
+    is_valid = np.isfinite(rest + logs).all(axis=1)
+    if is_valid.sum() < _POINTS / 2:
+        return None
+    rest, logs = rest[is_valid], logs[is_valid]
+    rises, changes = rest[1:] - rest[0], logs[1:] - logs[0]
+    squares = (changes**2).sum(axis=0)
+    frequency = np.divide(
+        (rises * changes).sum(axis=0), squares, out=0 * squares + 1, where=squares > 0
+    )
+    frequency = np.where(np.abs(frequency - frequency.round()) < 1e-9, frequency.round(), frequency)
+    if (
+        np.abs(rises - frequency * changes) > 1e-9 * np.abs(rises) + 1e-12 * (1 + np.abs(rest[0]))
+    ).any():
+        return None
+    return Normaliser(rest[0] - frequency * logs[0], frequency)
+
+
+def _sources(structure: Structure, x: Expr) -> set[Symbol]:
+    """The parameters and the predictors that an expression depends on."""
+    found: set[Symbol] = set()
+    for leaf in parameter_symbols(x):
+        found |= (
+            structure.inputs.expressions[leaf.index].symbols if leaf.kind == "input" else {leaf}
+        )
+    return found
+
+
+def normalisers(structure: Structure) -> dict[int, Normaliser | None]:
+    """For each term of the likelihood, by its place. It is for `Structure.derived`."""
+    terms = {i: term for i, term in enumerate(structure.terms) if term.role == "likelihood"}
+    forms = {i: normal_form(term) for i, term in terms.items()}
+    return {i: form and normaliser(structure, terms[i], form) for i, form in forms.items()}
 
 
 def _is_gaussian(term: Term) -> bool:
@@ -141,7 +185,7 @@ def is_linear_gaussian(structure: Structure) -> bool:
     """Whether the effects and the responses are normal, with a mean that is linear in both them
     and its coefficients. Laplace's method is then exact, and REML has its classical meaning.
     """
-    return all(map(_is_gaussian, structure.terms))
+    return all(map(_is_gaussian, structure.terms)) and all(structure.derived(normalisers).values())
 
 
 def mean_coefficients(structure: Structure) -> np.ndarray:

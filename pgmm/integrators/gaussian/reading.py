@@ -20,6 +20,7 @@ from pgmm.integrators.gaussian.proof import (
     is_linear_gaussian,
     mean_coefficients,
     normal_form,
+    normalisers,
 )
 from pgmm.integrators.gaussian.reduction import Design, Regression
 from pgmm.integrators.gaussian.units import Loadings, Rows
@@ -125,13 +126,16 @@ class LinearModel:
         responses = list(self._responses.values())
         terms, variances = [r.term for r in responses], [r.form.variance for r in responses]
         self.variances = Variances(terms, variances, structure.inputs.size)
-        is_weighted = any(r.form.frequency is not ONE for r in responses)
+        found = structure.derived(normalisers)
+        self._normalisers = [each for i in self._responses if (each := found[i])]
+        frequencies = [each.frequency for each in self._normalisers]
+        is_weighted = any((each != 1).any() for each in frequencies)
         self.rows = Rows(
             cluster=_joined([r.cluster for r in responses]),
             clusters=structure.cluster_count,
             group=self.variances.group,
             groups=self.variances.count,
-            frequency=self._by_row([r.form.frequency for r in responses]) if is_weighted else None,
+            frequency=self._by_row(frequencies) if is_weighted else None,
         )
         in_mean = np.zeros(structure.inputs.size, bool)
         for response in responses:
@@ -144,9 +148,9 @@ class LinearModel:
         self.layout = Layout(outer, self.rows.clusters) if outer else None
         self.is_quick = self._check_size()
 
-    def _by_row(self, expressions: Sequence[Expr]) -> np.ndarray:
-        pairs = zip(self._responses.values(), expressions, strict=True)
-        return _joined([np.broadcast_to(r.values(x), r.term.size) for r, x in pairs])
+    def _by_row(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        pairs = zip(self._responses.values(), values, strict=True)
+        return _joined([np.broadcast_to(x, response.term.size) for response, x in pairs])
 
     def _read(self, structure: Structure, block: Block) -> Effects:
         width, cluster = max(block.entries.shape), structure.clusters.of[block.effects[:, 0]]
@@ -196,8 +200,8 @@ class LinearModel:
     @cached_property
     def constants(self) -> np.ndarray:
         total = np.zeros(self.rows.clusters)
-        for response in self._responses.values():
-            rows = response.values(response.form.constant) + response.term.constant
+        for response, normaliser in zip(self._responses.values(), self._normalisers, strict=True):
+            rows = normaliser.constant + response.term.constant
             weights = rows if rows.size > 1 else None
             sums = np.bincount(response.cluster, weights, len(total))
             total += sums if rows.size > 1 else sums * rows
