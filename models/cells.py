@@ -15,7 +15,7 @@ import pandas as pd
 
 from .columns import factor, stray_cell
 from .delimited import Delimited
-from .families import ANSWERS
+from .observations import ANSWERS
 
 MISSING = ["", ".", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL"]
 MISSING_NUMBER = ["na", "null", "None"]  # among words, these may be words too

@@ -240,6 +240,10 @@ class Encoder:
         if not self.layouts:
             self._lay_out()
         labels = {x: evaluate(x, columns, self.state) for x in syntax.groups}
+        for variable in labels.keys() - self.groups.labels.keys():  # not yet fitted
+            if not isinstance(variable, Name):
+                rule = f"The group {variable.label!r} must have a label"
+                check(~pd.isna(labels[variable]), labels[variable], index, rule)
         groups = dict.fromkeys(bar.group for x in syntax.predictors.values() for bar in x.bars)
         clusters = {group: self.groups.index(group, labels) for group in groups}
         predictors = {}
@@ -303,6 +307,8 @@ class Encoder:
     def covariate(self, variable: Node, columns: dict[str, Values], index: pd.Index) -> np.ndarray:
         """A variable's numbers, or the codes of its levels."""
         values, label = evaluate(variable, columns, self.state), variable.label
+        if isinstance(values, pd.Categorical):
+            check(values.codes >= 0, values, index, f"{label!r} must have a level")
         if variable not in self.codings:
             self.codings[variable] = self._coding(variable, values)
         if not isinstance(values, pd.Categorical):

@@ -18,8 +18,6 @@ from pgmm.structure.distributions import PositiveCount
 from . import observations as read
 from .observations import Given, Observations
 
-ANSWERS = read.ANSWERS
-
 
 @dataclass(frozen=True)
 class Link:

@@ -100,7 +100,7 @@ def read(
     text = Delimited.find(_utf8(content, path.name), wanted, path.name)
     if formula is None:
         return interpret(text, Uses(set(text.columns), set(), is_known=False))
-    syntax = parse(formula, (), zero, dispersion)
+    syntax = parse(formula, tuple(text.columns), zero, dispersion)
     covariates = plain_columns(syntax) | set(extra)
     groups = set(syntax.columns(syntax.groups)) - covariates
     return interpret(text, Uses(covariates, groups, is_known=True))

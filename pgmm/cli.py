@@ -66,6 +66,16 @@ def _method(choice: Choice) -> Method:
     return kind() if number is None else kind(number)
 
 
+def _family(text: str) -> str:
+    """Our own names need no wait for PyMC to load."""
+    if text not in FAMILIES:
+        try:
+            pgmm.models.families.choose_family(text, None)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def _text(argument: str) -> str:
     """Under an ASCII locale, Python hands over an accented letter as its undecoded bytes."""
     return argument.encode(errors="surrogateescape").decode(errors="replace")
@@ -87,9 +97,8 @@ def _parser() -> argparse.ArgumentParser:
             "--family",
             required=True,
             metavar="F",
-            type=str.lower,
-            choices=FAMILIES,
-            help=", ".join(FAMILIES),
+            type=_family,
+            help=f"{', '.join(FAMILIES)}; or R's name for one",
         )
         add("--link", help="such as probit or cloglog (default: the family's usual one)")
         add("--zero", metavar="FORMULA", type=_text, help='of the chance of a zero, such as "~ 1"')
