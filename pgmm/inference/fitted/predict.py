@@ -127,9 +127,16 @@ def _averaged(values: np.ndarray, cells: int) -> np.ndarray:
     return runs.mean(axis=1) if values.dtype.kind == "f" else runs[:, 0]
 
 
+def _smooths(structure: Structure) -> np.ndarray:
+    """The coefficients of basis functions: effects behind a field of more values than they."""
+    fields = structure.fields.members if structure.fields else ()
+    smooths = (field.sources for field in fields if field.size > len(field.sources))
+    return np.concatenate([np.zeros(0, int), *smooths])
+
+
 def _check_normal(structure: Structure, cluster: str) -> None:
     for rv, form in structure.graphs.standard.items():
-        is_normal = distribution(rv)[0] in ("normal", "multivariate_normal")
+        is_normal = distribution(rv)[0] in ("normal", "multivariate_normal", "ZeroSumNormal")
         if not is_normal or form.variable is form.value:
             raise StructureError(
                 f"cluster={cluster!r} is for normal effects, and {rv.name!r} is not. Average over "
@@ -256,33 +263,53 @@ class Prediction:
     def conditional(
         self, theta: np.ndarray, with_uncertainty: bool = True
     ) -> ConditionalDistribution:
-        """The fitted effects, which vary only ``with_uncertainty``, then as many new ones."""
-        size, cluster = self.solution.structure.effects.size, self.cluster
-        if cluster not in ("known", "either"):
-            return ConditionalDistribution(
-                np.zeros(2 * size), lambda a, b: (a == b) * float(cluster != "zero")
-            )
+        """The fitted effects, which vary only ``with_uncertainty``, then as many new ones.
+
+        A smooth belongs to no cluster, so it stays as fitted whichever clusters are asked for.
+        """
+        structure, spread = self.solution.structure, float(self.cluster != "zero")
+        is_fitted, mean = (
+            np.zeros(2 * structure.effects.size, bool),
+            np.zeros(2 * structure.effects.size),
+        )
+        is_known = self.cluster in ("known", "either")
+        is_fitted[slice(structure.effects.size) if is_known else _smooths(structure)] = True
+        if not is_fitted.any():
+            return ConditionalDistribution(mean, lambda a, b: (a == b) * spread)
         fitted = self.solution.integral.conditional(theta)
+        mean[is_fitted] = fitted.mean[is_fitted[: len(fitted.mean)]]
 
         def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-            known, result = (a < size) & (b < size), (a == b).astype(float)
+            known, result = is_fitted[a] & is_fitted[b], (a == b) * spread
             result[known] = fitted.covariance(a[known], b[known]) if with_uncertainty else 0
             return result
 
-        return ConditionalDistribution(np.append(fitted.mean, np.zeros(size)), covariance)
+        return ConditionalDistribution(mean, covariance)
+
+    def smooth_variance(self, x: Traced, theta: np.ndarray) -> np.ndarray | float:
+        """The part of the conditional variance that no average over clusters removes."""
+        if not len(_smooths(self.solution.structure)):
+            return 0.0
+        return np.maximum(self.moments(x, theta)[1] - self.moments(x, theta, False)[1], 0)
 
     def moments(self, x: Traced, theta: np.ndarray, with_uncertainty: bool = True) -> Moments:
         return self.conditional(theta, with_uncertainty).moments(self.solution.structure, x, theta)
 
-    def half_width(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Of the interval for a function of the parameters alone."""
-        variance, df = self.errors.spread(lambda theta: (function(theta), 0.0))
+    def half_width(
+        self,
+        function: Callable[[np.ndarray], np.ndarray],
+        own: Callable[[np.ndarray], Any] = lambda theta: 0.0,
+    ) -> np.ndarray:
+        """Of the interval for a function of the parameters, with any variance of its ``own``."""
+        variance, df = self.errors.spread(lambda theta: (function(theta), own(theta)))
         return t_quantile(self.prob, df) * np.sqrt(variance)
 
     def linear(self, x: Traced) -> dict[str, np.ndarray]:
         def moments(theta: np.ndarray) -> Moments:
             mean, variance = self.moments(x, theta)
-            return mean, 0 * variance if self.cluster == "population" else variance
+            if self.cluster == "population":
+                variance = 0 * variance + self.smooth_variance(x, theta)
+            return mean, variance
 
         variance, df = self.errors.spread(moments)
         sd = np.sqrt(variance)
@@ -309,7 +336,7 @@ class Prediction:
         mean = average(theta) + 0 * self.inverse(theta, eta["mean"])  # NaN where that is
         support = self.support(mean)
         if self.cluster == "population":
-            return self.around(average, mean, support)
+            return self.around(average, mean, support, x)
         # The image of the predictor's interval, which for a monotone link is that of its ends.
         ends = self.inverse(theta, eta["lower"]), self.inverse(theta, eta["upper"])
         moved = theta + self.errors.axes.sum(axis=0)
@@ -348,11 +375,18 @@ class Prediction:
         return average
 
     def around(
-        self, function: Callable[[np.ndarray], np.ndarray], mean: np.ndarray, support: Support
+        self,
+        function: Callable[[np.ndarray], np.ndarray],
+        mean: np.ndarray,
+        support: Support,
+        x: Traced,
     ) -> dict[str, np.ndarray]:
-        """The delta method's interval, on a scale that keeps it in range."""
+        """The delta method's interval, on a scale like that of ``x``, which keeps it in range."""
         centre = support.free(mean)
-        half = self.half_width(lambda theta: support.free(function(theta)))
+        half = self.half_width(
+            lambda theta: support.free(function(theta)),
+            lambda theta: self.smooth_variance(x, theta),
+        )
         half = np.where(np.isinf(centre), 0, half)
         return {
             "mean": mean,
@@ -374,10 +408,11 @@ class Prediction:
         def freed(m: Expr) -> Expr:
             return log(m) - log1p(-m) if self.link.is_probability else log(m)
 
-        free = self.linear(x if support.is_line else tracer.arrays.map(freed, x))
+        unbounded = x if support.is_line else tracer.arrays.map(freed, x)
+        free = self.linear(unbounded)
         mean = mean + 0 * free["mean"]
         if self.cluster == "population":
-            return self.around(average, mean, support)
+            return self.around(average, mean, support, unbounded)
         return {"mean": mean} | {key: support.back(free[key]) for key in ("lower", "upper")}
 
 
