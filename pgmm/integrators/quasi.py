@@ -13,7 +13,7 @@ import numpy as np
 from pgmm.algebra.calculus import derivative, is_affine, substitute
 from pgmm.algebra.expression import BIG, Expr, symbol, variable
 from pgmm.algebra.functions import log
-from pgmm.integrators.base import Expansion, Integral, Method
+from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.laplace import Laplace
 from pgmm.structure.arrays import Column, Rows, evaluate
@@ -56,13 +56,29 @@ class Quasi(Method, ABC):
                 "Use AGHQ() or Laplace()."
             ) from None
 
+    def linearised(self, structure: Structure, theta: np.ndarray) -> Linearised:
+        """A first working model: for PQL, at the effects that Laplace's method finds."""
+        return Linearised(
+            structure, self, self.predictors(structure, Laplace().bind(structure), theta)
+        )
+
+    def predictors(
+        self, structure: Structure, guide: Integral, theta: np.ndarray
+    ) -> list[np.ndarray]:
+        """Each response's linear predictor at the `expansion_point`."""
+        effects = self.expansion_point(guide, theta)
+        return [
+            structure.evaluate(Rows((r.size,), (r.predictor,)), theta, effects)
+            for r in structure.derived(exponential_rows)
+        ]
+
     def at(self, structure: Structure, theta: np.ndarray) -> Linearised:
         """The working model that is linearised at its own effects, for these parameters."""
         self.check(structure)
-        model = Linearised(structure, self)
-        model.begin(theta, Laplace().bind(structure))
+        model = self.linearised(structure, theta)
         for _ in range(MAX_ROUNDS):
-            if not model.advance(theta):
+            before, model = model, model.advanced(theta)
+            if model is before:
                 return model
         raise ValueError(f"{self!r} does not settle at these parameters. Use Laplace().")
 
@@ -90,27 +106,25 @@ class MQL(Quasi):
         return guide.structure.effects_start
 
 
-class Linearised(Integral):
-    """The working model, which Laplace's method solves exactly."""
+class Linearised:
+    """The working model at some ``predictors``, which Laplace's method solves exactly.
 
-    working: Integral
-    predictors: list[np.ndarray]  # where each response is linearised
+    It has a distribution of the effects, and no likelihood of the model itself.
+    """
 
-    def __init__(self, structure: Structure, method: Quasi) -> None:
-        super().__init__(structure)
-        self.method, self.responses = method, structure.derived(exponential_rows)
+    def __init__(self, structure: Structure, method: Quasi, predictors: list[np.ndarray]) -> None:
+        self.structure, self.method, self.predictors = structure, method, predictors
+        self.working = Laplace().bind(_working_structure(structure, predictors))
 
-    def begin(self, theta: np.ndarray, guide: Integral) -> None:
-        """Linearise at ``theta``, and for PQL at the effects that ``guide`` finds there."""
-        self._linearise(self._targets(theta, guide))
-
-    def advance(self, theta: np.ndarray) -> bool:
-        """Linearise where the working model now points, and return whether that has moved."""
-        change, moved = 0.0, []
-        targets = self._targets(theta, self.working)
-        for response, old, new in zip(self.responses, self.predictors, targets, strict=True):
+    def advanced(self, theta: np.ndarray) -> Linearised:
+        """The model linearised where this one points: this same one, if that has not moved."""
+        structure, change, moved = self.structure, 0.0, []
+        responses = structure.derived(exponential_rows)
+        targets = self.method.predictors(structure, self.working, theta)
+        for response, old, new in zip(responses, self.predictors, targets, strict=True):
             weight = _frozen(response.weight * _precision(response), _column(old, 0))
-            if ((weights := self._rows(weight, response, theta)) < 0).any():
+            weights = structure.evaluate(Rows((response.size,), (weight,)), theta)
+            if (weights < 0).any():
                 raise StructureError(
                     f"{self.method!r} has led the mean of {response.name!r} out of its range. Use "
                     "a link that keeps it in, such as the log or the logit."
@@ -118,53 +132,27 @@ class Linearised(Integral):
             change += np.sum(weights * (new - old) ** 2)
             limit = np.inf if is_affine(response.mean, "eta") else _STEP
             moved.append(old + np.clip(new - old, -limit, limit))
-        if change > _SETTLED:
-            self._linearise(moved)
-        return change > _SETTLED
-
-    def values(self, thetas: np.ndarray) -> np.ndarray:
-        raise self._no_likelihood()
-
-    def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
-        raise self._no_likelihood()
-
-    def scores(self, theta: np.ndarray) -> np.ndarray:
-        return self.working.scores(theta)
+        return Linearised(structure, self.method, moved) if change > _SETTLED else self
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         return self.working.conditional(theta)
 
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """As an integral's, with NaN for the likelihood."""
         values, effects = self.working.sample(thetas, rng)
         return np.full_like(values, np.nan), effects
 
-    def _no_likelihood(self) -> ValueError:
-        return ValueError(f"{self.method!r} has no likelihood to follow. Use AGHQ() or Laplace().")
 
-    def _rows(
-        self,
-        x: Expr,
-        response: ExponentialRows,
-        theta: np.ndarray,
-        effects: np.ndarray | None = None,
-    ) -> np.ndarray:
-        return self.structure.evaluate(Rows((response.size,), (x,)), theta, effects)
-
-    def _targets(self, theta: np.ndarray, guide: Integral) -> list[np.ndarray]:
-        effects = self.method.expansion_point(guide, theta)
-        return [self._rows(r.predictor, r, theta, effects) for r in self.responses]
-
-    def _linearise(self, predictors: list[np.ndarray]) -> None:
-        structure = self.structure
-        builder = TermBuilder(structure.is_untransformed, structure.effects, structure.is_standard)
-        for response, eta in zip(self.responses, predictors, strict=True):
-            density = _working_density(response, eta)
-            builder.add(response.name, "likelihood", density, response.size, None)
-        found = builder.finish(structure.inputs.basis)
-        priors: list[Term] = [term for term in structure.terms if term.role == "prior"]
-        terms = (*found.terms, *priors)
-        model = replace(structure, terms=terms, inputs=found.inputs, blocks=found.blocks)
-        self.predictors, self.working = predictors, Laplace().bind(model)
+def _working_structure(structure: Structure, predictors: list[np.ndarray]) -> Structure:
+    builder = TermBuilder(structure.is_untransformed, structure.effects, structure.is_standard)
+    for response, eta in zip(structure.derived(exponential_rows), predictors, strict=True):
+        density = _working_density(response, eta)
+        builder.add(response.name, "likelihood", density, response.size, None)
+    found = builder.finish(structure.inputs.basis)
+    priors: list[Term] = [term for term in structure.terms if term.role == "prior"]
+    terms = (*found.terms, *priors)
+    model = replace(structure, terms=terms, inputs=found.inputs, blocks=found.blocks)
+    return model
 
 
 def _precision(response: ExponentialRows) -> Expr:
