@@ -57,7 +57,7 @@ def _working(solution: Solution, reml: bool | None) -> Solution:
             f"{solution.method!r} has no likelihood to restrict. Leave reml= out, which takes the "
             "errors from the restricted likelihood of its working model, or fit with AGHQ()."
         )
-    return solve(linearised.working.structure, Laplace(), solution.theta)
+    return solve(linearised.model.working.structure, Laplace(), solution.theta)
 
 
 def _exact_top(solution: Solution, coefficients: Coefficients) -> Top:
