@@ -60,7 +60,7 @@ def recover(
     keep.check(integral.structure, len(thetas), optional=False)
     target = Target(copy(integral), progressbar)  # so that every call starts from the same modes
     error, messages = _check(method, target, thetas)
-    target.refine(np.vstack([bias.typical(thetas, False), extremes(integral, thetas)]))
+    target.refine(extremes(integral, thetas))
     store = trees.Store(target, keep, np.random.default_rng(random_seed))
     shape = given.sizes["chain"], given.sizes["draw"]
     found = trees.build(store, Draws(thetas, np.nan, np.nan, {}), shape)
