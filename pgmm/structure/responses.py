@@ -86,12 +86,15 @@ def responses(structure: Structure) -> dict[str, Response]:
 def is_mean_parameter(structure: Structure) -> np.ndarray:
     """Which coordinates of ``theta`` move a response's location.
 
-    The others belong to a probability of zero, a dispersion or the effects' covariance. Where a
-    likelihood has no known location, all are taken to move it.
+    The others belong to a probability of zero or a dispersion. Where a likelihood has
+    no known location, all are taken to move it.
     """
     known = [x.location for x in responses(structure).values() if x.location is not None]
     found = np.full(structure.parameters.size, len(known) < len(structure.roles.likelihood))
     behind = {x for location in known for x in values_behind(location)}
+    for rv, form in structure.graphs.standard.items():  # an effect may carry its own mean
+        if structure.graphs.value(rv) in behind:
+            behind |= set(values_behind(form.value))
     for rv in structure.roles.parameters:
         found[structure.parameters.slices[str(rv.name)]] |= structure.graphs.value(rv) in behind
     return found
