@@ -86,5 +86,5 @@ def find_reference(integral: Integral, theta: np.ndarray) -> Reference:
     """The exact values, from the integral itself or from the best method that applies."""
     if reference := integral.reference(theta):
         return reference
-    exact = exact_integral(integral)
+    exact = exact_integral(integral, theta)
     return exact.reference(theta) or Reference(exact.values(theta[None])[0])  # Laplace is exact

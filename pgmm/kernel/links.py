@@ -17,6 +17,7 @@ import numpy as np
 from pgmm.algebra.expression import Expr
 from pgmm.kernel.program import Program, build, words
 from pgmm.kernel.simd import LANES
+from pgmm.kernel.triplets import add_to
 from pgmm.kernel.writer import Cell, Index, Int, Writer
 
 
@@ -50,10 +51,6 @@ class _Rows:
         return self.w.across(total.get()) if self.is_vector else total.get()
 
 
-def _add(w: Writer, name: str, index: Index, x: Expr) -> None:
-    w.set_number(name, index, w.number(name, index) + x)
-
-
 def _clusters(w: Writer) -> Iterator[tuple[Int, Int]]:
     """A loop over (first link, end of the links)."""
     for cluster in w.range(w.argument("clusters")):
@@ -67,7 +64,7 @@ def _gram(w: Writer, rank: int) -> None:
             row = w.whole("rows", a)
             for b in w.range(a + 1, first):
                 product = rows.total(lambda unit: rows.get("y", a, unit) * rows.get("y", b, unit))
-                _add(w, "matrix", row + w.whole("columns", b), -product)
+                add_to(w, "matrix", row + w.whole("columns", b), -product)
 
 
 def _times_matrix(w: Writer, rank: int) -> None:
@@ -99,7 +96,7 @@ def _normal_product(w: Writer, rank: int) -> None:
                 products[unit] = total.get()
             for link in w.range(end, first):
                 product = rows.total(lambda unit: rows.get("y", link, unit) * products[unit])
-                _add(w, "result", w.whole("linked", link) * width + j, product)
+                add_to(w, "result", w.whole("linked", link) * width + j, product)
 
 
 def _times_factors(w: Writer, rank: int) -> None:
@@ -131,7 +128,7 @@ def _each_node(w: Writer, rank: int) -> Iterator[tuple[Int, Expr, Iterator[tuple
 def _from_lanes(w: Writer, rank: int) -> None:
     for _, loading, places in _each_node(w, rank):
         for in_lanes, in_links in places:
-            _add(w, "y", in_links, loading * w.number("x", in_lanes))
+            add_to(w, "y", in_links, loading * w.number("x", in_lanes))
 
 
 def _from_lanes_vjp(w: Writer, rank: int) -> None:
@@ -139,7 +136,7 @@ def _from_lanes_vjp(w: Writer, rank: int) -> None:
         total = Cell(w)
         for in_lanes, in_links in places:
             cotangent = w.number("of y", in_links)
-            _add(w, "of x", in_lanes, loading * cotangent)
+            add_to(w, "of x", in_lanes, loading * cotangent)
             total.add(w.number("x", in_lanes) * cotangent)
         w.set_number("of loadings", i, total.get())
 

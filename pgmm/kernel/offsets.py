@@ -22,7 +22,7 @@ from pgmm.algebra.functions import sqrt, switch
 from pgmm.kernel.kernel import Kernel
 from pgmm.kernel.matrices import hessian, load_frame, pairs, store
 from pgmm.kernel.nodes import Rule
-from pgmm.kernel.packs import Form
+from pgmm.kernel.packs import Form, Packs
 from pgmm.kernel.rules import Plan
 from pgmm.kernel.simd import LANES
 from pgmm.kernel.sweep import Row, Sweep, offsets_of
@@ -115,7 +115,8 @@ class _Gradient:
         for j in range(len(self.offsets)):
             self.nodes.own(name, self.row, j)[0] = self.cells[j].get()
         for run, cell in zip(self.row.runs, self.cells[len(self.offsets) :], strict=True):
-            scores[run.start] += cell.get()
+            for at, factor in run.each(self.nodes.sweep.writer):
+                scores[at] += cell.get() * factor
 
 
 def differentiate(sweep: Sweep) -> None:
@@ -296,7 +297,7 @@ class OffsetKernel(Kernel):
         For each term of the form, where its offsets start. They lie as (step, offset, lane).
     """
 
-    def __init__(self, packs: Any) -> None:
+    def __init__(self, packs: Packs) -> None:
         super().__init__(packs)
         terms = self.form.terms
         sizes = LANES * np.array(
@@ -311,6 +312,26 @@ class OffsetKernel(Kernel):
         self.size, self.inner_size = int(sizes.sum()), int(sizes[is_inner].sum())
         self.width = most_offsets(self.form)
         self._firsts = {f"first offset {n}": int(at) // LANES for n, at in enumerate(self.firsts)}
+
+    def first_offsets(self, rows: int) -> np.ndarray:
+        """Where each row's first offset lies, if the terms' last columns number the rows."""
+        packs, firsts = self.packs, np.zeros(rows, int)
+        for number, term in enumerate(self.form.terms):
+            if count := len(offsets_of(term.density)):
+                data, ends, counts = (
+                    packs.arguments[f"{x} {number}"] for x in ("data", "ends", "counts")
+                )
+                pack = np.repeat(np.arange(len(counts)), np.diff(ends))
+                steps = np.arange(len(pack)) - ends[pack]
+                step, lane = np.nonzero(steps[:, None] < (counts * packs.real)[pack])
+                numbers = data[step, term.columns - 1, lane].astype(int)
+                firsts[numbers] = self.firsts[number] + step * count * LANES + lane
+        return firsts
+
+    def second_of(self, first: np.ndarray, later: int, earlier: int) -> np.ndarray:
+        """The places in ``seconds`` for two offsets of the rows whose own start at ``first``."""
+        step, lane = np.divmod(first, LANES)
+        return ((step + later) * self.width + earlier) * LANES + lane
 
     def given(self, offsets: np.ndarray) -> dict[str, Any]:
         """The options with which any program of the sweep reads these offsets."""

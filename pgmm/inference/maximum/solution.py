@@ -10,18 +10,19 @@ import numpy as np
 
 from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.locate import Located, Wrap, in_own_coordinates, locate, relocate
+from pgmm.inference.maximum.maximum import polished
 from pgmm.inference.maximum.newton import positive_inverse
 from pgmm.inference.maximum.quasi import fixed_point
-from pgmm.inference.maximum.records import Limit, Maximum
-from pgmm.inference.maximum.unbounded import hidden_runaway
+from pgmm.inference.maximum.records import Maximum
 from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Status, Verdict, judge
 from pgmm.integrators.base import Integral
-from pgmm.integrators.choice import exact_integral, has_exact, resolve
+from pgmm.integrators.choice import default_method, exact_integral
 from pgmm.integrators.quasi import Quasi
 from pgmm.structure.checks import explain_infinite
 from pgmm.structure.structure import Structure
 
 _QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact
+_PART_OF_SE = 0.3  # a step that is short enough for an error to change in proportion
 MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
 
 
@@ -101,14 +102,10 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     returns the exact integral, in the search's coordinates.
     """
     method, found = solution.method, solution.maximum
-    if method.is_exact or found.integral.is_closed or not np.isfinite(found.value):
+    if found.integral.is_closed or not np.isfinite(found.value):
         return solution, found.integral
-    if not has_exact(solution.structure):
-        if solution.is_sound and (way := hidden_runaway(found.integral, found.theta)) is not None:
-            limits = (*found.limits, Limit("runaway", way, np.eye(len(way))))
-            located = in_own_coordinates(solution.space, replace(found, limits=limits))
-            solution = judged(method, located or solution)
-        return solution, found.integral
+    if method.is_exact or method == default_method(solution.structure):
+        return _with_remaining_error(solution, found.integral), found.integral
     exact = exact_integral(found.integral, found.theta).refined(found.theta)
     own, other, se = solution.verdict, *_exact_verdict(solution, exact)
     if other.status in ("diverged", "unidentified") and _is_worse(other.status, own.status):
@@ -120,14 +117,36 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     with np.errstate(invalid="ignore", divide="ignore"):
         shifts = np.nan_to_num(np.abs(other.values - own.values) / se, nan=0, posinf=0)
     if shifts.max(initial=0) < MATTERS:
-        return solution, exact
+        return _with_remaining_error(solution, exact), exact
     i = int(shifts.argmax())
     text = (
         f"Under the exact likelihood the estimates would move by up to {shifts[i]:.2g} standard "
         f"errors ({solution.estimands.name(i)!r}, from {own.values[i]:.4g} to "
-        f"{other.values[i]:.4g}). Use AGHQ()."
+        f"{other.values[i]:.4g}). Use {default_method(solution.structure)!r}."
     )
     return replace(solution, verdict=replace(own, messages=(*own.messages, text))), exact
+
+
+def _with_remaining_error(solution: Solution, exact: Integral) -> Solution:
+    """With a word on the error that even the default method cannot control, if that matters.
+
+    Its change over one standard error of a parameter is about how far it would move that one.
+    """
+    found, verdict = solution.maximum, solution.verdict
+    covariance = found.optimum.covariance()
+    se = np.sqrt(covariance.diagonal())
+    which = np.flatnonzero((se > 0) & ~exact.structure.is_coefficient)
+    steps = _PART_OF_SE * covariance[which] / se[which, None]
+    changes = exact.error_changes(found.theta, steps) if solution.is_sound else None
+    if changes is None or (shift := np.abs(changes).max(initial=0) / _PART_OF_SE) < MATTERS:
+        return solution
+    name, _ = solution.structure.parameters.owner(which[np.abs(changes).argmax()])
+    text = (
+        "The outer effects are too many or too far from normal to be sampled, so they have only "
+        f"Laplace's approximation. The exact likelihood would move {name!r} by about {shift:.2g} "
+        "standard errors. Use posterior(), which samples them by NUTS."
+    )
+    return replace(solution, verdict=replace(verdict, messages=(*verdict.messages, text)))
 
 
 def _is_worse(status: Status, than: Status) -> bool:
@@ -147,7 +166,9 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
         if is_sharp or along @ gradient < (MATTERS / 2) ** 2:
             return replace(verdict, values=solution.estimands(theta + step)), solution.se
     is_interior = not is_vague and all(limit.kind == "aliased" for limit in solution.limits)
-    best = solve(
-        solution.structure, resolve(None, solution.structure, "fit"), theta if is_interior else None
-    )
+    best = None
+    if type(exact.coarse()) is type(solution.maximum.integral):  # its search would repeat this one
+        best = solution.moved_to(polished(solution.maximum, exact))
+    structure = solution.structure
+    best = best or solve(structure, default_method(structure), theta if is_interior else None)
     return best.verdict, np.where(np.isnan(best.se), solution.se, best.se)

@@ -18,7 +18,6 @@ from pgmm.integrators.base import Integral
 from pgmm.structure.structure import Structure
 
 _CLIFF = 40.0  # a fall in a row's log density, within two sds of its effects
-_LARGE_SD = 10.0  # at which Laplace's error can make a maximum
 _RISE = 1e-4  # in the total, beyond the error of the rules
 _LOSS = 0.25  # in a cluster's log likelihood, from magnifying by e
 _SUSPECT_TRAVEL = 5.0  # of a log, from the start, at which an exact fit is looked for
@@ -38,20 +37,6 @@ def runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
     structure = integral.structure
     is_cliff = integral.is_steep and _steepness(structure, theta) > _CLIFF
     return _direction(structure, theta, rises) if is_cliff else None
-
-
-def hidden_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
-    """The same at a maximum that only Laplace's error makes, where no quadrature can check it."""
-
-    def rises(far: np.ndarray) -> bool:
-        here, there = integral.reference(theta), integral.reference(far)
-        if here is None or there is None:  # only Laplace measures its own error
-            return False
-        return there.values.sum() - there.error > here.values.sum() + here.error
-
-    structure = integral.structure
-    is_large = structure.spread(theta).max(initial=0) > _LARGE_SD
-    return _direction(structure, theta, rises) if is_large else None
 
 
 def magnified(structure: Structure, theta: np.ndarray, log_factor: float) -> np.ndarray:

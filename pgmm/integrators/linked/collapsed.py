@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Self
@@ -17,7 +16,8 @@ from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.effects import conditional_distribution, draw_effects
 from pgmm.integrators.linked.factors import Dense
 from pgmm.integrators.linked.fields import make_offsets
-from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise
+from pgmm.integrators.linked.importance import GAUSSIAN, Draws, Proposal, Weights, fixed_noise
+from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.integrators.linked.mode import Mode
 from pgmm.integrators.linked.offsets import Offsets
 from pgmm.integrators.linked.outer import (
@@ -28,21 +28,22 @@ from pgmm.integrators.linked.outer import (
     unknown_distribution,
 )
 from pgmm.integrators.linked.pattern import split_pattern
+from pgmm.integrators.linked.sampling import UNEVEN, Goal, OuterSampler, Sample, most_pairs
 from pgmm.integrators.modes import find_other_modes
 from pgmm.kernel.rules import Plan
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 
 TARGET = 0.01  # the Monte Carlo error that is aimed at
-FEWEST_PAIRS, MOST_PAIRS = 16, 1024
-_WORK = 1e8  # draws times rows times nodes, beyond which no more than the fewest pairs are taken
+# The inner rules' error as a multiple of that, by the effects in a cluster, with which their cost
+# soars. For three or more, the outer effects are many too, and their draws miss the target anyway.
+_RULES_SHARE = (0.1, 0.1, 1, 3, 3)
 _CELLS = 1e7  # rows times nodes, beyond which rules are refined no further than `_NODES`
 _NODES = 64
-_HOPELESS = 6.0  # a variance of the log weights that no number of draws makes up for
-_UNEVEN = 0.25  # a Monte Carlo error in one block, beyond which it cannot itself be estimated
 _ROOM = 1.5  # by which a choice that was made before may miss, since the measurements are noisy
 _PART = 0.1  # of an error, within which it is measured
 _EXPANSION_PAIRS = 4
+_MANY_INNER = 3  # effects in a cluster, whose rules cost a hundred times what Laplace does
 _NEAR_MODE = 1e-4  # a Newton decrement that is small enough for the next term
 _NEARBY = 1e-2  # a change in theta that leaves the errors as they were
 
@@ -78,13 +79,13 @@ class CollapsedIntegral(OuterLaplace):
         self.kernel, inner = layout.kernel, layout.pattern.inner
         self.rules, plan = self._affordable_rules(), None
         if inner.count:
-            plan = Plan(self.rules, np.ones(len(self.kernel.packs.cluster), int))
+            plan = Plan(self.rules, np.full(len(self.kernel.packs.cluster), 1))
         self._undrawn = layout.pattern.derived(choose_algebra)
         super().__init__(structure, OuterDensity(layout, plan), self._undrawn)
         self.is_adaptive = draws is None
         self._aim_at(target)
         self._set_pairs(-(-(draws or 0) // 2))
-        self.has_uneven_weights = False
+        self.proposal, self.has_uneven_weights = GAUSSIAN, False
         self._checked: tuple[np.ndarray, _RuleErrors] | None = None
 
     def _affordable_rules(self) -> list[np.ndarray]:
@@ -95,12 +96,11 @@ class CollapsedIntegral(OuterLaplace):
         return [ladder(d)[level] for level in range(max(count, 3))]
 
     def _aim_at(self, target: float) -> None:
-        """The rules of one inner effect are cheap, so they get only a part of the error."""
         inner = self.pattern.inner
-        share = 1 if inner.dimension > 1 else _PART
-        self.target, self.budget = (
-            target,
-            max(share * target, allowance(share * TARGET, inner.count)),
+        share = _RULES_SHARE[inner.dimension]
+        self.target = target
+        self.budget = max(
+            min(share, 1) * target, allowance(share * min(target, TARGET), inner.count)
         )
 
     def _set_pairs(self, pairs: int) -> None:
@@ -120,11 +120,16 @@ class CollapsedIntegral(OuterLaplace):
         return super().is_quick and not self.pairs
 
     def coarse(self) -> Integral | None:
-        if not (self.is_adaptive or self.pairs):
-            return super().coarse()
+        if self.pattern.inner.dimension >= _MANY_INNER:
+            return SparseLaplace(self.structure)
+        return self._undrawn_copy() if self.is_adaptive or not self.is_quick else None
+
+    def _undrawn_copy(self) -> Self:
+        """The quick values."""
         other = self.with_pairs(0)
+        other._undrawn = other.algebra = Algebra(self.algebra.quick, self.algebra.quick)
         other.is_adaptive = False
-        return other.coarse() or other
+        return other
 
     def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
         """It need be no better than a small part of the other's error."""
@@ -137,11 +142,11 @@ class CollapsedIntegral(OuterLaplace):
         ):
             effects = solved.mode.point.effects
             self.start_at(theta, effects[self.pattern.outer], self.frames_at(effects))
-        values = ((self.coarse() or self).values(theta[None]), other.values(theta[None]))
+        values = (self._undrawn_copy().values(theta[None]), other.values(theta[None]))
         gap = np.nan_to_num(abs(np.subtract(*values).sum()), posinf=0)
         result = self._copy()
         result._aim_at(max(self.target, _PART * gap / 2))
-        if result.target > _UNEVEN:
+        if result.target > UNEVEN:
             result._undrawn = result.algebra = Algebra(self.algebra.quick, self.algebra.quick)
         return result
 
@@ -156,7 +161,7 @@ class CollapsedIntegral(OuterLaplace):
     def weights(self, solved: Solved) -> Weights:
         known = self._weights
         if known is None or not np.array_equal(known[0], solved.theta):
-            weights = Draws(self.density, self.best(solved), self._noise).weights()
+            weights = Draws(self.density, self.best(solved), self._noise, self.proposal).weights()
             known = self._weights = solved.theta, weights
         return known[1]
 
@@ -166,7 +171,9 @@ class CollapsedIntegral(OuterLaplace):
     def best_scores(self, solved: Solved) -> tuple[np.ndarray, np.ndarray]:
         if not self.pairs:
             return super().best_scores(solved)
-        weights, scores = Draws(self.density, self.best(solved), self._noise).scores()
+        weights, scores = Draws(
+            self.density, self.best(solved), self._noise, self.proposal
+        ).scores()
         self._weights = solved.theta, weights
         return laplace_values(self.best(solved)) + weights.correction, scores
 
@@ -186,13 +193,17 @@ class CollapsedIntegral(OuterLaplace):
 
     def _with_good_rules(self, theta: np.ndarray) -> tuple[Self, _RuleErrors]:
         """Rules only ever get finer, so a search cannot go in circles."""
-        plan, layout = self.density.plan, self.density.layout
+        plan, layout, last = self.density.plan, self.density.layout, self._memory.solved
+        if last and self._checked is None and last.density is not self.density:
+            other = self._copy()  # a search on the quick values has already chosen rules
+            other.density = last.density
+            return other._with_good_rules(theta)
         if plan is None or (solved := self.solve(theta)) is None:
             return self, _RuleErrors(*np.zeros((2, layout.count)))
         kernel, placed = self.kernel, solved.mode.point.placed
         given, frames = kernel.given(placed.offsets), placed.frames
         assert frames is not None
-        lowest, missed = plan.levels if self._checked else 0 * plan.levels, 0.0
+        lowest, missed = plan.levels, 0.0
         if not is_concave(self.structure, theta):
             frames, needed, missed = find_other_modes(
                 kernel, placed.inputs, frames, self.rules, **given
@@ -203,7 +214,7 @@ class CollapsedIntegral(OuterLaplace):
             return kernel.integrate(placed.inputs, frames, plan, **given)[0][0]
 
         found = climb(evaluate, self.rules, kernel.packs, 0.8 * self.budget, lowest)
-        levels = np.maximum(found.levels, plan.levels)
+        levels = found.levels
         error = layout.by_cluster(found.error + missed)
         is_inaccurate, result = bool(error.sum() > self.budget), self
         if is_inaccurate != self.is_inaccurate or (levels != plan.levels).any():
@@ -216,45 +227,27 @@ class CollapsedIntegral(OuterLaplace):
         gap = layout.by_cluster(np.nan_to_num(found.finest - evaluate(plan)))
         return result, _RuleErrors(gap, error)
 
-    @property
-    def most_pairs(self) -> int:
-        nodes = self.density.plan.mean if self.density.plan else 1
-        affordable = _WORK / (2 * self.kernel.size * nodes)
-        return int(np.clip(affordable, FEWEST_PAIRS, MOST_PAIRS))
-
     def _with_enough_draws(self, solved: Solved) -> Self:
         room = _ROOM if self.pairs else 1
-        weights = self._grow(solved, lambda _: room * self.target, room)
-        pairs = 0 if weights is None else len(weights.logs) // 2
-        if pairs == self.pairs and self.has_uneven_weights == (weights is None):
+        found = self._sample(solved, lambda _: room * self.target, room)
+        pairs = found.pairs if found else 0
+        if pairs == self.pairs and self.has_uneven_weights == (found is None):
             return self
         result = self.with_pairs(pairs)
-        result.has_uneven_weights = weights is None
-        if weights is not None and result.algebra.best is self.algebra.best:
-            result._weights = solved.theta, weights
+        result.has_uneven_weights = found is None
+        if found:
+            result.proposal = found.proposal
+            if result.algebra.best is self.algebra.best:
+                result._weights = solved.theta, found.weights
         return result
 
-    def _grow(
-        self, solved: Solved, goal: Callable[[Weights], float], room: float = 1
-    ) -> Weights | None:
-        """Add draws until their error is within the ``goal``. None if they are too uneven."""
+    def _sample(self, solved: Solved, goal: Goal, room: float = 1) -> Sample | None:
+        """This integral's draws, and as many more as the ``goal`` needs. None if too uneven."""
         if not self.pairs and largest_block(self.pattern) > COSTLY:
             return None
-        logs = self.weights(solved).logs if self.pairs else np.zeros((0, self.pattern.blocks))
-        pairs = max(FEWEST_PAIRS, self.pairs)
-        while True:
-            if 2 * pairs > len(logs):
-                noise = fixed_noise(self.pattern.size, pairs)[:, len(logs) :]
-                logs = np.vstack(
-                    [logs, Draws(self.density, self.best(solved), noise).weights().logs]
-                )
-            weights = Weights(logs)
-            if not weights.spread < room * _HOPELESS:
-                return None
-            if weights.mcse <= goal(weights) or pairs >= self.most_pairs:
-                return weights if weights.variances.max() < (room * _UNEVEN) ** 2 else None
-            needed = pairs * (weights.mcse / goal(weights)) ** 2
-            pairs = int(min(np.clip(needed, 2 * pairs, 8 * pairs), self.most_pairs))
+        sampler = OuterSampler(self.density, self.best(solved), room)
+        known = Sample(self.proposal, self.weights(solved)) if self.pairs else None
+        return sampler.sample(goal, known)
 
     @np.errstate(all="ignore")
     def reference(self, theta: np.ndarray) -> Reference:
@@ -281,8 +274,8 @@ class CollapsedIntegral(OuterLaplace):
         def goal(weights: Weights) -> float:
             return _PART * max(self.target, abs((weights.correction - own).sum()))
 
-        if not self.has_uneven_weights and (weights := self._grow(solved, goal)) is not None:
-            return weights.correction - own, weights.mcse
+        if not self.has_uneven_weights and (found := self._sample(solved, goal)):
+            return found.weights.correction - own, found.weights.mcse
         terms = self._next_term(solved.mode)
         spread = float(terms.sum(axis=1).std(ddof=1) / np.sqrt(len(terms)))
         return terms.mean(axis=0) - own, spread
@@ -301,11 +294,15 @@ class CollapsedIntegral(OuterLaplace):
         noise = fixed_noise(self.pattern.size, _EXPANSION_PAIRS)
         return Draws(self.density, mode, noise).next_term()
 
+    @property
+    def _weighed_proposal(self) -> Proposal | None:
+        return self.proposal if self.pairs else None
+
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.solve(theta)) is None:
             return unknown_distribution(self.structure.effects.size)
         return conditional_distribution(
-            self.density, self.best(solved), self.most_pairs, bool(self.pairs)
+            self.density, self.best(solved), most_pairs(self.density), self._weighed_proposal
         )
 
     @np.errstate(all="ignore")
@@ -316,6 +313,6 @@ class CollapsedIntegral(OuterLaplace):
             if solved := self.solve(theta, keep=False):
                 values[at] = self.values_at(solved)
                 effects[at] = draw_effects(
-                    self.density, self.best(solved), len(at), bool(self.pairs), rng
+                    self.density, self.best(solved), len(at), self._weighed_proposal, rng
                 )
         return values, effects

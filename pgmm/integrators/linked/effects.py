@@ -1,7 +1,7 @@
 """The effects' conditional distribution under the collapsed method: its moments, and draws.
 
-The outer effects are Laplace's Gaussian, corrected by importance weights. Where those are not used,
-the Gaussian is moved by the leading term of the skew. Given them, the inner effects are exact.
+The outer effects are draws from a ``proposal``, corrected by importance weights. Without one they
+are Laplace's Gaussian, moved by the leading term of the skew. Given them, the inner ones are exact.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import numpy as np
 
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.density import OuterDensity
-from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise
+from pgmm.integrators.linked.importance import Draws, Proposal, Weights, fixed_noise
 from pgmm.integrators.linked.joint import JointGaussian
 from pgmm.integrators.linked.mode import Mode
 from pgmm.integrators.linked.outer import skew
@@ -67,17 +67,17 @@ def _gaussian(density: OuterDensity, mode: Mode) -> JointGaussian:
 
 
 def conditional_distribution(
-    density: OuterDensity, mode: Mode, pairs: int, is_weighted: bool
+    density: OuterDensity, mode: Mode, pairs: int, proposal: Proposal | None
 ) -> ConditionalDistribution:
     """The moments. Those of `_gaussian` are known, so the draws need only measure the rest."""
     pattern, gaussian = density.layout.pattern, _gaussian(density, mode)
     size, of, slot = len(pattern.place), pattern.inner.of, pattern.inner.slot
     noise = fixed_noise(pattern.size, max(_FEWEST_PAIRS, min(pairs, _STORED // (2 * size))))
-    draws = Draws(density, mode, noise, 0.0 if is_weighted else skew(density, mode))
+    draws = Draws(density, mode, noise, proposal or Proposal(skew(density, mode)))
     logs, parts, covariances = [], [], []
     for run in draws.runs():
         means, scales = _inner_moments(density, run.placed)
-        logs.append(run.log_weights if is_weighted else np.zeros(run.log_weights.shape))
+        logs.append(run.log_weights if proposal else np.zeros(run.log_weights.shape))
         parts.append(_joined(density, means, run.effects))
         covariances.append(scales @ scales.mT)
     shares = Weights(np.vstack(logs)).ratios / noise.shape[1]
@@ -86,7 +86,7 @@ def conditional_distribution(
     points = np.where(shares[:, block] > 0, np.vstack(parts), 0)
     mean = np.einsum("de,de->e", shares[:, block], points)
     gaps = np.sqrt(shares[:, block]) * (points - mean)
-    linear = gaussian.inner_means(draws.steps).T / np.sqrt(noise.shape[1])
+    linear = gaussian.inner_means(mode.factor.correlate(noise)).T / np.sqrt(noise.shape[1])
     inner_shares = shares[:, density.layout.parent[: pattern.inner.count]]
     within = np.einsum("dc,dcij->cij", inner_shares, np.nan_to_num(np.concatenate(covariances)))
     within -= gaussian.roots.mT @ gaussian.roots
@@ -102,14 +102,20 @@ def conditional_distribution(
 
 
 def draw_effects(
-    density: OuterDensity, mode: Mode, count: int, is_weighted: bool, rng: np.random.Generator
+    density: OuterDensity,
+    mode: Mode,
+    count: int,
+    proposal: Proposal | None,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """(draw, effect). With weights, the outer effects are an independence Metropolis chain."""
     pattern = density.layout.pattern
-    if not is_weighted:
+    if proposal is None:
         steps = mode.factor.correlate(rng.standard_normal((pattern.size, count)))
         return with_inner(density, mode, mode.point.effects + skew(density, mode) + steps.T, rng)
-    draws = Draws(density, mode, rng.standard_normal((pattern.size, _BURN_IN + _THINNING * count)))
+    draws = Draws(
+        density, mode, rng.standard_normal((pattern.size, _BURN_IN + _THINNING * count)), proposal
+    )
     logs = draws.weights().logs
     states, height = np.zeros(logs.shape, int), np.full(pattern.blocks, -np.inf)
     for i, bid in enumerate(logs + rng.standard_exponential(logs.shape)):

@@ -41,7 +41,7 @@ def _summing(pattern: Pattern) -> sparse.csc_array:
 
 def block_sums(pattern: Pattern, x: np.ndarray) -> np.ndarray:
     """(draw, block) from (effect, draw)."""
-    return (pattern.derived(_summing) @ x).T
+    return x.sum(axis=0)[:, None] if pattern.blocks == 1 else (pattern.derived(_summing) @ x).T
 
 
 @dataclass(frozen=True)
@@ -88,15 +88,41 @@ class Run:
     log_weights: np.ndarray
 
 
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """Laplace's Gaussian, moved by ``shift``.
+
+    With ``tails``, each standard normal ``z`` becomes ``sinh(tails z) / tails``. That covers a
+    density which falls off more slowly than its curvature at the mode says.
+    """
+
+    shift: np.ndarray | float = 0.0
+    tails: float = 0.0
+
+    def stretched(self, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The stretched noise, and minus the log of its density, less the normal's constant."""
+        if not self.tails:
+            return noise, noise**2 / 2
+        scaled = self.tails * noise
+        return np.sinh(scaled) / self.tails, noise**2 / 2 + np.log(np.cosh(scaled))
+
+
+GAUSSIAN = Proposal()
+
+
 class Draws:
-    """The draws that ``noise`` (effect, draw) makes about a mode, or about that plus ``shift``."""
+    """The draws that standard normal ``noise`` (effect, draw) makes about a mode."""
 
     def __init__(
-        self, density: OuterDensity, mode: Mode, noise: np.ndarray, shift: np.ndarray | float = 0.0
+        self, density: OuterDensity, mode: Mode, noise: np.ndarray, proposal: Proposal = GAUSSIAN
     ) -> None:
-        self.density, self.mode, self.noise = density, mode, noise
-        self.pattern, self.steps = density.layout.pattern, mode.factor.correlate(noise)
-        self.centre = mode.point.effects + shift
+        self.density, self.mode, self.pattern = density, mode, density.layout.pattern
+        self.noise, surprises = proposal.stretched(noise)
+        self._surprises = block_sums(self.pattern, surprises)
+        self.steps, self.centre = (
+            mode.factor.correlate(self.noise),
+            mode.point.effects + proposal.shift,
+        )
 
     def runs(self) -> Iterator[Run]:
         density, point = self.density, self.mode.point
@@ -111,9 +137,7 @@ class Draws:
                 if integrals is None
                 else density.total(integrals)
             )
-            log_weights = (
-                values - point.values + block_sums(self.pattern, self.noise[:, at] ** 2) / 2
-            )
+            log_weights = values - point.values + self._surprises[at]
             yield Run(at, effects, placed, integrals, log_weights)
 
     def chosen(self, picks: np.ndarray) -> np.ndarray:

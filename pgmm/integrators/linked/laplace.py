@@ -6,10 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from pgmm.integrators.base import Reference
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra, choose_algebra
-from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.fields import make_offsets
 from pgmm.integrators.linked.joint import Elimination, JointGaussian
@@ -35,11 +33,6 @@ class SparseLaplace(OuterLaplace):
 
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure, *structure.derived(joint_density))
-
-    def reference(self, theta: np.ndarray) -> Reference | None:
-        if self.structure.nesting or self.structure.is_independent:
-            return None
-        return CollapsedIntegral(self.structure).for_checking(self, theta).reference(theta)
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.solve(theta)) is None:

@@ -17,6 +17,7 @@ from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra
 from pgmm.integrators.linked.density import OuterDensity
+from pgmm.integrators.linked.hessian import Hessian
 from pgmm.integrators.linked.joint import Factorise
 from pgmm.integrators.linked.mode import Mode, find_mode
 from pgmm.structure.structure import Structure
@@ -24,8 +25,11 @@ from pgmm.structure.structure import Structure
 _STEP = 1e-6  # of the forward differences of the gradient
 _AT_MAXIMUM = 1e-8  # a Newton decrement at which the search is about to end
 _FAR_OUT = 10.0  # one beyond which the likelihood is far from quadratic
-_LEAST_INFORMATION = 1e-2  # that forward differences are trusted to measure
-_SAME_CURVATURE = 1e-2  # a squared shift in standard errors, from a correction that hardly bends
+# A correction that moves an estimate by some part of a standard error changes that by a far smaller
+# part. Up to this shift the change is ignored, and the correction is extended along its gradient.
+_SAME_CURVATURE = 0.3
+_LONGEST_EXTENSION = 0.2  # in standard errors
+_EXTENSION_ERROR = 0.01  # the shift times the length of the extension, which bounds its error
 _LONGEST_PREDICTION = 2.0  # in any effect
 
 
@@ -91,11 +95,11 @@ class _Start:
 
 
 class _Memory:
-    """The last mode, and its derivative (effect, parameter). Related integrals share them."""
+    """The last mode and the last Hessian. Related integrals share them."""
 
     solved: Solved | None = None
     start: _Start | None = None
-    drift: np.ndarray | None = None
+    hessian: Hessian | None = None
 
 
 @dataclass(frozen=True)
@@ -118,12 +122,12 @@ class _Correction:
     theta: np.ndarray
     values: np.ndarray
     scores: np.ndarray
-    information: np.ndarray
+    metric: np.ndarray  # in which that part is a unit of length
     mcse: float
 
     def covers(self, theta: np.ndarray) -> bool:
         step = theta - self.theta
-        return bool(step @ self.information @ step < 4 * _SAME_CURVATURE)
+        return bool(step @ self.metric @ step < 1)
 
     def at(self, theta: np.ndarray) -> np.ndarray:
         return self.values + self.scores @ (theta - self.theta)
@@ -174,8 +178,8 @@ class OuterLaplace(Integral):
         map = density.layout.at(self.structure.inputs(theta))
         if (start := self._memory.start) is not None:
             effects = start.effects
-            if (drift := self._memory.drift) is not None:
-                shift = drift @ (theta - start.theta)
+            if (known := self._memory.hessian) is not None:
+                shift = known.drift @ (theta - start.theta)
                 effects = effects + shift / max(1, np.abs(shift).max() / _LONGEST_PREDICTION)
             if mode := find_mode(density, quick, map, effects, start.frames, tolerance):
                 return mode
@@ -257,7 +261,10 @@ class OuterLaplace(Integral):
         found = self._evaluate(theta)
         is_wanted = hessian and found.total.hessian is None and np.isfinite(found.total.value)
         if is_wanted and (solved := self.solve(theta)):
-            matrix, exact = self._hessian(solved, found)
+            try:
+                matrix, exact = self._hessian(solved, found)
+            except LinAlgError:  # the curvature is all but singular
+                return found.total
             self._last = found = replace(
                 found, total=replace(found.total, hessian=matrix, exact=exact)
             )
@@ -275,9 +282,8 @@ class OuterLaplace(Integral):
 
     def _is_linear(self, jacobian: np.ndarray) -> np.ndarray:
         """The coefficients that reach the rows through a design alone."""
-        return self.structure.is_coefficient & ~jacobian[: self.structure.inputs.scalars].any(
-            axis=0
-        )
+        is_nonlinear = jacobian[~self.density.layout.is_linear].any(axis=0)
+        return self.structure.is_coefficient & ~is_nonlinear
 
     @np.errstate(all="ignore")
     def information(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
@@ -285,52 +291,52 @@ class OuterLaplace(Integral):
         jacobian = self.structure.inputs.jacobian(theta)
         if not self._is_linear(jacobian)[which].all() or (solved := self.solve(theta)) is None:
             return super().information(theta, which)
-        own = jacobian[self.structure.inputs.scalars :, which]
+        own = jacobian[self.density.layout.designed][:, which]
         return -own.T @ solved.profile[1] @ own
 
     def _hessian(self, solved: Solved, found: _Evaluated) -> tuple[np.ndarray, bool]:
-        """The Hessian, by forward differences of the gradient, and whether it is exact.
+        """The Hessian, and whether it is exact.
 
         The log determinant hardly bends in the regression coefficients. So their columns are those
-        of ``F`` alone until the maximum is reached.
+        of ``F`` alone until the maximum is reached, unless they are the smaller part of the work.
         """
         jacobian = self.structure.inputs.jacobian(solved.theta)
-        of_designs, is_linear = jacobian[self.structure.inputs.scalars :], self._is_linear(jacobian)
-        hessian = np.zeros((len(is_linear), len(is_linear)))
+        is_linear, known = self._is_linear(jacobian), self._memory.hessian
+        # After a search on the quick values, most steps are too short to need a new Hessian.
+        if self.is_quick or known is None or not known.serves(solved.theta, found.total.gradient):
+            own = jacobian[self.density.layout.designed]
+            drift, matrix = solved.profile[0] @ own, own.T @ solved.profile[1] @ own
+            known = self._differenced(solved, Hessian(solved.theta, matrix, drift), ~is_linear)
+        decrement = known.decrement(found.total.gradient)
+        if decrement > _FAR_OUT:
+            # Out here the mixed terms all but cancel the others, and would make the step wild.
+            return np.where(is_linear == is_linear[:, None], known.matrix, 0), False
+        added = found.scores - solved.quick_scores @ jacobian
+        if not (shift := known.largest_shift(added.sum(axis=0))) < _SAME_CURVATURE:
+            return known.matrix, False
+        if not self.is_quick and not self._correction_at(found.theta):
+            radius = min(_LONGEST_EXTENSION, _EXTENSION_ERROR / (shift + 1e-300))
+            gap, metric = found.values - laplace_values(solved.mode), known.metric / radius**2
+            self._correction = _Correction(found.theta, gap, added, metric, self.best_mcse(solved))
+        is_near = decrement < _AT_MAXIMUM or is_linear.sum() < (~is_linear).sum()
+        is_exact = bool(is_near and known.is_measurable(~self.structure.is_factor))
+        if is_exact and not known.is_complete:
+            known = self._differenced(solved, replace(known, is_complete=True), is_linear)
+        return known.matrix, is_exact
 
-        def fill(columns: np.ndarray) -> None:
-            for j in np.flatnonzero(columns):
-                moved, drift[:, j] = self._moved(solved, j, drift[:, j] if is_linear[j] else None)
-                hessian[j] = hessian[:, j] = (moved - quick.sum(axis=0)) / _STEP
-
-        def decrement(gradient: np.ndarray) -> float:
-            return (gradient @ vectors) ** 2 @ (1 / np.abs(values))
-
-        try:
-            quick, drift = solved.quick_scores @ jacobian, solved.profile[0] @ of_designs
-            hessian += of_designs.T @ solved.profile[1] @ of_designs
-            fill(~is_linear)
-            self._memory.drift = drift
-            values, vectors = np.linalg.eigh(-hessian)
-            if decrement(found.total.gradient) > _FAR_OUT:
-                # Out here the mixed terms all but cancel the others, and would make the step wild.
-                hessian[is_linear != is_linear[:, None]] = 0
-                return hessian, False
-            added = found.scores - quick
-            if not (
-                values[0] > _LEAST_INFORMATION and decrement(added.sum(axis=0)) < _SAME_CURVATURE
-            ):
-                return hessian, False
-            if not self.is_quick and not self._correction_at(found.theta):
-                gap = found.values - laplace_values(solved.mode)
-                self._correction = _Correction(
-                    found.theta, gap, added, -hessian, self.best_mcse(solved)
-                )
-            if exact := bool(decrement(found.total.gradient) < _AT_MAXIMUM):
-                fill(is_linear)
-        except LinAlgError:
-            return hessian, False
-        return hessian, exact
+    def _differenced(self, solved: Solved, guide: Hessian, columns: np.ndarray) -> Hessian:
+        """The ``guide``, with these columns from forward differences of the quick gradient."""
+        jacobian = self.structure.inputs.jacobian(solved.theta)
+        gradient, is_linear = solved.quick_scores.sum(axis=0) @ jacobian, self._is_linear(jacobian)
+        matrix, drift = guide.matrix.copy(), guide.drift.copy()
+        linear_drift = solved.profile[0] @ jacobian[self.density.layout.designed]
+        for j in np.flatnonzero(columns):
+            moved, drift[:, j] = self._moved(
+                solved, j, linear_drift[:, j] if is_linear[j] else None
+            )
+            matrix[j] = matrix[:, j] = (moved - gradient) / _STEP
+        self._memory.hessian = result = replace(guide, matrix=matrix, drift=drift)
+        return result
 
     def _moved(
         self, solved: Solved, j: np.intp, drift: np.ndarray | None

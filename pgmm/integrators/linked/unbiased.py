@@ -17,7 +17,7 @@ from scipy.special import logsumexp
 
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.effects import with_inner
-from pgmm.integrators.linked.importance import Draws, Weights, fixed_noise, opposite_pairs
+from pgmm.integrators.linked.importance import Draws, Proposal, Weights, fixed_noise, opposite_pairs
 from pgmm.integrators.linked.mode import Mode
 from pgmm.integrators.linked.outer import laplace_values, repeats, skew
 from pgmm.structure.structure import Structure
@@ -69,9 +69,8 @@ class UnbiasedIntegral(CollapsedIntegral):
     def _about(self, mode: Mode, noise: np.ndarray, pairs: int) -> Draws:
         """Draws about a rough mode. If one pair is not enough, finding their mean pays."""
         shift = mode.factor.solve(mode.point.slope[:, None])[:, 0]
-        return Draws(
-            self.density, mode, noise, shift + (skew(self.density, mode) if pairs > 1 else 0)
-        )
+        shift += skew(self.density, mode) if pairs > 1 else 0
+        return Draws(self.density, mode, noise, Proposal(shift))
 
     def _measure(self, mode: Mode, pairs: int) -> tuple[float, float]:
         """The variance of the log estimate from so many pairs, and the least effective share."""

@@ -1,0 +1,63 @@
+"""A Hessian in the parameters, and distances in the standard errors that it gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+_LEAST_INFORMATION = 1e-2  # that forward differences are trusted to measure
+# Distances in standard errors: over which those change by under 1%; over which Newton's steps still
+# converge quickly; and of a step that is among the last.
+_SAME_POINT, _SAME_STEP, _LAST_STEP = 0.03, 0.5, 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Hessian:
+    """The ``matrix`` at ``theta``, and the mode's derivative: ``drift`` (outer effect, parameter).
+
+    Until it ``is_complete``, the coefficients' own block leaves out the log determinant.
+    """
+
+    theta: np.ndarray
+    matrix: np.ndarray
+    drift: np.ndarray
+    is_complete: bool = False
+
+    @cached_property
+    def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.linalg.eigh(-self.matrix)
+
+    def is_measurable(self, which: np.ndarray) -> bool:
+        """Whether it is far from flat in these coordinates, as it is not toward a limit."""
+        values = np.linalg.eigvalsh(-self.matrix[np.ix_(which, which)])
+        return bool((values > _LEAST_INFORMATION).all())
+
+    def _power(self, exponent: int) -> np.ndarray:
+        """Of the information. A flat direction counts as having a standard error of one."""
+        values, vectors = self._spectrum
+        return vectors * np.maximum(np.abs(values), 1) ** exponent @ vectors.T
+
+    @cached_property
+    def metric(self) -> np.ndarray:
+        return self._power(1)
+
+    @cached_property
+    def _covariance(self) -> np.ndarray:
+        return self._power(-1)
+
+    def serves(self, theta: np.ndarray, gradient: np.ndarray) -> bool:
+        """Whether it will do at ``theta``: for a Newton step, or at a maximum for the errors."""
+        step, remaining = theta - self.theta, self.decrement(gradient)
+        allowed = _SAME_POINT if remaining < _LAST_STEP**2 else _SAME_STEP
+        return bool(step @ self.metric @ step < allowed**2)
+
+    def decrement(self, gradient: np.ndarray) -> float:
+        """The squared distance to the maximum."""
+        return float(gradient @ self._covariance @ gradient)
+
+    def largest_shift(self, gradient: np.ndarray) -> float:
+        """How far adding this to the gradient would move a parameter."""
+        shifts = self._covariance @ gradient / np.sqrt(self._covariance.diagonal())
+        return float(np.abs(shifts).max(initial=0))
