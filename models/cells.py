@@ -97,7 +97,7 @@ def interpret(text: Delimited, uses: Uses) -> pd.DataFrame:
     is_filled = np.zeros(len(table), bool)
     for name in table:
         is_filled |= columns[name].codes >= 0 if name in columns else table[name].notna().to_numpy()
-    last = len(table) - 1 - is_filled[::-1].argmax()
+    last = len(table) - 1 - int(is_filled[::-1].argmax())
     for name, column in columns.items():
         if _is_total(column, last):
             raise ValueError(f"Line {table.index[last]} looks like a row of totals. Remove it.")

@@ -1,6 +1,7 @@
 """Turn columns into numbers or factors."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -32,6 +33,8 @@ DATE = "|".join(
         r"\d\d?:\d\d:\d\d.*",
     ]
 )
+# A few days of the year, such as the dates of harvest in a trial, are often the levels of a factor.
+OCCASION = rf"{_MONTH}[-/ ]?\d\d?|\d\d?[-/ ]?{_MONTH}"
 FEW_LEVELS = 10
 MOST_GRADES = 25  # such as school years, or the chromosomes 1 to 22, X and Y
 COMMON = 0.2  # a grade has at least this share of the rows of a typical one, and a slip has fewer
@@ -121,7 +124,13 @@ def convert(column: pd.Series, labels: bool) -> Values:
         raise _not_a_covariate(column, f"{kind} values")
     values = factor(column)
     if kind == "string" and (date := _date_among(values.categories)):
-        raise _not_a_covariate(column, f"dates or times, such as {date!r}")
+        if len(values.categories) > FEW_LEVELS or not re.fullmatch(OCCASION, date, re.IGNORECASE):
+            raise _not_a_covariate(column, f"dates or times, such as {date!r}")
+        warnings.warn(
+            f"Column {column.name!r} holds dates such as {date!r}, and is taken for a factor. "
+            f"Write factor({column.name}) to say so, or convert it to numbers.",
+            stacklevel=2,
+        )
     row = None if kind in ("labels", "categorical") else stray_cell(values)
     if row is None and kind.startswith("mixed"):
         row = next((i for i, cell in enumerate(column) if isinstance(cell, str)), None)

@@ -125,7 +125,7 @@ _default_transform.register(SortedNormalRV, lambda op, rv: ordered)
 def adopt(name: str, prior: Any, shape: tuple[int, ...], outside: tuple[float, ...] = ()) -> Any:
     """A copy of the user's prior in the parameter's shape. It must have no density `outside`."""
     op = prior.owner.op if isinstance(prior, TensorVariable) and prior.owner else None
-    if not isinstance(op, RandomVariable | SymbolicRandomVariable) or prior.dtype != "float64":
+    if not isinstance(op, RandomVariable | SymbolicRandomVariable) or "float" not in prior.dtype:
         raise ValueError(
             f"The prior of {name!r} must be a continuous PyMC .dist(), like pm.HalfNormal.dist(1)."
         )

@@ -43,7 +43,7 @@ type Level = Literal["conditional", "fit", "posterior"]
 # Each level is also the name of the verb that a method must answer.
 LEVELS = {"conditional": at_conditional, "fit": at_fit, "posterior": at_posterior}
 _CHEAP = (Laplace(), GVA(), ADVI())
-KEPT = 2000  # effects up to which their draws are kept by default: 64 MB for a variable and method
+KEPT = 2000  # the most effects whose draws are kept by default, which take 64 MB for each method
 
 
 def compare(
@@ -121,8 +121,9 @@ def compare(
         if not keep_effects and level != "fit":
             notes.append("There are too many effects to keep their draws. See keep_effects.")
     task.keep_effects = keep_effects
-    if level == "posterior" and (loose := improper(model, effects)):
-        notes.append(f"There is no log_evidence, as the prior of {quote(loose)} is not proper.")
+    if level == "posterior" and (improper_priors := improper(model, effects)):
+        names = quote(improper_priors)
+        notes.append(f"There is no log_evidence, as the prior of {names} is not proper.")
     streams = dict(zip(chosen, np.random.default_rng(random_seed).spawn(len(chosen)), strict=True))
     runs = {
         name: _attempt(level, task, chosen[name], streams[name])

@@ -34,7 +34,7 @@ from pgmm.structure.structure import Structure
 from pgmm.structure.variables import Labels
 
 NO_LIKELIHOOD = Estimate(np.nan, np.nan, np.nan)
-_TOKEN = 10  # draws a chain that stand in a conditional tree when the effects are not kept
+_TOKEN = 10  # draws in each chain of a conditional tree, if the effects are not kept
 _NO_SPREAD = 1e-30  # an effect's sd that stands for a variance of zero
 
 

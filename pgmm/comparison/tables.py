@@ -19,7 +19,7 @@ from pgmm.structure.variables import Labels
 
 SOUND = ("ok", "boundary")
 NO_ANSWER = ("not applicable", "failed", "diverged")
-INEXACT = 0.1  # an error in the reference's own likelihood past which it is no yardstick
+INEXACT = 0.1  # a reference whose own log likelihood has a larger error is called unsound
 
 
 def elements(
@@ -67,7 +67,7 @@ def summarise(
     name = "log_evidence" if level == "posterior" else "log_marginal"
     unit = "se" if level == "fit" else "sd"
     reference = next(iter(runs.values()))
-    doubt = doubt_in(reference, name)
+    unsound = why_unsound(reference, name)
     rows = {}
     for method, run in runs.items():
         value, base = run.likelihood, reference.likelihood
@@ -82,7 +82,7 @@ def summarise(
         row |= _effect_columns(theirs)
         row |= {"seconds": run.clock.running, "compile_seconds": run.clock.compiling}
         if run is reference and run.tree is not None:
-            text = f"reference, unsound: {doubt}" if doubt else "reference"
+            text = f"reference, unsound: {unsound}" if unsound else "reference"
         elif run.status in NO_ANSWER:
             text = f"{run.status}: {' '.join(run.messages)}"
         elif reference.status in NO_ANSWER:
@@ -96,7 +96,7 @@ def summarise(
             text = verdict.verdict(found, float(limits.max(initial=0)), unit)
             if run.status not in SOUND:
                 text = f"{run.status}, and {text}"
-            if doubt:
+            if unsound:
                 text += " (against an unsound reference)"
         rows[method] = row | {
             "status": run.status,
@@ -106,7 +106,7 @@ def summarise(
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
 
 
-def doubt_in(reference: Run, name: str) -> str:
+def why_unsound(reference: Run, name: str) -> str:
     """Why the reference is no yardstick, if it is not."""
     value = reference.likelihood
     if reference.status not in SOUND:

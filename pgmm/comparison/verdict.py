@@ -16,7 +16,7 @@ ALARM = 0.001
 SHIFT = (0.01, 0.1)  # in the reference's sds
 RATIO = (0.01, 0.1)  # in the log of a ratio of sds
 LIKELIHOOD = (0.01, 0.5)  # in log units
-_BRIDGE_WORTH = 400  # an effective size that stands for that behind a likelihood's mcse
+_BRIDGE_DRAWS = 400  # the effective number of draws that a likelihood's mcse is taken to rest on
 
 GRADES = ("agrees", "close", "differs")
 
@@ -89,7 +89,7 @@ def findings(row: xr.Dataset, unit: str, crowd: str | None = None) -> list[Findi
 def likelihood_finding(name: str, difference: float, mcse: float, is_bound: bool) -> list[Finding]:
     """``mcse`` is that of the difference."""
     size = abs(difference)
-    if not size > max(LIKELIHOOD[0], chance_limit(ALARM, 1, _BRIDGE_WORTH) * mcse):
+    if not size > max(LIKELIHOOD[0], chance_limit(ALARM, 1, _BRIDGE_DRAWS) * mcse):
         return []
     subject = f"the bound on {name}" if is_bound else name
     text = f"{subject} is {size:.3g} {'high' if difference > 0 else 'low'}"

@@ -78,7 +78,7 @@ class Simulator:
         self._effects = {rv: self._effect(rv) for rv in graphs.roles.effects}
         self._responses = {
             name: (
-                graphs.plain([self._given_values(rv)])[0],
+                graphs.as_tensors([self._given_values(rv)])[0],
                 holder_of(value, read) if refit else value,
             )
             for name, (rv, value) in sources.items()
@@ -146,7 +146,7 @@ class Simulator:
         if graphs.standard[rv].variable is graphs.value(rv):
             draw, transform = self._given_values(rv), graphs.model.rvs_to_transforms[rv]
             free = transform.forward(draw, *draw.owner.inputs) if transform else draw
-            return graphs.plain([free])[0]
+            return graphs.as_tensors([free])[0]
         if name == "t":
             return pm.StudentT.dist(graphs.over_values(arguments[:1])[0], sigma=1, shape=shape)
         return pm.Normal.dist(shape=shape)

@@ -35,7 +35,7 @@ def colours(methods: Iterable[str]) -> dict[str, str]:
     return {name: own.pop(name.partition("(")[0], "") or next(spare) for name in methods}
 
 
-def plain(label: object) -> str:
+def short_label(label: object) -> str:
     """A user's label on one short line, which Matplotlib will not read as mathematics."""
     text = "".join(c if c.isprintable() else " " for c in str(label))
     if len(text) > _LONGEST:

@@ -10,7 +10,7 @@ import xarray as xr
 from arviz_plots import PlotCollection
 from matplotlib.axes import Axes
 
-from pgmm.plots.canvas import GUIDE, colours, figure_of, legend, panels, plain
+from pgmm.plots.canvas import GUIDE, colours, figure_of, legend, panels, short_label
 from pgmm.plots.text import Compared
 
 _SMALLEST = 1e-4  # error that is told from zero on a log axis
@@ -60,7 +60,7 @@ def _shape(ax: Axes, shape: xr.Dataset, colour: Mapping[str, str]) -> None:
             used = weights > 0
             sizes = 2 + 150 * weights[used]
             ax.scatter(x[used], np.full(used.sum(), -row * step), sizes, colour[name], linewidths=0)
-    ax.set(title=plain(shape["effect"].item()), yticks=[], ylim=(-(row + 0.7) * step, None))
+    ax.set(title=short_label(shape["effect"].item()), yticks=[], ylim=(-(row + 0.7) * step, None))
     ax.spines["left"].set_visible(False)
     errors = shape["error"].fillna(0)
     worst = errors[int(np.abs(errors.values).argmax())]

@@ -12,7 +12,7 @@ from arviz_plots import PlotCollection
 from arviz_stats.base import array_stats
 from matplotlib.axes import Axes
 
-from pgmm.plots.canvas import GUIDE, colours, legend, panels, plain
+from pgmm.plots.canvas import GUIDE, colours, legend, panels, short_label
 from pgmm.plots.fitted import coefficients
 from pgmm.plots.text import Compared
 
@@ -60,7 +60,7 @@ def parameters(
     collection, axes = panels(len(shown), 3 + (len(shown) > 9), (3.4, height), figure_kwargs)
     for ax, i in zip(axes, shown, strict=True):
         element = table.isel(element=i)
-        ax.set(title=plain(element["label"].item()), yticks=[])
+        ax.set(title=short_label(element["label"].item()), yticks=[])
         ax.spines["left"].set_visible(False)
         ax.locator_params(axis="x", nbins=5)
         if result.level == "posterior":
@@ -134,7 +134,7 @@ def effects(
         part = table.isel(element=(table["series"] == name).values)
         part = part.sortby(part["mean"].sel({"method": names[0]}, drop=True))
         _caterpillar(left, part.sel({"method": names}), colour)
-        left.set(title=plain(name), ylabel="mean ± 2 sd")
+        left.set(title=short_label(name), ylabel="mean ± 2 sd")
         _against(middle, part, "shift", colour)
         middle.set(title="Means", ylabel="shift, in the reference's sds")
         _against(right, part, "sd_ratio", colour)
@@ -154,7 +154,7 @@ def _ranks(ax: Axes, labels: Collection[object]) -> None:
     if len(labels) > _LABELLED:
         ax.set_xlabel("rank")
         return
-    ax.set_xticks(range(len(labels)), list(map(plain, labels)), rotation=90, fontsize="small")
+    ax.set_xticks(range(len(labels)), list(map(short_label, labels)), rotation=90, fontsize="small")
 
 
 def _caterpillar(ax: Axes, part: xr.Dataset, colour: Mapping[str, str]) -> None:
@@ -185,7 +185,7 @@ def _against(ax: Axes, part: xr.Dataset, quantity: str, colour: Mapping[str, str
         ax.axhspan(*(np.exp(edges) if is_ratio else edges), color="0.92", zorder=-1)
     for name, values in zip(others["method"].values, others[quantity].values, strict=True):
         ax.plot(part["mean"].values[0], values, color=colour[name], **_dots(len(values)))
-    low, high = ax.get_ylim()  # A least range keeps rounding from looking like a difference.
+    low, high = ax.get_ylim()  # A narrower axis would make rounding look like a difference.
     ax.set(xlabel="the reference's mean", ylim=(min(low, centre - 0.05), max(high, centre + 0.05)))
 
 
@@ -198,6 +198,6 @@ def _fitted_effects(fit: Fit, figure_kwargs: Mapping[str, Any] | None) -> PlotCo
         ax.axhline(0, **GUIDE)
         ax.vlines(x, part["lower"], part["upper"], colour, alpha=0.3, rasterized=len(x) > _CROWD)
         ax.plot(x, part["mean"], color=colour, **_dots(len(x)))
-        ax.set(title=plain(name), ylabel="mean and 95% interval")
+        ax.set(title=short_label(name), ylabel="mean and 95% interval")
         _ranks(ax, part.index.get_level_values("label"))
     return collection

@@ -15,7 +15,7 @@ from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, StrMethodF
 
 from pgmm.inference.fitted.confint import select
 from pgmm.inference.fitted.grid import Names
-from pgmm.plots.canvas import COLOURS, GUIDE, SPARE, legend, panels, plain
+from pgmm.plots.canvas import COLOURS, GUIDE, SPARE, legend, panels, short_label
 
 if TYPE_CHECKING:
     from pgmm.inference.fitted.fit import Fit
@@ -55,7 +55,7 @@ def coefficients(
     for row in rows[~is_known]:
         place = {"ha": "center", "va": "center", "transform": ax.get_yaxis_transform()}
         ax.text(0.5, row, "no interval", color="0.4", backgroundcolor="white", **place)
-    ax.set_yticks(rows, [plain(re.sub(r"(?s)^beta\[(.*)\]$", r"\1", x)) for x in table.index])
+    ax.set_yticks(rows, [short_label(re.sub(r"(?s)^beta\[(.*)\]$", r"\1", x)) for x in table.index])
     label = f"{'Ratio' if exponentiate else 'Estimate'} and {100 * prob:g}% interval"
     ax.set(xlabel=label, ylim=(0.4 - len(table), 0.6), title=title)
     if exponentiate:
@@ -111,10 +111,11 @@ def means(
             rows = (panel == level) & (series == name)
             shift = 0.4 * ((k + 0.5) / len(colour) - 0.5)
             _series(ax, places[along][rows], table[rows], shift, colour[name])
-        ax.set(xlabel=plain(along), title=plain(level) if has_levels else "")
+        ax.set(xlabel=short_label(along), title=short_label(level) if has_levels else "")
     axes[0].set_ylabel(f"{quantity} and {100 * table.attrs['prob']:g}% interval")
     if coloured:
-        labels = {f"{plain(', '.join(coloured))}: {plain(name)}": c for name, c in colour.items()}
+        title = short_label(", ".join(coloured))
+        labels = {f"{title}: {short_label(name)}": c for name, c in colour.items()}
         legend(collection, labels, list(labels))
     return collection
 
@@ -130,7 +131,7 @@ def _series(ax: Axes, x: pd.Series, table: pd.DataFrame, shift: float, colour: s
         ax.plot(at, table["mean"], color=colour)
         return
     gap = np.diff(at).min() if len(at) > 1 else 1.0
-    labels = [f"{value:.4g}" for value in at] if is_number else list(map(plain, x))
+    labels = [f"{value:.4g}" for value in at] if is_number else list(map(short_label, x))
     is_crowded = sum(map(len, labels)) > 60
     ax.set_xticks(at, labels, rotation=90 if is_crowded else 0)
     ax.set_xlim(at[0] - gap / 2, at[-1] + gap / 2)

@@ -11,7 +11,7 @@ from arviz_plots import PlotCollection
 from matplotlib import colormaps
 from matplotlib.colors import Normalize
 
-from pgmm.plots.canvas import GUIDE, colours, figure_of, legend, panels, plain
+from pgmm.plots.canvas import GUIDE, colours, figure_of, legend, panels, short_label
 
 
 def coverage(
@@ -39,15 +39,15 @@ def coverage(
         )
         image = ax.imshow(values, palette, scale, origin="lower", aspect="auto")
         for (i, j), value in np.ndenumerate(values):
-            note = f"\n{failed.iat[i, j]:.0f} failed" * bool(failed.iat[i, j] > 0)
+            note = f"\n{failed.iat[i, j]:.0f} failed" if failed.iat[i, j] > 0 else ""
             ink = "white" if abs(value - prob) > 0.55 * reach else "black"
             ax.text(j, i, f"{value:.3f}{note}", ha="center", va="center", color=ink, size=7.5)
         ax.set_xticks(range(values.shape[1]), values.columns)
         ax.set_yticks(range(values.shape[0]), values.index)
-        ax.set(title=plain(interval), xlabel="rows in a cluster")
+        ax.set(title=short_label(interval), xlabel="rows in a cluster")
     axes[0].set_ylabel("clusters")
     figure_of(collection).colorbar(
-        image, ax=axes, extend="both", label=f"{plain(column)} (nominal {prob:g})"
+        image, ax=axes, extend="both", label=f"{short_label(column)} (nominal {prob:g})"
     )
     return collection
 
@@ -77,11 +77,11 @@ def recovery(
             y = names.get_indexer(rows["parameter"]) + offsets[method]
             ax.errorbar(rows["x"], y, xerr=rows["bar"], fmt="o", ms=4, color=colour[method])
         ax.axvline(ideal, **GUIDE)
-        ax.set_yticks(range(len(names)), map(plain, names))
+        ax.set_yticks(range(len(names)), map(short_label, names))
         ax.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
         ax.tick_params(labelleft=ax is axes[0])
     failed = table.groupby("method")["failed"].max()
-    labels = {f"{m}{f', {failed[m]} failed' * bool(failed[m])}": c for m, c in colour.items()}
+    labels = {f"{m}, {failed[m]} failed" if failed[m] else m: c for m, c in colour.items()}
     legend(collection, labels, list(labels))
     return collection
 

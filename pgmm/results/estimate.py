@@ -41,5 +41,7 @@ class Estimate:
 
     def __repr__(self) -> str:
         parts = [f"value={self.value:.6f}", f"error={self.error:.2g}", f"mcse={self.mcse:.2g}"]
-        parts += [f"kind={self.kind!r}", *[f"method={self.method}"] * bool(self.method)]
+        parts.append(f"kind={self.kind!r}")
+        if self.method:
+            parts.append(f"method={self.method}")
         return "\n".join([f"Estimate({', '.join(parts)})", *self.messages])

@@ -27,7 +27,7 @@ FORMAT = 1
 Kind = Literal["fit", "fits", "comparison"]
 type PathLike = str | os.PathLike[str]
 
-# For each type that JSON lacks: its class, and the ways to plain values and back. Subclasses first.
+# For each type that JSON lacks: its class, and the ways to JSON and back. Subclasses first.
 _TYPES: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "tuple": (tuple, list, tuple),
     "dict": (Mapping, lambda x: [list(pair) for pair in x.items()], dict),
@@ -115,36 +115,36 @@ def to_frame(group: xr.Dataset | xr.DataTree) -> pd.DataFrame:
     return frame
 
 
-def _plain(x: Any) -> Any:
+def _as_json(x: Any) -> Any:
     if isinstance(x, str | float | int | None):
         return x
     if isinstance(x, list):
-        return list(map(_plain, x))
+        return list(map(_as_json, x))
     for tag, (kind, forward, _) in _TYPES.items():
         if isinstance(x, kind):
-            return {tag: _plain(forward(x))}
+            return {tag: _as_json(forward(x))}
     return x.item() if isinstance(x, np.generic) else str(x)
 
 
-def _typed(tagged: dict[str, Any]) -> Any:
+def _from_json(tagged: dict[str, Any]) -> Any:
     ((tag, value),) = tagged.items()
     return _TYPES[tag][2](value)
 
 
-_loads = json.JSONDecoder(object_hook=_typed).decode
+_loads = json.JSONDecoder(object_hook=_from_json).decode
 
 
 def _encode(group: xr.Dataset) -> xr.Dataset:
     variables = {}
     for name, x in group.variables.items():
-        values, attrs = x.values, {"pgmm_attrs": json.dumps(_plain(x.attrs))}
+        values, attrs = x.values, {"pgmm_attrs": json.dumps(_as_json(x.attrs))}
         if values.dtype.kind not in "biuf":
             attrs["pgmm_dtype"] = values.dtype.str
-            texts = [json.dumps(_plain(item)) for item in values.flat]
+            texts = [json.dumps(_as_json(item)) for item in values.flat]
             values = np.array(texts, object if texts else str).reshape(values.shape)
         variables[_escape(name)] = xr.Variable(list(map(_escape, x.dims)), values, attrs)
     about = {"attrs": group.attrs, "order": list(group.variables), "coords": list(group.coords)}
-    return xr.Dataset(variables, attrs={"pgmm_group": json.dumps(_plain(about))})
+    return xr.Dataset(variables, attrs={"pgmm_group": json.dumps(_as_json(about))})
 
 
 def _decode(stored: xr.Dataset) -> xr.Dataset:

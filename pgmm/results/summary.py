@@ -138,7 +138,7 @@ def sizes(facts: Facts) -> dict[str, str]:
         if not most:
             return f"{name}: {levels:,} levels"
         each = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
-        return f"{name}: {levels:,} levels of {each} row{'s' * (most != 1)}"
+        return f"{name}: {levels:,} levels of {each} {'row' if most == 1 else 'rows'}"
 
     groups = "; ".join(group(name, *counts) for name, counts in facts.groups.items())
     lines = {"Rows": f"{facts.rows:,.12g}", "Groups": groups}

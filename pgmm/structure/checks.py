@@ -113,7 +113,7 @@ def observed(structure: Structure, rv: Variable) -> np.ndarray:
     value = structure.graphs.value(rv)
     while value not in structure.data and value.owner and "Cast" in str(value.owner.op):
         value = value.owner.inputs[0]
-    return np.asarray(Tracer(structure.data)(structure.graphs.plain([value])[0]))
+    return np.asarray(Tracer(structure.data)(structure.graphs.as_tensors([value])[0]))
 
 
 def _outside(structure: Structure, name: str, rows: np.ndarray) -> DataError:

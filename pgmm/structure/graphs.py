@@ -63,9 +63,9 @@ class Graphs:
 
     def over_values(self, graphs: Sequence[Variable]) -> list[Variable]:
         """The graphs with each random variable replaced by its value."""
-        return self.plain(self.model.replace_rvs_by_values(list(graphs)))
+        return self.as_tensors(self.model.replace_rvs_by_values(list(graphs)))
 
-    def plain(self, graphs: Sequence[Variable]) -> list[Variable]:
+    def as_tensors(self, graphs: Sequence[Variable]) -> list[Variable]:
         """The graphs without the named-dimension operations of ``pymc.dims``."""
         if not self._dims:
             return list(graphs)
@@ -74,7 +74,7 @@ class Graphs:
 
     def _logp(self, variables: Sequence[Variable]) -> list[Variable]:
         def derive() -> list[Variable]:
-            return self.plain(self.model.logp(list(variables), sum=False)) if variables else []
+            return self.as_tensors(self.model.logp(list(variables), sum=False)) if variables else []
 
         return self._templates.get(("logp", *(x.name for x in variables)), derive)
 
@@ -105,7 +105,7 @@ class Graphs:
                 initval_strategies=model.rvs_to_initial_values,
                 return_transformed=True,
             )
-            return self.plain(graphs)
+            return self.as_tensors(graphs)
 
         return dict(zip(free, self._templates.get("start", derive), strict=True))
 

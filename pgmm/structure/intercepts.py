@@ -24,6 +24,7 @@ from pgmm.structure.roles import LOCATION, distribution, quote
 if TYPE_CHECKING:
     import bambi
 
+_SHIFTED = LOCATION.keys() - {"lognormal"}  # whose location is that of its log
 _ROWS = "__obs__"  # Bambi's name for the dim of the rows
 _ROUNDING = 1e-9  # the most that a centred column's mean can be, as a share of its largest value
 
@@ -52,7 +53,7 @@ def uncentred(spec: bambi.Model) -> pm.Model:
         means, name = design.mean(axis=0).astype(matrix.dtype), intercept.name
         shift = pt.dot(means, coefficients).reshape([-1] * intercept.ndim)
         family, arguments = distribution(intercept)
-        if not means.any() or family == "flat" or family in LOCATION:
+        if not means.any() or family == "flat" or family in _SHIFTED:
             product.inputs[0] = matrix + means  # no longer a constant, so `_centred` passes it by
             if means.any() and family != "flat":
                 # Bambi's prior is that of the centred intercept, so it moves with the coefficients.

@@ -27,9 +27,16 @@ from pgmm.arguments import Effects
 from pgmm.structure.errors import StructureError
 
 # By distribution, the position of the argument that moves it without spreading it.
-LOCATION: dict[str | None, int] = dict.fromkeys(
-    ("normal", "multivariate_normal", "laplace", "logistic", "cauchy", "gumbel", "lognormal"), 0
-) | {"t": 1}
+LOCATION: dict[str | None, int] = {
+    "cauchy": 0,
+    "gumbel": 0,
+    "laplace": 0,
+    "logistic": 0,
+    "lognormal": 0,
+    "multivariate_normal": 0,
+    "normal": 0,
+    "t": 1,
+}
 _PRODUCTS = Dot | BatchedDot | Einsum | DimsDot
 _JOINS = Join | MakeVector | IncSubtensor | AdvancedIncSubtensor | Concat
 _LINEAR = ps.Add | ps.Sub | ps.Neg | ps.Identity | ps.Cast | ps.Switch | ps.Second

@@ -255,10 +255,15 @@ def column_of(tmp_path, cells, term="x"):
     ],
 )
 def test_a_date_is_a_factor_only_when_asked(tmp_path, style):
-    dates = [*pd.date_range("2021-03-04", periods=3, freq="999h").strftime(style)] * 4
+    dates = [*pd.date_range("2021-03-04", periods=11, freq="997h").strftime(style)] * 2
     with pytest.raises(ValueError, match=r"'x' holds dates or times.*factor\(x\)"):
         column_of(tmp_path, dates)
-    assert len(column_of(tmp_path, dates, "factor(x)").coords["term"]) == 3
+    assert len(column_of(tmp_path, dates, "factor(x)").coords["term"]) == 11
+
+
+def test_a_few_days_of_the_year_are_a_factor_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="'x' holds dates such as 'Jul-01'"):
+        assert len(column_of(tmp_path, ["Jun-15", "Jul-01"] * 3).coords["term"]) == 2
 
 
 @pytest.mark.parametrize("levels", ["K 1 2 3", "Jan Feb Mar", "1:10 1:20", "2019-20 2020-21"])

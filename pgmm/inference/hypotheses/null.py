@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from pytensor.graph.replace import graph_replace
 
+from pgmm.differences import jacobian
 from pgmm.structure.errors import StructureError
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
+
+_NO_SLOPE = 5e-6  # a rate of change of a correlation that is only the differences' error
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Null:
             axis = structure.level_axis(self.name)
             kept = np.arange(structure.effects.shapes[self.name][1 - axis]) != self.component
             value += np.expand_dims(1.0 * kept, axis) * (form.value - value)
-        graphs.standard = graphs.standard | {rv: replace(form, value=graphs.plain([value])[0])}
+        graphs.standard = graphs.standard | {rv: replace(form, value=graphs.as_tensors([value])[0])}
         return graphs
 
     def held(self, reduced: Structure) -> Structure:
@@ -57,7 +60,8 @@ class Null:
         count = 1 if self.component is None else self._covariances(full)
         if (idle := len(reduced.aliased) - len(full.aliased)) > count:
             parts = [k for k, x in _nulls(full).items() if x.name == self.name and x != self]
-            advice = f", or name one of {quote(parts)}" * ("[" in "".join(parts))
+            has_components = any("[" in part for part in parts)
+            advice = f", or name one of {quote(parts)}" if has_components else ""
             raise StructureError(
                 f"Without {self.label!r}, {idle} parameters vanish, and the test is for one "
                 f"variance. Use kind='bootstrap'{advice}."
@@ -69,6 +73,7 @@ class Null:
         axis, at = structure.level_axis(self.name), structure.effects.slices[self.name]
         group = np.arange(at.start, at.stop).reshape(structure.effects.shapes[self.name])
         own = group.take(0, axis)
+        # Each of one group's effects at one in turn, and last all at zero.
         units = 1.0 * (np.arange(structure.effects.size) == np.append(own, -1)[:, None])
 
         def covariance(theta: np.ndarray) -> np.ndarray:
@@ -76,12 +81,12 @@ class Null:
             factor = values[:-1] - values[-1]
             return factor.T @ factor
 
-        theta, step = structure.generic_theta, 1e-5 * np.eye(len(structure.start))
+        theta = structure.generic_theta
         sds = np.sqrt(covariance(theta).diagonal())
-        rates = np.array([covariance(theta + h) - covariance(theta - h) for h in step])
+        rates = jacobian(lambda thetas: np.array([covariance(x) for x in thetas]), theta).T
         rates, kept = rates / sds / sds[:, None], np.arange(len(own)) != self.component
         whole, left = (
-            np.linalg.matrix_rank(x.reshape(len(theta), -1), 1e-10)
+            np.linalg.matrix_rank(x.reshape(len(theta), -1), _NO_SLOPE)
             for x in (rates, rates[:, kept][:, :, kept])
         )
         return int(whole - left)

@@ -14,6 +14,7 @@ import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative, substitute
 from pgmm.algebra.expression import ZERO, Expr, Symbol, symbol, variable
+from pgmm.differences import RELATIVE_STEP, jacobian
 from pgmm.inference.maximum.newton import Optimum
 from pgmm.structure.arrays import Rows, columns
 from pgmm.structure.errors import StructureError
@@ -23,7 +24,6 @@ from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 from pgmm.threads import CHUNK
 
-_STEP = 1e-6  # of a difference quotient in theta
 _IDENTIFIED = 1e-4  # the share of the variance that must be left by the other parameters
 
 
@@ -85,29 +85,30 @@ def _moments(
         values = structure.evaluate(Rows((response.size,), (substitute(x, {ETA: eta}),)), theta)
         return np.where(np.isfinite(values), values, 0)  # 0 / 0 far in a link's tail
 
-    # The score in eta is g (y - mean), and d / d eta over g takes each cumulant to the next.
+    # The score in eta is g (y - mean). A cumulant's derivative in eta is g times the next cumulant.
     mean, second = response.mean, response.variance
     g = derivative(mean, ETA) / second
-    bend, third = derivative(g, ETA), derivative(second, ETA) / g
+    g_slope, third = derivative(g, ETA), derivative(second, ETA) / g
     weight, z = rows(response.weight), rows(loading)
     residual, information = rows(response.y - mean), rows(g**2 * second)
-    gain, curve = rows(g), rows(bend)
+    gain, gain_slope = rows(g), rows(g_slope)
     pairs.add(effect.array, weight, z * gain * residual, z**2 * information)  # type: ignore[attr-defined]
     half = weight * z**2 / 2
-    total = half @ ((gain * residual) ** 2 - information + curve * residual)
-    excess = rows(g**3 * derivative(third, ETA) + 2 * g**2 * bend * third + bend**2 * second)
+    total = half @ ((gain * residual) ** 2 - information + gain_slope * residual)
+    excess = rows(g**3 * derivative(third, ETA) + 2 * g**2 * g_slope * third + g_slope**2 * second)
     variance = (half * z**2 / 2) @ (2 * information**2 + excess)
 
     # A covariance with a score is the rate at which that parameter moves the expectation.
     def expectation(theta: np.ndarray) -> np.ndarray:
         spread = gain**2 * rows(second, theta)
-        return spread if bend is ZERO else spread + curve * rows(mean, theta)
+        return spread if g_slope is ZERO else spread + gain_slope * rows(mean, theta)
 
-    here, steps = expectation(null.theta), _STEP * np.eye(len(null.theta))
-    cross = [
-        half @ (expectation(null.theta + step) - here) / _STEP if is_free else 0.0
-        for step, is_free in zip(steps, null.directions.any(axis=1), strict=True)
-    ]
+    is_free, cross = null.directions.any(axis=1), np.zeros(len(null.theta))
+    cross[is_free] = jacobian(
+        lambda thetas: np.array([half @ expectation(theta) for theta in thetas]),
+        null.theta,
+        RELATIVE_STEP * np.eye(len(cross))[is_free],
+    )
     return np.array([total, variance, *cross])
 
 

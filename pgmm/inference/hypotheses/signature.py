@@ -58,7 +58,7 @@ class Signature:
                     parts.append(
                         _Part(term, first + own, Evaluator(_expressions(term, is_gaussian)))
                     )
-                    count = max(count, first + own.max() + 1)
+                    count = max(count, first + int(own.max()) + 1)
         return cls(
             structure, tuple(parts), is_gaussian, np.random.default_rng(0).normal(size=count)
         )

@@ -80,7 +80,7 @@ def _densities(structure: Structure, parameters: Any, effects: Any) -> list[Any]
             value = graphs.value(rv)
             given[value] = like(value, clone_replace(form.value, given, rebuild_strict=False))
     priors = [form.log_density for form in graphs.standard.values()]
-    densities = graphs.plain(
+    densities = graphs.as_tensors(
         clone_replace([*graphs.likelihood, *priors], given, rebuild_strict=False)
     )
     by_row = node_rewriter([CheckParameterValue])(lambda _, node: _check_each_row(node, effects))
