@@ -11,6 +11,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 from scipy import sparse
 from scipy.special import expit
+from scipy.stats import ttest_ind
 
 import pgmm
 from pgmm.inference.many.engine import Refitter
@@ -95,6 +96,10 @@ def test_a_balanced_design_gives_the_t_test_of_the_clusters_means():
     np.testing.assert_allclose(
         table["estimate"], means[1::2].mean(0) - means[::2].mean(0), atol=1e-6
     )
+
+    expected = ttest_ind(means[1::2], means[::2]).pvalue
+    np.testing.assert_allclose(table["p"][inside], expected[inside], rtol=1e-3)
+    np.testing.assert_allclose(table["df"][inside], CLUSTERS - 2, rtol=1e-3)
 
 
 def by_hand(y, keep=slice(None)):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from pgmm.inference.fitted.fit import Fit, fitted
+from pgmm.inference.many.batch import Batch
 from pgmm.inference.many.outcomes import Outcomes
 from pgmm.inference.many.swap import Swap
 from pgmm.integrators.base import Method
@@ -15,6 +18,10 @@ from pgmm.structure.structure import Structure
 
 OVERHEAD = 5_000  # what a fit costs however small it is, in rows
 ROWS_IN_TASK = 500_000  # about a second of work, and the most that a kill loses
+_OVERHEAD_IN_BATCH = 500
+_TASKS = 8  # at least, so that workers can share them
+_LEAST_BLOCK, _MAX_BLOCK = 16, 512  # responses that step together
+_MAX_CELLS = 8_000_000  # numbers that they hold
 
 
 class Refitter:
@@ -26,14 +33,25 @@ class Refitter:
         self.structure, self.method, self.reml = structure, method, reml
         self.swap, self.outcomes = Swap(structure), Outcomes(structure)
 
-    def block_size(self, count: int) -> int:
-        """How many of ``count`` responses to fit at a time."""
-        return max(1, min(count // 8, ROWS_IN_TASK // self.cost))
+    def __getstate__(self) -> dict[str, Any]:
+        """A batch holds addresses in this process's memory, so a worker makes its own."""
+        return {name: x for name, x in vars(self).items() if name != "batch"}
+
+    @cached_property
+    def batch(self) -> Batch | None:
+        return Batch.of(self.swap, self.outcomes, self.method, self.reml)
 
     @property
     def cost(self) -> int:
         """Of one response, in rows."""
-        return self.structure.rows + OVERHEAD
+        return self.structure.rows + (_OVERHEAD_IN_BATCH if self.batch else OVERHEAD)
+
+    def block_size(self, count: int) -> int:
+        """How many of ``count`` responses to fit at a time."""
+        if self.batch is None:
+            return max(1, min(count // _TASKS, ROWS_IN_TASK // self.cost))
+        most = min(_MAX_BLOCK, _MAX_CELLS // self.batch.cells)
+        return max(1, min(max(count // _TASKS, _LEAST_BLOCK), most))
 
     def fit(self, response: np.ndarray) -> Fit:
         return fitted(self.swap.bind(response), self.method, self.reml)
@@ -41,7 +59,8 @@ class Refitter:
     def __call__(self, responses: np.ndarray) -> np.ndarray:
         """The `Outcomes` of (response, row). One that cannot be fitted at all has failed."""
         found = self.outcomes.failed(len(responses))
-        for i, response in enumerate(responses):
+        settled = self.batch(responses, found) if self.batch else []
+        for i in np.setdiff1d(np.arange(len(responses)), settled):
             with suppress(ValueError, ArithmeticError):
-                found[i] = self.outcomes.of_fit(self.fit(response))
+                found[i] = self.outcomes.of_fit(self.fit(responses[i]))
         return found

@@ -1,0 +1,257 @@
+"""Search for the maxima of many responses together, and settle those that are plain to see."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmm.inference.many import peaks
+from pgmm.inference.many.free import Free
+from pgmm.inference.many.likelihood import Likelihoods, PackedDesign
+from pgmm.inference.many.natural import Natural
+from pgmm.inference.many.newton import Objective, Points, climb
+from pgmm.inference.many.outcomes import Outcomes
+from pgmm.inference.many.restricted import Restricted, Tops
+from pgmm.inference.many.swap import Swap
+from pgmm.inference.maximum.locate import UNIT_SD
+from pgmm.inference.maximum.newton import CONVERGED
+from pgmm.inference.maximum.space import SearchSpace
+from pgmm.inference.maximum.verdict import SEVERITY
+from pgmm.inference.restricted.coefficients import Coefficients, absorbed
+from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
+from pgmm.integrators.base import Method, has_small_clusters
+from pgmm.integrators.control import allowance, ladder
+from pgmm.integrators.gaussian.proof import is_linear_gaussian
+from pgmm.integrators.laplace import Laplace
+from pgmm.kernel.rules import hermite_rule
+from pgmm.results.wald import satterthwaite
+from pgmm.structure.concavity import is_concave, is_quadratic
+
+# Past these sizes a fit's own arithmetic outweighs Python's, or another engine is quicker.
+_MAX_PARAMETERS, _MAX_EFFECTS_BY_RULE, _MAX_GAUSSIAN_ROWS = 40, 2, 4000
+_ROUGH = 1e-2  # a Newton decrement: a tenth of a standard error
+_NEAR = 0.05  # a gain in the log likelihood over which the rules' errors stay as they were
+_ROUNDS = 4
+_GOOD_RULE = 3e-4  # the error of a fixed rule, up to which its frames may be taken to stand still
+_LARGE_SD = 10.0  # on a link's scale, from which an sd may be running away
+
+
+@dataclass
+class _Found:
+    """The responses that are still in the batch, at their maxima."""
+
+    likelihoods: Likelihoods
+    points: Points
+    error: np.ndarray
+
+    def take(self, is_kept: np.ndarray) -> _Found:
+        if not is_kept.any():
+            raise _NoneLeft
+        return _Found(
+            self.likelihoods.take(is_kept), self.points.take(is_kept), self.error[is_kept]
+        )
+
+    @property
+    def members(self) -> np.ndarray:
+        return np.arange(len(self.error))
+
+
+class _NoneLeft(Exception):
+    """Every response needs the whole search."""
+
+
+class Batch:
+    """For small independent clusters whose log density is concave, by quadrature or Laplace."""
+
+    def __init__(self, free: Free, outcomes: Outcomes, method: Method, reml: bool | None) -> None:
+        self.free, self.outcomes, self.reml = free, outcomes, reml
+        self.space = SearchSpace.of(free.structure)
+        self.structure = structure = self.space.structure
+        self.design, self.coefficients = PackedDesign(free, structure), Coefficients.of(structure)
+        self.is_linear = is_linear_gaussian(structure)
+        self.is_closed = is_quadratic(structure)  # so that Laplace's method is exact
+        self.is_controlled = method.is_exact and not self.is_closed
+        self.tol = method.tol if isinstance(method, AGHQ) and method.is_exact else AGHQ().tol
+        self.nodes = 1 if self.is_closed else getattr(method, "nodes", 1)
+        self.budget = allowance(self.tol, structure.clusters.count) * self.is_controlled
+
+    @classmethod
+    def of(cls, swap: Swap, outcomes: Outcomes, method: Method, reml: bool | None) -> Batch | None:
+        """``None`` for a model or a method that is fitted one response at a time."""
+        structure = swap.structure
+        if type(method) not in (AGHQ, Laplace) or method.needs_own_parameters:
+            return None
+        most = MAX_DIMENSION if is_quadratic(structure) else _MAX_EFFECTS_BY_RULE
+        is_small = has_small_clusters(structure, most) and len(structure.start) <= _MAX_PARAMETERS
+        if not (is_small and structure.is_independent) or structure.aliased:
+            return None
+        if is_linear_gaussian(structure) and structure.rows > _MAX_GAUSSIAN_ROWS:
+            return None
+        free = Free.of(swap)
+        if free is None or not is_concave(free.structure, free.structure.generic_theta):
+            return None
+        if not np.array_equal(free.structure.is_coefficient, structure.is_coefficient):
+            return None
+        batch = cls(free, outcomes, method, reml)
+        has_both = batch.coefficients.which.any() and batch.coefficients.others.any()
+        return batch if has_both and not absorbed(batch.structure) else None
+
+    @property
+    def cells(self) -> int:
+        """About how many numbers a response takes: its rows, and its scores at several points."""
+        size, points = self.structure.inputs.size, (1 + self.coefficients.others.sum()) ** 2
+        scores = (self.design.packs.cluster.size + 8 * size) * size
+        return int(self.design.cells + 2 * len(self.free.floor) + points * scores)
+
+    def __call__(self, responses: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """Write the `Outcomes` of the responses that it settles, and return their places."""
+        (usable,) = np.nonzero((responses >= self.free.floor).all(axis=1))
+        if not len(usable):
+            return usable
+        with np.errstate(all="ignore"):
+            loaded = self.design.load(responses if len(usable) == len(found) else responses[usable])
+            try:
+                places, records = self._records(
+                    self._maxima(Likelihoods(self.design, loaded, None))
+                )
+            except _NoneLeft:
+                return usable[:0]
+        found[usable[places]] = records
+        return usable[places]
+
+    def _maxima(self, likelihoods: Likelihoods) -> _Found:
+        """Those of the unrestricted likelihoods that are ordinary and have no rival."""
+        theta, dimension = self._starts(len(likelihoods)), self.structure.clusters.dimension
+        if self.nodes != 1:
+            rules = (
+                ladder(dimension) if self.is_controlled else [hermite_rule(self.nodes, dimension)]
+            )
+            likelihoods = likelihoods.by(rules)
+        found = _at(likelihoods, theta)
+        if not self.is_closed:
+            climb(likelihoods.expand, self.structure, found.points, found.members, _ROUGH)
+        found = self._settled(found, self.is_controlled)
+        found = found.take(peaks.is_alone(found.likelihoods, found.points))
+        return found if self.is_closed or self.is_controlled else self._against_exact(found)
+
+    def _starts(self, count: int) -> np.ndarray:
+        start = self.structure.start.copy()
+        for factor in self.space.factors:
+            root = factor.read(start)
+            shape = np.eye(len(root)) if factor.block.is_triangular else np.where(root < 0, -1, 1)
+            factor.write(start, (np.abs(root).max() if self.is_linear else UNIT_SD) * shape)
+        return np.tile(start, (count, 1))
+
+    def _settled(self, found: _Found, is_controlled: bool) -> _Found:
+        """From near the peaks to the ordinary ones themselves, with rules that are good there."""
+        points, pending = found.points, found.members
+        is_peak = np.zeros(len(pending), bool)
+        for _ in range(_ROUNDS):
+            if is_controlled:
+                pending = self._refine(found, pending)
+            before, is_peak[pending] = points.here.value[pending], False
+            has_ended = climb(found.likelihoods.expand, self.structure, points, pending, CONVERGED)
+            is_near = (points.here.value[pending] - before < _NEAR) | (not is_controlled)
+            is_peak[pending[has_ended & is_near]] = True
+            if not len(pending := pending[has_ended & ~is_near]):
+                break
+        is_peak &= self._hold_zeros(found.likelihoods.expand, points, CONVERGED)
+        return found.take(is_peak & peaks.is_ordinary(self.structure, points, self.is_linear))
+
+    def _refine(self, found: _Found, members: np.ndarray) -> np.ndarray:
+        """Returns those of the ``members`` that have good rules."""
+        points, likelihoods = found.points, found.likelihoods
+        spread = self.structure.spread(points.theta[members]).max(axis=1, initial=0)
+        if not len(members := members[(spread < _LARGE_SD) & points.here.is_finite[members]]):
+            return members
+        has_changed, gap = likelihoods.refine(members, points.theta[members], self.tol)
+        found.error[members], is_good = np.abs(gap), np.isfinite(gap)
+        if len(changed := members[has_changed & is_good]):
+            points.here.put(changed, likelihoods.expand(changed, points.theta[changed]))
+        return members[is_good]
+
+    def _hold_zeros(self, objective: Objective, points: Points, tolerance: float) -> np.ndarray:
+        """Hold the factors' columns that are zero. Returns False where the rest then has no peak."""
+        points.is_held = peaks.zero_columns(self.structure, points, self.budget)
+        curvatures = np.abs(np.einsum("rii->ri", points.here.hessian))
+        (moved,) = np.nonzero(np.vecdot(points.theta**2 * points.is_held, curvatures) > CONVERGED)
+        points.theta[points.is_held] = 0
+        is_peak = np.ones(len(points.theta), bool)
+        if len(moved):
+            points.here.put(moved, objective(moved, points.theta[moved]))
+            is_peak[moved] = climb(objective, self.structure, points, moved, tolerance)
+        return is_peak
+
+    def _against_exact(self, found: _Found) -> _Found:
+        """With the error measured, and without those whose exact maximum is not ordinary."""
+        rules = ladder(self.structure.clusters.dimension)
+        exact = _at(found.likelihoods.by(rules), found.points.theta)
+        is_kept = np.isin(found.members, self._refine(exact, exact.members))
+        found.error = np.abs(exact.points.here.value - found.points.here.value) + exact.error
+        if self.nodes != 1:
+            return found.take(is_kept & (found.error < _GOOD_RULE))
+        ordinary = self._settled(exact.take(is_kept), True).likelihoods.responses
+        return found.take(np.isin(found.likelihoods.responses, ordinary))
+
+    def _records(self, found: _Found) -> tuple[np.ndarray, np.ndarray]:
+        """The places of the responses that stay settled, and their `Outcomes`."""
+        is_reml = self.reml or (self.is_linear and self.reml is None)
+        if self.reml is False:
+            points, is_sound = found.points, np.ones(len(found.error), bool)
+            axes = points.axes
+            tops = Tops(axes, axes[:, :0], np.zeros((len(axes), 0, *axes.shape[1:])), is_sound)
+        else:
+            points, tops, is_sound = self._restricted(found, is_reml)
+        shown = at_top = Natural.of(self.space, self.outcomes, points)
+        if not is_reml and points is not found.points:
+            shown = Natural.of(self.space, self.outcomes, found.points)
+        own, others = (x @ at_top.jacobian.mT for x in (tops.coefficient_axes, tops.other_axes))
+        variance = (own**2).sum(axis=1) + (others**2).sum(axis=1)
+        is_missing = shown.has_no_se | at_top.has_no_se
+        is_sound &= (
+            shown.is_reached & at_top.is_reached & (np.isfinite(variance) | is_missing).all(1)
+        )
+        variance[is_missing] = np.nan
+
+        records = self.outcomes.failed(len(is_sound))
+        is_singular = (points if is_reml else found.points).is_held.any(axis=1)
+        records["status"] = np.where(is_singular, *map(SEVERITY.index, ("boundary", "converged")))
+        records["log_marginal"], records["error"] = found.points.here.value, found.error
+        records["estimate"], records["se"] = shown.values, np.sqrt(variance)
+        rises = ((tops.slopes @ own[:, None]) * own[:, None]).sum(axis=2)
+        records["df"] = satterthwaite(variance, rises.swapaxes(0, 1))
+        return found.likelihoods.responses[is_sound], records[is_sound]
+
+    def _restricted(self, found: _Found, is_reml: bool) -> tuple[Points, Tops, np.ndarray]:
+        """As `restrict`: the restricted peaks, or points that are within a short step of them."""
+        structure, members, first = self.structure, found.members, found.points
+        objective = Restricted(found.likelihoods.take(members), self.coefficients, is_reml)
+        here = objective.added(members, first.theta, first.here)
+        points = Points(first.theta.copy(), here, first.is_held.copy())
+        is_far = (
+            np.ones(len(members), bool) if is_reml else ~Tops.at(objective, points).is_within_a_step
+        )
+        points.is_held[is_far], tolerance = False, CONVERGED if is_reml else _ROUGH
+        is_sound = ~is_far
+        is_sound[is_far] = climb(objective.expand, structure, points, members[is_far], tolerance)
+        is_sound &= self._hold_zeros(objective.expand, points, tolerance)
+        is_sound &= peaks.is_ordinary(structure, points, self.is_linear)
+        tops = Tops.at(objective, points)
+        if self.is_linear:  # whose expected cross-derivatives are zero
+            tops.other_axes[..., objective.which] = 0
+        if is_reml and len(due := np.flatnonzero(is_sound & first.is_held.any(axis=1))):
+            objective.is_complete = False
+            is_sound[due] = peaks.comes_back(objective, points, due, self._starts(len(due)))
+        if is_reml and self.is_controlled and is_sound.any():  # the rules were chosen elsewhere
+            sound = members[is_sound]
+            is_sound[sound] = np.isfinite(
+                objective.inner.refine(sound, points.theta[sound], self.tol).gap
+            )
+        return points, tops, is_sound
+
+
+def _at(likelihoods: Likelihoods, theta: np.ndarray) -> _Found:
+    here = likelihoods.expand(np.arange(len(theta)), theta)
+    points = Points(theta.copy(), here, np.zeros(theta.shape, bool))
+    return _Found(likelihoods, points, np.zeros(len(theta)))
