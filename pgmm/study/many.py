@@ -12,12 +12,13 @@ import pandas as pd
 import xarray as xr
 
 from pgmm.arguments import Effects, check_choice
-from pgmm.inference.fitted.fit import Fit
+from pgmm.inference.fitted.fit import Fit, fitted
 from pgmm.inference.fitted.identity import identity
 from pgmm.inference.many.engine import Refitter
 from pgmm.inference.many.fits import DIM, Fits
 from pgmm.integrators.base import Method
 from pgmm.integrators.choice import resolve
+from pgmm.models import formula_of
 from pgmm.structure.copies import snapshot
 from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.reading import read
@@ -145,7 +146,7 @@ class _Job:
 
     @classmethod
     def of(cls, structure: Structure, method: Method, reml: bool | None, columns: Columns) -> _Job:
-        refitter, formula = Refitter(structure, method, reml), structure.formula
+        refitter, formula = Refitter(structure, method, reml), formula_of(structure.model)
         shapes = refitter.outcomes.vector.shapes
         if DIM in {*shapes, *(d for x in shapes.items() for d in structure.labels.dims(*x))}:
             raise ValueError(f"The model uses the name {DIM!r}, which the fits need. Rename it.")
@@ -180,7 +181,16 @@ class _Job:
         return self.check(block)._replace(digest=sha256(values).digest())
 
     def fit(self, block: Any) -> np.ndarray:
-        return self.refitter(self.responses(block))
+        return self.refitter.outcomes_by(self.responses(block), self._record)
+
+    def fit_one(self, response: np.ndarray) -> Fit:
+        refitter = self.refitter
+        return fitted(refitter.swap.bind(response), refitter.method, refitter.reml)
+
+    def _record(self, response: np.ndarray) -> tuple:
+        fit = self.fit_one(response)
+        value = fit.log_marginal
+        return self.refitter.outcomes.record(fit.estimation, value.value, value.error)
 
 
 def _rows(formula: Any, columns: Columns, size: int) -> np.ndarray | None:
@@ -219,4 +229,4 @@ class _OneFit:
 
     def __call__(self, place: int) -> Fit:
         (response,) = self.job.responses(self.columns.read(range(place, place + 1)))
-        return self.job.refitter.fit(response)
+        return self.job.fit_one(response)

@@ -199,16 +199,16 @@ def test_saved_and_pickled_fits_are_whole(counts, tmp_path):
 
 
 def test_an_interrupted_run_does_only_what_is_missing(counts, tmp_path, monkeypatch):
-    (model, y, fits), fitted, whole = counts, [], Refitter.__call__
+    (model, y, fits), fitted, whole = counts, [], Refitter.outcomes_by
 
-    def counted(self, responses):
+    def counted(self, responses, alone):
         fitted.append(len(responses))
         if len(fitted) == 2:
             fitted[-1] = 0
             raise KeyboardInterrupt
-        return whole(self, responses)
+        return whole(self, responses, alone)
 
-    monkeypatch.setattr(Refitter, "__call__", counted)
+    monkeypatch.setattr(Refitter, "outcomes_by", counted)
     with pytest.raises(KeyboardInterrupt):
         pgmm.fit_many(model, y, folder=tmp_path)
     assert_frame_equal(pgmm.fit_many(model, y, folder=tmp_path).summary(), fits.summary())

@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 
 from pgmm.inference.fitted.profile import Profiles
-from pgmm.inference.maximum.solution import solve
+from pgmm.inference.many.engine import Refitter
+from pgmm.inference.many.simulated import blocks, design_of
+from pgmm.inference.maximum.verdict import SEVERITY
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Restricted
-from pgmm.inference.restricted.restrict import restrict
 from pgmm.inference.simulate import Simulator
 from pgmm.results.facts import Estimates
 from pgmm.results.progress import track
 from pgmm.results.ratio import Calibration
-from pgmm.structure.reading import bind
 from pgmm.structure.roles import quote
 
 
@@ -82,16 +82,16 @@ def bootstrap(
 ) -> np.ndarray:
     """The estimates (replicate, element) from data simulated at the fit. NaN if a refit failed."""
     solution = estimation.solution
-    structure, simulator = solution.structure, Simulator(solution.structure)
-    raw, draws = structure.inputs.basis @ solution.theta, np.empty((replicates, len(positions)))
-    for i in track(range(replicates), "Bootstrap", show):
-        other = bind(structure.graphs, simulator(solution.theta, rng).data)
-        # A start at the end of a range could not leave it.
-        start = None if solution.limits else np.linalg.solve(other.inputs.basis, raw)
-        refit = solve(other, solution.method, start)
-        verdict = (restrict(refit, True).solution if estimation.reml else refit).verdict
-        draws[i] = np.nan if verdict.status == "failed" else verdict.values[positions]
-    return draws
+    simulator = Simulator(solution.structure)
+    design = design_of(simulator, solution.structure)
+    refitter = Refitter(design, solution.method, estimation.reml)
+    raw = solution.structure.inputs.basis @ solution.theta
+    # A start at the end of a range could not leave it.
+    start = None if solution.limits else np.linalg.solve(design.inputs.basis, raw)
+    drawn = blocks(simulator, solution.theta, refitter, replicates, rng, show)
+    found = np.concatenate([refitter.estimates(block, start) for block in drawn])
+    draws = found["estimate"][:, np.searchsorted(refitter.outcomes.positions, positions)]
+    return np.where(found["status"][:, None] == SEVERITY.index("failed"), np.nan, draws)
 
 
 def percentiles(draws: np.ndarray, names: Sequence[str], prob: float) -> np.ndarray:

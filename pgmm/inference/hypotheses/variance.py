@@ -12,13 +12,13 @@ from scipy.special import chdtrc, ndtr
 from pgmm.arguments import Effects, Seed, check_choice, check_count
 from pgmm.inference.hypotheses.null import Null, find_null
 from pgmm.inference.hypotheses.score import standardised_score
-from pgmm.inference.maximum.locate import Located, locate
-from pgmm.inference.maximum.newton import Optimum
+from pgmm.inference.many.engine import Refitter, highest
+from pgmm.inference.many.simulated import blocks, design_of
+from pgmm.inference.maximum.locate import locate
 from pgmm.inference.simulate import Simulator
 from pgmm.integrators.base import Integrator
 from pgmm.integrators.choice import resolve
 from pgmm.integrators.laplace import Laplace
-from pgmm.results.progress import track
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import bind, read
 from pgmm.structure.structure import Structure
@@ -100,11 +100,11 @@ def variance_test(
         pvalue = sum(chdtrc(k, statistic) for k in (df - 1, df) if k) / 2 if statistic else 1
         return VarianceTest(null.label, kind, statistic, float(pvalue), messages=messages)
 
-    simulator, ratios = Simulator(reduced), np.empty(replicates)
-    rng = np.random.default_rng(random_seed)
-    for i in track(range(replicates), "Bootstrap", progressbar):
-        data = simulator(theta, rng).data
-        ratios[i], _ = _ratio(bind(structure.graphs, data), null.held(bind(graphs, data)), method)
+    simulator, rng = Simulator(reduced), np.random.default_rng(random_seed)
+    designs = design_of(simulator, structure), null.held(design_of(simulator, reduced))
+    with_effect, without = (Refitter(design, method, reml=False) for design in designs)
+    drawn = blocks(simulator, theta, with_effect, replicates, rng, progressbar)
+    ratios = _ratios(np.concatenate([with_effect.maxima(x) - without.maxima(x) for x in drawn]))
     # A failed refit counts as extreme, so failures cannot make the effect look significant.
     pvalue = (1 + np.sum(~(ratios < statistic))) / (1 + replicates)
     if failed := np.isnan(ratios).sum():
@@ -121,7 +121,7 @@ def _score(structure: Structure, null: Null) -> float:
         )
     reduced = null.held(bind(null.graphs(structure)))
     null.lost(structure, reduced)
-    optimum = _highest(locate(reduced, Laplace()))  # with no effect, one node is exact
+    optimum = highest(locate(reduced, Laplace()))  # with no effect, one node is exact
     if np.isnan(optimum.value):
         raise ValueError(f"The fit without {null.label!r} failed. See fit(model).messages.")
     # Any spread but zero gives the same statistic.
@@ -137,13 +137,9 @@ def _score(structure: Structure, null: Null) -> float:
 
 def _ratio(full: Structure, reduced: Structure, method: Integrator) -> tuple[float, np.ndarray]:
     """Twice the log likelihood ratio, or NaN if a fit failed, and ``theta`` under the null."""
-    null, whole = _highest(locate(reduced, method)), _highest(locate(full, method))
-    ratio = 2 * (whole.value - null.value)
-    return 0.0 if ratio < _TIE else ratio, null.theta
+    null, whole = highest(locate(reduced, method)), highest(locate(full, method))
+    return float(_ratios(whole.value - null.value)), null.theta
 
 
-def _highest(found: Located) -> Optimum:
-    """The maximum, even if it is only approached. Its value is NaN if the search failed."""
-    optimum, kinds = found.optimum, {limit.kind for limit in found.limits}
-    reached = optimum.converged or kinds & {"runaway", "separated"}
-    return optimum if reached and np.isfinite(optimum.value) else replace(optimum, value=np.nan)
+def _ratios(gains: np.ndarray | float) -> np.ndarray:
+    return np.where(2 * gains < _TIE, 0.0, 2 * gains)

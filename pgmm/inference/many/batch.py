@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +23,7 @@ from pgmm.inference.maximum.newton import CONVERGED
 from pgmm.inference.maximum.space import SearchSpace
 from pgmm.inference.maximum.verdict import SEVERITY
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
+from pgmm.inference.restricted.errors import Errors
 from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
 from pgmm.integrators.base import Method, has_small_clusters
 from pgmm.integrators.control import allowance, ladder
@@ -26,11 +31,13 @@ from pgmm.integrators.gaussian.proof import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
 from pgmm.kernel.rules import hermite_rule
 from pgmm.results.wald import satterthwaite
+from pgmm.structure.bounded import without_bounds
 from pgmm.structure.concavity import is_concave, is_quadratic
 
 # Past these sizes a fit's own arithmetic outweighs Python's, or another engine is quicker.
 _MAX_PARAMETERS, _MAX_EFFECTS_BY_RULE, _MAX_GAUSSIAN_ROWS = 40, 2, 4000
 _ROUGH = 1e-2  # a Newton decrement: a tenth of a standard error
+_CLOSE, _FEW_ROWS = 1e-5, 5000
 _NEAR = 0.05  # a gain in the log likelihood over which the rules' errors stay as they were
 _ROUNDS = 4
 _GOOD_RULE = 3e-4  # the error of a fixed rule, up to which its frames may be taken to stand still
@@ -55,6 +62,22 @@ class _Found:
     @property
     def members(self) -> np.ndarray:
         return np.arange(len(self.error))
+
+
+class Settled(NamedTuple):
+    """Some responses' ``places`` and `Outcomes`, their estimates, and the fields of `Errors`."""
+
+    places: np.ndarray
+    records: np.ndarray
+    theta: np.ndarray
+    centre: np.ndarray
+    coefficient_axes: np.ndarray
+    other_axes: np.ndarray
+    slopes: np.ndarray
+
+    def errors(self, i: int) -> Errors:
+        axes, no_elements = (self.coefficient_axes[i], self.other_axes[i]), self.theta[:0]
+        return Errors(self.centre[i], no_elements, *axes, self.slopes[i])
 
 
 class _NoneLeft(Exception):
@@ -84,7 +107,7 @@ class Batch:
             return None
         most = MAX_DIMENSION if is_quadratic(structure) else _MAX_EFFECTS_BY_RULE
         is_small = has_small_clusters(structure, most) and len(structure.start) <= _MAX_PARAMETERS
-        if not (is_small and structure.is_independent) or structure.aliased:
+        if not (is_small and structure.is_independent):
             return None
         if is_linear_gaussian(structure) and structure.rows > _MAX_GAUSSIAN_ROWS:
             return None
@@ -93,9 +116,19 @@ class Batch:
             return None
         if not np.array_equal(free.structure.is_coefficient, structure.is_coefficient):
             return None
-        batch = cls(free, outcomes, method, reml)
-        has_both = batch.coefficients.which.any() and batch.coefficients.others.any()
-        return batch if has_both and not absorbed(batch.structure) else None
+        return cls(free, outcomes, method, reml)
+
+    @cached_property
+    def gives_estimates(self) -> bool:
+        """False where all fits need a remark, or have coefficients with bounds. It gives maxima."""
+        structure, coefficients = self.structure, self.coefficients
+        if structure.aliased or (
+            self.reml is not False and without_bounds(self.outcomes.structure)
+        ):
+            return False
+        return bool(
+            coefficients.which.any() and coefficients.others.any() and not absorbed(structure)
+        )
 
     @property
     def cells(self) -> int:
@@ -104,39 +137,48 @@ class Batch:
         scores = (self.design.packs.cluster.size + 8 * size) * size
         return int(self.design.cells + 2 * len(self.free.floor) + points * scores)
 
-    def __call__(self, responses: np.ndarray, found: np.ndarray) -> np.ndarray:
-        """Write the `Outcomes` of the responses that it settles, and return their places."""
+    def settle(self, responses: np.ndarray) -> Settled | None:
+        """The fits of those responses that it can settle, if there are any."""
+        with np.errstate(all="ignore"), suppress(_NoneLeft):
+            usable, found = self._maxima(responses)
+            if not (self.is_closed or self.is_controlled):
+                found = self._against_exact(found)
+            return self._estimates(found, usable[found.likelihoods.responses])
+        return None
+
+    def maxima(self, responses: np.ndarray) -> np.ndarray:
+        """The highest log likelihoods, with NaN for those that it cannot settle."""
+        values = np.full(len(responses), np.nan)
+        with np.errstate(all="ignore"), suppress(_NoneLeft):
+            usable, found = self._maxima(responses)
+            if self.nodes not in (None, 1):
+                found = self._against_exact(found)
+            values[usable[found.likelihoods.responses]] = found.points.here.value
+        return values
+
+    def _maxima(self, responses: np.ndarray) -> tuple[np.ndarray, _Found]:
+        """The places of the responses that were tried, and the ordinary maxima with no rival."""
         (usable,) = np.nonzero((responses >= self.free.floor).all(axis=1))
         if not len(usable):
-            return usable
-        with np.errstate(all="ignore"):
-            loaded = self.design.load(responses if len(usable) == len(found) else responses[usable])
-            try:
-                places, records = self._records(
-                    self._maxima(Likelihoods(self.design, loaded, None))
-                )
-            except _NoneLeft:
-                return usable[:0]
-        found[usable[places]] = records
-        return usable[places]
-
-    def _maxima(self, likelihoods: Likelihoods) -> _Found:
-        """Those of the unrestricted likelihoods that are ordinary and have no rival."""
-        theta, dimension = self._starts(len(likelihoods)), self.structure.clusters.dimension
-        if self.nodes != 1:
-            rules = (
-                ladder(dimension) if self.is_controlled else [hermite_rule(self.nodes, dimension)]
-            )
-            likelihoods = likelihoods.by(rules)
-        found = _at(likelihoods, theta)
+            raise _NoneLeft
+        loaded = self.design.load(responses if len(usable) == len(responses) else responses[usable])
+        likelihoods = Likelihoods(self.design, loaded, self._rules)
+        found = _at(likelihoods, self._starts(len(usable)))
         if not self.is_closed:
             climb(likelihoods.expand, self.structure, found.points, found.members, _ROUGH)
         found = self._settled(found, self.is_controlled)
-        found = found.take(peaks.is_alone(found.likelihoods, found.points))
-        return found if self.is_closed or self.is_controlled else self._against_exact(found)
+        return usable, found.take(peaks.is_alone(found.likelihoods, found.points))
+
+    @property
+    def _rules(self) -> Sequence[np.ndarray] | None:
+        dimension = self.structure.clusters.dimension
+        if self.nodes is None:
+            return ladder(dimension)
+        return None if self.nodes == 1 else [hermite_rule(int(self.nodes), dimension)]
 
     def _starts(self, count: int) -> np.ndarray:
         start = self.structure.start.copy()
+        start[list(self.structure.aliased)] = 0
         for factor in self.space.factors:
             root = factor.read(start)
             shape = np.eye(len(root)) if factor.block.is_triangular else np.where(root < 0, -1, 1)
@@ -172,7 +214,7 @@ class Batch:
         return members[is_good]
 
     def _hold_zeros(self, objective: Objective, points: Points, tolerance: float) -> np.ndarray:
-        """Hold the factors' columns that are zero. Returns False where the rest then has no peak."""
+        """Hold the factors' columns that are zero. False where the rest then has no peak."""
         points.is_held = peaks.zero_columns(self.structure, points, self.budget)
         curvatures = np.abs(np.einsum("rii->ri", points.here.hessian))
         (moved,) = np.nonzero(np.vecdot(points.theta**2 * points.is_held, curvatures) > CONVERGED)
@@ -194,8 +236,7 @@ class Batch:
         ordinary = self._settled(exact.take(is_kept), True).likelihoods.responses
         return found.take(np.isin(found.likelihoods.responses, ordinary))
 
-    def _records(self, found: _Found) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the responses that stay settled, and their `Outcomes`."""
+    def _estimates(self, found: _Found, places: np.ndarray) -> Settled:
         is_reml = self.reml or (self.is_linear and self.reml is None)
         if self.reml is False:
             points, is_sound = found.points, np.ones(len(found.error), bool)
@@ -221,7 +262,10 @@ class Batch:
         records["estimate"], records["se"] = shown.values, np.sqrt(variance)
         rises = ((tops.slopes @ own[:, None]) * own[:, None]).sum(axis=2)
         records["df"] = satterthwaite(variance, rises.swapaxes(0, 1))
-        return found.likelihoods.responses[is_sound], records[is_sound]
+        centre = np.where(self.coefficients.which, shown.theta, at_top.theta)
+        own, others = (x @ at_top.back.mT for x in (tops.coefficient_axes, tops.other_axes))
+        parts = places, records, shown.theta, centre, own, others, tops.slopes
+        return Settled(*(x[is_sound] for x in parts))
 
     def _restricted(self, found: _Found, is_reml: bool) -> tuple[Points, Tops, np.ndarray]:
         """As `restrict`: the restricted peaks, or points that are within a short step of them."""
@@ -229,10 +273,10 @@ class Batch:
         objective = Restricted(found.likelihoods.take(members), self.coefficients, is_reml)
         here = objective.added(members, first.theta, first.here)
         points = Points(first.theta.copy(), here, first.is_held.copy())
-        is_far = (
-            np.ones(len(members), bool) if is_reml else ~Tops.at(objective, points).is_within_a_step
-        )
-        points.is_held[is_far], tolerance = False, CONVERGED if is_reml else _ROUGH
+        is_far, tolerance = np.ones(len(members), bool), CONVERGED if is_reml else _CLOSE
+        if structure.rows > _FEW_ROWS and not is_reml:
+            is_far, tolerance = ~Tops.at(objective, points).is_within_a_step, _ROUGH
+        points.is_held[is_far] = False
         is_sound = ~is_far
         is_sound[is_far] = climb(objective.expand, structure, points, members[is_far], tolerance)
         is_sound &= self._hold_zeros(objective.expand, points, tolerance)
@@ -253,5 +297,5 @@ class Batch:
 
 def _at(likelihoods: Likelihoods, theta: np.ndarray) -> _Found:
     here = likelihoods.expand(np.arange(len(theta)), theta)
-    points = Points(theta.copy(), here, np.zeros(theta.shape, bool))
+    points = Points(theta.copy(), here, peaks.is_aliased(likelihoods.structure, len(theta)))
     return _Found(likelihoods, points, np.zeros(len(theta)))

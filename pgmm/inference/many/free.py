@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,8 @@ def _read(swap: Swap, values: np.ndarray) -> Free:
         if is_cast and (x := traced.get(node.inputs[0])) and x.pieces[0].low == 0:
             traced[node.outputs[0]] = x
     with np.errstate(all="ignore"):
-        return Free(bind(graphs, swap.structure.data, traced), spans, floor)
+        structure = bind(graphs, swap.structure.data, traced)
+    return Free(replace(structure, aliased=swap.structure.aliased), spans, floor)
 
 
 def _is_same(ours: Term, theirs: Term) -> bool:

@@ -13,7 +13,7 @@ from pgmm.inference.many.free import Free
 from pgmm.inference.many.tables import Table, Tabled
 from pgmm.integrators import control
 from pgmm.kernel import mode, nodes
-from pgmm.kernel.kernel import LOOSE, ROUGH, TIGHT, Kernel, program
+from pgmm.kernel.kernel import ROUGH, TIGHT, Kernel, program
 from pgmm.kernel.packs import aligned
 from pgmm.kernel.program import words
 from pgmm.kernel.repeat import Call, addresses, repeat

@@ -29,6 +29,8 @@ class Natural:
     jacobian: np.ndarray
     has_no_se: np.ndarray
     is_reached: np.ndarray
+    theta: np.ndarray  # the model's own coordinates
+    back: np.ndarray  # their Jacobian in the search's
 
     @classmethod
     def of(cls, space: SearchSpace, outcomes: Outcomes, points: Points) -> Natural:
@@ -55,7 +57,7 @@ class Natural:
             values[rows] = np.where(has_ended, ends, values[rows])
             moves = jacobian[rows] * (is_zero[rows] * np.abs(inward).max(axis=1)[:, None])[:, None]
             has_no_se[rows] |= has_ended | is_tied(moves, se[rows], outcomes.supports)
-        return cls(values, jacobian, has_no_se, is_reached)
+        return cls(values, jacobian, has_no_se, is_reached, theta, back)
 
 
 def _signs(space: SearchSpace, points: np.ndarray) -> np.ndarray:
@@ -99,7 +101,7 @@ def _to_own(
             break
         slopes = jacobians(
             lambda x: measure(space.from_own(x), active), theta[active], single.STEP, at
-        )  # noqa: B023
+        )
         step = _solve(slopes, miss[is_far, :, None])[..., 0]
         room = _LONGEST_STEP * np.maximum(1, np.abs(theta[active[:, None], at]))
         theta[active[:, None], at] -= step.clip(-room, room)

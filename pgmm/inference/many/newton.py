@@ -13,7 +13,7 @@ from pgmm.structure.structure import Structure
 
 _MAX_STEPS = 40
 _LEAST_SHARE = 1e-3  # of a step, below which a line search gives up
-_TRUSTED = 1e-7  # a decrement from which a short step is the last, and is not checked
+_TRUSTED = 1e-8  # a decrement from which a short step is the last, and is not checked
 
 type Objective = Callable[[np.ndarray, np.ndarray], Expansions]
 
@@ -78,7 +78,7 @@ def climb(
 ) -> np.ndarray:
     """Move some of the ``points`` uphill. Returns whether each reached a peak, or was stopped.
 
-    The steps are those of `maximum.newton.maximise`.
+    The steps are limited as in `maximum.newton.maximise`.
     """
     has_ended, shares = np.zeros(len(points.theta), bool), np.ones(len(points.theta))
     active = members[points.here.is_finite[members]]
@@ -86,7 +86,7 @@ def climb(
         now = points.take(active)
         step, decrement, is_concave = _steps(structure, now)
         is_done = is_concave & (decrement <= tolerance)
-        is_last = is_concave & (decrement < _TRUSTED) & (np.abs(step).max(axis=1) < SHORT_STEP)
+        is_last = is_concave & (decrement < _TRUSTED) & _is_short(structure, now.theta, step)
         points.theta[active[is_last]] += step[is_last]
         points.here.gradient[active[is_last]] = 0
         is_done |= is_last
@@ -112,6 +112,14 @@ def climb(
     return has_ended[members]
 
 
+def _is_short(structure: Structure, theta: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """Whether the Hessian hardly changes over a step. In a small factor it changes quickly."""
+    units = np.where(structure.is_factor, np.abs(theta).clip(max=1), 1)
+    for factor in structure.factors.values():
+        units[:, factor[np.tril(factor >= 0, -1)]] = 1
+    return (np.abs(step) <= SHORT_STEP * units).all(axis=1)
+
+
 def _steps(structure: Structure, now: Points) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The steps, their Newton decrements, and whether the Hessians are negative definite."""
     slope, information = now.here.gradient * ~now.is_held, now.information
@@ -125,9 +133,13 @@ def _steps(structure: Structure, now: Points) -> tuple[np.ndarray, np.ndarray, n
         parts = information[bent], slope[bent], structure.is_factor
         definite[bent], step[bent], escapes[bent] = _turned_uphill(*parts)
     decrement, limits = np.vecdot(step, slope), max_steps(now.theta, structure.is_bounded)
+    # Where a factor's curvature changes sign, that of the coefficients still gives it a unit.
+    least = curvatures[:, structure.is_coefficient].max(axis=1, initial=0, keepdims=True) / 16
     for at in (factor[factor >= 0] for factor in structure.factors.values()):
         size = np.linalg.norm(now.theta[:, at], axis=1, keepdims=True)
-        limits[:, at] = np.maximum(MAX_SHARE * size, 2 / curvatures[:, at] ** 0.5)
+        limits[:, at] = np.maximum(
+            MAX_SHARE * size, 2 / np.maximum(curvatures[:, at], least) ** 0.5
+        )
     if len(long := np.flatnonzero((np.abs(step) > limits).any(axis=1))):
         damping = (np.abs(slope) / limits)[long, None] * np.eye(step.shape[1])
         step[long] = solve(whiten(definite[long] + damping), slope[long])

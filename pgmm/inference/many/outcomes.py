@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from pgmm.inference.fitted.elements import elements
-from pgmm.inference.fitted.fit import Fit
 from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.verdict import SEVERITY
+from pgmm.inference.restricted.estimation import Estimation
 from pgmm.structure.structure import Structure
 from pgmm.structure.variables import Vector
 
@@ -44,11 +44,10 @@ class Outcomes:
     def failed(self, count: int) -> np.ndarray:
         return np.full(count, np.array((SEVERITY.index("failed"), *[np.nan] * 5), self.dtype))
 
-    def of_fit(self, fit: Fit) -> tuple:
-        value, errors, at = fit.log_marginal, fit.estimation.errors, self.positions
-        estimates = np.concatenate([fit.estimates[x].values.ravel() for x in self.vector.shapes])
-        status = SEVERITY.index(fit.status)
-        return status, value.value, value.error, estimates, errors.se[at], errors.df[at]
+    def record(self, estimation: Estimation, log_marginal: float, error: float = np.nan) -> tuple:
+        verdict, errors, at = estimation.solution.verdict, estimation.errors, self.positions
+        status = SEVERITY.index(verdict.status)
+        return status, log_marginal, error, verdict.values[at], errors.se[at], errors.df[at]
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """The kept elements (..., element) from the model's own coordinates (..., parameter)."""

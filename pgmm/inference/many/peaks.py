@@ -23,6 +23,11 @@ def read(factor: np.ndarray, theta: np.ndarray) -> np.ndarray:
     return np.where(factor >= 0, theta[:, factor], 0)
 
 
+def is_aliased(structure: Structure, count: int) -> np.ndarray:
+    """The coordinates that every search holds: (response, coordinate)."""
+    return np.tile(np.isin(np.arange(len(structure.start)), structure.aliased), (count, 1))
+
+
 def least_se(structure: Structure, points: Points) -> np.ndarray:
     """As `Maximum.least_se`."""
     curvatures = np.abs(np.einsum("rii->ri", points.here.hessian)) * ~points.is_held
@@ -31,11 +36,11 @@ def least_se(structure: Structure, points: Points) -> np.ndarray:
 
 
 def zero_columns(structure: Structure, points: Points, budget: float) -> np.ndarray:
-    """The coordinates of the factors' columns that can be zero at no loss: (response, coordinate).
+    """The coordinates to hold: the aliased, and the factors' columns that can be zero at no loss.
 
     The likelihood is a parabola in a small variance, so that loss follows from the curvature.
     """
-    is_zero, allowed = np.zeros(points.theta.shape, bool), max(singular.LOSS, budget / 10)
+    is_zero, allowed = is_aliased(structure, len(points.theta)), max(singular.LOSS, budget / 10)
     curvatures = np.abs(np.einsum("rii->ri", points.here.hessian))
     for factor in structure.factors.values():
         se = curvatures[:, factor[factor >= 0]].max(axis=1) ** -0.5
@@ -111,7 +116,7 @@ def comes_back(
         return is_stopped
 
     has_stopped = np.zeros(len(members), bool)
-    points = Points(theta, climbers.expand(all_, theta), np.zeros(theta.shape, bool))
+    points = Points(theta, climbers.expand(all_, theta), is_aliased(structure, len(theta)))
     climb(climbers.expand, structure, points, all_, CLEAR_DROP / 10, is_pointless)
     return has_stopped
 

@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pgmm.inference.simulate import holder_of
+from pgmm.models import formula_of
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import bind
 from pgmm.structure.responses import responses
@@ -69,15 +70,19 @@ class Swap:
         """The structure with this response, and without the rows in which it is missing."""
         graphs, data = self.structure.graphs, self.data(response)
         is_present = ~np.isnan(response)
-        if is_present.all():
-            return bind(graphs, data)
+        if is_present.all():  # the model's own may hold some parameters still, as a null model does
+            return replace(bind(graphs, data), aliased=self.structure.aliased)
         if not is_present.any():
             raise ValueError("All of its values are missing.")
-        graphs, model, formula = copy(graphs), self.structure.model, self.structure.formula
+        graphs, model, formula = (
+            copy(graphs),
+            self.structure.model,
+            formula_of(self.structure.model),
+        )
         if formula:  # which knows all the data that have rows
             for container in map(model.__getitem__, formula.containers.values()):
                 data[container] = data[container][is_present]
-            graphs.formula = replace(formula, index=formula.index[is_present])
+            graphs.model = model.labelled_for(is_present)  # type: ignore[attr-defined]
             return bind(graphs, data)
         densities = dict(self._densities)
         for name, kept in self.layout.split(is_present).items():
