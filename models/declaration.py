@@ -1,7 +1,6 @@
 """The PyMC variables of a formula."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,12 +43,6 @@ class FormulaModel(pm.Model):
 
     def copy(self) -> pm.Model:
         return snapshot(self, FormulaModel)
-
-    def labelled_for(self, rows: np.ndarray) -> pm.Model:
-        """The same variables, with the labels of only these rows, for data bound in their place."""
-        view = object.__new__(FormulaModel)
-        vars(view).update(vars(self), formula=replace(self.formula, index=self.formula.index[rows]))
-        return view
 
 
 def declare(contents: Contents, priors: Mapping[str, TensorVariable]) -> Declared:

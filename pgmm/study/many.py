@@ -184,8 +184,9 @@ class _Job:
         return self.refitter.outcomes_by(self.responses(block), self._record)
 
     def fit_one(self, response: np.ndarray) -> Fit:
-        refitter = self.refitter
-        return fitted(refitter.swap.bind(response), refitter.method, refitter.reml)
+        refitter, unbounded = self.refitter, self.refitter.unbounded
+        arguments = refitter.swap.bind(response), refitter.method, refitter.reml
+        return fitted(*arguments, lambda _: unbounded and unbounded.bind(response))
 
     def _record(self, response: np.ndarray) -> tuple:
         fit = self.fit_one(response)

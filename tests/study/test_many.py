@@ -102,11 +102,11 @@ def test_a_balanced_design_gives_the_t_test_of_the_clusters_means():
     np.testing.assert_allclose(table["df"][inside], CLUSTERS - 2, rtol=1e-3)
 
 
-def by_hand(y, keep=slice(None)):
+def by_hand(y, keep=slice(None), prior=pm.Normal):
     data = design()[keep]
     with pm.Model() as model:
         u = pm.Normal("u", 0, pm.HalfNormal("sd"), shape=CLUSTERS)
-        eta = pm.Normal("a") + pm.Normal("b") * data["x"].to_numpy() + u[data["g"].to_numpy()]
+        eta = pm.Normal("a") + prior("b") * data["x"].to_numpy() + u[data["g"].to_numpy()]
         pm.Poisson("y", pm.math.exp(eta), observed=y[keep].astype(int))
     return model
 
@@ -131,6 +131,12 @@ def test_hard_responses_do_not_stop_the_others(counts):
     fits = pgmm.fit_many(by_hand(y[:, 0]), hard)
     assert_as_fit(fits, "easy", pgmm.fit(by_hand(y[:, 4])))
     assert_as_fit(fits, "gaps", pgmm.fit(by_hand(y[:, 1], hard["gaps"].notna().to_numpy())))
+
+
+def test_a_coefficient_with_a_bounded_prior_is_fitted_to_each_response(counts):
+    y = counts[1][:, :2]
+    fits = pgmm.fit_many(by_hand(y[:, 0], prior=pm.HalfNormal), y)
+    assert_as_fit(fits, 1, pgmm.fit(by_hand(y[:, 1], prior=pm.HalfNormal)))
 
 
 @pytest.mark.parametrize("value", [-1, 0.5, np.inf])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -535,8 +535,13 @@ def fit(
         return fitted(structure, method, None if reml is None else bool(reml))
 
 
-def fitted(structure: Structure, method: Method, reml: bool | None = None) -> Fit:
-    """`fit`, for a model that has been read."""
+def fitted(
+    structure: Structure,
+    method: Method,
+    reml: bool | None = None,
+    without_bounds: Callable[[Structure], Structure | None] = without_bounds,
+) -> Fit:
+    """`fit`, for a model that has been read. With other data bound, give ``without_bounds``."""
     # The restricted likelihood integrates over coefficients, whatever bounds their priors set.
     if reml is not False and (unbounded := without_bounds(structure)):
         found = fitted(unbounded, method, reml)

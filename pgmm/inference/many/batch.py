@@ -24,6 +24,7 @@ from pgmm.inference.maximum.space import SearchSpace
 from pgmm.inference.maximum.verdict import SEVERITY
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.errors import Errors
+from pgmm.inference.restricted.restrict import CLOSE, FEW_ROWS, ROUGH
 from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
 from pgmm.integrators.base import Method, has_small_clusters
 from pgmm.integrators.control import allowance, ladder
@@ -31,13 +32,10 @@ from pgmm.integrators.gaussian.proof import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
 from pgmm.kernel.rules import hermite_rule
 from pgmm.results.wald import satterthwaite
-from pgmm.structure.bounded import without_bounds
 from pgmm.structure.concavity import is_concave, is_quadratic
 
 # Past these sizes a fit's own arithmetic outweighs Python's, or another engine is quicker.
 _MAX_PARAMETERS, _MAX_EFFECTS_BY_RULE, _MAX_GAUSSIAN_ROWS = 40, 2, 4000
-_ROUGH = 1e-2  # a Newton decrement: a tenth of a standard error
-_CLOSE, _FEW_ROWS = 1e-5, 5000
 _NEAR = 0.05  # a gain in the log likelihood over which the rules' errors stay as they were
 _ROUNDS = 4
 _GOOD_RULE = 3e-4  # the error of a fixed rule, up to which its frames may be taken to stand still
@@ -120,15 +118,9 @@ class Batch:
 
     @cached_property
     def gives_estimates(self) -> bool:
-        """False where all fits need a remark, or have coefficients with bounds. It gives maxima."""
-        structure, coefficients = self.structure, self.coefficients
-        if structure.aliased or (
-            self.reml is not False and without_bounds(self.outcomes.structure)
-        ):
-            return False
-        return bool(
-            coefficients.which.any() and coefficients.others.any() and not absorbed(structure)
-        )
+        """False where every fit needs a remark, so that the batch gives only maxima."""
+        has_both = self.coefficients.which.any() and self.coefficients.others.any()
+        return bool(has_both and not self.structure.aliased and not absorbed(self.structure))
 
     @property
     def cells(self) -> int:
@@ -165,7 +157,7 @@ class Batch:
         likelihoods = Likelihoods(self.design, loaded, self._rules)
         found = _at(likelihoods, self._starts(len(usable)))
         if not self.is_closed:
-            climb(likelihoods.expand, self.structure, found.points, found.members, _ROUGH)
+            climb(likelihoods.expand, self.structure, found.points, found.members, ROUGH)
         found = self._settled(found, self.is_controlled)
         return usable, found.take(peaks.is_alone(found.likelihoods, found.points))
 
@@ -273,9 +265,9 @@ class Batch:
         objective = Restricted(found.likelihoods.take(members), self.coefficients, is_reml)
         here = objective.added(members, first.theta, first.here)
         points = Points(first.theta.copy(), here, first.is_held.copy())
-        is_far, tolerance = np.ones(len(members), bool), CONVERGED if is_reml else _CLOSE
-        if structure.rows > _FEW_ROWS and not is_reml:
-            is_far, tolerance = ~Tops.at(objective, points).is_within_a_step, _ROUGH
+        is_far, tolerance = np.ones(len(members), bool), CONVERGED if is_reml else CLOSE
+        if structure.rows > FEW_ROWS and not is_reml:
+            is_far, tolerance = ~Tops.at(objective, points).is_within_a_step, ROUGH
         points.is_held[is_far] = False
         is_sound = ~is_far
         is_sound[is_far] = climb(objective.expand, structure, points, members[is_far], tolerance)

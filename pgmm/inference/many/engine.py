@@ -20,6 +20,7 @@ from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.restricted.restrict import restrict
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.gaussian.proof import is_linear_gaussian
+from pgmm.structure.bounded import without_bounds
 from pgmm.structure.structure import Structure
 
 OVERHEAD = 5_000  # what a fit costs however small it is, in rows
@@ -54,7 +55,10 @@ class Refitter:
             raise ValueError(f"{method!r} has no likelihood to restrict. Leave reml= out.")
         self.structure, self.reml = structure, reml
         self.method: Any = method
-        self.swap, self.outcomes = Swap(structure), Outcomes(structure)
+        # Coefficients with bounded priors are first fitted without the bounds.
+        unbounded = None if reml is False else without_bounds(structure)
+        self.swap, self.unbounded = Swap(structure), unbounded and Swap(unbounded)
+        self.outcomes = Outcomes(unbounded or structure)
 
     def __getstate__(self) -> dict[str, Any]:
         """A batch holds addresses in this process's memory, so a worker makes its own."""
@@ -62,6 +66,8 @@ class Refitter:
 
     @cached_property
     def batch(self) -> Batch | None:
+        if self.unbounded:
+            return None
         return Batch.of(self.swap, self.outcomes, self.method, self.reml)
 
     @property

@@ -82,7 +82,9 @@ class Swap:
         if formula:  # which knows all the data that have rows
             for container in map(model.__getitem__, formula.containers.values()):
                 data[container] = data[container][is_present]
-            graphs.model = model.labelled_for(is_present)  # type: ignore[attr-defined]
+            labelled = replace(formula, index=formula.index[is_present])
+            graphs.model = object.__new__(type(model))  # the same variables, with fewer labels
+            vars(graphs.model).update(vars(model), formula=labelled)
             return bind(graphs, data)
         densities = dict(self._densities)
         for name, kept in self.layout.split(is_present).items():

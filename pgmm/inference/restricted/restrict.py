@@ -22,8 +22,8 @@ from pgmm.integrators.laplace import Laplace
 
 # Newton decrements at which to stop, where passes over the rows are dear and where they are cheap.
 # The first is a tenth of a standard error, which a last, linear step all but removes.
-_ROUGH, _CLOSE = 1e-2, 1e-5
-_FEW_ROWS = 5000
+ROUGH, CLOSE = 1e-2, 1e-5
+FEW_ROWS = 5000
 _SAMPLE = 2000  # clusters that show well enough how the information changes, on large data
 _SHARP = 0.03  # a standard error of a log sd, below which no small set of clusters determines it
 _NO_MAXIMUM = (
@@ -75,14 +75,14 @@ def _rough_top(solution: Solution, coefficients: Coefficients) -> Top:
     if idle := absorbed(objective.structure):
         held = (Limit("idle", np.eye(len(found.theta))[j]) for j in idle)
         found = replace(found, limits=(*found.limits, *held))
-    is_dear = coarse is not None or solution.structure.rows > _FEW_ROWS
+    is_dear = coarse is not None or solution.structure.rows > FEW_ROWS
     with suppress(LinAlgError):
         near = (
             Top.beside(solution, objective, _sampled(solution, coefficients)) if is_dear else None
         )
         if near and near.is_within_a_step:
             return near
-    found = polished(found, objective, _ROUGH if is_dear else _CLOSE)
+    found = polished(found, objective, ROUGH if is_dear else CLOSE)
     assert isinstance(found.integral, Restricted)
     moved = solution.moved_to(replace(found, integral=found.integral.inner))
     return Top.at(moved, found.integral) if moved else _exact_top(solution, coefficients)
