@@ -28,7 +28,7 @@ def every_method() -> list[Method]:
     return [kinds[name]() for name in sorted(kinds)]
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[Method]) -> Iterator[type[Method]]:
     for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)

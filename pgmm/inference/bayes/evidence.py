@@ -57,7 +57,7 @@ def _name(x: Variable) -> str | None:
 def _is_restricted(rv: Variable, transform: object) -> bool:
     """Whether the transform may reach less than the whole support, or reach it more than once."""
     if transform is None or hasattr(rv.type, "dims"):
-        return "Ordered" in type(transform).__name__
+        return isinstance(transform, transforms.Ordered)
     default = default_transform(rv)
     if isinstance(transform, CircularTransform):
         return True

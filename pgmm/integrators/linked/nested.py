@@ -88,7 +88,7 @@ class Nested(Integral):
             parts.append(self.levels.log_densities(outer, z[at], values))
         return np.concatenate(parts)
 
-    def weigh(self, outer: Outer, rule: np.ndarray) -> Sum:
+    def outer_sum(self, outer: Outer, rule: np.ndarray) -> Sum:
         z = self.shift + self.stretch * rule[:, None, :-2]
         terms = self.log_densities(outer, z) + rule[:, -2:-1] + np.log(self.stretch).sum(axis=1)
         top = np.nan_to_num(terms.max(axis=0), neginf=0)
@@ -105,7 +105,7 @@ class Nested(Integral):
         values = np.full((len(thetas), self.levels.count), -np.inf)
         for i, theta in enumerate(thetas):
             if outer := self.outer(theta, len(thetas) == 1):
-                values[i] = self.weigh(outer, self.rule).values
+                values[i] = self.outer_sum(outer, self.rule).values
         return values
 
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
@@ -127,7 +127,7 @@ class Nested(Integral):
     ) -> tuple[float, np.ndarray, np.ndarray | None, bool] | None:
         """The value, the scores and Louis's Hessian in the inputs, and whether that is exact."""
         outer = self.outer(theta)
-        if not outer or not np.isfinite((nodes := self.weigh(outer, self.rule)).values.sum()):
+        if not outer or not np.isfinite((nodes := self.outer_sum(outer, self.rule)).values.sum()):
             return None
         kernel, levels, p = self.kernel, self.levels, self.structure.inputs.size
         scores, matrix = np.zeros((levels.count, p)), np.zeros((p, p))
@@ -175,7 +175,7 @@ class Nested(Integral):
         levels, kernel, n = self.levels, self.kernel, self.levels.size
         if not (outer := self.outer(theta)):
             return unknown_distribution(n)
-        nodes, d = self.weigh(outer, self.rule), kernel.form.dimension
+        nodes, d = self.outer_sum(outer, self.rule), kernel.form.dimension
         means, within = levels.means(outer, nodes.z), np.zeros((len(levels.inner), d, d))
         for at, given, frames in self.runs(outer, nodes.z):
             _, moments = kernel.integrate(outer.inputs, frames, self.plan, "moments", given=given)
@@ -220,7 +220,7 @@ class Nested(Integral):
         for theta, rows in repeats(thetas):
             if not (outer := self.outer(theta, keep=False)):
                 continue
-            values[rows] = (nodes := self.weigh(outer, self.rule)).values
+            values[rows] = (nodes := self.outer_sum(outer, self.rule)).values
             z = self._draw_outer(outer, nodes, len(rows), rng)
             for at, given, frames in self.runs(outer, z):
                 _, moments = kernel.integrate(

@@ -156,7 +156,7 @@ class NestedControlled(Nested):
 
     def _climb_inner(self, outer: Outer) -> Climb:
         """An inner cluster's error reaches the total as its mean over the outer nodes."""
-        nodes = self.weigh(outer, self.rule)
+        nodes = self.outer_sum(outer, self.rule)
 
         def evaluate(plan: Plan) -> np.ndarray:
             mean = np.zeros(self.packs.count)
@@ -174,7 +174,7 @@ class NestedControlled(Nested):
     def _climb_outer(self, outer: Outer) -> Climb:
         count, constants = self.levels.count, np.bincount(self.levels.parent, self.packs.constants)
         return climb(
-            lambda plan: self.weigh(outer, self.rules[plan.levels[0]]).values,
+            lambda plan: self.outer_sum(outer, self.rules[plan.levels[0]]).values,
             self.rules,
             _OnePack(count, np.zeros(count, int), constants),
             0.4 * self.budget,
