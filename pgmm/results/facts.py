@@ -18,6 +18,7 @@ from pgmm.results.wald import FTest, Sandwich, Wald, t_quantile, t_tails
 _DIMS = {
     "covariance": ("element", "other"),
     "slopes": ("axis", "element", "other"),
+    "conditional": ("element", "other"),
     "asymptotic": ("element", "other"),
     "robust": ("element", "other"),
     "robust_df": ("element",),
@@ -71,7 +72,7 @@ class Estimates:
     table
         For each element: its ``role`` (``fixed``, ``random`` or ``other``), ``estimate``, ``se``,
         ``floor``, ``ceiling``, and its ``position`` among all the elements of ``Fit.estimates``.
-    covariance, slopes
+    covariance, slopes, conditional
         Of those elements, as in `Wald`. There are no slopes where the tests are z tests.
     asymptotic
         The covariance by maximum likelihood, where that is another.
@@ -84,6 +85,7 @@ class Estimates:
     table: pd.DataFrame
     covariance: np.ndarray
     slopes: np.ndarray | None = None
+    conditional: np.ndarray | None = None
     asymptotic: np.ndarray | None = None
     robust: np.ndarray | None = None
     robust_df: np.ndarray | None = None
@@ -94,7 +96,7 @@ class Estimates:
     def wald(self) -> Wald:
         if self.slopes is None:
             return Wald.known(self.covariance)
-        return Wald(self.covariance, self.slopes)
+        return Wald(self.covariance, self.slopes, self.conditional)
 
     @property
     def sandwich(self) -> Sandwich | None:

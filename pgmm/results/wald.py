@@ -34,12 +34,16 @@ class Wald:
     slopes : (axis, estimate, estimate)
         The change in ``covariance`` as the variance parameters move by one standard error along
         each of their uncorrelated axes. Without any axis, the tests are z and chi-squared tests.
+    conditional
+        The part of ``covariance`` that would be left if those parameters were known, if it is not
+        all. The slopes are of this part, and the degrees of freedom are its own.
     adjusted
         Kenward and Roger's inflated covariance. With it, the tests are theirs.
     """
 
     covariance: np.ndarray
     slopes: np.ndarray
+    conditional: np.ndarray | None = None
     adjusted: np.ndarray | None = None
 
     @classmethod
@@ -56,8 +60,8 @@ class Wald:
         def mapped(matrix: np.ndarray) -> np.ndarray:
             return rows @ np.nan_to_num(matrix) @ rows.T
 
-        adjusted = None if self.adjusted is None else mapped(self.adjusted)
-        return Wald(mapped(self.covariance), mapped(self.slopes), adjusted)
+        others = (None if x is None else mapped(x) for x in (self.conditional, self.adjusted))
+        return Wald(mapped(self.covariance), mapped(self.slopes), *others)
 
     @property
     def se(self) -> np.ndarray:
@@ -67,7 +71,8 @@ class Wald:
     @property
     def df(self) -> np.ndarray:
         """Of each estimate alone. Kenward and Roger's formula is then Satterthwaite's."""
-        return satterthwaite(self.covariance.diagonal(), self.slopes.diagonal(axis1=1, axis2=2))
+        covariance = self.covariance if self.conditional is None else self.conditional
+        return satterthwaite(covariance.diagonal(), self.slopes.diagonal(axis1=1, axis2=2))
 
     def components(self) -> np.ndarray:
         """Rows that turn the estimates into their principal components, each of unit variance."""

@@ -137,7 +137,7 @@ def test_cox_and_reids_adjustment_of_the_exact_likelihood():
     (low, b0, v0), (top, beta, v), (high, b1, v1) = (restricted(sd + h) for h in (-0.01, 0, 0.01))
     w = -(0.01**2) / (low - 2 * top + high)
     variance = v.diagonal() + w * ((b1 - b0) / 0.02) ** 2
-    df = 2 * variance**2 / (w * ((v1 - v0).diagonal() / 0.02) ** 2)
+    df = 2 * v.diagonal() ** 2 / (w * ((v1 - v0).diagonal() / 0.02) ** 2)
     assert abs((high - low) / 0.02 * w) < 1e-3
     assert list(start) == pytest.approx(beta, abs=1e-3)
     for each in (fit, default):
@@ -337,3 +337,34 @@ def test_the_figures_show_the_tables():
     shown = np.concatenate(lines(pgmm.plots.means(trial(), "visit", by="arm")))
     table = trial().means("visit", by="arm")
     assert shown[:, :, 1] == pytest.approx(table[["lower", "upper"]].to_numpy())
+
+
+def test_a_perfect_correlation_does_not_pass_for_many_degrees_of_freedom():
+    """The slopes predict the intercepts exactly, but only given the arms of these six clusters."""
+    g, x = np.repeat(np.arange(6), 20), np.tile(np.linspace(-1.7, 1.7, 20), 6)
+    slopes = np.array([-0.5, 0.1, -0.3, 0.5, 0, 0.3])
+    y = (1.5 * slopes - 0.7 * (np.arange(6) % 2))[g] + slopes[g] * x + np.tile([1, -1, -1, 1], 30)
+    data = pd.DataFrame({"g": g, "x": x, "arm": g % 2, "y": y})
+    fit = pgmm.fit(glmm("y ~ arm + x + (x | g)", data, "gaussian"))
+    assert fit.status == "boundary"
+    assert fit.summary().loc["beta[arm]", "df"] < 6
+
+
+def test_a_ridge_among_the_variances_leaves_the_exact_test():
+    data = TRIAL.assign(row=range(len(TRIAL)))
+    found = pgmm.fit(glmm("y ~ x + (1 | row)", data, "gaussian"))
+    exact = stats.linregress(TRIAL["x"], TRIAL["y"])
+    assert (found.status, found.reml) == ("unidentified", True)
+    assert list(found.summary().loc["beta[x]", ["se", "df", "p"]]) == pytest.approx(
+        [exact.stderr, len(TRIAL) - 2, exact.pvalue], rel=1e-3
+    )
+
+
+def test_coefficients_in_the_mean_of_an_effect_are_restricted_too():
+    arms = np.eye(3)[np.arange(1, 13) % 3][:, 1:]
+    with pm.Model() as model:
+        mean = pm.Normal("mean") + arms @ pm.Normal("arm", shape=2)
+        u = pm.Normal("u", mean, pm.HalfNormal("sd"))
+        pm.Poisson("count", pm.math.exp(u[TRIAL["site"].to_numpy() - 1]), observed=TRIAL["count"])
+    ours, theirs = (fixed(x.summary())[["se", "df"]] for x in (pgmm.fit(model), counts("arm")))
+    assert ours.to_numpy() == pytest.approx(theirs.to_numpy(), rel=5e-3)

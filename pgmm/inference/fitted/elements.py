@@ -42,6 +42,7 @@ def estimates_of(estimation: Estimation) -> Estimates:
         table=table,
         covariance=wald.covariance,
         slopes=wald.slopes,
+        conditional=wald.conditional,
         asymptotic=jacobian @ unrestricted.covariance @ jacobian.T,
         reml=estimation.reml,
         log_restricted=estimation.log_restricted,

@@ -76,7 +76,7 @@ class Errors:
     @cached_property
     def df(self) -> np.ndarray:
         """Along `Estimands`, by Satterthwaite's formula."""
-        return self._df(self.se**2, self.coefficient_axes @ self.jacobian.T, 0.0)
+        return self._df(self.coefficient_axes @ self.jacobian.T)
 
     @cached_property
     def least_df(self) -> float:
@@ -90,7 +90,7 @@ class Errors:
         loadings = np.nan_to_num(jacobian) @ self.axes.T
         own = loadings[:, : len(self.coefficient_axes)]
         covariance = np.where(is_missing[:, None] | is_missing, np.nan, loadings @ loadings.T)
-        return Wald(covariance, own @ self.slopes @ own.T)
+        return Wald(covariance, own @ self.slopes @ own.T, own @ own.T)
 
     @np.errstate(invalid="ignore")
     def spread(self, moments: Callable[[np.ndarray], Moments]) -> Spread:
@@ -114,15 +114,20 @@ class Errors:
                 rises.append(np.broadcast_to(moved_variance - variance, mean.shape).ravel() / STEP)
         if is_normal:
             return Spread(total, np.array(self.least_df))
-        df = self._df(total.ravel(), np.reshape(loadings, shape), np.reshape(rises, shape))
+        given = np.broadcast_to(variance, mean.shape).ravel()
+        df = self._df(np.reshape(loadings, shape), given, np.reshape(rises, shape))
         # Satterthwaite's formula falls to zero for a variance that is small beside its error, and
         # would make the interval endless. No prediction rests on fewer clusters than a coefficient.
         return Spread(total, np.maximum(df, self.least_df).reshape(mean.shape))
 
-    def _df(self, variance: np.ndarray, loadings: np.ndarray, rises: Any) -> np.ndarray:
-        """``loadings`` (coefficient axis, element); ``rises`` in the variance from other causes."""
+    def _df(self, loadings: np.ndarray, variance: Any = 0.0, rises: Any = 0.0) -> np.ndarray:
+        """From ``loadings`` (coefficient axis, element), and a further ``variance`` and its slopes.
+
+        What the other parameters' error adds to a variance is no better known than the rest of it,
+        and so earns no degrees of freedom.
+        """
         through_coefficients = ((self.slopes @ loadings) * loadings).sum(axis=1)
-        return satterthwaite(variance, through_coefficients + rises)
+        return satterthwaite(variance + (loadings**2).sum(axis=0), through_coefficients + rises)
 
 
 def axes_of(covariance: np.ndarray) -> np.ndarray:

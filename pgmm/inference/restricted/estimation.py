@@ -38,7 +38,7 @@ class Estimation:
         slopes = np.tensordot(axes_of(found.weights), found.slopes, 1)
         covariance = self.errors.wald(jacobian).covariance
         adjusted = covariance + rows @ (found.adjusted - found.covariance) @ rows.T
-        return Wald(covariance, rows @ slopes @ rows.T, adjusted)
+        return Wald(covariance, rows @ slopes @ rows.T, adjusted=adjusted)
 
     @property
     def reml(self) -> bool:

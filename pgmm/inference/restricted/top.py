@@ -15,6 +15,7 @@ from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Adjustment, Restricted, axes
+from pgmm.inference.restricted.singular import moves_off_singular
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.gaussian.reading import is_linear_gaussian
 from pgmm.structure.roles import quote
@@ -137,23 +138,31 @@ class Top:
         other_axes = self.other_axes @ directions.T
         if solution.structure.derived(is_linear_gaussian):
             other_axes[:, which] = 0  # their expected cross-derivatives are zero
+        value = self.log_likelihood + self.coefficients.constant(solution.maximum.theta)
+        value += np.log(self._triangle.diagonal()).sum() + self.step @ self.step / 2
         flat = self._unknown_parts()
+        held = np.concatenate([flat, self._singular_parts(value)])
         is_missing = np.isnan(estimates.verdict.jacobian).any(axis=1, keepdims=True)
         errors = Errors(
             theta=np.where(which, estimates.theta, solution.theta),
             jacobian=np.where(is_missing, np.nan, solution.verdict.jacobian),
             coefficient_axes=coefficient_axes,
-            other_axes=np.vstack([other_axes, np.zeros((len(flat), len(which)))]),
-            slopes=np.concatenate([self.slopes, flat]),
+            other_axes=np.vstack([other_axes, np.zeros((len(held), len(which)))]),
+            slopes=np.concatenate([self.slopes, held]),
         )
         messages = ()
         if (is_lost := errors.df < _NO_DF).any() and len(flat):
             errors = replace(errors, jacobian=np.where(is_lost[:, None], np.nan, errors.jacobian))
             names = quote([solution.estimands.name(int(i)) for i in np.flatnonzero(is_lost)[:8]])
             messages = (_NO_ERRORS.format(names),)
-        value = self.log_likelihood + self.coefficients.constant(solution.maximum.theta)
-        value += np.log(self._triangle.diagonal()).sum() + self.step @ self.step / 2
         return Estimation(estimates, unrestricted, errors, float(value), messages)
+
+    def _singular_parts(self, value: float) -> np.ndarray:
+        """Slopes for the variances that a singular covariance holds at zero."""
+        moves = moves_off_singular(self.solution.maximum, self.coefficients, value)
+        shifts = [np.linalg.solve(self._triangle.T, move) for move in moves]  # in standard errors
+        parts = [np.outer(x, x) / np.linalg.norm(x) for x in shifts if x.any()]
+        return np.reshape(parts, (len(parts), *self.slopes.shape[1:]))
 
     def _unknown_parts(self) -> np.ndarray:
         """Slopes that leave no df to the contrasts whose variance differs between equal fits."""
