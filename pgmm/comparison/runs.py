@@ -16,7 +16,7 @@ from pgmm.comparison import moments
 from pgmm.comparison.anatomy import View
 from pgmm.inference import sampled
 from pgmm.inference.bayes.posterior import posterior
-from pgmm.inference.fitted.facts import elements
+from pgmm.inference.fitted.elements import elements
 from pgmm.inference.fitted.fit import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
 from pgmm.inference.maximum.estimands import Estimands

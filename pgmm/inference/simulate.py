@@ -20,6 +20,7 @@ from pgmm.structure.patterns import bare
 from pgmm.structure.predictors import values_behind
 from pgmm.structure.responses import Response, responses
 from pgmm.structure.roles import distribution, quote
+from pgmm.structure.running import is_conversion
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
 
@@ -172,7 +173,7 @@ def _draw(tracer: Tracer, name: str, graph: Variable) -> np.ndarray:
 def holder_of(value: Variable, read: set[Variable]) -> Variable:
     """The variable from which the likelihood reads a response. Its graph holds copies of casts."""
     while value not in read:
-        if not (value.owner and any(x in str(value.owner.op) for x in ("Cast", "TensorFrom"))):
+        if not is_conversion(value):
             raise StructureError(
                 "A response is computed from data in a way that cannot be replaced by simulated "
                 "values. Compute it with NumPy, and pass the result as observed=."

@@ -14,6 +14,7 @@ from pgmm.algebra.expression import factors, walk
 from pgmm.structure.errors import DataError
 from pgmm.structure.graphs import Graphs
 from pgmm.structure.roles import quote
+from pgmm.structure.running import is_conversion
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 from pgmm.structure.trace import Tracer
@@ -111,7 +112,7 @@ def explain_infinite(structure: Structure, terms: Any = None) -> None:
 def observed(structure: Structure, rv: Variable) -> np.ndarray:
     """The response as the user gave it, before any cast to integers."""
     value = structure.graphs.value(rv)
-    while value not in structure.data and value.owner and "Cast" in str(value.owner.op):
+    while value not in structure.data and is_conversion(value):
         value = value.owner.inputs[0]
     return np.asarray(Tracer(structure.data)(structure.graphs.as_tensors([value])[0]))
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.xtensor.basic import XTypeCastOp
 
 from pgmm.algebra.vectors import VectorFunction
 from pgmm.structure.arrays import Arrays, Untraceable, is_data
@@ -48,6 +49,12 @@ def perform(node: Apply, args: list[Any]) -> list[Any]:
     ]
     op.perform(node, values, outputs)
     return [output[0] for output in outputs]
+
+
+def is_conversion(x: Variable) -> bool:
+    """Whether ``x`` is another variable in a different dtype, or with or without named dims."""
+    op = x.owner and x.owner.op
+    return isinstance(op, XTypeCastOp) or isinstance(getattr(op, "scalar_op", None), ps.Cast)
 
 
 def _single(values: list[Any]) -> Any:

@@ -108,6 +108,17 @@ def test_an_integral_serves_threads_and_survives_pickling(integral, rng):
         assert slopes(integral, pool.map) == pytest.approx(expected, abs=1e-5)
 
 
+def test_threads_fit_at_the_same_time():
+    frames = [pgmm.models.load("cbpp").iloc[skipped:] for skipped in range(6)]
+
+    def aic(frame):
+        formula = "cbind(incidence, size - incidence) ~ period + (1 | herd)"
+        return pgmm.fit(pgmm.models.glmm(formula, frame, "binomial"), **QUIET).aic
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(aic, frames)) == [aic(frame) for frame in frames]
+
+
 def fitted():
     return pgmm.fit(pgmm.models.cbpp(), **QUIET)
 
