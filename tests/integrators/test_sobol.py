@@ -1,11 +1,13 @@
 """Clusters of many effects, by Sobol points."""
 
 import numpy as np
+import pymc as pm
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
+import pgmm
 from pgmm.integrators.sobol import sobol_rules
 
 
@@ -16,3 +18,34 @@ def test_a_rule_integrates_its_own_normal_and_odd_functions_exactly(dimension, p
         weights = np.exp(rule[:, dimension] + stats.norm.logpdf(z).sum(axis=1))
         assert weights.sum() == pytest.approx(1, abs=1e-12)
         assert weights @ (z[:, 0] * z[:, 1] ** 2) == pytest.approx(0, abs=1e-12)
+
+
+def five_slopes():
+    """Six binary clusters, and their log likelihood by a plain product rule over the prior."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(6, 8, 5)), rng.integers(2, size=(6, 8))
+    with pm.Model() as model:
+        u = pm.Normal("u", 0, pm.HalfNormal("sd"), shape=(6, 1, 5))
+        pm.Bernoulli("y", logit_p=pm.Normal("a") + (x * u).sum(axis=-1), observed=y)
+    nodes, weights = special.roots_hermitenorm(9)
+    grid = np.indices([9] * 5).reshape(5, -1)
+    chances = special.expit((2 * y - 1)[..., None] * (0.3 + 0.5 * x @ nodes[grid]))
+    exact = np.log(chances.prod(axis=1) @ (weights / weights.sum())[grid].prod(axis=0)).sum()
+    return model, exact
+
+
+def test_the_default_for_five_effects_is_within_its_stated_error_and_repeats():
+    (model, exact), at = five_slopes(), {"a": 0.3, "sd": 0.5}
+    found = pgmm.log_marginal(model, at=at)
+    assert found.method == "Collapsed()" and 0 < found.mcse <= 0.02
+    assert found.value == pytest.approx(exact, abs=3 * found.mcse)
+    assert pgmm.log_marginal(model, at=at).value == found.value
+    finer = pgmm.log_marginal(model, pgmm.Collapsed(draws=8192), at=at)
+    assert finer.value == pytest.approx(exact, abs=2e-3) and finer.mcse < found.mcse / 4
+
+
+def test_draws_of_the_effects_have_the_conditional_moments():
+    tree = pgmm.conditional(five_slopes()[0], at={"a": 0.3, "sd": 1.0}, random_seed=1)
+    drawn, mean, sd = (tree[group]["u"] for group in ("posterior", "mean", "sd"))
+    assert float(abs((drawn.mean(["chain", "draw"]) - mean) / sd).max()) < 0.1
+    assert (drawn.std(["chain", "draw"]) / sd).values == pytest.approx(1, abs=0.08)
