@@ -60,6 +60,8 @@ def _compare(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 def _text(x: Any) -> np.ndarray:
     if isinstance(x, pd.Categorical):
         return _text(x.categories.to_numpy())[x.codes]
+    if np.asarray(x).dtype == bool:  # as R spells them, so that ok == "TRUE" holds
+        return np.where(x, "TRUE", "FALSE").astype(object)
     return np.array([spell(each) for each in np.ravel(x).tolist()], object).reshape(np.shape(x))
 
 

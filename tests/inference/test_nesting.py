@@ -74,6 +74,18 @@ def test_compound_symmetry_is_inside_an_unstructured_covariance():
     assert test.statistic == pytest.approx(2.385716, abs=1e-4)  # as in lme4 2.0.6
 
 
+@pytest.mark.parametrize(
+    ("terms", "dispersion", "expected"),
+    [("(1|g)", None, (4, 0)), ("ar1(0 + a|g)", "~ 0", (4, 0)), ("1", None, (5, 0))],
+)
+def test_a_residual_is_within_repeated_measures_that_have_none(terms, dispersion, expected):
+    def fit(terms, dispersion):
+        data = DATA.drop_duplicates(["g", "a"]).iloc[:-1]
+        return pgmm.fit(glmm(f"y ~ a + {terms}", data, "gaussian", dispersion=dispersion))
+
+    assert outcome(fit(terms, dispersion), fit("us(0 + a|g)", "~ 0")) == expected
+
+
 def by_hand(loading):
     with pm.Model() as model:
         u = pm.HalfNormal("tau", 1e4) * pm.Normal("z", shape=30)

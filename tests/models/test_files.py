@@ -277,8 +277,9 @@ def test_a_rare_word_among_grades_is_a_slip(tmp_path):
         column_of(tmp_path, [*"123" * 10, "K"])
 
 
-def test_a_logical_column_can_be_compared(tmp_path):
-    model = column_of(tmp_path, ["TRUE", "FALSE", "FALSE"] * 2, "I(x == TRUE)")
+@pytest.mark.parametrize("term", ["I(x == TRUE)", "I(x == 'TRUE')"])
+def test_a_logical_column_can_be_compared(tmp_path, term):
+    model = column_of(tmp_path, ["TRUE", "FALSE", "FALSE"] * 2, term)
     assert model["X"].get_value()[:, 1].tolist() == [1, 0, 0] * 2
 
 

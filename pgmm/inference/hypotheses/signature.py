@@ -19,7 +19,7 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from pgmm.algebra.calculus import Evaluator, derivative, is_affine
+from pgmm.algebra.calculus import Evaluator, derivative, is_affine, substitute
 from pgmm.algebra.expression import ZERO, Expr, add, symbol, variable
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
@@ -29,8 +29,8 @@ from pgmm.structure.terms import Term
 class _Part:
     """A term, the row of the data that each of its rows is, and what is evaluated there.
 
-    ``expressions`` give the log density; the summed curvature, or for Gaussian rows the square of
-    the standardised residual; and the entries of ``G``.
+    ``expressions`` give the log density, the summed curvature and the entries of ``G``. For
+    Gaussian rows the first two are the log density at its peak, and the squared z score.
     """
 
     term: Term
@@ -91,7 +91,7 @@ class Signature:
             )
             density = density + part.term.constant
             if self.is_gaussian:
-                variance = np.exp(-2 * density - second) / (2 * np.pi)
+                variance = np.exp(-2 * density) / (2 * np.pi)
                 square = second * variance  # of the residual
                 found[:, 0, part.rows] += square
                 found[:, 2, part.rows] += square * variance * self.probe[part.rows]
@@ -134,7 +134,8 @@ def _expressions(term: Term, is_gaussian: bool) -> list[Expr]:
     slopes = [derivative(term.density, z) for z in _effects(term)]
     if is_gaussian and (mean := _mean_symbol(term)) is not None:
         slope = derivative(term.density, mean)
-        return [term.density, -(slope**2) / derivative(slope, mean), *slopes]
+        residual = -slope / derivative(slope, mean)
+        return [substitute(term.density, {mean: mean + residual}), slope * residual, *slopes]
     return [term.density, add(*map(derivative, slopes, _effects(term))), *slopes]
 
 
