@@ -4,6 +4,8 @@ from .errors import nodes as nodes
 from .estimates import effects as effects
 from .estimates import parameters as parameters
 from .fitted import means as means
+from .many import pvalues as pvalues
+from .many import volcano as volcano
 from .page import report as report
 from .residuals import residuals as residuals
 from .study import coverage as coverage
