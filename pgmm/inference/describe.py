@@ -59,6 +59,9 @@ class Description:
             "Rows in one": f"{low:g} to {high:g}, median {middle:g}",
             "Methods": ", ".join(name for name, why in self.methods.items() if why is None),
         }
+        if not self.effects:
+            lines["Effects"] = "none"
+            del lines["Clusters"], lines["Rows in one"]
         lines |= {f"Not {name}": why for name, why in self.methods.items() if why}
         return "\n".join(f"{label:<13}{text}" for label, text in lines.items())
 

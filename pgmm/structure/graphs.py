@@ -45,7 +45,6 @@ class Graphs:
 
     def __init__(self, model: pm.Model, roles: Roles) -> None:
         self.model, self.roles = model, roles
-        self.formula: Any = getattr(model, "formula", None)
         self._dims = any(hasattr(x.type, "dims") for x in model.named_vars.values())
         self._templates = Templates(model)
         self.data = {

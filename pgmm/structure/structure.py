@@ -94,11 +94,6 @@ class Structure:
     def roles(self) -> Roles:
         return self.graphs.roles
 
-    @property
-    def formula(self) -> Any:
-        """The record of a model from ``pgmm.models.glmm``, or ``None``."""
-        return self.graphs.formula
-
     def in_factors(
         self, inputs: Inputs, factors: dict[int, np.ndarray], start: np.ndarray
     ) -> Structure:

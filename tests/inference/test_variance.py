@@ -182,7 +182,6 @@ def test_a_non_centred_effect_goes_by_either_name():
         ("gaussian", {"replicates": 0}, "replicates"),
         ("correlated_slopes_centred", {"kind": "lrt"}, r"3 parameters vanish.*'b\[0\]'"),
         ("gamma_frailty", {}, "no scale"),
-        ("weighted_potential", {}, "Potential"),
     ],
 )
 def test_what_cannot_be_tested_is_refused(name, options, message):

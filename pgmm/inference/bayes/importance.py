@@ -59,7 +59,7 @@ class Target:
 
     def chunks(self, size: int, label: str) -> Iterator[slice]:
         structure = self.integral.structure
-        step = max(1, _CHUNK // structure.effects.size)
+        step = max(1, _CHUNK // max(structure.effects.size, 1))
         if not structure.is_independent:
             step = min(step, 200)  # nested and crossed effects are slow, and the bar must move
         for start in track(range(0, size, step), label, self.progressbar):

@@ -93,6 +93,8 @@ class Null:
 
 
 def find_null(structure: Structure, effect: str | None) -> Null:
+    if not structure.effects.size:
+        raise StructureError("The model has no random effect, so it has no variance to test.")
     nulls, free = _nulls(structure), list(structure.effects.shapes)
     effect = free[0] if effect is None and len(free) == 1 else effect
     if effect not in nulls:
