@@ -15,6 +15,7 @@ from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, StrMethodF
 
 from pgmm.inference.fitted.confint import select
 from pgmm.inference.fitted.grid import Names
+from pgmm.models.columns import spell
 from pgmm.plots.canvas import COLOURS, GUIDE, SPARE, legend, panels, short_label
 
 if TYPE_CHECKING:
@@ -111,7 +112,10 @@ def means(
             rows = (panel == level) & (series == name)
             shift = 0.4 * ((k + 0.5) / len(colour) - 0.5)
             _series(ax, places[along][rows], table[rows], shift, colour[name])
-        ax.set(xlabel=short_label(along), title=short_label(level) if has_levels else "")
+        ax.set(
+            xlabel=short_label(along),
+            title=f"level {short_label(spell(level))}" if has_levels else "",
+        )
     axes[0].set_ylabel(f"{quantity} and {100 * table.attrs['prob']:g}% interval")
     if coloured:
         title = short_label(", ".join(coloured))

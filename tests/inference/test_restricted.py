@@ -360,6 +360,18 @@ def test_a_ridge_among_the_variances_leaves_the_exact_test():
     )
 
 
+def test_a_bent_ridge_leaves_the_weighted_mean_and_its_error():
+    y = np.random.default_rng(3).normal(size=(9, 6))
+    data = {"y": y.ravel(), "t": np.tile(list("abcdef"), 9), "g": np.repeat(np.arange(9), 6)}
+    found = pgmm.fit(glmm("y ~ 1 + diag(0 + t | g)", data, "gaussian")).summary().iloc[0]
+    variances = y.var(axis=0, ddof=1)
+    for _ in range(200):  # the restricted likelihood's fixed point
+        error = 1 / np.sum(9 / variances)
+        mean = error * np.sum(y / variances)
+        variances = ((y - mean) ** 2).mean(axis=0) + error
+    assert [found["estimate"], found["se"]] == pytest.approx([mean, np.sqrt(error)], rel=1e-3)
+
+
 def test_coefficients_in_the_mean_of_an_effect_are_restricted_too():
     arms = np.eye(3)[np.arange(1, 13) % 3][:, 1:]
     with pm.Model() as model:
@@ -368,3 +380,14 @@ def test_coefficients_in_the_mean_of_an_effect_are_restricted_too():
         pm.Poisson("count", pm.math.exp(u[TRIAL["site"].to_numpy() - 1]), observed=TRIAL["count"])
     ours, theirs = (fixed(x.summary())[["se", "df"]] for x in (pgmm.fit(model), counts("arm")))
     assert ours.to_numpy() == pytest.approx(theirs.to_numpy(), rel=5e-3)
+
+
+def test_a_separated_level_has_no_mean_and_leaves_the_others_their_tests():
+    data = TRIAL.assign(count=TRIAL["count"] * (TRIAL["visit"] != "v3"))
+    fit, rest = (
+        pgmm.fit(glmm("count ~ arm + visit + (1 | site)", rows, "poisson"))
+        for rows in (data, data.query("visit != 'v3'"))
+    )
+    assert list(fit.anova().loc["arm"]) == pytest.approx(list(rest.anova().loc["arm"]), rel=5e-3)
+    with pytest.warns(match="do not determine 1 of the 3.*Separation"):
+        assert list(fit.means("visit")["mean"].isna()) == [False, False, True]

@@ -48,13 +48,24 @@ class _Means:
         # An ordinal model has no intercept, so its latent scale is centred on the cutpoints.
         is_latent = scale == "link" and grid.formula.family == "ordinal"
 
+        lost = _without_predictor(prediction, scale, grid.cell_count)
+
         def function(theta: np.ndarray) -> np.ndarray:
             origin = structure.values(theta)["cutpoints"].mean() if is_latent else 0
-            return expected(theta).reshape(grid.cell_count, -1) - origin
+            return np.where(lost, np.nan, expected(theta).reshape(grid.cell_count, -1) - origin)
 
         count = function(estimation.solution.theta).shape[1]
         levels = [grid.formula.levels[-count:].rename("level")] if count > 1 else []
         return cls(prediction, function, levels)
+
+
+def _without_predictor(prediction: Prediction, scale: Scale, cells: int) -> np.ndarray:
+    """The cells whose linear predictor is undetermined, though their mean may seem to settle."""
+    if not prediction.needs_inverse(scale):
+        return np.zeros((cells, 1), bool)
+    solution, predictor = prediction.solution, prediction.expectation("link")
+    lost = undetermined(solution, predictor, np.ones_like(predictor(solution.theta)))
+    return lost.reshape(cells, -1).any(axis=1, keepdims=True)
 
 
 def means(

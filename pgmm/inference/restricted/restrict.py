@@ -24,8 +24,10 @@ from pgmm.integrators.laplace import Laplace
 # The first is a tenth of a standard error, which a last, linear step all but removes.
 ROUGH, CLOSE = 1e-2, 1e-5
 FEW_ROWS = 5000
-_SAMPLE = 2000  # clusters that show well enough how the information changes, on large data
-_SHARP = 0.03  # a standard error of a log sd, below which no small set of clusters determines it
+# A sample that shows well enough how the information changes has this many rows and clusters, and
+# several clusters for each coefficient.
+_SAMPLE_ROWS, _SAMPLE_CLUSTERS, _SAMPLE_PER_COEFFICIENT = 20_000, 200, 5
+_SHARP = 0.05  # a standard error of a log sd, below which no small set of clusters determines it
 _NO_MAXIMUM = (
     "The restricted likelihood has no maximum, as when there are hardly more clusters than "
     "cluster-level terms. The estimates and their errors are by maximum likelihood, and the tests "
@@ -62,8 +64,12 @@ def _working(solution: Solution, reml: bool | None) -> Solution:
 
 def _exact_top(solution: Solution, coefficients: Coefficients) -> Top:
     """By the whole search, with its several starts."""
-    restricted = solution.resolved(partial(Restricted, coefficients=coefficients))
-    return Top.at(restricted, Restricted(restricted.maximum.integral, coefficients))
+    found, wrap, restricted = solution.maximum, partial(Restricted, coefficients=coefficients), None
+    if any(limit.kind == "ridge" for limit in found.limits):  # it is a ridge of both likelihoods
+        top = polished(found, wrap(found.integral))
+        restricted = solution.moved_to(replace(top, integral=found.integral.refined(top.theta)))
+    restricted = restricted or solution.resolved(wrap)
+    return Top.at(restricted, wrap(restricted.maximum.integral))
 
 
 def _rough_top(solution: Solution, coefficients: Coefficients) -> Top:
@@ -91,12 +97,10 @@ def _rough_top(solution: Solution, coefficients: Coefficients) -> Top:
 def _sampled(solution: Solution, coefficients: Coefficients) -> Adjustment | None:
     """On large data the adjustment is slight, and a sample of clusters gives its derivatives."""
     structure, theta = solution.maximum.integral.structure, solution.maximum.theta
-    step = structure.clusters.count // _SAMPLE
-    if (
-        step < 2
-        or solution.method.needs_own_parameters
-        or not (solution.covariance.diagonal()[coefficients.others] < _SHARP**2).all()
-    ):
+    clusters = max(_SAMPLE_CLUSTERS, _SAMPLE_PER_COEFFICIENT * coefficients.count)
+    step = min(structure.clusters.count // clusters, structure.rows // _SAMPLE_ROWS)
+    is_sharp = (solution.covariance.diagonal()[coefficients.others] < _SHARP**2).all()
+    if step < 3 or not is_sharp or solution.method.needs_own_parameters:
         return None
     if (sample := structure.thinned(step)) is None:
         return None

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import orth
 
 from pgmm.inference.maximum.newton import spectrum
+from pgmm.inference.maximum.records import Maximum
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.errors import Errors
@@ -140,7 +141,7 @@ class Top:
             other_axes[:, which] = 0  # their expected cross-derivatives are zero
         value = self.log_likelihood + self.coefficients.constant(solution.maximum.theta)
         value += np.log(self._triangle.diagonal()).sum() + self.step @ self.step / 2
-        flat = self._unknown_parts()
+        flat = self._unknown_parts(unrestricted.maximum)
         held = np.concatenate([flat, self._singular_parts(value)])
         is_missing = np.isnan(estimates.verdict.jacobian).any(axis=1, keepdims=True)
         errors = Errors(
@@ -164,22 +165,22 @@ class Top:
         parts = [np.outer(x, x) / np.linalg.norm(x) for x in shifts if x.any()]
         return np.reshape(parts, (len(parts), *self.slopes.shape[1:]))
 
-    def _unknown_parts(self) -> np.ndarray:
+    def _unknown_parts(self, unrestricted: Maximum) -> np.ndarray:
         """Slopes that leave no df to the contrasts whose variance differs between equal fits."""
         found = self.solution.maximum
         places, signs = np.arange(len(found.theta)), np.copysign(1, found.theta)
-        steps = [
-            found.row_noise * signs * (places == j) for j in absorbed(self.objective.structure)
-        ]
+        idle = absorbed(self.objective.structure)
+        steps = [(found.theta, found.row_noise * signs * (places == j)) for j in idle]
         for limit in found.limits:
             if limit.kind in ("ridge", "idle") and self.coefficients.others[limit.coordinate]:
-                size = max(1, abs(found.theta[limit.coordinate]))
-                steps.append(
-                    limit.null_space[0] if limit.null_space.size else size * limit.direction
-                )
+                # A ridge is bent, so its step leads to an equal fit only from where it was found.
+                is_kept = any(limit is other for other in unrestricted.limits)
+                start = unrestricted.theta if is_kept else found.theta
+                along = max(1, abs(start[limit.coordinate])) * limit.direction
+                steps.append((start, limit.null_space[0] if limit.null_space.size else along))
         parts = []
-        for step in steps:
-            relative = self.objective.relative_covariance(found.theta, found.theta + step)
+        for start, step in steps:
+            relative = self.objective.relative_covariance(start, start + step)
             values, vectors = np.linalg.eigh(relative)
             changed = vectors[:, np.abs(values - 1) > SMALL_CHANGE]
             parts.append(_UNKNOWN * changed @ changed.T)
