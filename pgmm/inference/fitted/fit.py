@@ -452,7 +452,7 @@ class Fit(Portable):
         if self._sandwich is None:
             raise ValueError(
                 "Cluster-robust standard errors need a likelihood and several independent "
-                "clusters, which crossed effects, PQL and MQL do not have. Use "
+                "clusters. Crossed effects, a model without effects, PQL and MQL have none. Use "
                 "confint(method='bootstrap')."
             )
         return self._sandwich
