@@ -55,9 +55,9 @@ def hessian(function: Batched, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
 
     Examples
     --------
-    >>> hessian(lambda points: points.prod(axis=1), np.ones(2), np.full(2, 1e-3)).round(6)
-    array([[0., 1.],
-           [1., 0.]])
+    >>> hessian(lambda points: points.sum(axis=1) ** 2, np.ones(2), np.full(2, 1e-3)).round(6)
+    array([[2., 2.],
+           [2., 2.]])
     """
     steps, size = np.vstack([np.diag(widths), -np.diag(widths)]), len(x)
     corners = function((x + steps[:, None] + steps).reshape(-1, size)).reshape(2, size, 2, size)
