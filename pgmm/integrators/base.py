@@ -215,6 +215,10 @@ class Integral(Portable, ABC):
         """The Monte Carlo error of the total, where it rests on fixed draws."""
         return 0.0
 
+    def outer_mode(self, theta: np.ndarray) -> np.ndarray | None:
+        """Where it leaves some effects to Laplace's method: those at their mode, and no others."""
+        return None
+
     def error_changes(self, theta: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
         """Where it could not control its error: how exact less value changes over each step."""
         return None

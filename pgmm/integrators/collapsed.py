@@ -17,6 +17,7 @@ from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
 MAX_DRAWS = 100_000
+MAX_DRAWN = 50_000_000  # draws times outer effects, of which a few copies are kept
 _FEWEST_DRAWS = 4  # two pairs, from which an error can be measured
 
 
@@ -55,9 +56,15 @@ class Collapsed(Integrator):
 
     def check(self, structure: Structure) -> None:
         check_fields(self, structure)
-        if not self.draws or structure.clusters.dimension <= MAX_DENSE:
+        if not self.draws or structure.is_independent:
             return
-        if (size := largest_block(structure.derived(split_pattern))) > MAX_DENSE:
+        pattern = structure.derived(split_pattern)
+        if self.draws * pattern.size > MAX_DRAWN:
+            raise StructureError(
+                f"{self!r} would hold {self.draws * pattern.size:,} draws of single effects, and "
+                f"the limit is {MAX_DRAWN:,}. Use fewer draws, or Collapsed()."
+            )
+        if (size := largest_block(pattern)) > MAX_DENSE:
             raise StructureError(
                 f"{self!r} would draw {size:,} linked effects at once, and the limit is "
                 f"{MAX_DENSE:,}. Use Collapsed(), which then takes no draws."

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import field_models
@@ -131,12 +132,23 @@ def test_outer_effects_that_are_no_offset_agree_with_a_grid(rng):
 
 
 def test_a_boundary_that_only_laplace_has_is_reported():
-    model = field_models.two_parameter_irt()
-    exact, laplace = (pgmm.fit(model, method, reml=False) for method in (None, Laplace()))
-    assert exact.status == "converged"
-    assert exact.estimates["sd_a"] == pytest.approx(0.3, abs=0.08)  # NUTS has 0.30, sd 0.17
-    assert laplace.estimates["sd_a"] < 0.1
-    assert any("'sd_a'" in text and "Use Collapsed()" in text for text in laplace.messages)
+    """NUTS gives the sd of the discriminations a mean of 0.30, with an sd of 0.17."""
+    fit = pgmm.fit(field_models.two_parameter_irt(), Laplace(), reml=False)
+    assert fit.estimates["sd_a"] == 0
+    moved = re.search(r"\('sd_a', from 0 to ([\d.]+)\)\. Use Collapsed", fit.messages[-1])
+    assert float(moved[1]) == pytest.approx(0.3, abs=0.1)
+
+
+@pytest.mark.parametrize("level", ["a", "b"])
+def test_inner_or_outer_groups_whose_responses_are_all_alike_are_a_divergence(level):
+    data = crossed(40, 6)
+    fit = pgmm.fit(glmm(data.assign(y=data[level] % 2)))
+    assert (fit.status, fit.estimates[f"sd_{level}"]) == ("diverged", np.inf)
+
+
+def test_more_draws_than_can_be_held_are_refused():
+    with pytest.raises(pgmm.StructureError, match="fewer draws"):
+        pgmm.fit(glmm(crossed(1000, 700)), Collapsed(draws=100_000))
 
 
 @pytest.mark.parametrize(
@@ -182,12 +194,12 @@ def test_uneven_weights_leave_an_error_that_is_measured_and_reported(rng):
 
 @pytest.mark.parametrize("method", [Laplace(), Collapsed(draws=0)], ids=repr)
 def test_a_design_too_large_to_factor_is_fitted_within_its_stated_error(method, monkeypatch):
-    model = glmm(crossed(200, 120, 8))
+    model = glmm(crossed(80, 60, 10))
     dense = pgmm.fit(model, method, reml=False)
     for module in (algebra, collapsed):
-        monkeypatch.setattr(module, "COSTLY", 50)
+        monkeypatch.setattr(module, "COSTLY", 20)
     searched_roughly = pgmm.fit(model, method, reml=False)
-    monkeypatch.setattr(algebra, "MAX_DENSE", 100)
+    monkeypatch.setattr(algebra, "MAX_DENSE", 40)
     probed = pgmm.fit(model, method, reml=False)
     value, se = dense.log_marginal.value, flat(dense.se)
     assert searched_roughly.log_marginal.value == pytest.approx(value, abs=1e-4)

@@ -13,7 +13,7 @@ from pgmm.inference.maximum.newton import spectrum
 from pgmm.inference.maximum.records import CLEAR_DROP, NEGLIGIBLE_DROP, Limit, Maximum, Supremum
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.singular import lower_rank
-from pgmm.inference.maximum.unbounded import exact_fit, magnified, runaway
+from pgmm.inference.maximum.unbounded import exact_fit, magnified, outer_runaway, runaway
 
 VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
 FLAT = 1e-4  # the information on a unit change in the predictor
@@ -51,6 +51,7 @@ def diagnose(found: Maximum) -> Finding | None:
     tests = (
         walk.exact_fit,
         walk.separation,
+        walk.outer_runaway,
         walk.runaway,
         walk.overshoot,
         walk.vague_factor,
@@ -124,6 +125,12 @@ class _Walk:
             if is_level_outwards and self.drop(self.theta - run) > CLEAR_DROP:
                 return Finding(Limit("separated", run, null_space))
         return None
+
+    def outer_runaway(self) -> Finding | None:
+        """How far the likelihood would rise is not known."""
+        if (way := outer_runaway(self.integral, self.theta)) is None:
+            return None
+        return Finding(Limit("runaway", way, self.unit, Supremum(self.found.value, np.nan)))
 
     def runaway(self) -> Finding | None:
         """The profile settles whether it has no end, a maximum far out, or no slope at all."""

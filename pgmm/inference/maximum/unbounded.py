@@ -18,6 +18,7 @@ from pgmm.integrators.base import Integral
 from pgmm.structure.structure import Structure
 
 _CLIFF = 40.0  # a fall in a row's log density, within two sds of its effects
+_LARGE_SD = 10.0  # at which Laplace's error can make a maximum
 _RISE = 1e-4  # in the total, beyond the error of the rules
 _LOSS = 0.25  # in a cluster's log likelihood, from magnifying by e
 _SUSPECT_TRAVEL = 5.0  # of a log, from the start, at which an exact fit is looked for
@@ -37,6 +38,25 @@ def runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
     structure = integral.structure
     is_cliff = integral.is_steep and _steepness(structure, theta) > _CLIFF
     return _direction(structure, theta, rises) if is_cliff else None
+
+
+def outer_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
+    """The same for outer effects, at whose cliffs Laplace's error makes a maximum.
+
+    Its values cannot show the rise. But no response conflicts with those effects if, at their mode,
+    every row gains from magnifying the predictor.
+    """
+    structure = integral.structure
+
+    def rises(far: np.ndarray) -> bool:
+        if (effects := integral.outer_mode(theta)) is None:
+            return False
+        inputs = structure.inputs(np.array([theta, far]))
+        rows = (t.log_density(inputs, effects) for t in structure.terms if t.role == "likelihood")
+        return all((after >= before).all() for before, after in rows)
+
+    is_large = structure.spread(theta).max(initial=0) > _LARGE_SD
+    return _direction(structure, theta, rises) if is_large else None
 
 
 def magnified(structure: Structure, theta: np.ndarray, log_factor: float) -> np.ndarray:

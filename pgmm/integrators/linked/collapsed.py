@@ -290,6 +290,13 @@ class CollapsedIntegral(OuterLaplace):
         )
         return np.array(there) - here
 
+    def outer_mode(self, theta: np.ndarray) -> np.ndarray | None:
+        if (solved := self.solve(theta)) is None:
+            return None
+        effects = self.structure.effects_start.copy()
+        effects[self.pattern.outer] = solved.mode.point.effects
+        return effects
+
     def _next_term(self, mode: Mode) -> np.ndarray:
         noise = fixed_noise(self.pattern.size, _EXPANSION_PAIRS)
         return Draws(self.density, mode, noise).next_term()

@@ -298,7 +298,7 @@ class OuterLaplace(Integral):
         """The Hessian, and whether it is exact.
 
         The log determinant hardly bends in the regression coefficients. So their columns are those
-        of ``F`` alone until the maximum is reached, unless they are the smaller part of the work.
+        of ``F`` alone until the maximum is reached, unless they are at most half of the work.
         """
         jacobian = self.structure.inputs.jacobian(solved.theta)
         is_linear, known = self._is_linear(jacobian), self._memory.hessian
@@ -318,7 +318,7 @@ class OuterLaplace(Integral):
             radius = min(_LONGEST_EXTENSION, _EXTENSION_ERROR / (shift + 1e-300))
             gap, metric = found.values - laplace_values(solved.mode), known.metric / radius**2
             self._correction = _Correction(found.theta, gap, added, metric, self.best_mcse(solved))
-        is_near = decrement < _AT_MAXIMUM or is_linear.sum() < (~is_linear).sum()
+        is_near = decrement < _AT_MAXIMUM or is_linear.sum() <= (~is_linear).sum()
         is_exact = bool(is_near and known.is_measurable(~self.structure.is_factor))
         if is_exact and not known.is_complete:
             known = self._differenced(solved, replace(known, is_complete=True), is_linear)
