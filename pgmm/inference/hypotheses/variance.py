@@ -95,10 +95,9 @@ def variance_test(
     statistic, theta = _ratio(structure, reduced, method)
     if np.isnan(statistic):
         raise ValueError(f"The fit with or without {null.label!r} failed. See fit(model).messages.")
-    messages = (f"Both likelihoods are those of {method!r}.",) * isinstance(method, Laplace)
     if kind == "lrt":
         pvalue = sum(chdtrc(k, statistic) for k in (df - 1, df) if k) / 2 if statistic else 1
-        return VarianceTest(null.label, kind, statistic, float(pvalue), messages=messages)
+        return VarianceTest(null.label, kind, statistic, float(pvalue))
 
     simulator, rng = Simulator(reduced), np.random.default_rng(random_seed)
     designs = design_of(simulator, structure), null.held(design_of(simulator, reduced))
@@ -107,6 +106,7 @@ def variance_test(
     ratios = _ratios(np.concatenate([with_effect.maxima(x) - without.maxima(x) for x in drawn]))
     # A failed refit counts as extreme, so failures cannot make the effect look significant.
     pvalue = (1 + np.sum(~(ratios < statistic))) / (1 + replicates)
+    messages: tuple[str, ...] = ()
     if failed := np.isnan(ratios).sum():
         messages += (f"{failed} of {replicates} refits failed, and count toward the p-value.",)
     mcse = float(np.sqrt(pvalue * (1 - pvalue) / replicates))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from pgmm.inference.many.likelihood import Likelihoods, PackedDesign
 from pgmm.inference.many.natural import Natural
 from pgmm.inference.many.newton import Objective, Points, climb
 from pgmm.inference.many.outcomes import Outcomes
-from pgmm.inference.many.restricted import Restricted, Tops
+from pgmm.inference.many.restricted import Restricted, Tops, singular_slopes
 from pgmm.inference.many.swap import Swap
 from pgmm.inference.maximum.locate import UNIT_SD
 from pgmm.inference.maximum.newton import CONVERGED
@@ -131,7 +131,7 @@ class Batch:
 
     def settle(self, responses: np.ndarray) -> Settled | None:
         """The fits of those responses that it can settle, if there are any."""
-        with np.errstate(all="ignore"), suppress(_NoneLeft):
+        with np.errstate(all="ignore"), suppress(_NoneLeft, np.linalg.LinAlgError):
             usable, found = self._maxima(responses)
             if not (self.is_closed or self.is_controlled):
                 found = self._against_exact(found)
@@ -141,7 +141,7 @@ class Batch:
     def maxima(self, responses: np.ndarray) -> np.ndarray:
         """The highest log likelihoods, with NaN for those that it cannot settle."""
         values = np.full(len(responses), np.nan)
-        with np.errstate(all="ignore"), suppress(_NoneLeft):
+        with np.errstate(all="ignore"), suppress(_NoneLeft, np.linalg.LinAlgError):
             usable, found = self._maxima(responses)
             if self.nodes not in (None, 1):
                 found = self._against_exact(found)
@@ -253,7 +253,7 @@ class Batch:
         records["log_marginal"], records["error"] = found.points.here.value, found.error
         records["estimate"], records["se"] = shown.values, np.sqrt(variance)
         rises = ((tops.slopes @ own[:, None]) * own[:, None]).sum(axis=2)
-        records["df"] = satterthwaite(variance, rises.swapaxes(0, 1))
+        records["df"] = satterthwaite((own**2).sum(axis=1), rises.swapaxes(0, 1))
         centre = np.where(self.coefficients.which, shown.theta, at_top.theta)
         own, others = (x @ at_top.back.mT for x in (tops.coefficient_axes, tops.other_axes))
         parts = places, records, shown.theta, centre, own, others, tops.slopes
@@ -276,6 +276,11 @@ class Batch:
         tops = Tops.at(objective, points)
         if self.is_linear:  # whose expected cross-derivatives are zero
             tops.other_axes[..., objective.which] = 0
+        added = singular_slopes(objective, points)
+        is_sound &= np.isfinite(added).all(axis=(1, 2, 3))
+        no_axes = np.zeros((*added.shape[:2], points.theta.shape[1]))
+        other_axes, slopes = np.hstack([tops.other_axes, no_axes]), np.hstack([tops.slopes, added])
+        tops = replace(tops, other_axes=other_axes, slopes=slopes)
         if is_reml and len(due := np.flatnonzero(is_sound & first.is_held.any(axis=1))):
             objective.is_complete = False
             is_sound[due] = peaks.comes_back(objective, points, due, self._starts(len(due)))

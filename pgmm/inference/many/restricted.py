@@ -9,8 +9,12 @@ import numpy as np
 
 from pgmm.inference.many.likelihood import Expansions, Likelihoods
 from pgmm.inference.many.newton import Points, solve, whiten, without
-from pgmm.inference.restricted import likelihood, top
+from pgmm.inference.many.peaks import least_se, read
+from pgmm.inference.restricted import likelihood, singular, top
 from pgmm.inference.restricted.coefficients import Coefficients
+
+_FINE_STEP = 2e-3  # in standard errors, where the information is exact
+_SAME_POINT = 1e-14  # a squared distance in standard errors
 
 
 class Restricted:
@@ -85,12 +89,12 @@ class Restricted:
             hessians[is_new] = self.inner.expand(owners, points[is_new], is_aside=True).hessian
         information = -hessians[..., which[:, None], which]
         rows = whiten(information)
-        values = np.log(np.einsum("...ii->...i", rows)).sum(axis=-1)
-        return values + points @ self.coefficients.log_scale_slope, rows, information
+        return self.adjustment(points, rows), rows, information
 
-
-_FINE_STEP = 2e-3  # in standard errors, where the information is exact
-_SAME_POINT = 1e-14  # a squared distance in standard errors
+    def adjustment(self, thetas: np.ndarray, axes: np.ndarray) -> np.ndarray:
+        """From the coefficients' ``axes``, and without its constant."""
+        log_determinant = np.log(np.einsum("...ii->...i", axes)).sum(axis=-1)
+        return log_determinant + thetas @ self.coefficients.log_scale_slope
 
 
 @dataclass(frozen=True)
@@ -120,3 +124,46 @@ class Tops:
         is_short = np.linalg.norm(step, axis=1) < top.SHORT_STEP
         is_slight = np.abs(change).max(axis=(1, 2)) < top.SMALL_CHANGE
         return cls(own + change @ own / 2, others, slopes, stays_zero & is_short & is_slight)
+
+
+def singular_slopes(objective: Restricted, points: Points) -> np.ndarray:
+    """The slopes that a covariance of partial rank adds, as `restricted.singular` explains them.
+
+    They are (response, factor, coefficient, coefficient), and zero for any other covariance.
+    """
+    structure, which = objective.structure, objective.which
+    information = points.information[:, which[:, None], which]
+    shifts = np.zeros((len(information), len(structure.factors), len(which)))
+    for i, (number, factor) in enumerate(structure.factors.items()):
+        ranks = (~points.is_held[:, factor.diagonal()]).sum(axis=1)
+        is_due = (ranks > 0) & (ranks < len(factor)) & np.isfinite(points.theta).all(axis=1)
+        if structure.blocks[number].is_triangular and len(due := np.flatnonzero(is_due)):
+            moves = _moves(objective.take(due), points.take(due), number, ranks[due])
+            own = information[due]
+            shifts[due, i] = (whiten(own) @ own @ moves[..., None])[..., 0]
+    lengths = np.linalg.norm(shifts, axis=-1)[..., None, None]
+    return shifts[..., None] * shifts[..., None, :] / np.where(lengths == 0, 1, lengths)
+
+
+def _moves(objective: Restricted, points: Points, number: int, ranks: np.ndarray) -> np.ndarray:
+    """In the coefficients, when the missing variance is raised to the end of its interval."""
+    structure, which = objective.structure, objective.which
+    factor, levels = structure.factors[number], len(structure.blocks[number].effects)
+    roots, is_missing = read(factor, points.theta), np.arange(len(factor)) >= ranks[:, None]
+    missing = np.linalg.svd(roots)[0] * is_missing[:, None]
+    sizes = least_se(structure, points) * levels**0.5
+    moves, active = np.zeros((len(ranks), len(which))), np.arange(len(ranks))
+    for _ in range(singular.TRIALS):
+        raised = (roots @ roots.mT + sizes[:, None, None] ** 2 * missing @ missing.mT)[active]
+        theta = points.theta[active]
+        theta[:, factor[factor >= 0]] = (raised @ whiten(raised).mT)[:, factor >= 0]
+        own = objective.inner.expand(active, theta, is_aside=True)
+        rows = whiten(-own.hessian[:, which[:, None], which])
+        moves[active] = solve(rows, own.gradient[:, which])
+        value = own.value + np.vecdot(moves[active], own.gradient[:, which]) / 2
+        value += objective.adjustment(theta, rows)
+        drop = np.maximum(points.here.value[active] - value, singular.DROP / 10)
+        sizes[active] *= np.sqrt(singular.DROP / drop)
+        if not len(active := active[np.abs(np.log(singular.DROP / drop)) >= singular.CLOSE]):
+            break
+    return moves

@@ -19,9 +19,9 @@ from pgmm.inference.maximum.singular import triangular
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.inference.restricted.likelihood import axes
 
-_DROP = 2.0  # in the restricted log likelihood, at the end of that interval
-_CLOSE = 0.2  # the log of a ratio of two drops that is near enough
-_TRIALS = 5
+DROP = 2.0  # in the restricted log likelihood, at the end of that interval
+CLOSE = 0.2  # the log of a ratio of two drops that is near enough
+TRIALS = 5
 
 
 def moves_off_singular(
@@ -44,14 +44,14 @@ def moves_off_singular(
             structure.rows / len(structure.blocks[limit.block].effects)
         )
         theta, move = found.theta.copy(), None
-        for _ in range(_TRIALS):
+        for _ in range(TRIALS):
             theta[factor[used]] = triangular(np.hstack([root, size * missing]))[used]
             try:
                 value, move = _at_best(found, coefficients, theta)
             except LinAlgError:
                 break
-            miss = np.log(_DROP / max(top - value, _DROP / 10))
-            if abs(miss) < _CLOSE:
+            miss = np.log(DROP / max(top - value, DROP / 10))
+            if abs(miss) < CLOSE:
                 break
             size *= np.exp(miss / 2)
         if move is not None:
