@@ -10,7 +10,7 @@ from .inference.bayes.posterior import posterior as posterior
 from .inference.bayes.recover import recover as recover
 from .inference.describe import describe as describe
 from .inference.fitted.fit import Fit as Fit
-from .inference.fitted.fit import fit as fit
+from .inference.fitted.fitting import fit as fit
 from .inference.hypotheses.ratio import RatioTest as RatioTest
 from .inference.hypotheses.ratio import likelihood_ratio as likelihood_ratio
 from .inference.hypotheses.variance import VarianceTest as VarianceTest

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-from pgmm.inference.fitted.fit import Fit, restore
+from pgmm.inference.fitted.fit import Fit
+from pgmm.inference.fitted.fitting import restore
 from pgmm.results.storage import PathLike, read_groups
 
 if TYPE_CHECKING:

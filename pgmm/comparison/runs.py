@@ -17,7 +17,7 @@ from pgmm.comparison.anatomy import View
 from pgmm.inference import sampled
 from pgmm.inference.bayes.posterior import posterior
 from pgmm.inference.fitted.elements import elements
-from pgmm.inference.fitted.fit import labelled
+from pgmm.inference.fitted.fitting import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
 from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.solution import against_exact, solve

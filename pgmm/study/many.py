@@ -12,7 +12,8 @@ import pandas as pd
 import xarray as xr
 
 from pgmm.arguments import Effects, check_choice
-from pgmm.inference.fitted.fit import Fit, fitted
+from pgmm.inference.fitted.fit import Fit
+from pgmm.inference.fitted.fitting import fitted
 from pgmm.inference.fitted.identity import identity
 from pgmm.inference.many.engine import Refitter
 from pgmm.inference.many.fits import DIM, Fits
