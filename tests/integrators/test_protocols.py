@@ -7,17 +7,21 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import declarations
 import joblib
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import stats
 
 import pgmm
 from pgmm.integrators.aghq import check_rule
 from pgmm.integrators.base import Integrator
 from pgmm.integrators.framed import RuleIntegral
+from pgmm.integrators.joint.tree import build_tree
+from pgmm.integrators.sampler import Sampler
 from pgmm.kernel import ops, program
 from pgmm.kernel.rules import sinh_rule
 from pgmm.structure.reading import read
@@ -69,6 +73,34 @@ def test_a_method_defined_here_works_in_every_verb():
     point = {"beta0": -0.4, "beta1": 0.8, "sigma_log__": np.log(1.5)}
     assert logp(point) == pytest.approx(exact, abs=1e-6)
     assert any(isinstance(node.op, ops.Integrate) for node in logp.f.maker.fgraph.apply_nodes)
+
+
+def test_a_sampler_defined_here_gives_the_likelihood_and_the_effects():
+    y = np.array([-1.0, 0.5, 2.0])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("u", 0, pm.HalfNormal("sd"), shape=3), 1, observed=y)
+
+    @dataclass(frozen=True, repr=False)
+    class Conjugate(Sampler):
+        def sample(self, model, request):
+            share = 1 / (1 + request.fixed["sd"] ** -2)
+            drawn = {
+                "u": request.rng.normal(share * y, share**0.5, (request.chains, request.draws, 3))
+            }
+            tree = build_tree(model, drawn, {})
+            return SimpleNamespace(
+                tree=tree, unconstrained=drawn, messages=(), compile_seconds=0, run_seconds=0
+            )
+
+        def evidence(self, draws, rng):
+            raise NotImplementedError
+
+    options = {"at": {"sd": 1.0}, "effects": ["u"], "random_seed": 1}
+    found = pgmm.log_marginal(model, Conjugate(), **options)
+    assert found.value == pytest.approx(stats.norm.logpdf(y, 0, 2**0.5).sum(), abs=0.02)
+    means = pgmm.conditional(model, Conjugate(), **options)["mean"]["u"]
+    assert means.values == pytest.approx(y / 2, abs=0.05)
+    assert pgmm.describe(model, effects=["u"]).methods["Conjugate"] is None
 
 
 CASES = {

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.integrators.linked.levels import Levels, Outer
 from pgmm.integrators.linked.outer import repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Selected
+from pgmm.integrators.metropolis import chain_ends
 from pgmm.kernel.kernel import TIGHT
 from pgmm.kernel.rules import hermite_rule
 from pgmm.structure.structure import Structure
@@ -237,19 +239,6 @@ class Nested(Integral):
         """The ends of independence Metropolis chains with t proposals: (draw, cluster, slot)."""
         mean = np.einsum("kc,kci->ci", nodes.shares, nodes.z)
         sd = np.sqrt(np.einsum("kc,kci->ci", nodes.shares, (nodes.z - mean) ** 2))
-        length, chains = round(10 * mean.shape[1] ** 1.5), []
-        step = max(1, _PROPOSALS // (length * self.packs.count))
-        for first in range(0, count, step):
-            t = rng.standard_t(4, (length, min(step, count - first), *mean.shape))
-            z = mean + 0.9 * np.maximum(sd, self.stretch / 2) * t
-            weights = self.log_densities(outer, z.reshape(-1, *mean.shape)).reshape(z.shape[:-1])
-            weights += 2.5 * np.log1p(t**2 / 4).sum(axis=-1)
-            state, height = z[0], weights[0]
-            for proposed, weight in zip(z[1:], weights[1:], strict=True):
-                moves = weight + rng.standard_exponential(weight.shape) > height
-                state, height = (
-                    np.where(moves[..., None], proposed, state),
-                    np.where(moves, weight, height),
-                )
-            chains.append(state)
-        return np.concatenate(chains)
+        scale = (0.9 * np.maximum(sd, self.stretch / 2))[..., None] * np.eye(mean.shape[1])
+        density = partial(self.log_densities, outer)
+        return chain_ends(density, mean, scale, count, _PROPOSALS // self.packs.count, rng)

@@ -14,6 +14,7 @@ from pgmm.differences import jacobian
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.outer import repeats
+from pgmm.integrators.metropolis import chain_ends
 from pgmm.integrators.symbolic.density import log_joint, start_by_cluster
 from pgmm.integrators.symbolic.interpreter import compiled
 from pgmm.integrators.symbolic.quadrature import (
@@ -27,7 +28,6 @@ from pgmm.structure.structure import Structure
 from pgmm.threads import PerThread
 
 _CELLS = 2_000_000  # points times rows that are evaluated at once
-_TAILS = 4  # degrees of freedom of the proposals for exact draws
 
 
 def _mode_op(structure: Structure) -> ModeAndHessian:
@@ -116,6 +116,7 @@ class Symbolic(Integral):
         shape = None if self.nodes == 1 else nodes
         return ConditionalDistribution.from_frames(clusters, *self._moments(found), shape)
 
+    @np.errstate(all="ignore")
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         clusters = self.structure.clusters
         values = np.empty((len(thetas), len(self.start)))
@@ -127,32 +128,7 @@ class Symbolic(Integral):
                 noise = rng.standard_normal((len(rows), *self.start.shape))
                 effects[rows] = found.mode + np.einsum("cij,bcj->bci", found.scale, noise)
             else:
-                effects[rows] = self._metropolis(theta, *self._moments(found), len(rows), rng)
+                density = partial(self._density.value, self.structure.inputs.basis @ theta)
+                at_once = _CELLS // self.structure.rows
+                effects[rows] = chain_ends(density, *self._moments(found), len(rows), at_once, rng)
         return values, effects[:, clusters.of, clusters.slot]
-
-    @np.errstate(all="ignore")
-    def _metropolis(
-        self,
-        theta: np.ndarray,
-        mean: np.ndarray,
-        scale: np.ndarray,
-        count: int,
-        rng: np.random.Generator,
-    ) -> np.ndarray:
-        """The ends of independence Metropolis chains with t proposals: (draw, cluster, d)."""
-        length = round(10 * mean.shape[1] ** 1.5)
-        t = rng.standard_t(_TAILS, (length * count, *mean.shape))
-        proposals = mean + np.einsum("cij,bcj->bci", scale, t)
-        rows = sum(term.size for term in self.structure.terms)
-        parts = np.array_split(proposals, min(len(t), 1 + len(t) * rows // _CELLS))
-        raw = self.structure.inputs.basis @ theta
-        weights = np.concatenate([self._density.value(raw, part) for part in parts])
-        weights += (_TAILS + 1) / 2 * np.log1p(t**2 / _TAILS).sum(axis=-1)
-        state, current = mean, np.full((count, len(mean)), -np.inf)
-        for proposed, weight in zip(
-            np.split(proposals, length), np.split(weights, length), strict=True
-        ):
-            moves = weight + rng.standard_exponential(weight.shape) > current
-            state = np.where(moves[..., None], proposed, state)
-            current = np.where(moves, weight, current)
-        return state
