@@ -319,9 +319,13 @@ def test_a_file_of_the_first_format_is_still_read(reference):
     assert len(loaded.effects()) == 2 * 15
 
 
-@pytest.mark.parametrize("declare", [declarations.zero_sum, declarations.mean_subtracted])
-def test_samplers_are_compared_where_no_clusters_can_be_read(declare, tmp_path):
-    model = declare()
+def test_samplers_are_compared_where_no_clusters_can_be_read(tmp_path):
+    with pm.Model() as model:  # each row sees every effect, and not linearly
+        u = pm.Normal("u", 0, 1, shape=declarations.M)
+        shares = pm.HalfNormal("sd") * u - pm.math.logsumexp(u)
+        pm.Bernoulli(
+            "y", logit_p=pm.Normal("a", 2) + shares[declarations.G], observed=declarations.Y
+        )
     result = pgmm.compare(model, [Laplace(), ADVI()], draws=200, **QUIET)
     summary = result.summary()
     assert list(result.trees) == ["NUTS()", "ADVI()"]

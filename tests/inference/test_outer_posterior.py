@@ -64,8 +64,9 @@ def test_a_probe_finds_the_region_that_laplaces_error_hides():
 
 
 def test_a_posterior_that_its_methods_error_moves_is_not_sound():
+    model = pgmm.models.toenail()
     with pytest.warns(UserWarning, match="exact likelihood"):
-        tree = pgmm.posterior(pgmm.models.toenail(), pgmm.Laplace(), draws=100, random_seed=1)
+        tree = pgmm.posterior(model, pgmm.Laplace(), draws=100, keep_effects=False, random_seed=1)
     assert tree["posterior"].attrs["sound"] == 0
 
 

@@ -122,7 +122,7 @@ def test_evidence_of_a_conjugate_model():
 
 
 @pytest.fixture(scope="module")
-def unreadable():
+def random_walk():
     """A random walk under an improper prior, with a covariate that mean field finds hard."""
     with pm.Model() as model:
         walk = pm.Normal("steps", 0, pm.HalfNormal("sigma"), shape=M).cumsum()
@@ -130,15 +130,14 @@ def unreadable():
     return model
 
 
-def test_samplers_need_no_clusters_and_say_when_they_are_poor(unreadable):
-    with pytest.raises(pgmm.StructureError):
-        read(unreadable)
-    attrs = pgmm.posterior(unreadable, ADVI(), **QUIET)["posterior"].attrs
+def test_samplers_need_no_clusters_and_say_when_they_are_poor(random_walk):
+    assert pgmm.describe(random_walk).methods["AGHQ"] is not None
+    attrs = pgmm.posterior(random_walk, ADVI(), **QUIET)["posterior"].attrs
     assert attrs["pareto_k"] > 0.7
     assert "far from the posterior" in attrs["messages"]
     assert "log_evidence" not in attrs
     with pytest.warns(UserWarning, match="effective size"):
-        tree = sampled.posterior(unreadable, NUTS(tune=30), draws=20, chains=2, **QUIET)
+        tree = sampled.posterior(random_walk, NUTS(tune=30), draws=20, chains=2, **QUIET)
     assert tree["posterior"].attrs["sound"] == 0
     assert tree["posterior"]["steps"].shape == (2, 20, M)
 
