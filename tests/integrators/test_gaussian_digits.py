@@ -4,8 +4,11 @@ from itertools import product
 
 import mpmath
 import numpy as np
+import pandas as pd
 import pytest
 from gaussian_cases import columns, frame, same
+from hypothesis import given
+from hypothesis import strategies as st
 from pgmm.models import glmm
 
 import pgmm
@@ -77,3 +80,38 @@ def test_likelihood_of_an_exact_fit_rises_as_sigma_falls(design):
     thetas = np.array([encode(structure, at | {"sigma": sigma}) for sigma in sigmas])
     for values in integral.values(thetas).sum(axis=1), [integral.expand(x).value for x in thetas]:
         assert (np.diff(values) > 20).all()
+
+
+@pytest.mark.parametrize(("mean", "sigma"), [(0, 1), (1e8, 1), (0, 1e-6)])
+def test_many_clusters_of_one_design_have_the_estimates_of_the_analysis_of_variance(mean, sigma):
+    rng, clusters, size = np.random.default_rng(0), 6000, 4
+    y = mean + rng.normal(size=(clusters, 1)) + sigma * rng.normal(size=(clusters, size))
+    data = pd.DataFrame({"g": np.repeat(np.arange(clusters), size), "y": y.ravel()})
+    fit = pgmm.fit(glmm("y ~ (1 | g)", data.sample(frac=1, random_state=0), "gaussian"))
+    within, of_means = y.var(axis=1, ddof=1).mean(), y.mean(axis=1).var(ddof=1)
+    assert fit.estimates["sigma"] == pytest.approx(within**0.5, rel=1e-6)
+    assert fit.estimates["sd_g"] == pytest.approx((of_means - within / size) ** 0.5, rel=1e-6)
+    for ddf in "satterthwaite", "kenward-roger":
+        row = fit.summary(ddf=ddf).iloc[0]
+        assert row["se"] == pytest.approx((of_means / clusters) ** 0.5, rel=1e-6)
+        assert row["df"] == pytest.approx(clusters - 1, rel=1e-4)
+
+
+@given(st.integers(0, 1000))
+def test_fit_is_the_highest_point_of_the_profile(seed):
+    """A few large clusters that agree, and a small one far from them, often make two peaks."""
+    rng = np.random.default_rng(seed)
+    sizes = np.append(rng.integers(15, 40, 4), 1)
+    g = np.repeat(np.arange(5), sizes)
+    y = rng.normal(size=len(g)) + rng.uniform(3, 6) * (g == 4)
+    means = np.bincount(g, y) / sizes
+    weights = sizes / (1 + np.geomspace(1e-8, 1e3, 3000)[:, None] * sizes)
+    between = (weights * (means - (weights @ means / weights.sum(axis=1))[:, None]) ** 2).sum(
+        axis=1
+    )
+    variances = (between + ((y - means[g]) ** 2).sum()) / len(y)
+    profile = (
+        np.log(weights / sizes).sum(axis=1) - len(y) * np.log(2 * np.pi * np.e * variances)
+    ) / 2
+    fit = pgmm.fit(glmm("y ~ (1 | g)", pd.DataFrame({"g": g, "y": y}), "gaussian"), reml=False)
+    assert fit.log_marginal.value == pytest.approx(profile.max(), abs=1e-4)

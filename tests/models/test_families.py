@@ -160,7 +160,7 @@ def test_laplace_matches_r(name, formula, family, options):
             assert fit.estimates[f"beta_{option}"].values == pytest.approx(R[name][key], abs=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["us", "cs", "homcs", "ar1", "hetar1"])
+@pytest.mark.parametrize("kind", ["us", "cs", "homcs", "ar1", "hetar1", "diag"])
 def test_repeated_measures_with_dropout_match_gls(kind):
     formula = f"y ~ arm * time + {kind}(0 + factor(time) | id)"
     fit = pgmm.fit(glmm(formula, VISITS, "gaussian", dispersion="~ 0"))

@@ -28,7 +28,7 @@ from pgmm.structure.structure import Structure
 
 _BATCH = 1 << 20  # numbers in the arrays for a batch of parameters
 _DEAR = 2e8  # multiplications in an exact Hessian, from which the average information leads
-_TOP = 1e-9  # a Newton decrement at which it no longer does
+_TOP = 1.2e-10  # a Newton decrement at which it no longer does: just where the search ends
 _MANY_LEVELS = 200  # for each variance parameter, from which the likelihood is nearly quadratic
 
 
@@ -188,7 +188,7 @@ class GaussianIntegral(Integral):
 
     @np.errstate(all="ignore")
     def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
-        if restricted and min(self.model.design.levels) > _MANY_LEVELS:
+        if restricted and (self.is_dear or min(self.model.design.levels) > _MANY_LEVELS):
             return None  # the two maxima are so close that Newton's step is as good
         with suppress(LinAlgError):
             return self._starts and self._starts.step(theta, restricted)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from pgmm.algebra.calculus import Evaluator
 from pgmm.algebra.expression import ONE, Expr, symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.gaussian.columns import Matrix
+from pgmm.integrators.gaussian.grouping import MAX_WIDTH, Effects, units_first
 from pgmm.integrators.gaussian.outer import Layout
 from pgmm.integrators.gaussian.proof import (
     NormalForm,
@@ -31,7 +30,6 @@ from pgmm.structure.terms import Term
 
 __all__ = ["LinearModel", "is_linear_gaussian", "linear_model", "mean_coefficients"]
 
-MAX_WIDTH = 64  # covariates in a block
 MAX_OUTER = 5000  # linked outer effects, whose matrices are dense
 MAX_NUMBERS = 1.2e8  # in any one array, which is about a gigabyte
 MAX_GROUPS = 20_000  # residual variances that have cross-products of their own
@@ -39,19 +37,6 @@ MAX_GROUPS = 20_000  # residual variances that have cross-products of their own
 # multiplications for their dense covariances, the general engines are quicker.
 _QUICK = 5e6
 _STANDARD_NORMAL = -0.5 * symbol("effect", 0) ** 2
-
-
-@dataclass(frozen=True)
-class Effects:
-    """A block with a square factor: ``entries`` (k, k) and ``effects`` (level, k); -1 is none."""
-
-    loadings: Loadings
-    entries: np.ndarray
-    effects: np.ndarray
-
-    def factor(self, inputs: np.ndarray) -> np.ndarray:
-        """(..., k, k) from (..., input)."""
-        return np.where(self.entries >= 0, inputs.take(self.entries, axis=-1), 0)
 
 
 class _NotReducible(Exception):
@@ -143,7 +128,9 @@ class LinearModel:
                 in_mean[response.term.inputs_of(leaf)] = True
         self.mean_inputs = np.flatnonzero(in_mean)
 
-        self.blocks = _units_first([self._read(structure, block) for block in structure.blocks])
+        self.blocks = units_first(
+            [self._read(structure, block) for block in structure.blocks], size
+        )
         outer = [block.loadings for block in self.blocks[1:]]
         self.layout = Layout(outer, self.rows.clusters) if outer else None
         self.is_quick = self._check_size()
@@ -172,10 +159,18 @@ class LinearModel:
                 raise _NotReducible
             rows = np.flatnonzero(is_reached) if rows is None else rows[is_reached]
             level, covariates = level[is_reached], covariates[is_reached]
+        # A level without rows may be in several blocks. Its effects just keep their prior.
+        effects, is_shared = (
+            block.effects,
+            sum(b.names == block.names for b in structure.blocks) > 1,
+        )
+        if is_shared:
+            sizes = np.bincount(level, covariates.any(axis=1), len(cluster))
+            effects = np.where(sizes[:, None] > 0, effects, -1)
         return Effects(
             Loadings(rows, level, covariates, cluster),
             _padded(block.entries, (width, width), -1),
-            _padded(block.effects, (len(cluster), width), -1),
+            _padded(effects, (len(cluster), width), -1),
         )
 
     def _check_size(self) -> bool:
@@ -256,42 +251,4 @@ def _padded(matrix: np.ndarray, shape: tuple[int, int], filler: float) -> np.nda
         matrix,
         [(0, n - m) for n, m in zip(shape, matrix.shape, strict=True)],
         constant_values=filler,
-    )
-
-
-def _units_first(blocks: Sequence[Effects]) -> list[Effects]:
-    """The blocks, with the grouping that has the most effects as one block at their head."""
-    groupings: list[list[Effects]] = []
-    for block in blocks:
-        rows = block.loadings.rows
-        if rows is not None and np.bincount(rows).max(initial=0) > 1:
-            continue  # a row is a member of several levels
-        for grouping in groupings:
-            width = sum(each.loadings.width for each in (*grouping, block))
-            if width <= MAX_WIDTH and _has_same_levels(grouping[0].loadings, block.loadings):
-                grouping.append(block)
-                break
-        else:
-            groupings.append([block])
-    chosen = max(groupings, key=lambda each: sum(b.effects.size for b in each), default=[])
-    return [_merged(chosen), *(b for b in blocks if not any(b is each for each in chosen))]
-
-
-def _has_same_levels(a: Loadings, b: Loadings) -> bool:
-    pairs = (a.cluster, b.cluster), (a.level, b.level), (a.rows, b.rows)
-    return all(np.array_equal(x, y) for x, y in pairs)  # type: ignore[arg-type]
-
-
-def _merged(blocks: Sequence[Effects]) -> Effects:
-    if not blocks:
-        none = np.zeros(0, int)
-        loadings = Loadings(none, none, np.zeros((0, 1)), none)
-        return Effects(loadings, np.full((1, 1), -1), np.zeros((0, 1), int))
-    if len(blocks) == 1:
-        return blocks[0]
-    covariates = np.hstack([block.loadings.covariates for block in blocks])
-    return Effects(
-        replace(blocks[0].loadings, covariates=covariates),
-        block_diag(*(block.entries + 1 for block in blocks)) - 1,
-        np.hstack([block.effects for block in blocks]),
     )
