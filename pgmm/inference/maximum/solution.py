@@ -59,7 +59,8 @@ class Solution(Located):
         start = found.theta if start is None else start
         rivals = list(found.rivals)
         if any(limit.is_boundary for limit in found.limits):
-            rivals.append(self.space.structure.start)
+            guess = found.integral.first_guess()
+            rivals.append(self.space.structure.start if guess is None else guess)
         other = relocate(self.space, found.integral, start, rivals, wrap)
         return judged(self.method, other or locate(self.structure, self.method, wrap=wrap))
 
