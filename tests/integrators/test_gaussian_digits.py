@@ -6,9 +6,10 @@ import mpmath
 import numpy as np
 import pandas as pd
 import pytest
-from gaussian_cases import columns, frame, same
+from gaussian_cases import columns, frame, same, two_memberships
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from pgmm.models import glmm
 
 import pgmm
@@ -115,3 +116,17 @@ def test_fit_is_the_highest_point_of_the_profile(seed):
     ) / 2
     fit = pgmm.fit(glmm("y ~ (1 | g)", pd.DataFrame({"g": g, "y": y}), "gaussian"), reml=False)
     assert fit.log_marginal.value == pytest.approx(profile.max(), abs=1e-4)
+
+
+def test_crossed_fit_says_when_rounding_has_reached_it():
+    fits = [pgmm.fit(simulated("crossed", 0, sigma)[0]) for sigma in (1e-5, 2e-7)]
+    assert [any("rounding" in text for text in fit.messages) for fit in fits] == [False, True]
+
+
+def test_effects_that_no_grouping_separates_are_fitted():
+    case = two_memberships()
+    fit = pgmm.fit(case.model, reml=False)
+    density = stats.multivariate_normal(
+        *case.moments({k: x.values for k, x in fit.estimates.items()})
+    )
+    assert fit.log_marginal.value == pytest.approx(density.logpdf(case.y), abs=1e-6)

@@ -29,6 +29,7 @@ from pgmm.structure.structure import Structure
 _BATCH = 1 << 20  # numbers in the arrays for a batch of parameters
 _DEAR = 2e8  # multiplications in an exact Hessian, from which the average information leads
 _TOP = 1.2e-10  # a Newton decrement at which it no longer does: just where the search ends
+_NOTABLE = 1e-3  # rounding in the log likelihood
 _MANY_LEVELS = 200  # for each variance parameter, from which the likelihood is nearly quadratic
 
 
@@ -274,5 +275,18 @@ class GaussianIntegral(Integral):
         conditional = Conditional(self.model, size, covariance, residuals)
         return ConditionalDistribution(conditional.mean(), conditional.covariance)
 
+    @np.errstate(all="ignore")
     def reference(self, theta: np.ndarray) -> Reference:
-        return Reference(self.values(theta[None])[0])
+        values, outer = self.values(theta[None])[0], self.model.design.outer
+        if outer is None or not (outer.has_within.any() and np.isfinite(values).all()):
+            return Reference(values)
+        covariance = self.point(theta).covariance
+        assert isinstance(covariance, LinkedCovariance)
+        if (error := covariance.rounding()) < _NOTABLE:
+            return Reference(values)
+        text = (
+            "The residual sd is so small beside the crossed effects that rounding leaves their "
+            "sds and the degrees of freedom in doubt. Their levels are all but known: make the "
+            "smaller factor a fixed effect."
+        )
+        return Reference(values, error, (text,))

@@ -124,6 +124,14 @@ class LinkedCovariance(Covariance):
                 total = sums.T.reshape(total.shape)
         return total
 
+    def rounding(self) -> float:
+        """About how much rounding has changed `log_determinant`."""
+        diagonal = 1 + np.einsum("bii->bi", self.layout.sandwich(self.information, self.factors))
+        shares = self.cholesky.roots**2 / diagonal
+        # Raising the diagonal adds at most its share for each column to a pivot.
+        may_be_raised = shares < 2 * _ROUNDING * self.layout.size
+        return float((np.where(may_be_raised, _ROUNDING, np.finfo(float).eps) / shares).sum())
+
     def log_determinant(self) -> np.ndarray:
         return super().log_determinant() + 2 * np.log(self.cholesky.roots).sum(axis=(-1, -2))
 

@@ -40,7 +40,7 @@ class Starts:
             *structure.aliased,
         }
         is_whole = len(set(taken)) == sum((block.entries >= 0).sum() for block in model.blocks)
-        if not (is_whole and taken and len(others) == model.rows.groups == 1):
+        if not (is_whole and model.design.levels[0] and len(others) == model.rows.groups == 1):
             return None
         # The free entries must be those of a Cholesky factor, or of several along the diagonal.
         if not all(np.array_equal(np.tril((p >= 0) @ (p >= 0).T), p >= 0) for p in places):
