@@ -9,8 +9,8 @@ import pytest
 from gaussian_cases import columns, frame, same, two_memberships
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 from pgmm.models import glmm
+from scipy import stats
 
 import pgmm
 from pgmm.structure.point import encode
