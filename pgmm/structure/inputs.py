@@ -60,7 +60,7 @@ class Inputs:
         """They are found only when needed, since the second ones of a large factor are many."""
         known = self._derivatives
         if len(known) < order:
-            lower = {(i,): x for i, x in enumerate(self.expressions)}
+            lower: dict[tuple[int, ...], Expr] = {(i,): x for i, x in enumerate(self.expressions)}
             if order > 1:
                 lower = self._of_order(order - 1).entries
             entries = {

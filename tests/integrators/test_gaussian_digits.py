@@ -119,7 +119,7 @@ def test_fit_is_the_highest_point_of_the_profile(seed):
 
 
 def test_crossed_fit_says_when_rounding_has_reached_it():
-    fits = [pgmm.fit(simulated("crossed", 0, sigma)[0]) for sigma in (1e-5, 2e-7)]
+    fits = [pgmm.fit(simulated("crossed", 0, sigma)[0]) for sigma in (1e-5, 5e-7)]
     assert [any("rounding" in text for text in fit.messages) for fit in fits] == [False, True]
 
 

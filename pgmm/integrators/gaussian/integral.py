@@ -29,7 +29,7 @@ from pgmm.structure.structure import Structure
 _BATCH = 1 << 20  # numbers in the arrays for a batch of parameters
 _DEAR = 2e8  # multiplications in an exact Hessian, from which the average information leads
 _TOP = 1.2e-10  # a Newton decrement at which it no longer does: just where the search ends
-_NOTABLE = 1e-3  # rounding in the log likelihood
+_NOTABLE = 3e-4  # rounding in the log likelihood
 _MANY_LEVELS = 200  # for each variance parameter, from which the likelihood is nearly quadratic
 
 
@@ -282,7 +282,7 @@ class GaussianIntegral(Integral):
             return Reference(values)
         covariance = self.point(theta).covariance
         assert isinstance(covariance, LinkedCovariance)
-        if (error := covariance.rounding()) < _NOTABLE:
+        if (error := float(covariance.rounding.sum())) < _NOTABLE:
             return Reference(values)
         text = (
             "The residual sd is so small beside the crossed effects that rounding leaves their "

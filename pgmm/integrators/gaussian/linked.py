@@ -31,6 +31,7 @@ _INVERTIBLE = 1e-5
 # Where crossed effects are millions of times the residual sd, rounding in F hides the identity in
 # A. Raising the diagonal by this share then keeps the value finite, and rising as that sd falls.
 _ROUNDING = 1e-13
+_EPSILON = np.finfo(float).eps
 _TILE = 64  # rows that are transposed at once, within the cache
 
 
@@ -79,16 +80,17 @@ class Cholesky:
         return lower.T.reshape(self.shape)
 
 
-def _with_identity(matrix: np.ndarray) -> Cholesky:
-    """Of the matrix plus the identity, which is added in place."""
+def _with_identity(matrix: np.ndarray) -> tuple[Cholesky, np.ndarray]:
+    """Of the matrix plus the identity, which is added in place; and the error in each log pivot."""
     diagonal = np.einsum("...ii->...i", matrix)
     diagonal += 1
     with suppress(np.linalg.LinAlgError):
         found = Cholesky(matrix)
         if (found.roots**2 > _ROUNDING * diagonal).all():
-            return found
+            return found, _EPSILON * diagonal / found.roots**2
     diagonal *= 1 + _ROUNDING
-    return Cholesky(matrix)
+    found = Cholesky(matrix)
+    return found, _ROUNDING * matrix.shape[-1] * diagonal / found.roots**2
 
 
 class LinkedCovariance(Covariance):
@@ -107,7 +109,8 @@ class LinkedCovariance(Covariance):
         self.transposes = [factor.mT for factor in self.factors]
         inverse = np.einsum("...stu,...sru->...tru", self.whitener, self.whitener)
         self.information = self._gram(inverse, self.within_precisions)
-        self.cholesky = _with_identity(self.layout.sandwich(self.information, self.factors))
+        scaled = self.layout.sandwich(self.information, self.factors)
+        self.cholesky, self.rounding = _with_identity(scaled)
 
     def _gram(self, between: np.ndarray, within: np.ndarray) -> np.ndarray:
         """``Z' weights Z``, with weights for the between rows, and for each group's within rows."""
@@ -123,14 +126,6 @@ class LinkedCovariance(Covariance):
                 )
                 total = sums.T.reshape(total.shape)
         return total
-
-    def rounding(self) -> float:
-        """About how much rounding has changed `log_determinant`."""
-        diagonal = 1 + np.einsum("bii->bi", self.layout.sandwich(self.information, self.factors))
-        shares = self.cholesky.roots**2 / diagonal
-        # Raising the diagonal adds at most its share for each column to a pivot.
-        may_be_raised = shares < 2 * _ROUNDING * self.layout.size
-        return float((np.where(may_be_raised, _ROUNDING, np.finfo(float).eps) / shares).sum())
 
     def log_determinant(self) -> np.ndarray:
         return super().log_determinant() + 2 * np.log(self.cholesky.roots).sum(axis=(-1, -2))
@@ -319,10 +314,10 @@ class LinkedCovariance(Covariance):
             x.reshape(shape) for x in (inner, outer, fitted, kept, pushed)
         )
         first = np.concatenate([products.first, outer @ flat(self.outer_scores(residuals)).T])
-        own, whole = slice(count), slice(None)
+        of_units, whole = slice(count), slice(None)
         padded = np.concatenate([0 * inner, outer])
         pairs = [
-            (own, inner, -fitted),
+            (of_units, inner, -fitted),
             (whole, padded, np.concatenate([kept, pushed])),
             (whole, np.concatenate([kept, 0 * outer]), padded),
         ]

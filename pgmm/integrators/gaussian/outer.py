@@ -122,14 +122,14 @@ class Outer:
         self.is_dense = layout.bins == 1 and dense_work < _DENSE_GAIN * links @ links + _SMALL
         self.between: Any = between.toarray() if self.is_dense else between
         self._transposed = self.between.T
-        self._pairs = None if self.is_dense else _pairs(between, *self.shape, layout.size)
+        self._pairs = None if self.is_dense else _pairs(between, self.shape, layout.size)
 
         self.within = np.zeros((len(rotation.within_groups), layout.bins, layout.size, layout.size))
         squares = np.zeros((layout.bins, layout.size))
         for matrix, group, rows in zip(
             self.within, rotation.within_groups, rotation.within_rows, strict=True
         ):
-            own = self.rows if rotation.rows.groups == 1 else self.rows[np.concatenate(rows)]
+            own = self.rows if rotation.rows.groups == 1 else self.rows[np.r_[*rows]]
             (own.T.tocsr() @ in_bins(own, layout.size)).toarray(out=matrix.reshape(-1, layout.size))
             squares += np.einsum("bii->bi", matrix)
             matrix -= self.gram(np.eye(self.shape[0])[..., None] * (rotation.units.group == group))
@@ -201,11 +201,12 @@ def _matrix(blocks: Sequence[Loadings], layout: Layout, rows: int) -> sparse.csr
     return sparse.csr_array((values, (np.hstack(row), np.concatenate(columns, axis=None))), shape)
 
 
-def _pairs(between: sparse.csr_array, slots: int, units: int, size: int) -> sparse.csr_array:
+def _pairs(between: sparse.csr_array, shape: tuple[int, ...], size: int) -> sparse.csr_array:
     """The Kronecker products of each unit's between rows, two by two.
 
     They make `Outer.gram` one sparse product: (slot * slot * unit, bin * column * column).
     """
+    slots, units = shape
     first, second, unit = np.indices((slots, slots, units)).reshape(3, -1)
     left = between if slots == 1 else between[first * units + unit]
     right = in_bins(between, size)[np.repeat(second * units + unit, np.diff(left.indptr))]

@@ -27,7 +27,7 @@ class Design:
         self.levels = [len(block.cluster) for block in blocks]
         self.rows = len(rows.cluster) if rows.frequency is None else rows.frequency.sum()
         self.rotation = Rotation(rows, blocks[0])
-        self.outer = layout and Outer(self.rotation, blocks[1:], layout)
+        self.outer = Outer(self.rotation, blocks[1:], layout) if layout else None
 
     @cached_property
     def largest_levels(self) -> list[float]:

@@ -7,7 +7,7 @@ those of any other (Rao's MINQUE). Newton's method in a factor and a log sd take
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -144,11 +144,12 @@ def _sample(units: Units, columns: Columns) -> tuple[Units, Columns]:
     step = len(units.multiplicity) // _SAMPLE
     if step < 4 or (units.multiplicity != 1).any():
         return units, columns
-    parts = (x[..., ::step].copy() for x in (units.covariates, units.group, units.multiplicity))
-    between = columns.between[..., ::step].copy()
-    return Units(*parts, units.within_counts / step), replace(
-        columns, between=between, within=columns.within / step
+    covariates, group, multiplicity, between = (
+        x[..., ::step].copy()
+        for x in (units.covariates, units.group, units.multiplicity, columns.between)
     )
+    fewer = Units(covariates, group, multiplicity, units.within_counts / step)
+    return fewer, Columns(between, columns.within / step)
 
 
 def _moments(regression: Regression) -> tuple[list[np.ndarray], float] | None:

@@ -116,7 +116,7 @@ class Rotation:
         kept_unit = cell_unit[kept_cell]
         counts = np.bincount(kept_unit, minlength=units)
         slot = np.arange(len(kept_unit)) - (np.cumsum(counts) - counts)[kept_unit]
-        slots = max(1, counts.max())
+        slots = int(counts.max(initial=1))
         between = np.zeros((slots, block.width, units))
         between[slot, :, kept_unit] = roots[kept_covariate, :, kept_cell]
         group = np.full((slots, units), rows.groups)
