@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.linalg import norm
 from pymc.distributions.transforms import Ordered
 
 from pgmm.algebra.functions import HALF_LOG_2PI
@@ -15,6 +16,7 @@ from pgmm.structure.responses import is_mean_parameter
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
+_OWN_SHARE = 1e-3  # less is the search's error, as when only a probability of zero runs off
 _SPANNED = 1e-7  # what is left of a column that is a combination of others
 
 
@@ -54,7 +56,8 @@ class Coefficients:
         is_kept = np.ones(len(which), bool)
         is_kept[list(structure.aliased)] = False
         others, which = is_kept & ~which, is_kept & which
-        span = free_directions(which.sum(), [row[which] for row in held if row[which].any()])
+        own = [row[which] for row in held if norm(row[which]) > _OWN_SHARE * norm(row)]
+        span = free_directions(which.sum(), own)
         log_scale = np.linalg.slogdet(structure.inputs.basis[np.ix_(which, which)])[1]
         return cls(which, others, span, float(log_scale), slope)
 
@@ -101,4 +104,4 @@ def absorbed(structure: Structure) -> list[int]:
 def _is_spanned(column: np.ndarray, term: Term) -> bool:
     design = np.column_stack([np.ones(term.size), *(x.rows(slice(None)) for x in term.designs)])
     rest = column - design @ np.linalg.lstsq(design, column)[0]
-    return bool(np.linalg.norm(rest) < _SPANNED * np.linalg.norm(column))
+    return bool(norm(rest) < _SPANNED * norm(column))
