@@ -5,12 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 from scipy.linalg import LinAlgError
 
 from pgmm.inference.fitted.effects import is_usable
 from pgmm.inference.maximum.maximum import polished
+from pgmm.inference.maximum.quasi import Scored
 from pgmm.inference.maximum.records import Limit
 from pgmm.inference.maximum.solution import Solution, solve
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
@@ -51,7 +53,7 @@ def restrict(solution: Solution, reml: bool | None = None) -> Estimation:
 
 def _working(solution: Solution, reml: bool | None) -> Solution:
     """A quasi-likelihood fit as that of its working model, which for a linear one is the model."""
-    structure, linearised = solution.structure, solution.integral
+    structure, scored = solution.structure, cast(Scored, solution.integral)
     if structure.derived(is_linear_gaussian):
         return solve(structure, Laplace(), solution.theta)
     if reml:
@@ -59,7 +61,7 @@ def _working(solution: Solution, reml: bool | None) -> Solution:
             f"{solution.method!r} has no likelihood to restrict. Leave reml= out, which takes the "
             "errors from the restricted likelihood of its working model, or fit with AGHQ()."
         )
-    return solve(linearised.model.working.structure, Laplace(), solution.theta)
+    return solve(scored.model.working.structure, Laplace(), solution.theta)
 
 
 def _exact_top(solution: Solution, coefficients: Coefficients) -> Top:
