@@ -192,7 +192,7 @@ def test_a_correlation_is_any_value_once_an_sd_may_be_zero():
 
 
 def test_a_correlation_is_rejected_just_beyond_its_interval():
-    data = pd.read_csv(DATA / "peaks" / "slope_local_optimum.csv").groupby("g").head(4)
+    data = pd.read_csv(DATA / "peaks" / "slope_local_optimum.csv")
     found = fit(glmm("y ~ x + (x | g)", data, "gaussian"))
     z, g = np.c_[np.ones(len(data)), data["x"]], data["g"].to_numpy()
 

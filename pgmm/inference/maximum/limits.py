@@ -174,15 +174,17 @@ class _Walk:
             noise = self._rise(self.theta, way)[1]
             if noise > 0 and noise < 1e-11 * (1 + abs(self.found.value)):
                 continue
+            last_rise = 0.0
             for step in np.arange(FAR_TRAVEL - 2, 5 * FAR_TRAVEL, 0.5):
                 theta = np.where(way, start + step * way, self.theta)
                 rise, noise = self._rise(theta, way)
-                is_lost_in_noise = abs(rise) < 10 * noise and noise < CLEAR_DROP
-                if is_lost_in_noise and rise < 2 * noise:
-                    edge = Limit("edge", way, supremum=Supremum(np.nan, np.nan))
-                    return Finding(edge, theta - way / 2)
-                if not is_lost_in_noise and not rise > 0:
-                    break
+                if rise > max(10 * noise, NEGLIGIBLE_DROP / 2):
+                    last_rise = rise
+                    continue
+                # Toward an edge the gains fade steadily. At a peak they end abruptly.
+                if rise + 3 * noise >= last_rise / 4 and noise < CLEAR_DROP:
+                    return Finding(Limit("edge", way, supremum=Supremum(np.nan, np.nan)), theta)
+                break
         return None
 
     def _rise(self, theta: np.ndarray, way: np.ndarray) -> tuple[float, float]:

@@ -76,9 +76,10 @@ def search(
         if known and is_settled and enough == tolerance:
             return Maximum(integral, optimum)
         theta = optimum.theta
-        if count and (runaway(integral, theta) is not None or exact_fit(integral, theta)):
+        is_rising = count and not optimum.converged
+        if is_rising and (runaway(integral, theta) is not None or exact_fit(integral, theta)):
             break
-        inaccurate_rounds += bool(count) and integral.is_inaccurate and not optimum.converged
+        inaccurate_rounds += bool(is_rising and integral.is_inaccurate)
         if inaccurate_rounds > 1:
             break
     last = known or integral.expand(theta, False)  # by the rules as they now are
