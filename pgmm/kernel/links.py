@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -146,7 +146,7 @@ type _Write = Callable[[Writer, int], None]
 
 @cache
 def _program(write: _Write, rank: int) -> Program:
-    return build(f"{write.__module__}.{write.__name__} {rank}", partial(write, rank=rank))
+    return build(f"{write.__module__}.{write.__name__} {rank}", lambda w: write(w, rank))
 
 
 def _padded(x: np.ndarray, width: int) -> np.ndarray:

@@ -151,9 +151,15 @@ def test_recover_says_when_the_integral_was_poor_at_the_draws(method, text):
             pgmm.recover(marginal, tree, progressbar=False)
 
 
-def test_crossed_effects_give_laplaces_likelihood_and_its_gradient():
+@pytest.mark.parametrize(
+    ("method", "value_error", "slope_error"),
+    # The draws of Collapsed() are chosen at another point, and its gradient holds the nodes still.
+    [(pgmm.Laplace(), 1e-7, 1e-5), (None, 0.03, 5e-3)],
+    ids=["Laplace", "default"],
+)
+def test_crossed_effects_give_the_likelihood_and_its_gradient(method, value_error, slope_error):
     model = declarations.crossed()
-    marginal = pgmm.marginalize(model)
+    marginal = pgmm.marginalize(model, method)
     at = {rv.name: REFERENCE_POINT.get(rv.name, 0.5) for rv in marginal.free_RVs}
     point = {
         x.name: np.log(value) if x.name.endswith("_log__") else value
@@ -161,13 +167,14 @@ def test_crossed_effects_give_laplaces_likelihood_and_its_gradient():
     }
     total = marginal.logp(marginal.potentials)
     function = marginal.compile_fn(total, inputs=marginal.value_vars, mode=PYTHON)
-    assert function(point) == pytest.approx(pgmm.log_marginal(model, at=at).value, abs=1e-7)
+    expected = pgmm.log_marginal(model, method, at=at).value
+    assert function(point) == pytest.approx(expected, abs=value_error)
     logp = marginal.compile_logp(mode=PYTHON)
     slopes = [
         (logp(point | {key: x + 1e-4}) - logp(point | {key: x - 1e-4})) / 2e-4
         for key, x in point.items()
     ]
-    assert marginal.compile_dlogp(mode=PYTHON)(point) == pytest.approx(slopes, abs=1e-5)
+    assert marginal.compile_dlogp(mode=PYTHON)(point) == pytest.approx(slopes, abs=slope_error)
 
 
 def test_bad_requests_are_refused(marginal):
