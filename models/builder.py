@@ -90,6 +90,11 @@ class Formula:
         return self._encoder.is_kept
 
     @property
+    def lack_only_response(self) -> int:
+        """How many rows were dropped only because their response is missing."""
+        return self._encoder.lack_only_response
+
+    @property
     def heading(self) -> dict[str, str]:
         """The lines that describe the model above a summary."""
         lines = {

@@ -68,6 +68,7 @@ class Encoder:
         self.response_levels: pd.Index | None = None
         self.is_censored = False
         self.is_kept = np.ones(0, bool)
+        self.lack_only_response = 0
         self.state: dict[Node, dict] = {}
         self.is_factor: dict[str, bool] = {}
         self.logical: set[str] = set()
@@ -132,6 +133,9 @@ class Encoder:
         keep, notes = np.True_, []
         if missing:
             keep = ~np.logical_or.reduce(list(missing.values()))
+            own = self.syntax.columns([self.syntax.response])
+            others = [rows for name, rows in missing.items() if name not in own]
+            self.lack_only_response = int((~keep & ~np.logical_or.reduce(others, dtype=bool)).sum())
             where = ", ".join(f"{name} ({rows.sum()})" for name, rows in missing.items())
             notes += [
                 f"Dropped {(~keep).sum()} of {keep.size} rows with missing values in {where}."

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from scipy import sparse
 
 from pgmm.frames import as_frame, is_foreign_frame
@@ -28,13 +29,16 @@ class Columns:
 
     @classmethod
     def of(cls, responses: Any) -> Columns:
+        if isinstance(responses, xr.DataArray):  # whose data may be Dask's
+            found = cls.of(responses.data)
+            return cls(found.matrix, _distinct(responses.get_index(responses.dims[1])))
         matrix = as_frame(responses) if is_foreign_frame(responses) else responses
         if sparse.issparse(matrix):
             matrix = (
                 matrix if matrix.format in ("csr", "csc") or matrix.ndim != 2 else matrix.tocsc()
             )
         elif not (isinstance(matrix, pd.DataFrame) or _is_dask(matrix)):
-            matrix = np.asanyarray(matrix)
+            matrix = matrix if np.ma.isMaskedArray(matrix) else np.asarray(matrix)
         if np.isnan(matrix.shape).any():
             raise ValueError("responses has an unknown shape. Call its compute_chunk_sizes().")
         if matrix.ndim != 2 or not matrix.shape[1]:
@@ -46,17 +50,11 @@ class Columns:
             if matrix.dtype.kind not in "biuf":
                 raise ValueError(f"responses must hold numbers, not {matrix.dtype}.")
             return cls(matrix, pd.RangeIndex(matrix.shape[1]))
-        names = matrix.columns.to_flat_index()
         if text := [name for name, dtype in matrix.dtypes.items() if dtype.kind not in "biuf"]:
             raise ValueError(
                 f"responses must hold numbers, and {quote(map(str, text[:5]))} do not."
             )
-        if names.has_duplicates:
-            raise ValueError(
-                f"responses has several columns named {names[names.duplicated()][0]!r}. Give each "
-                "a name of its own."
-            )
-        return cls(matrix, names)
+        return cls(matrix, _distinct(matrix.columns))
 
     @property
     def rows(self) -> int:
@@ -92,6 +90,15 @@ class Columns:
             return self.matrix.iloc[:, at].to_numpy(float, na_value=np.nan)
         part = self.matrix[:, at].compute() if self.is_dask else self.matrix[:, at]
         return part.tocsc() if sparse.issparse(part) else part
+
+
+def _distinct(names: pd.Index) -> pd.Index:
+    if names.has_duplicates:
+        raise ValueError(
+            f"responses has several columns named {names[names.duplicated()][0]!r}. Give each a "
+            "name of its own."
+        )
+    return names.to_flat_index()
 
 
 def _is_dask(matrix: Any) -> bool:

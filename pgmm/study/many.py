@@ -60,8 +60,8 @@ def fit_many(
 
     Examples
     --------
-    >>> import pgmm
     >>> import numpy as np
+    >>> import pgmm
     >>> cases = np.random.default_rng(0).integers(2, size=(56, 3))
     >>> pgmm.fit_many(pgmm.models.cbpp(), cases).estimates["beta"].shape
     (3, 4)
@@ -108,10 +108,8 @@ def restore(groups: Mapping[str, xr.Dataset], model: Model | None, responses: An
     fits = Fits.from_groups(groups)
     if model is None or responses is None:
         return fits
-    columns, structure = (
-        Columns.of(responses),
-        read(snapshot(as_pymc(model)), fits.settings.effects),
-    )
+    columns = Columns.of(responses)
+    structure = read(snapshot(as_pymc(model)), fits.settings.effects)
     if not columns.names.equals(fits.names):
         raise ValueError("These are not the responses that were fitted: their names differ.")
     job = _Job.of(structure, resolve(fits.method, structure, "fit"), fits.settings.reml, columns)
@@ -197,10 +195,21 @@ class _Job:
 
 def _rows(formula: Any, columns: Columns, size: int) -> np.ndarray | None:
     """A formula may have dropped some rows of its data. Labelled rows are matched by label."""
+    if formula and formula.lack_only_response and columns.rows > size:
+        raise ValueError(
+            f"The model's own response is missing in {formula.lack_only_response:,} rows, which "
+            "every other response would lose too. Declare the model with those values filled in."
+        )
     labels = getattr(columns.matrix, "index", None)
     is_labelled = isinstance(labels, pd.Index) and not labels.equals(pd.RangeIndex(len(labels)))
     if formula and is_labelled and labels.is_unique and formula.index.is_unique:
         rows = labels.get_indexer(formula.index)
+        if rows.min() < 0 <= rows.max():
+            absent = formula.index.tolist()[rows.argmin()]
+            raise ValueError(
+                f"responses has some of the data's row labels, but not {absent!r}. "
+                "Give it the same index, or pass responses.to_numpy() to take its rows in order."
+            )
         if rows.min() >= 0:
             return rows
     if columns.rows == size:

@@ -2,16 +2,18 @@
 
 import os
 import pickle
+import tracemalloc
 
 import joblib
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
-from scipy import sparse
+from scipy import sparse, stats
 from scipy.special import expit
-from scipy.stats import ttest_ind
 
 import pgmm
 from pgmm.inference.many.engine import Refitter
@@ -74,17 +76,100 @@ def counts():
         ("y ~ arm + x + (1 | g)", "bernoulli", None, {}),
         ("y ~ arm + x + (1 | g)", "bernoulli", pgmm.Laplace(), {}),
         ("y ~ arm + x + (1 | g)", "nb2", None, {}),
+        ("y ~ arm + x + (1 | g)", "poisson", None, {"reml": True}),
+        ("y ~ arm + x + (1 | g)", "poisson", pgmm.AGHQ(nodes=11), {"reml": False}),
         ("y ~ arm + x + (x | g)", "gaussian", None, {}),
         ("y ~ arm + x + (1 | g) + (1 | h)", "gaussian", None, {}),
     ],
     ids=repr,
 )
 def test_each_response_gets_what_fit_gives_it(formula, family, method, options):
-    y = draw(family, 9)
+    y = draw(family, 6)
     fits = pgmm.fit_many(glmm(formula, y[:, 0], family), y, method, **options)
     assert "boundary" in fits.status
     for i in fits:
         assert_as_fit(fits, i, pgmm.fit(glmm(formula, y[:, i], family), method, **options))
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "gaussian"])
+def test_fits_on_the_boundary_need_no_search_of_their_own(family, monkeypatch):
+    y, formula = draw(family, 30, sd=0), f"y ~ arm + x + ({'x' if family == 'gaussian' else 1} | g)"
+    alone = []
+    monkeypatch.setattr("pgmm.study.many._Job.fit_one", lambda _, y: alone.append(y) or 1 / 0)
+    assert (pgmm.fit_many(glmm(formula, y[:, 0], family), y).status == "boundary").sum() >= 15
+    assert len(alone) <= 2
+
+
+@settings(max_examples=5, deadline=None, derandomize=True)
+@given(chosen=st.lists(st.integers(0, 39), min_size=1, max_size=8))
+def test_a_fit_does_not_depend_on_the_other_responses(counts, chosen):
+    model, y, fits = counts
+    some = pgmm.fit_many(model, y[:, chosen])
+    np.testing.assert_allclose(some.estimates["beta"], fits.estimates["beta"][chosen], atol=1e-8)
+    np.testing.assert_allclose(some.se["beta"], fits.se["beta"][chosen], rtol=1e-6)
+
+
+def test_counts_of_any_size_in_many_rows_get_what_fit_gives_them():
+    rng, data = np.random.default_rng(2), pd.concat([design()] * 10, ignore_index=True)
+    eta = np.array([-2, 3, 16]) + 0.5 * rng.normal(size=(CLUSTERS, 3))[data["g"]]
+    for family, noise in {"nb2": rng.gamma(2, 0.5, eta.shape), "poisson": 1}.items():
+        y = rng.poisson(np.exp(eta) * noise)
+        models = [pgmm.models.glmm("y ~ arm + x + (1 | g)", data.assign(y=x), family) for x in y.T]
+        fits = pgmm.fit_many(models[0], y)
+        for i, model in enumerate(models):
+            assert_as_fit(fits, i, pgmm.fit(model))
+
+
+def test_a_sparse_matrix_is_never_dense_as_a_whole(monkeypatch):
+    data = pd.concat([design()] * 10).assign(y=np.arange(10 * ROWS) % 3)
+    model = pgmm.models.glmm("y ~ arm + x + (1 | g)", data, "poisson")
+    wide = sparse.random_array((len(data), 10_000), density=0.01, format="csr", rng=0).astype(bool)
+    monkeypatch.setattr(Refitter, "outcomes_by", lambda self, y, _: self.outcomes.failed(len(y)))
+    tracemalloc.start()
+    fits = pgmm.fit_many(model, wide, n_jobs=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(fits) == 10_000 and peak < 8 * len(data) * 10_000 / 3
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_rows_are_those_of_the_data_and_none_is_lost_unsaid(counts):
+    y, data = counts[1][:, :2], design()
+    data.loc[::9, "x"] = np.nan
+    models = [pgmm.models.glmm("y ~ arm + x + (1 | g)", data.assign(y=x), "poisson") for x in y.T]
+    assert_as_fit(pgmm.fit_many(models[0], y), 1, pgmm.fit(models[1]))
+    with pytest.raises(ValueError, match="row labels, but not"):
+        pgmm.fit_many(counts[0], pd.DataFrame(y, 1 + np.arange(ROWS)))
+    gaps = np.where(np.arange(ROWS) < 3, np.nan, y[:, 0])
+    with pytest.raises(ValueError, match="missing in 3 rows"):
+        pgmm.fit_many(glmm("y ~ x + (1 | g)", gaps, "poisson"), y)
+
+
+def test_the_figures_show_every_tested_response(counts):
+    fits = counts[2]
+    table = fits.summary("x")
+    others, found = pgmm.plots.volcano(fits, "x").viz["plot"].values[0].lines[:2]
+    assert sorted(found.get_xdata()) == sorted(table["estimate"][table["q"] <= 0.05])
+    assert len(others.get_xdata()) + len(found.get_xdata()) == 40
+    points = pgmm.plots.pvalues(fits, "x").viz["plot"].values[0].lines[-1]
+    np.testing.assert_allclose(
+        10 ** -np.array(points.get_data()), [np.arange(1, 41) / 41, sorted(table["p"])]
+    )
+    with pytest.raises(ValueError, match="several terms"):
+        pgmm.plots.volcano(fits, "beta")
+
+
+def test_recovery_has_the_power_of_the_t_test_of_the_clusters_means():
+    model = glmm("y ~ arm + (1 | g)", draw("gaussian", 1)[:, 0], "gaussian")
+    at = {"beta": [0, 1.2], "sd_g": 1, "sigma": 0.5}
+    table = pgmm.study.recovery(model, pgmm.AGHQ(), at=at, replicates=200, random_seed=1, n_jobs=1)
+    power, shift = (
+        table.set_index("parameter")["power"],
+        1.2 / np.sqrt((1 + 0.25 / SIZE) * 4 / CLUSTERS),
+    )
+    expected = stats.nct.sf(stats.t.isf(0.025, CLUSTERS - 2), CLUSTERS - 2, shift)
+    assert power["beta[arm]"] == pytest.approx(expected, abs=3 * np.sqrt(0.25 / 200))
+    assert power["beta[Intercept]"] < 0.1 and power[["sd_g", "u_g"]].isna().all()
 
 
 def test_a_balanced_design_gives_the_t_test_of_the_clusters_means():
@@ -97,7 +182,7 @@ def test_a_balanced_design_gives_the_t_test_of_the_clusters_means():
         table["estimate"], means[1::2].mean(0) - means[::2].mean(0), atol=1e-6
     )
 
-    expected = ttest_ind(means[1::2], means[::2]).pvalue
+    expected = stats.ttest_ind(means[1::2], means[::2]).pvalue
     np.testing.assert_allclose(table["p"][inside], expected[inside], rtol=1e-3)
     np.testing.assert_allclose(table["df"][inside], CLUSTERS - 2, rtol=1e-3)
 

@@ -191,6 +191,7 @@ class Batch:
             if not len(pending := pending[has_ended & ~is_near]):
                 break
         is_peak &= self._hold_zeros(found.likelihoods.expand, points, CONVERGED)
+        is_peak &= found.likelihoods.is_precise
         return found.take(is_peak & peaks.is_ordinary(self.structure, points, self.is_linear))
 
     def _refine(self, found: _Found, members: np.ndarray) -> np.ndarray:

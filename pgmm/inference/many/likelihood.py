@@ -13,7 +13,7 @@ from pgmm.inference.many.free import Free
 from pgmm.inference.many.tables import Table, Tabled
 from pgmm.integrators import control
 from pgmm.kernel import mode, nodes
-from pgmm.kernel.kernel import ROUGH, TIGHT, Kernel, program
+from pgmm.kernel.kernel import LOOSE, TIGHT, Kernel, program
 from pgmm.kernel.packs import aligned
 from pgmm.kernel.program import words
 from pgmm.kernel.repeat import Call, addresses, repeat
@@ -25,6 +25,8 @@ from pgmm.structure.terms import CONSTANT
 # Cells are numbered from here. All clusters' totals are then past the range by which lanes are
 # sorted, so that the numbers have no say in the layout.
 _FIRST_CELL = 10**6
+_NARROWEST = 2e-3  # an effect's conditional sd, as a share of its prior one
+_TOLERANCES = np.array([TIGHT, LOOSE])  # of the modes: for Laplace's method, and for a rule
 
 
 class Expansions(NamedTuple):
@@ -215,6 +217,12 @@ class Likelihoods:
         is_good = (most <= control.STEEP_NODES) & ~found.error.reshape(count, -1).any(axis=1)
         return Refinement(has_changed, np.where(is_good, gaps, np.nan))
 
+    @property
+    def is_precise(self) -> np.ndarray:
+        """False where the rows pin an effect down so far that the Hessian loses its digits."""
+        scales = np.einsum("...ii->...i", self.design.kernel.unpack(self.warm)[1])
+        return scales.min(axis=(1, 2)) > _NARROWEST
+
     def _lanes(self, count: int, width: int) -> np.ndarray:
         return np.zeros((count, self.warm.shape[1], width, LANES))
 
@@ -231,9 +239,6 @@ class Likelihoods:
         own = {"start": addresses(self.warm, members), "tolerance": tolerance.ctypes.data}
         entries = design.words | entries
         return entries, frames, (program(mode.adapt, design.kernel.form), entries | own)
-
-
-_TOLERANCES = np.array([TIGHT, ROUGH])  # of the modes: for Laplace's method, and for a rule
 
 
 class Refinement(NamedTuple):
