@@ -25,6 +25,8 @@ _MATCHED = 1e-5  # relative; a Student t's density, the worst, reaches its limit
 _VANISHED = 1e-3  # the most that is left of an sd, in a limit that matches so closely
 _STEP = 1e-4  # for differences, which must still see a slope that has all but vanished
 _LONG_STEP = 0.1  # which outlasts the rounding error of a density near its limit
+_REACH = 25  # on a log or logit scale: any limit is reached by then, and nothing overflows
+_FREE = 0.99  # the share of a coordinate that lies in the search's directions, unless it was held
 _ROWS, _ROWS_PER_PARAMETER = 300, 4  # that the search starts on
 _EVALUATIONS = 100  # a limit is approached by a constant factor in each, and takes some 40
 
@@ -144,7 +146,7 @@ class _Match:
     def _of_lowest_rank(self, theta: np.ndarray) -> np.ndarray:
         """Without the columns of factors that a match does not need.
 
-        Least squares nears a singular covariance slowly, but keeps a column of zeros at zero.
+        Least squares nears a singular covariance slowly, so each column is tried at zero.
         """
         for free in self.factors:
             for column in reversed(free.coordinates.T):
@@ -160,11 +162,14 @@ class _Match:
 
         if not np.isfinite(self.errors(start)).all():
             return start
+        structure = self.larger.structure
+        reach = np.where(structure.is_untransformed | structure.is_covariance, np.inf, _REACH)
         with np.errstate(all="ignore"):
             found = least_squares(
                 lambda x: self.differences((start + self.units * x)[None])[0],
                 np.zeros(len(start)),
                 lambda x: self.slopes(start + self.units * x),
+                bounds=(-reach, reach),
                 ftol=1e-5,
                 xtol=1e-12,
                 gtol=None,
@@ -200,7 +205,7 @@ def _typical(solution: Solution, units: np.ndarray, seed: int = 0) -> np.ndarray
     is_reset = (is_at_end & ~structure.is_factor) | (status == "diverged")
     theta = np.where(is_reset, structure.generic_theta, solution.maximum.theta)
     rng = np.random.default_rng(seed)
-    nudges = 0.1 * np.minimum(units, np.median(units)) * rng.normal(size=len(theta))
+    nudges = 0.1 * units * rng.normal(size=len(theta))
     theta += np.where(structure.is_coefficient, nudges / np.sqrt(len(theta)), 0)
     for free in solution.space.factors:
         factor = free.read(theta)
@@ -213,7 +218,10 @@ def _typical(solution: Solution, units: np.ndarray, seed: int = 0) -> np.ndarray
 
 
 def _variances(solution: Solution) -> np.ndarray:
-    return np.nan_to_num(solution.maximum.optimum.covariance().diagonal(), posinf=0).clip(0)
+    """Of the estimates, or zero for those that the search held at a limit, wholly or in part."""
+    optimum = solution.maximum.optimum
+    is_free = (optimum.directions * np.linalg.pinv(optimum.directions).T).sum(axis=1) > _FREE
+    return np.where(is_free, np.nan_to_num(optimum.covariance().diagonal(), posinf=0).clip(0), 0)
 
 
 def _units(solution: Solution, rows: int) -> np.ndarray:
@@ -221,7 +229,9 @@ def _units(solution: Solution, rows: int) -> np.ndarray:
     structure, sds = solution.space.structure, np.sqrt(rows * _variances(solution))
     is_known = structure.is_coefficient & (sds > 0) & (solution.verdict.status != "diverged")
     usual = np.median(sds[is_known]) if is_known.any() else 1
-    return np.select([is_known, structure.is_coefficient | structure.is_factor], [sds, usual], 1)
+    # A coefficient on its way to a limit has a vast standard error, which is no unit.
+    own = np.where(is_known, np.minimum(sds, usual), usual)
+    return np.where(structure.is_coefficient | structure.is_factor, own, 1)
 
 
 def _by_name(
