@@ -16,7 +16,7 @@ from pgmm.structure.responses import is_mean_parameter
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
-_OWN_SHARE = 1e-3  # less is the search's error, as when only a probability of zero runs off
+OWN_SHARE = 1e-3  # less is the search's error, as when only a probability of zero runs off
 _SPANNED = 1e-7  # what is left of a column that is a combination of others
 
 
@@ -56,7 +56,7 @@ class Coefficients:
         is_kept = np.ones(len(which), bool)
         is_kept[list(structure.aliased)] = False
         others, which = is_kept & ~which, is_kept & which
-        own = [row[which] for row in held if norm(row[which]) > _OWN_SHARE * norm(row)]
+        own = [row[which] for row in held if norm(row[which]) > OWN_SHARE * norm(row)]
         span = free_directions(which.sum(), own)
         log_scale = np.linalg.slogdet(structure.inputs.basis[np.ix_(which, which)])[1]
         return cls(which, others, span, float(log_scale), slope)

@@ -7,12 +7,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.linalg import orth
 
 from pgmm.inference.maximum.newton import spectrum
 from pgmm.inference.maximum.records import Maximum
 from pgmm.inference.maximum.solution import Solution
-from pgmm.inference.restricted.coefficients import Coefficients, absorbed
+from pgmm.inference.restricted.coefficients import OWN_SHARE, Coefficients, absorbed
 from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Adjustment, Restricted, axes
@@ -98,7 +97,8 @@ class Top:
     def other_axes(self) -> np.ndarray:
         """The uncorrelated errors of the other parameters, with the coefficients following."""
         directions, own = self.solution.maximum.optimum.directions, self.coefficient_axes
-        rows = orth(directions[self.coefficients.others].T).T
+        _, shares, rows = np.linalg.svd(directions[self.coefficients.others], full_matrices=False)
+        rows = rows[shares > OWN_SHARE]
         rows = rows - rows @ self.information @ own.T @ own
         values, vectors = spectrum(rows @ self.information @ rows.T)
         return (vectors / np.sqrt(np.maximum(np.abs(values), 1e-14))).T @ rows
