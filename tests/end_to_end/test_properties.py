@@ -144,7 +144,8 @@ def test_gaussian_response_is_integrated_exactly(rng, method, size):
     ids=repr,
 )
 def test_fine_classical_rules_reach_the_exact_fit(method, reference):
-    fit, exact = pgmm.fit(pgmm.models.cbpp(), method), reference["cbpp_binomial"]["exact"]
+    fit = pgmm.fit(pgmm.models.cbpp(), method, reml=False)
+    exact = reference["cbpp_binomial"]["exact"]
     assert fit.log_marginal.value == pytest.approx(exact["loglik"], abs=1e-5)
     np.testing.assert_allclose(fit.se["beta"], list(exact["se"]["beta"].values()), rtol=1e-3)
 

@@ -103,7 +103,9 @@ def test_huge_counts_have_the_standard_errors_of_known_effects(rng, log_mean):
     u = rng.normal(size=50)
     frame = pd.DataFrame({"g": np.arange(2000) % 50})
     frame["y"] = rng.poisson(np.exp(log_mean + u[frame["g"]]))
-    fit = pgmm.fit(glmm("y ~ 1 + (1 | g)", frame, "poisson"))
+    model = glmm("y ~ 1 + (1 | g)", frame, "poisson")
+    fit, restricted = pgmm.fit(model, reml=False), pgmm.fit(model).summary().iloc[0]
+    assert list(restricted[["se", "df"]]) == pytest.approx([stats.sem(u), 49], rel=2e-3)
     assert fit.status == "converged"
     assert float(fit.estimates["sd_g"]) == pytest.approx(u.std(), rel=1e-3)
     assert float(fit.se["beta"][0]) == pytest.approx(u.std() / np.sqrt(50), rel=2e-3)
@@ -146,7 +148,7 @@ def test_a_correlation_of_one_is_a_boundary(rng):
     noise = np.tile([1, -1, 0, 0, -1, 1], 30) * np.repeat(rng.normal(size=30), 6)
     frame["y"] = frame["u"] * (1 - 0.5 * frame["x"]) + noise
     model = glmm("y ~ x + (1 + x | g)", frame, "gaussian")
-    fit = pgmm.fit(model)
+    fit = pgmm.fit(model, reml=False)
     assert fit.status == "boundary"
     assert fit.estimates["corr_g"].values[0, 1] == -1
     assert "corr_g" in fit.messages[0]

@@ -71,7 +71,7 @@ def test_a_singular_covariance_is_a_boundary_whose_estimates_can_be_used(truth, 
     data = pd.DataFrame({"y": y, "x": design[:, 1], "w": design[:, 2], "g": G})
     formula = pgmm.models.glmm("y ~ 1 + (1 + x + w | g)", data, "gaussian")
     for model in (formula, by_hand(lkj, design, y)):
-        fit = pgmm.fit(model)
+        fit = pgmm.fit(model, reml=False)
         assert fit.status == "boundary"
         assert fit.log_marginal.value == pytest.approx(value, abs=1e-4)
         assert pgmm.log_marginal(model, at=fit.estimates).value == pytest.approx(value, abs=1e-4)
