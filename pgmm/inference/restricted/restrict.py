@@ -19,6 +19,8 @@ from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Adjustment, Restricted
 from pgmm.inference.restricted.top import Top
+from pgmm.integrators.base import Integral
+from pgmm.integrators.choice import has_exact
 from pgmm.integrators.gaussian.reading import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
 
@@ -30,6 +32,7 @@ FEW_ROWS = 5000
 # several clusters for each coefficient.
 _SAMPLE_ROWS, _SAMPLE_CLUSTERS, _SAMPLE_PER_COEFFICIENT = 20_000, 200, 5
 _SHARP = 0.05  # a standard error of a log sd, below which no small set of clusters determines it
+_NOISY = 3e-4  # a relative error in a Hessian, which second differences magnify ten thousand times
 _NO_MAXIMUM = (
     "The restricted likelihood has no maximum, as when there are hardly more clusters than "
     "cluster-level terms. The estimates and their errors are by maximum likelihood, and the tests "
@@ -66,7 +69,8 @@ def _working(solution: Solution, reml: bool | None) -> Solution:
 
 def _exact_top(solution: Solution, coefficients: Coefficients) -> Top:
     """By the whole search, with its several starts."""
-    found, wrap, restricted = solution.maximum, partial(Restricted, coefficients=coefficients), None
+    found, restricted = solution.maximum, None
+    wrap = partial(Restricted, coefficients=coefficients, guide=_steadier(solution))
     if any(limit.kind == "ridge" for limit in found.limits):  # it is a ridge of both likelihoods
         top = polished(found, wrap(found.integral))
         restricted = solution.moved_to(replace(top, integral=found.integral.refined(top.theta)))
@@ -78,7 +82,7 @@ def _rough_top(solution: Solution, coefficients: Coefficients) -> Top:
     """The peak next to the unrestricted one, to within a short Newton step."""
     found = solution.maximum
     coarse = found.integral.coarse()
-    guide = coarse.refined(found.theta) if coarse else found.integral
+    guide = coarse.refined(found.theta) if coarse else _steadier(solution) or found.integral
     objective = Restricted(found.integral, coefficients, guide)
     if idle := absorbed(objective.structure):
         held = (Limit("idle", np.eye(len(found.theta))[j]) for j in idle)
@@ -94,6 +98,22 @@ def _rough_top(solution: Solution, coefficients: Coefficients) -> Top:
     assert isinstance(found.integral, Restricted)
     moved = solution.moved_to(replace(found, integral=found.integral.inner))
     return Top.at(moved, found.integral) if moved else _exact_top(solution, coefficients)
+
+
+def _steadier(solution: Solution) -> Integral | None:
+    """Laplace's integral, if the quadrature's own Hessian is too noisy for second differences.
+
+    That Hessian is a small difference of large terms where each cluster all but fixes its effects,
+    and there Laplace's method is accurate.
+    """
+    found, optimum = solution.maximum, solution.maximum.optimum
+    structure, span = found.integral.structure, optimum.directions
+    if optimum.exact or not (found.integral.budget and has_exact(structure)):
+        return None
+    own = optimum.last.hessian
+    own = found.integral.expand(found.theta).hessian if own is None else own
+    gaps = np.linalg.eigvals(np.linalg.solve(optimum.hessian, span.T @ own @ span)) - 1
+    return Laplace().at(structure, found.theta) if np.abs(gaps).max() > _NOISY else None
 
 
 def _sampled(solution: Solution, coefficients: Coefficients) -> Adjustment | None:
