@@ -1,15 +1,12 @@
-"""pgmm beside the fastest peers, in one run and with equal threads.
+"""Independent clusters: pgmm beside the fastest peers, in one run and with equal threads.
 
-python benchmarks/peers.py [SECTION ...] [--write docs/benchmarks.md] [--rscript PATH]
+python benchmarks/run.py large public threads scale waiting floor
 
-Each section runs in a process of its own, on one thread unless it says otherwise. It stops if two
-programs disagree on a log-likelihood. With an Rscript that has lme4, lme4 gets a column too.
+It stops if two programs disagree on a log-likelihood.
 """
 
-import argparse
 import compileall
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -77,16 +74,16 @@ def agree(a, b, tolerance):
 
 def large():
     def row(rows, family):
-        frame = simulate(rows, family, seed=rows)
+        frame = simulate(rows, family, seed=2027)
         methods = (pgmm.AGHQ(nodes=11), pgmm.AGHQ(), pgmm.Laplace())
         (eleven, value), (default, _), (laplace, rough) = (
             best(lambda m=m: ours(FORMULA, frame, family, m), 4) for m in methods
         )
-        theirs, check = best(lambda: glmm(FORMULA, frame, family, 11), 2)
+        theirs, check = best(lambda: glmm(FORMULA, frame, family, 11), 1)
         agree(value, check, 1e-2)
         peers = [
-            best(lambda: glmm(FORMULA, frame, family, 1), 2),
-            best(lambda: gpboost(frame, family), 2),
+            best(lambda: glmm(FORMULA, frame, family, 1), 1),
+            best(lambda: gpboost(frame, family), 1),
         ]
         for _, check in peers:
             agree(rough, check, 1e-5 * rows)
@@ -117,8 +114,7 @@ def large():
         "GPBoost",
     ]
     header += ["11 nodes: ratio", "default: ratio", "Laplace: ratio"]
-    sizes = [(300_000, "bernoulli"), *((1_000_000, family) for family in FAMILIES)]
-    table(header, (row(*size) for size in sizes))
+    table(header, (row(1_000_000, family) for family in FAMILIES))
 
 
 def public():
@@ -227,7 +223,7 @@ def waiting():
         ["a new model of a known structure, to its summary", new, ""],
         ["lme4 on the same data", lme4(next(frames)), ""],
     ]
-    table(["2,000 rows", "seconds", "over `import pymc`"], rows)
+    table(["2,000 rows", "seconds", "ratio to `import pymc`"], rows)
 
 
 def floor():
@@ -264,28 +260,8 @@ def floor():
     table(["Bernoulli, 11 nodes", "ns a row and node"], rows)
 
 
-SECTIONS = {
-    **{
-        f.__name__: ["-c", f"import peers; peers.{f.__name__}()"]
-        for f in (large, public, threads, scale, waiting, floor)
-    },
-    "posterior": ["posterior.py"],
-    "wide": ["wide.py"],
-    "corners": ["corners.py"],
-    "sweep": ["sweep.py"],
-}
-warnings.simplefilter("ignore")
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
-    parser.add_argument("--write", type=Path, help="a page whose marked tables are replaced")
-    parser.add_argument("--rscript", default="", help="an Rscript that has lme4")
-    options = parser.parse_args()
-    for name in options.sections or SECTIONS:
-        text = python(*SECTIONS[name], RSCRIPT=options.rscript)
-        print(f"{name}\n\n{text}", flush=True)
-        if options.write:
-            marked = re.compile(f"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-            page = options.write.read_text()
-            options.write.write_text(marked.sub(lambda m, text=text: m[1] + text + m[2], page))
+    warnings.simplefilter("ignore")
+    sections = {f.__name__: f for f in (large, public, threads, scale, waiting, floor)}
+    for name in sys.argv[1:] or sections:
+        sections[name]()

@@ -36,7 +36,6 @@ class Case:
     y: np.ndarray
     family: str
     sd_prior: float
-    target: int
 
     def model(self, centred: bool) -> pm.Model:
         count = int(self.cluster.max()) + 1
@@ -68,9 +67,9 @@ def cases(clusters: int) -> list[Case]:
     y = rng.binomial(1, expit(eta))
     patient, subject = pd.factorize(nail["patient"])[0], pd.factorize(epil["subject"])[0]
     return [
-        Case("toenail", nail_design, patient, nail["severe"].to_numpy(), "bernoulli", 5, 30),
-        Case("epil", epil_design, subject, epil["seizures"].to_numpy(), "poisson", 2, 10),
-        Case(f"{clusters:,} clusters of 5", design, cluster, y, "bernoulli", 2, 30),
+        Case("toenail", nail_design, patient, nail["severe"].to_numpy(), "bernoulli", 5),
+        Case("epil", epil_design, subject, epil["seizures"].to_numpy(), "poisson", 2),
+        Case(f"{clusters:,} clusters of 5", design, cluster, y, "bernoulli", 2),
     ]
 
 
@@ -107,8 +106,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     lines = [
-        "| Data | pgmm, seconds | pgmm | nutpie, centred | nutpie, non-centred | Ratio | Target |",
-        "|---|---|---|---|---|---|---|",
+        "| Data | pgmm, seconds | pgmm | nutpie, centred | nutpie, non-centred | Ratio |",
+        "|---|---|---|---|---|---|",
     ]
     for case in track(cases(options.clusters), console=Console(stderr=True), transient=True):
         ours, seconds = pgmm_rate(case, options.draws, options.repeats)
@@ -116,7 +115,7 @@ def main() -> None:
         theirs = [joint_rate(case.model(form), options.draws, repeats) for form in (True, False)]
         lines.append(
             f"| {case.name} | {seconds:.2f} | {ours:,.0f} | {theirs[0]:,.1f} | {theirs[1]:,.1f} "
-            f"| {ours / max(theirs):.0f} | {case.target} |"
+            f"| {ours / max(theirs):.0f} |"
         )
     print("\n".join(lines))
 
