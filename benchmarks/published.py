@@ -100,6 +100,7 @@ def main():
     parser.add_argument("--only", default="", help="text that a model's name must hold")
     parser.add_argument("--family")
     parser.add_argument("--all", action="store_true", help="the large models too")
+    parser.add_argument("--brief", action="store_true", help="list only the slow or faulty models")
     parser.add_argument("--cold", action="store_true", help="start from an empty kernel cache")
     parser.add_argument("--rscript", default=shutil.which("Rscript"), help="none leaves R out")
     options = parser.parse_args()
@@ -129,7 +130,8 @@ def main():
             peer = theirs.get(name, np.nan)
             results.append((spec["family"] == "gaussian", peer / ours, wait, bool(faults)))
             numbers = gap, wait, ours, peer, peer / ours
-            yield name, spec["family"], spec["rows"], *numbers, "; ".join(faults)
+            if faults or not options.brief or peer < ours:
+                yield name, spec["family"], spec["rows"], *numbers, "; ".join(faults)
 
     with tempfile.TemporaryDirectory() as cache:
         if options.cold:
