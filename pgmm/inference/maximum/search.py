@@ -19,7 +19,7 @@ from pgmm.inference.maximum.newton import (
     positive_inverse,
 )
 from pgmm.inference.maximum.records import Maximum
-from pgmm.inference.maximum.unbounded import exact_fit, runaway
+from pgmm.inference.maximum.unbounded import exact_fit, outer_runaway, runaway
 from pgmm.integrators.base import Integral
 from pgmm.structure.structure import Structure
 
@@ -77,6 +77,8 @@ def search(
             return Maximum(integral, optimum)
         theta = optimum.theta
         is_rising = count and not optimum.converged
+        if outer_runaway(integral, theta) is not None:
+            break
         if is_rising and (runaway(integral, theta) is not None or exact_fit(integral, theta)):
             break
         inaccurate_rounds += bool(is_rising and integral.is_inaccurate)
