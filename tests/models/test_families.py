@@ -199,7 +199,7 @@ def test_a_weighted_potential_is_the_response_of_the_same_formula():
 
 def test_only_the_means_coefficients_move_the_location():
     structure = read(glmm("count ~ x + (1 | g)", DATA, "nb1", zero="~ z", dispersion="~ z"))
-    found = structure.parameters.split(is_mean_parameter(structure))
+    found = structure.parameters.split(structure.is_coefficient & is_mean_parameter(structure))
     assert [name for name, mask in found.items() if mask.any()] == ["beta"]
 
 
