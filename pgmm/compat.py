@@ -1,4 +1,4 @@
-"""Every use of a private name of PyMC, PyTensor or nutpie.
+"""Every use of a private name of PyMC, PyTensor, nutpie or llvmlite.
 
 Each has a test in ``tests/test_compat.py``, and ``pyproject.toml`` allows only the minor versions
 that those tests have passed on.
@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import pymc as pm
+from llvmlite.binding import ffi
 from pymc.distributions import transforms
 from pytensor.link.basic import Container
 
@@ -50,6 +51,11 @@ def has_same_bounds(one: Any, other: Any) -> bool:
 def numba_function(function: Any) -> Callable[..., Any]:
     """The Numba function inside a compiled PyTensor function, which threads can share."""
     return function.vm.jit_fn
+
+
+def llvmlite_lock() -> Any:
+    """The lock that llvmlite holds during each call of LLVM. The test of a fork covers it."""
+    return ffi.lib._lock._lock
 
 
 def nutpie_target(*arguments: Any, **options: Any) -> Any:

@@ -37,9 +37,9 @@ def alone() -> Iterator[None]:
         _alone.reset(token)
 
 
-def fork_safe_lock() -> RLock:
+def fork_safe_lock(lock: RLock | None = None) -> RLock:
     """A lock that a fork waits for, so that no child inherits it held, or its work half done."""
-    lock = RLock()
+    lock = lock or RLock()
     if hasattr(os, "register_at_fork"):  # Windows has no fork
         os.register_at_fork(
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release

@@ -11,6 +11,12 @@ from functools import cache
 import llvmlite
 from llvmlite import binding, ir
 
+from pgmm.compat import llvmlite_lock
+from pgmm.threads import fork_safe_lock
+
+# Any thread calls LLVM when it frees a program, so a fork must wait for that too.
+fork_safe_lock(llvmlite_lock())
+
 
 @cache
 def _processor() -> tuple[str, str, str]:
