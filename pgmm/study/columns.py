@@ -76,6 +76,7 @@ class Columns:
     def blocks(self, spans: list[range]) -> Iterator[Any]:
         """These runs of columns, which are in order, each as an array or a sparse matrix."""
         filled = self.matrix.nnz / len(self.names) if sparse.issparse(self.matrix) else self.rows
+        slab: Any
         held, slab = range(0), None
         for span in spans:
             if span.stop > held.stop:

@@ -155,6 +155,8 @@ class Batch:
             raise _NoneLeft
         loaded = self.design.load(responses if len(usable) == len(responses) else responses[usable])
         likelihoods = Likelihoods(self.design, loaded, self._rules)
+        if self.is_controlled and self.structure.rows <= FEW_ROWS:
+            likelihoods.levels += 1  # the first rule's Hessian can be off by a percent in an sd
         found = _at(likelihoods, self._starts(len(usable)))
         if not self.is_closed:
             climb(likelihoods.expand, self.structure, found.points, found.members, ROUGH)
@@ -272,6 +274,12 @@ class Batch:
         points.is_held[is_far] = False
         is_sound = ~is_far
         is_sound[is_far] = climb(objective.expand, structure, points, members[is_far], tolerance)
+        if self.is_controlled and len(moved := members[is_far & is_sound]):  # away from their rules
+            has_changed, gap = objective.inner.refine(moved, points.theta[moved], self.tol)
+            is_sound[moved] = np.isfinite(gap)
+            if len(again := moved[has_changed & is_sound[moved]]):
+                points.here.put(again, objective.expand(again, points.theta[again]))
+                is_sound[again] = climb(objective.expand, structure, points, again, tolerance)
         is_sound &= self._hold_zeros(objective.expand, points, tolerance)
         is_sound &= peaks.is_ordinary(structure, points, self.is_linear)
         tops = Tops.at(objective, points)
@@ -285,11 +293,6 @@ class Batch:
         if is_reml and len(due := np.flatnonzero(is_sound & first.is_held.any(axis=1))):
             objective.is_complete = False
             is_sound[due] = peaks.comes_back(objective, points, due, self._starts(len(due)))
-        if is_reml and self.is_controlled and is_sound.any():  # the rules were chosen elsewhere
-            sound = members[is_sound]
-            is_sound[sound] = np.isfinite(
-                objective.inner.refine(sound, points.theta[sound], self.tol).gap
-            )
         return points, tops, is_sound
 
 

@@ -25,7 +25,8 @@ from pgmm.structure.terms import CONSTANT
 # Cells are numbered from here. All clusters' totals are then past the range by which lanes are
 # sorted, so that the numbers have no say in the layout.
 _FIRST_CELL = 10**6
-_NARROWEST = 2e-3  # an effect's conditional sd, as a share of its prior one
+# An effect's least conditional sd, as a share of its prior one. A rule's Hessian is the noisier.
+_NARROWEST, _NARROWEST_BY_RULE = 2e-3, 1.5e-2
 _TOLERANCES = np.array([TIGHT, LOOSE])  # of the modes: for Laplace's method, and for a rule
 
 
@@ -221,7 +222,7 @@ class Likelihoods:
     def is_precise(self) -> np.ndarray:
         """False where the rows pin an effect down so far that the Hessian loses its digits."""
         scales = np.einsum("...ii->...i", self.design.kernel.unpack(self.warm)[1])
-        return scales.min(axis=(1, 2)) > _NARROWEST
+        return scales.min(axis=(1, 2)) > (_NARROWEST if self.rules is None else _NARROWEST_BY_RULE)
 
     def _lanes(self, count: int, width: int) -> np.ndarray:
         return np.zeros((count, self.warm.shape[1], width, LANES))
