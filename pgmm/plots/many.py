@@ -49,9 +49,9 @@ def volcano(
     # The names stand in a column beside the panel, where they cannot cover each other.
     for i, row in enumerate(table[is_found].head(labels).itertuples()):
         line = {"arrowstyle": "-", "color": "0.75", "linewidth": 0.5, "relpos": (0, 0.5)}
-        place = {"xytext": (1.02, 0.97 - 0.06 * i), "textcoords": "axes fraction", "va": "center"}
+        place: dict[str, Any] = {"xytext": (1.02, 0.97 - 0.06 * i), "textcoords": "axes fraction"}
         point = row.estimate, row.height
-        ax.annotate(short_label(row.response), point, size=8, arrowprops=line, **place)
+        ax.annotate(short_label(row.response), point, size=8, va="center", arrowprops=line, **place)
     ax.axvline(0, **GUIDE)
     ax.set(xlabel="estimate", ylabel=_LOG_P, title=title)
     legend(collection, colours, list(colours))

@@ -185,7 +185,7 @@ class _Job:
     def fit_one(self, response: np.ndarray) -> Fit:
         refitter, unbounded = self.refitter, self.refitter.unbounded
         arguments = refitter.swap.bind(response), refitter.method, refitter.reml
-        return fitted(*arguments, lambda _: unbounded and unbounded.bind(response))
+        return fitted(*arguments, lambda _: unbounded.bind(response) if unbounded else None)
 
     def _record(self, response: np.ndarray) -> tuple:
         fit = self.fit_one(response)
@@ -200,7 +200,7 @@ def _rows(formula: Any, columns: Columns, size: int) -> np.ndarray | None:
             f"The model's own response is missing in {formula.lack_only_response:,} rows, which "
             "every other response would lose too. Declare the model with those values filled in."
         )
-    labels = getattr(columns.matrix, "index", None)
+    labels: Any = getattr(columns.matrix, "index", None)
     is_labelled = isinstance(labels, pd.Index) and not labels.equals(pd.RangeIndex(len(labels)))
     if formula and is_labelled and labels.is_unique and formula.index.is_unique:
         rows = labels.get_indexer(formula.index)

@@ -30,8 +30,8 @@ from pgmm.study.runner import Cell, Runner
 from pgmm.study.store import Folder
 
 _FIGURES = "bias", "bias_se", "rmse", "rmse_se", "coverage", "coverage_se"
-_COLUMNS = "method", "parameter", "kind", "truth", *_FIGURES, "failed", "boundary"
-_COLUMNS += "power", "power_se"
+_POWER = "power", "power_se"
+_COLUMNS = "method", "parameter", "kind", "truth", *_FIGURES, "failed", "boundary", *_POWER
 _SCORES = 4  # an error, its square, whether the interval covers, and whether the test rejects
 
 

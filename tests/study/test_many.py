@@ -87,6 +87,8 @@ def test_each_response_gets_what_fit_gives_it(formula, family, method, options):
     y = draw(family, 6)
     fits = pgmm.fit_many(glmm(formula, y[:, 0], family), y, method, **options)
     assert "boundary" in fits.status
+    if method is None and family != "gaussian":  # so that the reference has no error of its own
+        method = pgmm.AGHQ(tol=1e-8)
     for i in fits:
         assert_as_fit(fits, i, pgmm.fit(glmm(formula, y[:, i], family), method, **options))
 

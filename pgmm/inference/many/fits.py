@@ -138,7 +138,8 @@ class Fits(Portable):
         half = t_quantile(prob, np.where(is_fixed, df, np.inf)) * se
         lower, upper, p = np.empty(z.shape), np.empty(z.shape), t_tails(z, df)
         for i, support in enumerate(map(Support, terms["floor"], terms["ceiling"])):
-            lower[:, i], upper[:, i] = support.wald(estimate[:, i, None], half[:, i, None]).T
+            column: Any = estimate[:, i, None], half[:, i, None]
+            lower[:, i], upper[:, i] = support.wald(*column).T
         columns = {
             DIM: self.names.to_numpy()[:, None],
             "term": terms.index.to_numpy(),

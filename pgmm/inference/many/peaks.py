@@ -7,6 +7,7 @@ response that raises one goes to the whole search.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from pgmm.inference.maximum.newton import Forecast
 from pgmm.inference.maximum.records import CLEAR_DROP
 from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.structure import Structure
+
+if TYPE_CHECKING:
+    from pgmm.inference.many.restricted import Restricted
 
 
 def read(factor: np.ndarray, theta: np.ndarray) -> np.ndarray:
@@ -86,7 +90,7 @@ def is_alone(likelihoods: Likelihoods, points: Points) -> np.ndarray:
 
 
 def comes_back(
-    objective: Likelihoods, peaks: Points, members: np.ndarray, theta: np.ndarray
+    objective: Likelihoods | Restricted, peaks: Points, members: np.ndarray, theta: np.ndarray
 ) -> np.ndarray:
     structure, climbers, all_ = (
         objective.structure,

@@ -42,7 +42,7 @@ class Tabled:
 
     @classmethod
     def of(cls, free: Free, term: Term) -> Tabled | None:
-        leaves = {s for x in term.free.values() for s in x.symbols if s in free.spans}
+        leaves: set[Any] = {s for x in term.free.values() for s in x.symbols if s in free.spans}
         if term.size < _MANY_ROWS or len(leaves) != 1:
             return None
         (leaf,) = leaves
