@@ -58,8 +58,8 @@ def peers(is_full):
     import edgepython
     import glmm
 
-    def row(work, peer, target, count, ours, theirs):
-        rows.append([work, peer, 1e3 * ours / count, 1e3 * theirs / count, theirs / ours, target])
+    def row(work, peer, count, ours, theirs):
+        rows.append([work, peer, 1e3 * ours / count, 1e3 * theirs / count, theirs / ours])
 
     rng, rows, count = np.random.default_rng(0), [], 400 if is_full else 100
     data = cells(40, 500, rng)
@@ -75,7 +75,7 @@ def peers(is_full):
     theirs, other = best(lambda: nebula(y), 1)
     gaps = np.abs(fits.estimates["beta"][:, 1] - np.asarray(other["coefficients"])[:, 1])
     assert np.median(gaps / fits.se["beta"][:, 1]) < 0.2
-    row("NB2, 20,000 cells of 40 donors", "edgepython", 3, count, ours, theirs)
+    row("NB2, 20,000 cells of 40 donors", "edgepython", count, ours, theirs)
 
     count, tried = 2000, 2000 if is_full else 200
     for work, clusters, formula, family, options in (
@@ -96,8 +96,8 @@ def peers(is_full):
             for a, b in zip(fits.estimates["beta"][:, 1].values, others, strict=False)
         ]
         assert np.median(gaps) < 1e-3
-        row(work, "a loop over glmm", 5, count, ours, theirs * count / tried)
-    table(["responses", "peer", "pgmm, ms each", "peer, ms each", "ratio", "target"], rows)
+        row(work, "a loop over glmm", count, ours, theirs * count / tried)
+    table(["responses", "peer", "pgmm, ms each", "peer, ms each", "ratio"], rows)
 
 
 def workers(is_full):

@@ -81,7 +81,7 @@ class Contents:
         for role, values in arrays(design, encoder.weights_are).items():
             self._hold(role, values)
         self.rows = dict(self._containers)
-        self._levels = [spell(x) for x in np.ravel(design.response.levels).tolist()]
+        self._levels = [spell(x) for x in np.asarray(design.response.levels).ravel().tolist()]
         if self.family.has_predictor_for_each_level:
             self._dim("level", self._levels[1:])
         for part in (part for part, linear in design.predictors.items() if linear.names):

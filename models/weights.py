@@ -26,7 +26,7 @@ def choose_meaning(family: str, weights: Any, weights_are: Any) -> Meaning | Non
             "row's variance is divided by its weight, as in lmer, or weights_are='frequency' if a "
             "row stands for so many equal rows."
         )
-    meaning = "frequency" if weights_are is None else weights_are
+    meaning: Meaning = "frequency" if weights_are is None else weights_are
     check_choice("weights_are", meaning, ("frequency", "precision"))
     if meaning == "precision" and not any(x.precision_power for x in record.parameters):
         raise ValueError(

@@ -194,7 +194,9 @@ def _repeated(
     }
     arrays = {x: x.data for x in read if isinstance(x, Constant)} | structure.data
     by_row = [
-        x for x in read if x not in indexed and np.shape(arrays.get(x))[:1] == response.values.shape
+        x
+        for x in read
+        if x not in indexed and np.shape(arrays.get(x, 0))[:1] == response.values.shape
     ]
     if others or bare(frequencies) not in by_row or not set(by_row) <= set(structure.data):
         raise StructureError(

@@ -147,6 +147,7 @@ def differentiate(sweep: Sweep) -> None:
                 for pair, cell in zip(pairs(count), seconds, strict=True):
                     nodes.second("seconds", row, pair)[0] = cell.get()
                 for j in range(count) if raw is not None and _has_nodes(row) else ():
+                    assert raw is not None
                     deviations, mean = nodes.by_node("deviations", row, j), first.cells[j].get()
                     for k in w.range(nodes.count):
                         deviations[k] = nodes.roots[k] * (raw[k * count + j] - mean)
@@ -177,6 +178,7 @@ def times_curvature(sweep: Sweep) -> None:
                     w, add(*(s[0] * x for s, (_, x) in zip(seconds, offsets, strict=True)))
                 )
                 for k in w.range(count) if sums is not None and _has_nodes(row) else ():
+                    assert sums is not None
                     total.add(nodes.by_node("deviations", row, j)[k] * sums[k])
                 nodes.own("result", row, j)[0] = total.get()
 
@@ -248,6 +250,7 @@ def curvature_vjp(sweep: Sweep) -> None:
     def between(node: _Node, is_centred: bool) -> Expr:
         row, total = node.row, ZERO
         for j, slope in enumerate(_slopes(row)) if node.index is not None else ():
+            assert node.index is not None
             mean = nodes.own("slopes", row, j)[0] if is_centred else 0
             total += nodes.by_node("of deviations", row, j)[node.index] * (slope - mean)
         return node.root * total

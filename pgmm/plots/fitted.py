@@ -54,7 +54,7 @@ def coefficients(
     ax.hlines(rows, table["lower"], table["upper"], COLOURS["AGHQ"], linewidth=2)
     ax.plot(table["estimate"].where(is_known), rows, "o", color=COLOURS["AGHQ"])
     for row in rows[~is_known]:
-        place = {"ha": "center", "va": "center", "transform": ax.get_yaxis_transform()}
+        place: dict = {"ha": "center", "va": "center", "transform": ax.get_yaxis_transform()}
         ax.text(0.5, row, "no interval", color="0.4", backgroundcolor="white", **place)
     ax.set_yticks(rows, [short_label(re.sub(r"(?s)^beta\[(.*)\]$", r"\1", x)) for x in table.index])
     label = f"{'Ratio' if exponentiate else 'Estimate'} and {100 * prob:g}% interval"

@@ -41,7 +41,8 @@ def residuals(
     """
     table = fit
     if isinstance(fit, Fit):
-        table = fit.residuals(**{"kind": _usual_kind(fit)} | options)
+        options.setdefault("kind", _usual_kind(fit))
+        table = fit.residuals(**options)
     if not (isinstance(table, pd.DataFrame) and {"residual", "expected"} <= set(table)):
         raise TypeError("residuals takes a Fit, or the table from fit.residuals().")
     collection, (left, right) = panels(2, 2, (4, 3.2), figure_kwargs)
@@ -65,7 +66,7 @@ def residuals(
     bins = (rank * int(np.clip(count // 50, 2, 12))).astype(int)
     centres, binned = pd.Series(x).groupby(bins).median(), pd.Series(values).groupby(bins)
     for level in _QUARTILES:
-        right.axhline(quantile(level), **GUIDE)
+        right.axhline(float(quantile(level)), **GUIDE)
         right.plot(centres, binned.quantile(level), "o-", color=COLOURS["Laplace"], markersize=3)
     right.set_ylabel(f"{names[1]}, with its quartiles")
     return collection

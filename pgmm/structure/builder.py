@@ -196,7 +196,7 @@ class TermBuilder:
             inputs=inputs,
             fields=fields,
             blocks=tuple(
-                replace(b, entries=np.append(entries, -1)[b.entries]) for b in blocks.blocks
+                replace(b, entries=np.array([*entries, -1])[b.entries]) for b in blocks.blocks
             ),
             # A column may be a combination of others while its coefficient acts elsewhere too.
             aliased=tuple(j for j in aliased if not inputs.reaches_expressions(j)),

@@ -106,7 +106,7 @@ class CuttingTracer(Tracer):
         given = {k: v for k, v in known.items() if is_data(v)}
         given |= {k: known[k] for k in self._inputs} | self._replaced
         behind = (known.get(k) for k in ancestors([x, *self._replaced.values()], given))
-        widest = max((v.size for v in behind if _has_sources(v)), default=1)
+        widest = max((v.size for v in behind if v is not None and _has_sources(v)), default=1)
         field = Field(x, given, self.theta, lambda values, graph: Tracer(values)(graph), widest)
         elements = FIELDS_START + np.arange(field.size)
         return Rows(field.shape, (self.arrays.column("effect", elements, matrix=field),))

@@ -49,7 +49,9 @@ def find_predictor(tracer: Tracer, location: Variable, shape: tuple[int, ...]) -
     by_effects = has_effects(tracer(location))
 
     def varies(x: Traced) -> bool:
-        return has_effects(x) if by_effects else isinstance(x, Rows) or np.size(x) >= np.prod(shape)
+        if by_effects:
+            return has_effects(x)
+        return isinstance(x, Rows) or bool(np.size(x) >= np.prod(shape))
 
     @cache
     def candidates(x: Variable, shape: tuple[int, ...], in_erf: bool) -> frozenset[Variable]:

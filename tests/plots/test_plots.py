@@ -15,7 +15,7 @@ from matplotlib.cbook import is_math_text
 from matplotlib.colors import to_hex
 
 import pgmm
-from pgmm.plots.canvas import figure_of, plain
+from pgmm.plots.canvas import figure_of, short_label
 
 FIGURES = ["parameters", "effects", "clusters", "nodes", "cost"]
 LABELS = ["<script>alert(1)</script>", r"$\bad{$", "a & b", "Zoë", "東京", "x\x01y", "_", "[1]"]
@@ -94,8 +94,8 @@ def test_choices_are_checked(stored, awkward):
 
 @given(st.text(st.sampled_from("$\\{_a \n"), max_size=60))
 def test_no_label_is_read_as_mathematics(label):
-    assert not is_math_text(plain(label))
-    assert "\n" not in plain(label)
+    assert not is_math_text(short_label(label))
+    assert "\n" not in short_label(label)
 
 
 class Page(HTMLParser):

@@ -128,7 +128,7 @@ def probe(method: Method, target: Target, thetas: np.ndarray, gap: float) -> tup
                     return (
                         f"The error of {method!r} grows by about {rise:.2g} towards "
                         f"{'higher' if sign > 0 else 'lower'} values of "
-                        f"{structure.coordinate_name(j)!r}, and that keeps the draws out of a "
+                        f"{structure.coordinate_name(int(j))!r}, and that keeps the draws out of a "
                         "region where the exact posterior may have much of its mass. "
                         f"Use {_instead(method, structure)}.",
                     )

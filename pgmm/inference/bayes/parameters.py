@@ -166,7 +166,7 @@ def by_nuts_with_outer(
 def _from_chains(found: Draws, draws: int) -> Draws:
     """The first ``draws`` of each chain, end to end, from arrays (chain, draw, ...)."""
     attrs = found.attrs | {"sampler": "nuts", "pareto_k": np.nan}
-    attrs["effective_draws"] = attrs["min_ess"] * draws / found.thetas.shape[1]
+    attrs["effective_draws"] = found.attrs["min_ess"] * draws / found.thetas.shape[1]
     stats = {name: x[:, :draws].ravel() for name, x in found.stats.items()}
     text = (
         "Importance sampling could not cover the posterior, and NUTS on the integrated model "

@@ -151,7 +151,7 @@ class Top:
             other_axes=np.vstack([other_axes, np.zeros((len(held), len(which)))]),
             slopes=np.concatenate([self.slopes, held]),
         )
-        messages = ()
+        messages: tuple[str, ...] = ()
         if (is_lost := errors.df < _NO_DF).any() and len(flat):
             errors = replace(errors, jacobian=np.where(is_lost[:, None], np.nan, errors.jacobian))
             names = quote([solution.estimands.name(int(i)) for i in np.flatnonzero(is_lost)[:8]])

@@ -48,6 +48,8 @@ class Shares:
         """The residuals (batch, row) of the ``weights`` (batch, column)."""
         rows, outer = self.regression.matrix.times(weights), self.design.outer
         if outer is not None and outer.has_within.any():
+            assert self.regression.columns.removed is not None
+            assert residuals.columns.removed is not None
             removed = np.tensordot(weights, self.regression.columns.removed, 1)
             step = removed - residuals.columns.removed[..., 0, :, :]
             rows += apply(outer.rows, step * outer.has_within).T
@@ -73,6 +75,7 @@ class Shares:
         total = self.by_unit(between.sum(axis=1)) + self.by_cell(logs * self.rotation.cell_count)
         total += self.by_row(within)
         if isinstance(covariance, LinkedCovariance):
+            assert residuals.modes is not None
             outer = residuals.modes[:, 0] ** 2 + 2 * np.log(covariance.cholesky.roots)
             total += self.by_column(outer.reshape(len(outer), -1))
         return total

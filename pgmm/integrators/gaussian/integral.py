@@ -184,7 +184,7 @@ class GaussianIntegral(Integral):
     @np.errstate(all="ignore")
     def first_guess(self) -> np.ndarray | None:
         with suppress(LinAlgError):
-            return self._starts and self._starts.first()
+            return self._starts.first() if self._starts else None
         return None
 
     @np.errstate(all="ignore")
@@ -192,13 +192,13 @@ class GaussianIntegral(Integral):
         if restricted and (self.is_dear or min(self.model.design.levels) > _MANY_LEVELS):
             return None  # the two maxima are so close that Newton's step is as good
         with suppress(LinAlgError):
-            return self._starts and self._starts.step(theta, restricted)
+            return self._starts.step(theta, restricted) if self._starts else None
         return None
 
     @np.errstate(all="ignore")
     def other_peaks(self, theta: np.ndarray) -> list[np.ndarray] | None:
         with suppress(LinAlgError):
-            return self._starts and self._starts.other_peaks(theta)
+            return self._starts.other_peaks(theta) if self._starts else None
         return None
 
     def _solve(self, inputs: np.ndarray) -> tuple[Covariance, np.ndarray, Residuals]:

@@ -168,7 +168,7 @@ def normalisers(structure: Structure) -> dict[int, Normaliser | None]:
     """For each term of the likelihood, by its place. It is for `Structure.derived`."""
     terms = {i: term for i, term in enumerate(structure.terms) if term.role == "likelihood"}
     forms = {i: normal_form(term) for i, term in terms.items()}
-    return {i: form and normaliser(structure, terms[i], form) for i, form in forms.items()}
+    return {i: normaliser(structure, terms[i], form) if form else None for i, form in forms.items()}
 
 
 def _is_gaussian(term: Term) -> bool:

@@ -79,9 +79,9 @@ class _Response:
             first = np.searchsorted(inputs, self.term.inputs_of(leaf).start)
             blocks.append(self.scaled(raw, covariate))
             mixings.append(mixing @ np.eye(mixing.shape[1], len(inputs), first))
-        design = blocks[0] if len(blocks) == 1 else np.hstack([np.zeros((size, 0)), *blocks])
+        columns = blocks[0] if len(blocks) == 1 else np.hstack([np.zeros((size, 0)), *blocks])
         response = np.broadcast_to(self.values(self.form.response), size)
-        return Matrix(design, np.vstack(mixings), self.scaled(response[:, None], ONE)[:, 0])
+        return Matrix(columns, np.vstack(mixings), self.scaled(response[:, None], ONE)[:, 0])
 
 
 class LinearModel:
@@ -180,7 +180,7 @@ class LinearModel:
         if groups > 1 and units:
             group = self.rows.group if block.rows is None else self.rows.group[block.rows]
             cells, sizes = np.unique(block.level * groups + group, return_counts=True)
-            slots = np.bincount(cells // groups, np.minimum(sizes, block.width)).max(initial=1)
+            slots = int(np.bincount(cells // groups, np.minimum(sizes, block.width)).max(initial=1))
             within = len(np.unique(cells[sizes > block.width] % groups))
             groups = within if block.rows is None else groups
         if self.layout is not None:

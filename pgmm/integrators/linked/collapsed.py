@@ -203,7 +203,8 @@ class CollapsedIntegral(OuterLaplace):
         kernel, placed = self.kernel, solved.mode.point.placed
         given, frames = kernel.given(placed.offsets), placed.frames
         assert frames is not None
-        lowest, missed = plan.levels, 0.0
+        lowest = plan.levels
+        missed: np.ndarray | float = 0.0
         if not is_concave(self.structure, theta):
             frames, needed, missed = find_other_modes(
                 kernel, placed.inputs, frames, self.rules, **given

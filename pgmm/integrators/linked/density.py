@@ -72,6 +72,7 @@ class OuterDensity:
         offsets = np.add((map.z @ effects.T).T, map.fixed, order="C")
         if self.plan is None:
             return Placed(inputs, offsets), None
+        assert start is not None
         given = kernel.given(offsets)
         frames = kernel.adapt(inputs, start, tolerance, **given)
         values, shares = kernel.integrate(inputs, frames, self.plan, "shares", **given)

@@ -156,7 +156,9 @@ class Draws:
         factor = self.mode.factor
         assert isinstance(factor, Dense)
         block_of_offset = layout.parent[layout.owner]
-        logs, parts, of_draws = [], [], np.empty(self.noise.shape)
+        logs: list[np.ndarray] = []
+        parts: list = []
+        of_draws = np.empty(self.noise.shape)
         for run in self.runs():
             _, rows = density.differentiate(run.placed, run.integrals)
             weights = np.exp(run.log_weights)

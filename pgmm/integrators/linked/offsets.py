@@ -147,7 +147,8 @@ class Offsets:
 
     def _lay_loadings(self, cuts: list[Cut], firsts: list[np.ndarray]) -> None:
         self.parts: list[_TermLoadings] = []
-        offsets, effects, pairs = [], [], []
+        offsets, effects = [], []
+        pairs: list = []
         for cut, first in zip(cuts, firsts, strict=True):
             if slots := list(cut.slots()):
                 start = self.parts[-1].places.stop if self.parts else 0
