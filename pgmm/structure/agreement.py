@@ -16,6 +16,8 @@ from pgmm.structure.trace import Tracer
 
 ALWAYS_COMPARED = 5000  # rows; a larger model is compared once for each structure
 _ROUNDING = 1e-7  # of the log density, relative to its size
+_SPREADS = 0.2 / 20.0 ** np.arange(8)
+_NEAR = 0.1  # a relative change in the log density, within which a point is not in the tails
 _compared: deque[Any] = deque(maxlen=256)  # the latest structures that agreed
 
 
@@ -28,8 +30,9 @@ def check_agreement(structure: Structure) -> None:
         return
     rng = np.random.default_rng(0)
     gaps = []
-    # PyMC's own density loses digits in the tails, so a miss is tried again nearer the start.
-    for spread in (0.2, 0.01):
+    # PyMC's own density loses digits in the tails, so a miss is tried again nearer the start, and
+    # nearer still while the point is in them, as it is under a slope on a large covariate.
+    for spread in _SPREADS:
         theta = structure.start + spread * rng.normal(size=structure.start.size)
         effects = structure.effects_start + spread * rng.normal(size=structure.effects_start.size)
         theirs, ours = (
@@ -41,6 +44,9 @@ def check_agreement(structure: Structure) -> None:
             if gaps[-1] <= _ROUNDING * (1 + abs(theirs)):
                 _compared.append(key)
                 return
+            at_start = structure.log_joint(structure.start, structure.effects_start)
+            if spread < _SPREADS[0] and abs(ours - at_start) < _NEAR * (1 + abs(at_start)):
+                break
     if gaps:
         raise StructureError(
             f"pgmm's reading of {quote(structure.roles.likelihood)} differs from PyMC's log "

@@ -10,6 +10,7 @@ A traced value is one of three things:
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -188,6 +189,8 @@ class Arrays:
     def __init__(self, first_serial: int = 0) -> None:
         self._serial = count(first_serial)
         self._columns: WeakValueDictionary[Any, Column] = WeakValueDictionary()
+        # Serials order a sum's terms, so they must not depend on when garbage is collected.
+        self._serials: dict[Any, int] = defaultdict(self._serial.__next__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arrays, (next(self._serial),)
@@ -215,7 +218,9 @@ class Arrays:
         for attempt in count():
             known = self._columns.get((key, attempt))
             if known is None:
-                known = Column(kind, next(self._serial), bounds, array, coefficients, matrix)
+                known = Column(
+                    kind, self._serials[key, attempt], bounds, array, coefficients, matrix
+                )
                 self._columns[key, attempt] = known
             if known.array is array or np.array_equal(known.array, array):  # type: ignore[arg-type]
                 break

@@ -37,7 +37,7 @@ def encode(structure: Structure, at: Mapping[str, Any]) -> np.ndarray:
 
     def misfit(theta: np.ndarray) -> list[str]:
         found = structure.values(theta)
-        return [name for name in given if not _agrees(given[name], found[name])]
+        return [x for x in given if not _agrees(given[x], found[x], x in parameters)]
 
     for name, values in structure.parameters.split(raw).items():
         plain = structure.is_untransformed[structure.parameters.slices[name]].all()
@@ -84,9 +84,11 @@ def _unconstrained(
     return np.concatenate(raw, axis=-1)
 
 
-def _agrees(given: np.ndarray, found: np.ndarray) -> bool:
+def _agrees(given: np.ndarray, found: np.ndarray, is_parameter: bool) -> bool:
+    """A fit rounds a parameter to its limit, and that leaves a trace in the Deterministics."""
     size = np.abs(given[np.isfinite(given)]).max(initial=0)
-    close = np.isclose(found, given, rtol=1e-6, atol=1e-9 * (1 + size))
+    trace = 0 if is_parameter else 1e-5 * size
+    close = np.isclose(found, given, rtol=1e-6, atol=1e-9 * (1 + size) + trace)
     return bool((close | np.isnan(given) | (np.isinf(given) & (found * given > 0))).all())
 
 

@@ -176,7 +176,10 @@ def test_a_slope_on_an_age_or_a_year_is_fitted_as_well_as_a_centred_one(seed, sh
     family = ["poisson", "bernoulli"][seed % 2]
     y = 1 * (eta + rng.logistic(size=len(G)) > 0) if seed % 2 else rng.poisson(np.exp(eta))
     near, far = (
-        pgmm.fit(pgmm.models.glmm("y ~ x + (1 + x | g)", {"y": y, "x": x + c, "g": G}, family))
+        pgmm.fit(
+            pgmm.models.glmm("y ~ x + (1 + x | g)", {"y": y, "x": x + c, "g": G}, family),
+            reml=False,
+        )
         for c in (0, shift)
     )
     assert far.status == near.status
@@ -191,7 +194,7 @@ def test_five_effects_on_a_large_scale_have_the_gaussian_likelihood_under_gva():
     design, y = gaussian(0, np.eye(5))
     data = pd.DataFrame(design[:, 1:], columns=list("abcd")).assign(y=100 * y, g=G)
     model = pgmm.models.glmm("y ~ 1 + (1 + a + b + c + d || g)", data, "gaussian")
-    fit = pgmm.fit(model, pgmm.GVA())
+    fit = pgmm.fit(model, pgmm.GVA(), reml=False)
     mean, sigma, sd = (fit.estimates[name].values for name in ("beta", "sigma", "sd_g"))
     expected = closed_form(design, 100 * y, mean, sigma, np.diag(sd**2))
     assert fit.log_marginal.value == pytest.approx(expected, abs=1e-5)

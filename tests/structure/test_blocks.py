@@ -4,7 +4,7 @@ import declarations as d
 import numpy as np
 import pymc as pm
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pgmm
@@ -46,6 +46,7 @@ def test_a_log_sd_and_a_dispersion_are_no_coefficients():
 
 
 @given(st.floats(-1e4, 1e4), st.floats(1e-3, 1e3))
+@example(361.0, 1.0)
 def test_a_block_has_orthonormal_covariates_and_the_models_own_covariance(origin, unit):
     x = unit * (origin + d.X)
     structure = read(pgmm.models.glmm("y ~ (x | g)", {"y": d.Y, "x": x, "g": d.G}, "bernoulli"))

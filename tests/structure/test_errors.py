@@ -130,5 +130,5 @@ def test_past_the_budget_of_nodes(rng):
     frame = pd.DataFrame(rng.normal(size=(60, 5)), columns=list("yabce")).assign(g=G)
     with pytest.raises(pgmm.StructureError, match=r"budget.*Laplace\(\) or GVA\(\)"):
         pgmm.fit(pgmm.models.glmm("y ~ (a + b + c | g)", frame, "gaussian"), pgmm.AGHQ(nodes=25))
-    with pytest.raises(pgmm.StructureError, match=r"5 effects.*Laplace\(\) or GVA\(\)"):
+    with pytest.raises(pgmm.StructureError, match=r"5 effects.*Collapsed\(\) or GVA\(\)"):
         pgmm.fit(pgmm.models.glmm("y ~ (a + b + c + e | g)", frame, "gaussian"), pgmm.AGHQ())
