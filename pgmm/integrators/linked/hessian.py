@@ -49,9 +49,13 @@ class Hessian:
 
     def serves(self, theta: np.ndarray, gradient: np.ndarray) -> bool:
         """Whether it will do at ``theta``: for a Newton step, or at a maximum for the errors."""
-        step, remaining = theta - self.theta, self.decrement(gradient)
-        allowed = _SAME_POINT if remaining < _LAST_STEP**2 else _SAME_STEP
-        return bool(step @ self.metric @ step < allowed**2)
+        is_last = self.decrement(gradient) < _LAST_STEP**2
+        return self.is_near(theta, _SAME_POINT if is_last else _SAME_STEP)
+
+    def is_near(self, theta: np.ndarray, distance: float = _SAME_POINT) -> bool:
+        """Whether it was measured within so many standard errors of ``theta``."""
+        step = theta - self.theta
+        return bool(step @ self.metric @ step < distance**2)
 
     def decrement(self, gradient: np.ndarray) -> float:
         """The squared distance to the maximum."""

@@ -319,7 +319,8 @@ class OuterLaplace(Integral):
             gap, metric = found.values - laplace_values(solved.mode), known.metric / radius**2
             self._correction = _Correction(found.theta, gap, added, metric, self.best_mcse(solved))
         is_near = decrement < _AT_MAXIMUM or is_linear.sum() <= (~is_linear).sum()
-        is_exact = bool(is_near and known.is_measurable(~self.structure.is_factor))
+        is_measured = known.is_near(solved.theta) and known.is_measurable(~self.structure.is_factor)
+        is_exact = bool(is_near and is_measured)
         if is_exact and not known.is_complete:
             known = self._differenced(solved, replace(known, is_complete=True), is_linear)
         return known.matrix, is_exact
