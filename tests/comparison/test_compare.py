@@ -236,10 +236,11 @@ def test_separation_is_no_ground_for_a_comparison(tmp_path):
 
 def test_crossed_effects_leave_out_what_does_not_apply():
     model = declarations.crossed()
-    assert list(pgmm.compare(model, level="fit", **QUIET).summary().index) == ["Laplace()"]
+    compared = pgmm.compare(model, level="fit", **QUIET).summary().index
+    assert list(compared) == ["Collapsed()", "Laplace()"]
     result = pgmm.compare(model, [AGHQ(), PQL()], level="fit", **QUIET)
     assert "crossed" in result.summary().loc["AGHQ()", "verdict"]
-    assert list(result.trees) == ["Laplace()", "PQL()"]
+    assert list(result.trees) == ["Collapsed()", "PQL()"]
     with pytest.raises(pgmm.StructureError, match="crossed"):
         pgmm.compare(model, reference=AGHQ(), level="fit")
 
