@@ -122,7 +122,7 @@ def test_a_report_is_self_contained_and_keeps_labels_as_text(kind, posteriors, a
     pgmm.plots.report(posteriors if kind == "comparison" else pgmm.fit(awkward), tmp_path / "r")
     page = Page((tmp_path / "r").read_text(encoding="utf-8"))
     assert not page.tags & {"script", "b", "link", "iframe"}
-    assert len(page.links) == (len(FIGURES) if kind == "comparison" else 1)
+    assert len(page.links) == (len(FIGURES) if kind == "comparison" else 2)
     assert all(link.startswith("data:image/svg+xml;base64,") for link in page.links)
     assert "<b>$x$" in page.text
     assert set(LABELS[:5]) <= page.drawn()
