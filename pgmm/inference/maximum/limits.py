@@ -59,7 +59,16 @@ def diagnose(found: Maximum) -> Finding | None:
         walk.vague_transformed,
         walk.singular_information,
     )
-    return next((finding for test in tests if (finding := test()) is not None), None)
+    findings = (test() for test in tests)
+    return next((x for x in findings if x is not None and not _is_held(x.limit, found)), None)
+
+
+def _is_held(limit: Limit | None, found: Maximum) -> bool:
+    """Whether it is one of the limits already, so that holding it again would change nothing."""
+    return limit is not None and any(
+        other.kind == limit.kind and np.array_equal(other.held, limit.held)
+        for other in found.limits
+    )
 
 
 def with_supremum(found: Maximum, limit: Limit) -> Limit:
