@@ -7,10 +7,11 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pgmm
 
@@ -24,16 +25,15 @@ FAMILIES = (
     *("truncated_poisson", "truncated_nb2", "hurdle_poisson", "hurdle_nb2", "hurdle_gamma"),
     *("gamma", "beta", "lognormal", "student", "weibull", "ordinal", "categorical"),
 )
-METHODS = ("aghq", "collapsed", "laplace", "ghq", "gva", "pql", "mql", "advi", "nuts")
 RULES = ("midpoint", "trapezoid", "simpson", "legendre")
 FAILURE, USAGE, NO_MAXIMUM, INTERRUPTED = 1, 2, 3, 130
 _SPELLING = (
-    f"one of {', '.join(METHODS)}; aghq:N or ghq:N for N nodes; or a classical rule with its "
+    "a method's name, such as laplace; aghq:N or ghq:N for N nodes; or a classical rule with its "
     f"count: {', '.join(f'{rule}:N' for rule in RULES)}"
 )
 _EXAMPLE = 'example: pgmm {} toenail.csv "severe ~ time + (1 | patient)" --family bernoulli'
 
-type Choice = tuple[str, int | None]
+type Choice = Callable[[], Method]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,24 +46,25 @@ def _line(text: object) -> str:
 
 
 def _choice(text: str) -> Choice:
-    """A method's name and count, from ``aghq:9`` or as a table prints it, ``AGHQ(nodes=9)``."""
+    """From a name and a count: ``aghq:9``, or as a table prints it, ``AGHQ(nodes=9)``."""
+    from pgmm.integrators.choice import every_method
+
     found = re.fullmatch(r"([a-z]+)(?:\(\)|:(\d+)|\((?:nodes=)?(\d+)\))?", text.strip().lower())
     name, number = (found[1], found[2] or found[3]) if found else ("", None)
-    if name not in ((*RULES, "aghq", "ghq") if number else METHODS):
-        raise argparse.ArgumentTypeError(f"{text!r} is no method. Give {_SPELLING}")
-    return name, int(number) if number else None
+    methods: dict[str, Any] = {type(method).__name__.lower(): method for method in every_method()}
+    if name in methods and not number:
+        return lambda: methods[name]
+    if number and hasattr(methods.get(name), "nodes"):
+        return lambda: replace(methods[name], nodes=int(number))
+    if number and name in RULES:
+        return lambda: pgmm.Quadrature(getattr(pgmm.quadrature, name)(int(number)))
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is no method. Give {_SPELLING}. The names are {', '.join(methods)}"
+    )
 
 
 def _choices(text: str) -> list[Choice]:
-    return [_choice(part) for part in text.split(",")]
-
-
-def _method(choice: Choice) -> Method:
-    name, number = choice
-    if name in RULES:
-        return pgmm.Quadrature(getattr(pgmm.quadrature, name)(number))
-    kind = getattr(pgmm, name.title() if name in ("laplace", "collapsed") else name.upper())
-    return kind() if number is None else kind(number)
+    return list(map(_choice, text.split(",")))
 
 
 def _family(text: str) -> str:
@@ -107,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--weights-are", choices=("frequency", "precision"), help="for a continuous response")
         add("--out", metavar="DIR", type=Path, help="write the saved result and a report there")
         add("--quiet", action="store_true", help="show no progress bars")
-    fit.add_argument("--method", metavar="M", type=_choice, help=f"{_SPELLING} (default: aghq)")
+    fit.add_argument("--method", metavar="M", type=_choice, help=f"{_SPELLING} (default: exact)")
     reml = "restricted estimates, or none and z tests (default: for a linear Gaussian model)"
     fit.add_argument("--reml", action=argparse.BooleanOptionalAction, help=reml)
     add = compare.add_argument
@@ -175,12 +176,12 @@ def _run(options: argparse.Namespace) -> int:
 def _answer(model: pm.Model, options: argparse.Namespace) -> pgmm.Fit | pgmm.Comparison:
     shown = sys.stdout.isatty() and not options.quiet
     if options.command == "fit":
-        method = options.method and _method(options.method)
+        method = options.method and options.method()
         return pgmm.fit(model, method, reml=options.reml, progressbar=shown)
     return pgmm.compare(
         model,
-        options.method and [_method(choice) for choice in options.method],
-        reference=options.reference and _method(options.reference),
+        options.method and [choice() for choice in options.method],
+        reference=options.reference and options.reference(),
         level=options.level,
         draws=options.draws,
         anatomy=bool(options.out),
