@@ -26,7 +26,8 @@ from pgmm.inference.fitted.grid import Names, make_grid
 from pgmm.inference.fitted.identity import identity
 from pgmm.inference.fitted.intervals import KINDS, Kind
 from pgmm.inference.fitted.means import Over, as_ratios, contrasts, means
-from pgmm.inference.fitted.predict import Cluster, Scale, predict
+from pgmm.inference.fitted.predict import predict
+from pgmm.inference.fitted.prediction import Cluster, Scale
 from pgmm.inference.fitted.shares import r2
 from pgmm.inference.fitted.terms import (
     TYPES,

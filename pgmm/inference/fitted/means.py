@@ -18,7 +18,8 @@ import pandas as pd
 from pgmm.arguments import check_choice, check_probability
 from pgmm.inference.fitted.effects import undetermined
 from pgmm.inference.fitted.grid import Grid
-from pgmm.inference.fitted.predict import Prediction, Scale, flat_index, prepare
+from pgmm.inference.fitted.predict import flat_index, prepare
+from pgmm.inference.fitted.prediction import Prediction, Scale
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.results.multiplicity import ADJUSTMENTS, Adjust, adjusted
 from pgmm.results.wald import t_quantile
