@@ -37,7 +37,7 @@ def encode(structure: Structure, at: Mapping[str, Any]) -> np.ndarray:
 
     def misfit(theta: np.ndarray) -> list[str]:
         found = structure.values(theta)
-        return [x for x in given if not _agrees(given[x], found[x], x in parameters)]
+        return [x for x in given if not _agrees(given[x], found[x])]
 
     for name, values in structure.parameters.split(raw).items():
         plain = structure.is_untransformed[structure.parameters.slices[name]].all()
@@ -84,11 +84,9 @@ def _unconstrained(
     return np.concatenate(raw, axis=-1)
 
 
-def _agrees(given: np.ndarray, found: np.ndarray, is_parameter: bool) -> bool:
-    """A fit rounds a parameter to its limit, and that leaves a trace in the Deterministics."""
+def _agrees(given: np.ndarray, found: np.ndarray) -> bool:
     size = np.abs(given[np.isfinite(given)]).max(initial=0)
-    trace = 0 if is_parameter else 1e-5 * size
-    close = np.isclose(found, given, rtol=1e-6, atol=1e-9 * (1 + size) + trace)
+    close = np.isclose(found, given, rtol=1e-6, atol=1e-9 * (1 + size))
     return bool((close | np.isnan(given) | (np.isinf(given) & (found * given > 0))).all())
 
 

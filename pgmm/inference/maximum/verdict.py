@@ -182,6 +182,8 @@ class _Estimates:
         ended = self._carry_to_end(limit.direction)
         moves = self.jacobian @ limit.null_space.T
         self.has_no_se |= is_tied(moves, self.se, self.estimands.supports)
+        # The others are even in what stands in for zero, so half their slope takes them to zero.
+        self.values += np.where(self.has_no_se, 0, self.jacobian @ limit.direction / 2)
         block, equations = self.structure.blocks[limit.block], self._equations(ended)
         if block.effects.shape[1] == 1:
             text = f"The maximum is on the boundary: {equations or repr(block.name)}. {_SIMPLER}"
