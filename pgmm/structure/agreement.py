@@ -14,7 +14,6 @@ from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
 
-ALWAYS_COMPARED = 5000  # rows; a larger model is compared once for each structure
 _ROUNDING = 1e-7  # of the log density, relative to its size
 _SPREADS = 0.2 / 20.0 ** np.arange(8)
 _NEAR = 0.1  # a relative change in the log density, within which a point is not in the tails
@@ -22,11 +21,13 @@ _compared: deque[Any] = deque(maxlen=256)  # the latest structures that agreed
 
 
 def check_agreement(structure: Structure) -> None:
-    """Refuse terms that do not add up to the model's log density at a random point."""
+    """Refuse terms that do not add up to the model's log density at a random point.
+
+    The same operations, read as the same expressions, are compared only once.
+    """
     operations = (type(x.owner.op) for x in ancestors(structure.graphs.likelihood) if x.owner)
     key = (*operations, *(term.density for term in structure.terms))
-    is_large = sum(term.size for term in structure.terms) > ALWAYS_COMPARED
-    if key in _compared.copy() and is_large:
+    if key in _compared.copy():
         return
     rng = np.random.default_rng(0)
     gaps = []

@@ -238,3 +238,13 @@ def test_a_maximum_at_a_huge_sd_is_no_divergence(seed, link):
     )
     assert fit.log_marginal.value == pytest.approx(here, abs=2e-4)
     assert here > max(less, more)
+
+
+def test_a_ridge_that_is_met_twice_ends_the_search():
+    """A larger sd with larger coefficients fits these rows as well."""
+    x = [0.161, -0.582, -0.246, -1.018, 0.391, 1.811, 0.279, 1.071, -1.688, 0.533, -0.034, -0.586]
+    y, g = [0, 0, 1, 1, 0, 0, 0, 0, 1, 0, 0, 1, 0], [0, 1, 2, 3, 3, 4, 4, 5, 6, 7, 7, 8, 9]
+    frame = pd.DataFrame({"g": g, "x": [*x, 0.41], "y": y})
+    fit = pgmm.fit(glmm("y ~ x + (1 | g)", frame, "bernoulli"))
+    assert fit.status in ("unidentified", "diverged")
+    assert not np.isfinite(fit.estimates["sd_g"])
