@@ -193,7 +193,6 @@ class Controlled(RuleIntegral):
         if np.abs(theta - check.theta).max(initial=0) > _SAME_THETA:
             return False
         values = self.values(theta[None])
-        self.known = theta[None].copy(), values
         return np.allclose(values, check.found.values, rtol=0, atol=_SAME_VALUE)
 
     def _check(self, theta: np.ndarray) -> tuple[Self, _Check]:

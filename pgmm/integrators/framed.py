@@ -111,7 +111,10 @@ class Framed(Integral):
     def values(self, thetas: np.ndarray) -> np.ndarray:
         if (known := self.known) is not None and np.array_equal(thetas, known[0]):
             return known[1]
-        return np.vstack([self.integrate(x, self.frames(x)) for x in self.batches(thetas)])
+        values = np.vstack([self.integrate(x, self.frames(x)) for x in self.batches(thetas)])
+        if len(thetas) == 1:
+            self.known = thetas.copy(), values
+        return values
 
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         inputs = self.structure.inputs

@@ -12,6 +12,7 @@ import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.random.type import RandomType
 
 from pgmm.compat import holding, set_coords, shallow_copy
 
@@ -95,7 +96,11 @@ def snapshot(model: pm.Model, kind: type[pm.Model] = pm.Model) -> pm.Model:
 
 def _input(x: Variable, values: Mapping[Variable, Any]) -> Variable:
     if isinstance(x, SharedVariable):
-        return holding(x, values[x] if x in values else deepcopy(x.get_value(borrow=True)))
+        if x in values:
+            return holding(x, values[x])
+        # A generator is slow to copy, and PyMC replaces it with a newly seeded one before it draws.
+        value = x.get_value(borrow=True)
+        return holding(x, value if isinstance(x.type, RandomType) else deepcopy(value))
     return detached(x) if isinstance(x, Constant) else shallow_copy(x)
 
 

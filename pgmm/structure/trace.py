@@ -117,13 +117,16 @@ class Tracer:
             if x in known:
                 if isinstance(known[x], Variable):
                     known[x] = self(known[x])
-            elif (node := x.owner) is None:
+                continue
+            if (node := x.owner) is None:
                 known[x] = _array(_held(x))
-            elif missing := [i for i in _needs(node) if not self.knows(i)]:
+                continue
+            needs = node.inputs[:1] if _is_check(type(node.op)) else node.inputs
+            args = [known.get(i, i) for i in needs]
+            if missing := [i for i, a in zip(needs, args, strict=True) if isinstance(a, Variable)]:
                 stack += [x, *missing]
             else:
-                values = self._recalled(node, [known[i] for i in _needs(node)])
-                known.update(zip(node.outputs, map(_array, values), strict=True))
+                known.update(zip(node.outputs, self._recalled(node, args), strict=True))
         return known[root]
 
     def _recalled(self, node: Apply, args: list[Any]) -> list[Any]:
@@ -133,7 +136,7 @@ class Tracer:
         """
         contents = tuple(map(_content, args))
         if None in contents:
-            return self._apply(node, args)
+            return list(map(_array, self._apply(node, args)))
         key, guards = (id(node.op), node.outputs[0].type, contents), len(self.guards)
         if (known := _results.get(key)) is not None:
             return known[1]
@@ -332,8 +335,9 @@ def _array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, _SCALARS) else value
 
 
-def _needs(node: Apply) -> list[Variable]:
-    return node.inputs[:1] if isinstance(node.op, CheckAndRaise) else node.inputs
+@functools.cache
+def _is_check(kind: type) -> bool:
+    return issubclass(kind, CheckAndRaise)
 
 
 def _logsumexp(*terms: Expr) -> Expr:

@@ -29,10 +29,10 @@ class Element(NamedTuple):
 
 def estimates_of(estimation: Estimation) -> Estimates:
     solution, errors, unrestricted = estimation.solution, estimation.errors, estimation.unrestricted
-    table = elements(solution.structure)
-    positions = table["position"].to_numpy(int)
-    table.insert(1, "estimate", solution.verdict.values[positions])
-    table.insert(2, "se", errors.se[positions])
+    columns, names = _columns(solution.structure)
+    positions = columns["position"]
+    found = {"estimate": solution.verdict.values[positions], "se": errors.se[positions]}
+    table = pd.DataFrame({"role": columns["role"]} | found | columns, names)
     wald = errors.wald(errors.jacobian[positions])
     np.fill_diagonal(wald.covariance, errors.se[positions] ** 2)  # to the last digit
     if not estimation.has_restricted_errors:
@@ -51,6 +51,10 @@ def estimates_of(estimation: Estimation) -> Estimates:
 
 def elements(structure: Structure) -> pd.DataFrame:
     """A row for each `Element`, without constants and the mirror images in symmetric matrices."""
+    return pd.DataFrame(*_columns(structure))
+
+
+def _columns(structure: Structure) -> tuple[dict[str, np.ndarray], pd.Index]:
     natural, rows = Estimands(structure), []
     for name, x in structure.estimands.items():
         at, first = structure.parameters.slices.get(name), natural.vector.slices[name].start
@@ -60,7 +64,8 @@ def elements(structure: Structure) -> pd.DataFrame:
         elif (at is not None or x.size <= MAX_DERIVED) and not _is_listed_factor(structure, name):
             rows += _of_function(structure, name, first)
     names = pd.Index([natural.name(row.position) for row in rows], name="parameter")
-    return pd.DataFrame(rows, names, list(Element._fields))
+    kinds = zip(Element._fields, (str, float, float, int), strict=True)
+    return {key: np.array([getattr(row, key) for row in rows], kind) for key, kind in kinds}, names
 
 
 def _of_function(structure: Structure, name: str, first: int) -> Iterator[Element]:

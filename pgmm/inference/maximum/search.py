@@ -20,13 +20,14 @@ from pgmm.inference.maximum.newton import (
 )
 from pgmm.inference.maximum.records import Maximum
 from pgmm.inference.maximum.unbounded import exact_fit, outer_runaway, runaway
-from pgmm.integrators.base import Integral
+from pgmm.integrators.base import Expansion, Integral
 from pgmm.structure.structure import Structure
 
 _ROUNDS = 60
 _MANY_CLUSTERS = 5000  # from which a pass over the rows is worth saving
 _TRUSTED = 1e-8  # a decrement from which a step by an exact Hessian needs no check
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
+_SURE_STEP = 0.05  # on large data, a Newton step that is certain to lead nearer the maximum
 
 
 def free_directions(size: int, held: Sequence[np.ndarray]) -> np.ndarray:
@@ -56,9 +57,14 @@ def search(
     structure = integral.structure
     # The first rules' error moves the maximum by about 0.01, however many clusters there are.
     clusters = structure.clusters.count
-    trusted = _TRUSTED * (clusters if clusters > _MANY_CLUSTERS else 1)
+    is_large = clusters > _MANY_CLUSTERS
+    trusted = _TRUSTED * (clusters if is_large else 1)
     theta, known, inaccurate_rounds = start, None, 0
-    for count in range(_ROUNDS):
+    if is_large:
+        theta, known = _approach(integral, start, directions)
+        if (better := integral.refined(theta)) is not integral:
+            integral, known = better, None
+    for count in range(is_large, _ROUNDS):
         enough = tolerance if count else max(_ROUGH, tolerance, 1e-4 * clusters)
         optimum = climb(
             integral,
@@ -86,6 +92,22 @@ def search(
             break
     last = known or integral.expand(theta, False)  # by the rules as they now are
     return Maximum(integral, replace(optimum, value=last.value, converged=False))
+
+
+def _approach(
+    integral: Integral, start: np.ndarray, directions: np.ndarray | None
+) -> tuple[np.ndarray, Expansion | None]:
+    """A point near the maximum, with the expansion there unless a last short step saved a pass."""
+    has_strayed = _has_strayed(integral.structure, start)
+
+    def should_stop(now: Forecast) -> bool:
+        return has_strayed(now) or np.abs(now.target - now.theta).max(initial=0) < _SURE_STEP
+
+    found = climb(integral, start, directions, CONVERGED, 15, should_stop=should_stop)
+    step = found.directions @ positive_inverse(-found.hessian) @ found.gradient
+    if found.converged or not np.abs(step).max(initial=0) < _SURE_STEP:
+        return found.theta, found.last
+    return found.theta + step, None
 
 
 def _has_strayed(structure: Structure, start: np.ndarray) -> Callable[[Forecast], bool]:

@@ -23,6 +23,7 @@ from pgmm.structure.structure import Structure
 
 _QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact
 _PART_OF_SE = 0.3  # a step that is short enough for an error to change in proportion
+_STEEPEST = 100.0  # the slope of a rule's error in theta, relative to that error
 MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
 
 
@@ -160,6 +161,9 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
     is_vague = (covariance.diagonal()[~solution.structure.is_untransformed] > 1).any()
     if verdict.status == "converged" and not is_vague:
         found = solution.maximum.optimum
+        gaps = exact.values(found.theta[None]) - solution.maximum.integral.values(found.theta[None])
+        if _STEEPEST * np.abs(gaps).sum() * covariance.max(initial=0) ** 0.5 < MATTERS / 2:
+            return verdict, solution.se
         gradient = exact.expand(found.theta, False).gradient @ found.directions
         along = positive_inverse(-found.hessian) @ gradient
         step = solution.optimum.directions @ along
