@@ -74,7 +74,7 @@ class Formula:
     def fixed(self) -> dict[str, FixedPart]:
         """The fixed terms of each predictor that has coefficients, by their name."""
         return {
-            tagged("beta", part): FixedPart(self._encoder, part, self._names[tagged("X", part)])
+            tagged("beta", part): FixedPart(self._encoder, part, self._names)
             for part in self._encoder.syntax.predictors
             if tagged("X", part) in self._names
         }

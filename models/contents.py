@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse
+
+from pgmm.structure.sparsity import Entries
 
 from . import priors, scales
 from .blocks import Block
@@ -150,6 +153,8 @@ def arrays(design: Design, weights_are: str | None) -> dict[str, np.ndarray]:
     found: dict[str, Any] = {}
     for part, linear in design.predictors.items():
         found[tagged("X", part)] = linear.matrix if linear.names else None
+        if issparse(linear.matrix):
+            found[tagged("X", part)], found[tagged("X_columns", part)] = Entries.of(linear.matrix)
         found[tagged("offset", part)] = linear.offset
     response = design.response
     found |= {"observed": response.y, "trials": response.trials, "limit": response.limit}

@@ -116,14 +116,20 @@ class _Declaration:
 
     def predictor(self, part: str) -> TensorVariable:
         """(row,), or for a categorical response (row, level)."""
-        matrix, offset = (self.data.get(tagged(role, part)) for role in ("X", "offset"))
-        summands = [] if matrix is None else [pt.dot(matrix, self.beta(part).T)]
-        if offset is not None:
+        summands = [self.fixed(part)] if tagged("X", part) in self.data else []
+        if (offset := self.data.get(tagged("offset", part))) is not None:
             summands.append(offset[:, None] if "level" in self.dims else offset)
         summands += (self.effects(group) for group in self.outline.groups if group.part == part)
         if not summands:  # an ordinal response with only its cutpoints
             return pt.zeros(self.data["observed"].shape)
         return sum(summands[1:], summands[0])
+
+    def fixed(self, part: str) -> TensorVariable:
+        """``X @ beta``. Of a sparse matrix, ``X`` holds only each row's entries."""
+        matrix, beta = self.data[tagged("X", part)], self.beta(part).T
+        if (columns := self.data.get(tagged("X_columns", part))) is None:
+            return pt.dot(matrix, beta)
+        return (pt.shape_padright(matrix, beta.ndim - 1) * beta[columns]).sum(1)
 
     def beta(self, part: str) -> TensorVariable:
         name, dims = tagged("beta", part), (self.dims.get("level"), tagged("term", part))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pgmm.structure.reading import MAX_PARAMETERS
+from pgmm.structure.reading import MAX_COEFFICIENTS
 
 from . import blocks as random_terms
 from .blocks import Block, Clusters
@@ -39,7 +39,7 @@ class Linear:
     """The arrays of one linear predictor."""
 
     names: list[str]
-    matrix: np.ndarray  # (row, coefficient)
+    matrix: Any  # (row, coefficient), sparse if its layout is
     offset: np.ndarray | None
     blocks: list[Block]
 
@@ -256,7 +256,7 @@ class Encoder:
                 random_terms.block_of(bar, self.layouts[bar], values, *clusters[bar.group])
                 for bar in predictor.bars
             ]
-            matrix = self.fixed_matrix(part, self.layouts[part], values, len(index))
+            matrix = self.fixed_matrix(part, values, len(index), self.layouts[part].is_sparse)
             names = self.layouts[part].names[self.hidden_columns(part) :]
             blocks = random_terms.merge(blocks, self.copies)
             predictors[part] = Linear(names, matrix, self.offset(part, values), blocks)
@@ -267,9 +267,12 @@ class Encoder:
         return int(part == "mean" and self.family.has_cutpoints)
 
     def fixed_matrix(
-        self, part: str, layout: Layout, values: dict[Node, np.ndarray], rows: int
-    ) -> np.ndarray:
-        return np.ascontiguousarray(layout.matrix(values, rows)[:, self.hidden_columns(part) :])
+        self, part: str, values: dict[Node, np.ndarray], rows: int, is_sparse: bool
+    ) -> Any:
+        layout, hidden = self.layouts[part], self.hidden_columns(part)
+        if is_sparse:
+            return layout.sparse(values, rows)[:, hidden:]
+        return np.ascontiguousarray(layout.matrix(values, rows)[:, hidden:])
 
     def offset(self, part: str, values: dict[Node, np.ndarray]) -> np.ndarray | None:
         offsets = self.syntax.predictors[part].offsets
@@ -286,17 +289,17 @@ class Encoder:
             if self.hidden_columns(part):
                 terms = ((), *filter(None, terms))
             try:
-                self.layouts[part] = Layout(terms, self.codings, MAX_PARAMETERS // self.copies)
+                self.layouts[part] = Layout(terms, self.codings, MAX_COEFFICIENTS // self.copies)
             except TooWide as error:
                 name, count = error.args
                 raise ValueError(
                     f"With {name!r} the formula has at least {count * self.copies:,} coefficients, "
-                    f"and the limit is {MAX_PARAMETERS:,}. Make a factor with so many levels a "
+                    f"and the limit is {MAX_COEFFICIENTS:,}. Make a factor with so many levels a "
                     f"group, as in (1 | {name})."
                 ) from None
             for bar in predictor.bars:
                 random_terms.check_times(bar, self.codings)
-                most = random_terms.most_effects(bar) or MAX_PARAMETERS
+                most = random_terms.most_effects(bar) or MAX_COEFFICIENTS
                 try:
                     self.layouts[bar] = Layout(bar.terms, self.codings, most // self.copies)
                 except TooWide as error:

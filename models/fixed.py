@@ -1,5 +1,6 @@
 """The fixed terms of a predictor, for tests of terms and for marginal means."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from pgmm.structure.sparsity import Entries
+
+from .contents import tagged
 from .design import Encoder
 from .matrix import Layout, term_name
 from .parser import Node
@@ -23,10 +27,10 @@ class FixedTerm:
 
 
 class FixedPart:
-    """The fixed part of one linear predictor. ``container`` names the ``pm.Data`` of its matrix."""
+    """The fixed part of one linear predictor. ``containers`` name the model's data, by role."""
 
-    def __init__(self, encoder: Encoder, part: str, container: str) -> None:
-        self._encoder, self._part, self.container = encoder, part, container
+    def __init__(self, encoder: Encoder, part: str, containers: Mapping[str, str]) -> None:
+        self._encoder, self._part, self._containers = encoder, part, containers
         self._layout: Layout = encoder.layouts[part]
         self._hidden = encoder.hidden_columns(part)
         self._offsets = encoder.syntax.predictors[part].offsets
@@ -57,12 +61,20 @@ class FixedPart:
     def matrix(self, frame: pd.DataFrame) -> np.ndarray:
         """The design matrix of new rows, (row, coefficient)."""
         values = self._values(frame, list(self._layout.codings))
-        return self._encoder.fixed_matrix(self._part, self._layout, values, len(frame))
+        return self._encoder.fixed_matrix(self._part, values, len(frame), is_sparse=False)
 
     def sparse_matrix(self, frame: pd.DataFrame) -> sparse.csr_array:
         """The same, without ever being dense."""
         values = self._values(frame, list(self._layout.codings))
-        return self._layout.sparse(values, len(frame))[:, self._hidden :]
+        return self._encoder.fixed_matrix(self._part, values, len(frame), is_sparse=True)
+
+    def fitted_matrix(self, data: Callable[[str], np.ndarray]) -> Any:
+        """The matrix of the model's own rows, sparse or not, from its ``data`` by name."""
+        values = data(self._containers[tagged("X", self._part)])
+        if not self._layout.is_sparse:
+            return values
+        columns = data(self._containers[tagged("X_columns", self._part)])
+        return Entries(values, columns).matrix(len(self.names))
 
     def offset(self, frame: pd.DataFrame) -> np.ndarray:
         found = self._encoder.offset(self._part, self._values(frame, list(self._offsets)))

@@ -18,6 +18,7 @@ from interface_meta import override
 from scipy import sparse
 from scipy.linalg import helmert
 
+from pgmm.structure.sparsity import is_sparse_enough
 from pgmm.threads import by_chunks
 
 from .columns import spell
@@ -44,6 +45,12 @@ class Coding:
         """Its number of columns. A reduced factor has one less, since a margin spans the rest."""
         return (self.width or 1) if self.levels is None else len(self.levels) - reduced
 
+    @property
+    def entries(self) -> int:
+        """The most of its columns that are not zero in one row."""
+        has_indicators = self.levels is not None and self.contrast in ("treatment", "SAS")
+        return 1 if has_indicators else self.size(False)
+
     def names(self, reduced: bool) -> list[str]:
         if self.levels is None:
             parts: Any = range(self.width or 0)
@@ -63,6 +70,15 @@ class Coding:
         if not reduced or self.contrast == "treatment":
             return [values == code for code in range(reduced, len(self.levels))]
         return [column[values] for column in self._contrasts.T]
+
+    def sparse_columns(self, values: np.ndarray, reduced: bool) -> list[sparse.csc_matrix]:
+        if self.levels is None:
+            matrix = sparse.csc_matrix(values.reshape(len(values), -1), dtype=float)
+        elif not reduced or self.contrast == "treatment":
+            matrix = sparse.eye(len(self.levels), format="csr")[values].tocsc()[:, int(reduced) :]
+        else:
+            matrix = sparse.csr_matrix(self._contrasts)[values].tocsc()
+        return [matrix[:, j] for j in range(matrix.shape[1])]
 
     @cached_property
     def _contrasts(self) -> np.ndarray:
@@ -106,6 +122,12 @@ class Layout:
         if (count := max([*cells, sum(reduced)])) > most:
             raise TooWide(term_name(self.terms[cells.index(max(cells))]), count)
         return count
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        """Whether its rows are mostly zeros, whatever the data are."""
+        entries = sum(math.prod(self.codings[x].entries for x in term) for term in self.terms)
+        return is_sparse_enough(self._least, entries)
 
     def matrix(self, values: Mapping[Node, np.ndarray], rows: int) -> np.ndarray:
         """(row, column), from each variable's numbers or codes."""
@@ -212,7 +234,7 @@ def term_name(term: Term) -> str:
 def _encode(
     coding: Coding, values: np.ndarray, output: str, _: Any, reduced_rank: bool, **unused: Any
 ) -> FactorValues:
-    columns: Any = coding.columns(values, reduced_rank)
-    if output == "sparse":
-        columns = (sparse.csc_matrix(column[:, None], dtype=float) for column in columns)
+    columns = (coding.sparse_columns if output == "sparse" else coding.columns)(
+        values, reduced_rank
+    )
     return FactorValues(dict(enumerate(columns)), spans_intercept=False)  # already reduced

@@ -5,8 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+from scipy.linalg import solve_triangular
+from scipy.sparse.linalg import lsqr
 
-from pgmm.structure.whitening import cross_root
+from pgmm.structure.whitening import cross_root, ordered_root, sparse_root
 
 from .blocks import Block
 from .covariances import COVARIANCES
@@ -92,12 +95,19 @@ class Typical:
         """Measured by the residuals of least squares, so that large fixed effects do not count."""
         linear = self.design.predictors["mean"]
         y = self.design.response.y - (0 if linear.offset is None else linear.offset)
-        rest = y - linear.matrix @ np.linalg.lstsq(linear.matrix, y)[0]
+        solve = lsqr if sparse.issparse(linear.matrix) else np.linalg.lstsq
+        rest = y - linear.matrix @ solve(linear.matrix, y)[0]
         return NEGLIGIBLE * (float(rest.std()) or 1.0)
 
 
-def moments(matrix: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def moments(matrix: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The columns' means, and a matrix S such that S'S is their covariance."""
+    if sparse.issparse(matrix):
+        shares = np.ones(matrix.shape[0]) if weights is None else weights
+        shares = shares / shares.sum()
+        whole = sparse.hstack([np.ones((len(shares), 1)), matrix])
+        root, mean = sparse_root(sparse.diags_array(np.sqrt(shares)) @ whole), shares @ matrix
+        return mean, root[:, 1:] - root[:, :1] * mean
     size = matrix.shape[1] + 1
 
     def chunk(rows: slice) -> np.ndarray:
@@ -118,18 +128,15 @@ def orthogonalise(mean: np.ndarray, spread: np.ndarray) -> tuple[np.ndarray, np.
 
     An aliased column gets its own size on the diagonal, so that R stays invertible.
     """
-    rest = np.vstack([mean, spread])  # has the cross-products of X / sqrt(rows)
-    sd = np.linalg.norm(spread, axis=0)
-    root, constant = np.zeros_like(spread), np.zeros_like(mean)
-    for j in range(len(mean)):
-        norm = np.linalg.norm(rest[:, j])
-        if norm <= 1e-10 * sd[j] + 1e-13 * abs(mean[j]):
-            root[j, j] = sd[j] or abs(mean[j]) or 1.0
-            continue
-        direction = rest[:, j] / norm
-        root[j, j:], constant[j] = direction @ rest[:, j:], direction[0]
-        rest[:, j:] -= np.outer(direction, root[j, j:])
-    return root, np.linalg.solve(root, constant)
+    sd, size = np.linalg.norm(spread, axis=0), len(mean)
+    # These have the cross-products of X, and then of a constant, over the number of rows.
+    columns = np.column_stack([np.vstack([mean, spread]), np.eye(len(spread) + 1, 1)])
+    whole = ordered_root(columns, np.append(1e-10 * sd + 1e-13 * np.abs(mean), np.inf))
+    root, constant = whole[:size, :size].copy(), whole[:size, size]
+    is_aliased = root.diagonal() == 0
+    own_sizes = np.where(sd, sd, np.where(mean, np.abs(mean), 1))
+    root[is_aliased, is_aliased] = own_sizes[is_aliased]
+    return root, solve_triangular(root, constant)
 
 
 def effect_scales(block: Block, weights: np.ndarray | None) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from pgmm.structure.reading import MAX_PARAMETERS
+from pgmm.structure.reading import MAX_COEFFICIENTS
 
 from .covariances import COVARIANCES
 from .parser import MAX_DEPTH, PRECEDENCE, Call, Literal, Name, Node, Unreadable, read_tree
@@ -309,9 +309,9 @@ def _distinct(node: Node, terms: Iterable[Term]) -> tuple[Term, ...]:
     found: dict[frozenset[Node], Term] = {}
     for term in terms:
         found.setdefault(frozenset(term), term)
-        if len(found) > MAX_PARAMETERS:
+        if len(found) > MAX_COEFFICIENTS:
             raise Unreadable(
-                f"{node.label!r} has more than {MAX_PARAMETERS} terms, which is the limit on "
+                f"{node.label!r} has more than {MAX_COEFFICIENTS} terms, which is the limit on "
                 "coefficients, so it needs fewer variables or a lower order of interaction"
             )
     return tuple(found.values())

@@ -59,13 +59,14 @@ class Expand(Op):
 def inputs_graph(inputs: Inputs, raw: Any) -> Any:
     """The kernel's inputs from the vector of PyMC's unconstrained values."""
     graphs: dict[Expr, Any] = {}
-    for x in walk(inputs.expressions):
+    # The coefficients of a sparse design are too many to be taken one by one.
+    single = inputs.expressions[: max(inputs.scalars, len(inputs.curved))]
+    for x in walk(single):
         args = [graphs[a] for a in x.args]
         graphs[x] = raw[x.value.index] if x.op == "symbol" else _operation(x, args)
-    parts = [pt.stack([graphs[x] for x in inputs.expressions])] if inputs.expressions else []
-    if len(inputs.coordinates):
-        whitening = pytensor.shared(np.linalg.inv(inputs.basis)[inputs.coordinates])
-        parts.append((whitening * raw).sum(axis=1))
+    parts = [pt.stack([graphs[x] for x in single])] if single else []
+    if len(rest := inputs.linear[len(single) - len(inputs.curved) :]):
+        parts.append((pytensor.shared(rest @ np.linalg.inv(inputs.basis)) * raw).sum(axis=1))
     return pt.concatenate(parts) if parts else pt.zeros(0)
 
 

@@ -23,6 +23,7 @@ from pgmm.threads import share
 TIGHT, LOOSE, ROUGH = 1e-22, 1e-8, 1e-2
 _JOB = 20_000  # steps times nodes: enough work to be worth a thread
 _MAX_JOBS = 16
+_MAX_ENTRIES = 1 << 21  # in the jobs' Hessians together, past which adding them up takes long
 _MAX_LOADED = 256  # programs kept in memory; a model needs about five
 
 scale_order = cache(np.tril_indices)  # the rows and columns of a frame's scale
@@ -224,11 +225,12 @@ class Kernel:
             code(table | job | {"half hessian": half.ctypes.data if width else 0})
             return half
 
-        return found | {"half hessian": reduce(np.add, share(run, self._jobs(batch, cost)))}
+        return found | {"half hessian": reduce(np.add, share(run, self._jobs(batch, cost, width)))}
 
-    def _jobs(self, batch: int, cost: float) -> list[dict[str, int]]:
+    def _jobs(self, batch: int, cost: float, width: int) -> list[dict[str, int]]:
         """Shares of the work. They do not depend on the number of threads, so nor does the sum."""
-        count = int(min(_MAX_JOBS, batch * cost * self._work[-1] // _JOB))
+        most = np.clip(_MAX_ENTRIES // (width**2 + 1), 2, _MAX_JOBS)
+        count = int(min(most, batch * cost * self._work[-1] // _JOB))
         if count < 2:
             return [{}]
         count -= count % 2

@@ -216,7 +216,7 @@ def laplace(sweep: Sweep) -> None:
         within, third = symmetric(sums[:count], d), vector(sums[count:]).reshape(count, d)
         doubled = np.array([0.5 if i == j else 1.0 for i, j in pairs(d)])
         scores = sweep.lanes("scores", inputs)
-        for i in w.range(inputs):
+        for i in sweep.reached():
             score, *rest = (rates[inputs * n + i] for n in range(1 + 2 * d + count))
             scores[i] = score
             cross, pull, bend = np.split(vector(rest), [d, 2 * d])

@@ -202,8 +202,13 @@ def differentiate(sweep: Sweep) -> None:
         w.scratch("most nodes"),
     )
     slopes, rates = w.scratch("inputs size", BLOCK), w.scratch(d * BLOCK)
-    spare = [w.scratch(BLOCK) for _ in range(max(term.designs for term in form.terms))]
+    spare = [w.scratch(BLOCK) for _ in range(max(len(term.sparse) for term in form.terms))]
     wanted = w.argument("with hessian")
+
+    def by_node() -> Iterator[Array]:
+        """A loop over the derivatives in each input and each effect, at the block's nodes."""
+        yield from (slopes.at(i * BLOCK) for i in sweep.reached())
+        yield from (rates.at(j * BLOCK) for j in w.range(d))
 
     def visit(row: Row, count: Int, share: Array) -> None:
         density = row.term.density
@@ -236,18 +241,17 @@ def differentiate(sweep: Sweep) -> None:
         centre, scale = load_frame(sweep.lanes("frames", form.frame), d)
         rule, scores = Rule(sweep), sweep.lanes("scores", inputs)
         integrand.weigh(rule, centre, scale, shares, products)
-        scores.fill(inputs)
+        for i in sweep.reached():
+            scores[i] = 0
         cotangents = [Cell(w) for _ in range(form.frame)]
         for first, count in integrand.blocks(rule, centre, scale):
             share = shares.at(first)
-            for array, length in ((slopes, inputs), (rates, d)):
-                for i in w.range(length):
-                    array.at(i * BLOCK).fill(count)
+            for sums in by_node():
+                sums.fill(count)
             for row in sweep.rows():
                 visit(row, count, share)
-            for array, length in ((slopes, inputs), (rates, d)):
-                for i in w.range(length):
-                    sweep.gather(array.at(i * BLOCK), count)
+            for sums in by_node():
+                sweep.gather(sums, count)
             for k in w.range(count):
                 z, rate = (
                     rule.point(first + k),
@@ -262,7 +266,7 @@ def differentiate(sweep: Sweep) -> None:
                     total.add(math.prod(slopes[k + i * BLOCK] for i in which) * share[k])
                 return total.get()
 
-            for i in w.range(inputs):
+            for i in sweep.reached():
                 scores[i] += mean(i)
             with w.when(wanted):
                 sweep.curve_clusters(mean)

@@ -23,6 +23,7 @@ from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.kernel.numbers import Numbers
 from pgmm.kernel.program import fingerprint
 from pgmm.kernel.simd import LANES
+from pgmm.structure.sparsity import Entries
 from pgmm.structure.terms import Design, Term
 from pgmm.threads import by_chunks
 
@@ -30,6 +31,7 @@ LARGE = 256  # rows from which a cluster has its own pack
 _CELLS = 100_000  # packed at once, so that they stay in the cache
 
 type Part = tuple[Term, np.ndarray, Expr]  # rows, their clusters, and their density by slots
+type _Reach = tuple[np.ndarray, np.ndarray]  # packs, and inputs that reach them; they broadcast
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class TermForm:
 
     density: Expr
     columns: int
-    designs: int
+    sparse: tuple[bool, ...]  # for each design
     is_prior: bool
 
 
@@ -57,9 +59,13 @@ class Form:
 
     @cached_property
     def identity(self) -> str:
-        counts = [(t.columns, t.designs, t.is_prior) for t in self.terms]
+        counts = [(t.columns, t.sparse, t.is_prior) for t in self.terms]
         densities = fingerprint(t.density for t in self.terms)
         return f"{self.dimension} {self.given} {self.scalars} {counts} {densities}"
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        return any(any(term.sparse) for term in self.terms)
 
     @property
     def frame(self) -> int:
@@ -127,17 +133,35 @@ class Packs:
         self.arguments: dict[str, Any] = {"shared": self._shared.astype(np.int64), "steps": 1}
         self.work = np.zeros(len(self.cluster))  # steps in each pack
         forms: list[TermForm] = []
-        numbers = Numbers()
+        numbers, reached = Numbers(), list[_Reach]()
         for (term, owner, density), rows in zip(parts, counts, strict=True):
             if density.op != "constant":
-                self._pack(len(forms), term, owner, rows)
+                reached += self._pack(len(forms), term, owner, rows)
                 is_prior = term.role == "prior"
                 general = numbers.taken_from(density)
-                forms.append(TermForm(general, len(term.columns), len(term.designs), is_prior))
+                is_sparse = tuple(design.is_sparse for design in term.designs)
+                forms.append(TermForm(general, len(term.columns), is_sparse, is_prior))
             else:
                 self.constants += density.value * rows
         self.arguments["numbers"] = numbers.values
         self.form = Form(dimension, given, scalars, tuple(forms), len(numbers.values))
+        if self.form.is_sparse:
+            self._list_reached([*reached, (self._each_pack, np.arange(-given, scalars))])
+
+    @property
+    def _each_pack(self) -> np.ndarray:
+        return np.arange(len(self.cluster))[:, None]
+
+    def _list_reached(self, reached: list[_Reach]) -> None:
+        """For each pack, the inputs that reach any of its rows."""
+        pairs = [np.reshape(np.broadcast_arrays(*pair), (2, -1)) for pair in reached]
+        packs, inputs = np.hstack(pairs).astype(np.int64)
+        lowest = inputs.min()
+        table = sparse.coo_array((np.ones(len(packs), bool), (packs, inputs - lowest)))
+        table.resize(len(self.cluster), table.shape[1])
+        table = table.tocsr()  # which merges the repeats
+        self.arguments["reached"] = table.indices.astype(np.int64) + lowest
+        self.arguments["reached ends"] = table.indptr.astype(np.int64)
 
     def _assign_lanes(self, sizes: np.ndarray, totals: np.ndarray) -> None:
         large = sizes >= (LARGE if self.count >= LANES else 2 * LANES)
@@ -156,14 +180,16 @@ class Packs:
         self.once = np.zeros(self.cluster.shape)  # one in a single lane of each cluster
         self.once.flat[self._lane] = 1
 
-    def _pack(self, number: int, term: Term, owner: np.ndarray, rows: np.ndarray) -> None:
+    def _pack(self, number: int, term: Term, owner: np.ndarray, rows: np.ndarray) -> list[_Reach]:
         shared, lane = self._shared[:, None], np.arange(LANES)
         counts = np.where(
             shared, (rows[self.cluster] - lane + LANES - 1) // LANES, rows[self.cluster]
         )
         steps = counts.max(axis=1)
         ends = np.concatenate([[0], np.cumsum(steps)])
-        offsets = np.cumsum([len(term.columns), *(design.width for design in term.designs)])
+        stored = list(map(_stored, term.designs))
+        offsets = np.cumsum([len(term.columns), *(each.width for each in stored)])
+        packs = np.repeat(np.arange(len(steps), dtype=np.int32), steps)
         data = aligned((ends[-1], offsets[-1], LANES))
         if data.size:
             # A counting sort of the rows by cluster.
@@ -173,7 +199,6 @@ class Packs:
             )
             order = marks.tocsr().indices
             first = (np.cumsum(rows) - rows)[self.cluster] + shared * lane
-            packs = np.repeat(np.arange(len(steps), dtype=np.int32), steps)
 
             def fill(at: slice) -> None:
                 block, pack = data[at], packs[at]
@@ -183,17 +208,26 @@ class Packs:
                 )
                 for j, column in enumerate(term.columns):
                     block[:, j] = column.take(chosen)
-                for design, offset in zip(term.designs, offsets, strict=False):
+                for design, offset in zip(stored, offsets, strict=False):
                     values = design.rows(chosen.ravel()).reshape(len(pack), LANES, design.width)
                     block[:, offset : offset + design.width] = values.transpose(0, 2, 1)
 
             by_chunks(fill, len(data), max(128, _CELLS // data[0].size))
         own = {"data": data, "ends": ends, "counts": counts.astype(float), "stride": offsets[-1]}
+        reached: list[_Reach] = []
         for j, design in enumerate(term.designs):
-            own |= {f"offset{j}": offsets[j], f"start{j}": design.start, f"width{j}": design.width}
+            if design.is_sparse:
+                width = stored[j].width // 2
+                places = data[:, offsets[j] + width : offsets[j + 1]]
+                reached.append((packs[:, None, None], design.start + places))
+            else:
+                width = design.width
+                reached.append((self._each_pack, design.start + np.arange(width)))
+            own |= {f"offset{j}": offsets[j], f"start{j}": design.start, f"width{j}": width}
         self.arguments |= {f"{name} {number}": value for name, value in own.items()}
         self.arguments["steps"] = max(self.arguments["steps"], steps.max())
         self.work += steps
+        return reached
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """(..., cluster, n) as (..., pack, n, lane)."""
@@ -206,24 +240,25 @@ class Packs:
         return flat.take(self._lane, axis=-2)
 
 
+def _stored(design: Design) -> Design:
+    """The columns that are packed. For a sparse design, its `Entries`."""
+    if not design.is_sparse:
+        return design
+    entries = Entries.of(design.matrix)
+    return Design(tuple(entries), np.eye(2 * entries.values.shape[1]))
+
+
 def _merged(parts: list[Part]) -> list[Part]:
     """One part for all that share their code, as the variables declared in a loop do."""
     groups: dict[Any, list[Part]] = {}
     for part in parts:
         term, _, density = part
-        places = tuple((design.start, design.width) for design in term.designs)
+        places = tuple((design.start, design.width, design.is_sparse) for design in term.designs)
         groups.setdefault((density, term.role, len(term.columns), places), []).append(part)
 
     def merge(group: list[Part]) -> Part:
         terms = [term for term, _, _ in group]
-        designs = (
-            Design(
-                (np.vstack([d.rows(slice(None)) for d in each]),),
-                np.eye(each[0].width),
-                each[0].start,
-            )
-            for each in zip(*(term.designs for term in terms), strict=True)
-        )
+        designs = map(Design.stacked, zip(*(term.designs for term in terms), strict=True))
         whole = replace(
             terms[0],
             size=sum(term.size for term in terms),

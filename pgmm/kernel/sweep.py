@@ -26,19 +26,28 @@ def offsets_of(density: Expr) -> list[Expr]:
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive inputs that reach a row through ``leaf``, each times an element of ``values``."""
+    """Inputs that reach a row through ``leaf``, each times an element of ``values``.
+
+    They are consecutive from ``start``, unless the design is sparse and has their ``places``.
+    """
 
     leaf: Expr
     start: Index
     width: Int | None = None  # None for a single input, which is the leaf itself
     values: Array | None = None
+    places: Array | None = None
+
+    def entry(self, column: Int) -> tuple[Index, Expr]:
+        """An input, and what it is multiplied by."""
+        assert self.values is not None
+        place = column if self.places is None else self.places.writer.indices(self.places[column])
+        return place + self.start, self.values[column]
 
     def each(self, writer: Writer) -> Iterator[tuple[Index, Expr]]:
-        if self.width is None or self.values is None:
+        if self.width is None:
             yield self.start, ONE
         else:
-            for column in writer.range(self.width):
-                yield column + self.start, self.values[column]
+            yield from map(self.entry, writer.range(self.width))
 
 
 @dataclass(frozen=True)
@@ -75,9 +84,7 @@ class Sweep:
         self.writer, self.form = writer, form
         self.effects = [symbol("effect", j) for j in range(form.dimension)]
         self.inputs = writer.argument("inputs size")
-        self._predictors = [
-            [writer.scratch("steps") for _ in range(term.designs)] for term in form.terms
-        ]
+        self._predictors = [[writer.scratch("steps") for _ in term.sparse] for term in form.terms]
         self._hessian: Array | None = None
         for i in range(form.numbers):
             writer.bind(number_symbol(i), writer.number("numbers", i))
@@ -85,7 +92,7 @@ class Sweep:
     def packs(self, hessian: bool = False) -> Iterator[None]:
         """A loop over the parameter values and the packs, with each row's predictors computed."""
         w, size = self.writer, self.inputs
-        if hessian:
+        if hessian and not self.form.is_sparse:
             self._hessian = w.scratch("inputs size", "inputs size")
             self._hessian.fill(size * size)
         for self.batch in w.range(w.argument("last batch"), w.argument("first batch")):
@@ -107,6 +114,31 @@ class Sweep:
             for at in w.range(size * size):
                 w.set_number("half hessian", at, w.across(self._hessian[at]))
 
+    def reached(self) -> Iterator[Int]:
+        """A loop over the inputs that reach this pack. Its derivatives in any others are zero."""
+        yield from map(self._reached_input, self.writer.range(self._reached_count()))
+
+    def _reached_count(self) -> Int:
+        if not self.form.is_sparse:
+            return self.inputs
+        first, end = (self.writer.whole("reached ends", self.pack + i) for i in range(2))
+        return end - first
+
+    def _reached_input(self, n: Int) -> Int:
+        w = self.writer
+        if not self.form.is_sparse:
+            return n
+        # Those of the given effects are counted from the end.
+        return (
+            w.whole("reached", w.whole("reached ends", self.pack) + n) + self.inputs
+        ) % self.inputs
+
+    def _reached_places(self, copies: int) -> Iterator[Index]:
+        """The same loop, in several gradients that lie one after another."""
+        for copy in self.writer.range(copies):
+            for i in self.reached():
+                yield self.inputs * copy + i
+
     def lanes(self, name: str, width: Index) -> Array:
         """This pack's part of an array of shape (batch or 1, pack, width, lane)."""
         w = self.writer
@@ -125,7 +157,8 @@ class Sweep:
         start, width, offset = (
             self.writer.argument(f"{name}{j} {number}") for name in ("start", "width", "offset")
         )
-        return Run(symbol("predictor", j), start, width, data.at(offset))
+        places = data.at(offset + width) if self.form.terms[number].sparse[j] else None
+        return Run(symbol("predictor", j), start, width, data.at(offset), places)
 
     def _predict(self, start: Int) -> None:
         w = self.writer
@@ -157,7 +190,7 @@ class Sweep:
                 for j, store in enumerate(self._predictors[number]):
                     w.bind(symbol("predictor", j), store[step])
                 runs = [Run(symbol("input", i), i) for i in used]
-                runs += [self._run(number, j, data) for j in range(term.designs)]
+                runs += [self._run(number, j, data) for j in range(len(term.sparse))]
                 # Derivatives in the given effects are kept in the last inputs, which are spare.
                 for j in range(-self.form.given, 0):
                     slot = self.form.dimension + self.form.given + j
@@ -212,9 +245,10 @@ class Sweep:
         w = self.writer
         sample = Row(self.form.terms[0], ONE, ())
         cells = [Cell(w) for _ in summed(sample)]
-        length = self.inputs * len(pulled(sample))
+        gradients = len(pulled(sample))
         if into is not None:
-            into.fill(length)
+            for at in self._reached_places(gradients):
+                into[at] = 0
         for row in self.rows(adapting):
             slopes = {
                 (run, i): slope
@@ -233,9 +267,10 @@ class Sweep:
                     for i in (i for own, i in slopes if own is run):
                         into[self.inputs * i + at] += slopes[run, i] * factor  # type: ignore[index]
             self.curve({pair: next(held) for pair in curvatures})
-        if into is not None:
-            self.gather(into, length)
         with w.when(self.shared):
+            if into is not None:
+                for at in self._reached_places(gradients):
+                    into[at] = w.across(into[at])
             for cell in cells:
                 cell.set(w.across(cell.get()))
         return [cell.get() for cell in cells]
@@ -245,25 +280,32 @@ class Sweep:
         w = self.writer
         for (a, b), value in curvatures.items():
             weighted = w.hold(self.weight * value)
-            for i, left in a.each(w):
-                part = w.hold(weighted * left)
-                if a is not b:
+            if a is not b:
+                for i, left in a.each(w):
+                    part = w.hold(weighted * left)
                     for j, right in b.each(w):
                         self._add(i, j, part * right)
-                    continue
-                self._add(i, i, 0.5 * part * left)
-                if a.values is not None and isinstance(i, Int):
-                    for column in w.range(i - a.start):
-                        self._add(i, column + a.start, part * a.values[column])
+            elif a.width is None:
+                self._add(a.start, a.start, 0.5 * weighted)
+            else:
+                for column in w.range(a.width):
+                    i, left = a.entry(column)
+                    part = w.hold(weighted * left)
+                    self._add(i, i, 0.5 * part * left)
+                    for j, right in map(a.entry, w.range(column)):
+                        self._add(i, j, part * right)
 
     def curve_clusters(self, entry: Callable[[Int, Int], Expr]) -> None:
         """Add each cluster's own symmetric matrix to the Hessian."""
         w = self.writer
-        for i in w.range(self.inputs):
-            for j in w.range(i + 1):
+        for n in w.range(self._reached_count()):
+            i = self._reached_input(n)
+            for j in map(self._reached_input, w.range(n + 1)):
                 half = switch(w.real(i - j), 1, 0.5)
                 self._add(i, j, entry(i, j) * (half * self.share))
 
     def _add(self, i: Index, j: Index, x: Expr) -> None:
-        assert self._hessian is not None
-        self._hessian[self.inputs * i + j] += x
+        if self._hessian is None:  # too large to have one for each lane
+            self.writer.add_lanes("half hessian", self.inputs * i + j, x)
+        else:
+            self._hessian[self.inputs * i + j] += x

@@ -161,7 +161,7 @@ def bound(sweep: Sweep) -> None:
         sweep.lanes("values", 1)[0] = value
         root, _ = inverse_root(w, -symmetric(rest[size:], size))
         scores = sweep.lanes("scores", inputs)
-        for i in w.range(inputs):
+        for i in sweep.reached():
             scores[i] = rates[i]
             cross = root.T @ vector(rates[inputs * (1 + n) + i] for n in range(size))
             for n, entry in enumerate(cross):

@@ -19,26 +19,35 @@ from llvmlite import ir
 from pgmm.algebra.expression import Expr, Operand, factors, intercept, lift, summands, symbol
 from pgmm.kernel import simd
 from pgmm.kernel.lowering import LOWERED, NATIVE
-from pgmm.kernel.simd import DOUBLE, DOUBLES, INT, LANES, Vector
+from pgmm.kernel.simd import DOUBLE, DOUBLES, INT, INTS, LANES, Vector
 
 _BYTES = ir.IntType(8).as_pointer()
 _RELATIONS = {"lt": "<", "le": "<=", "eq": "=="}
 
 
 class Int:
-    """A whole number known when the function runs."""
+    """A whole number known when the function runs: one for all lanes, or one for each."""
 
     def __init__(self, code: ir.IRBuilder, value: ir.Value) -> None:
         self.code, self.value = code, value
 
+    def _binary(self, name: str, other: Index) -> Int:
+        pair = [self.value, _int(other)]
+        if any(map(_differs_by_lane, (self, other))):
+            pair = [simd.splat(self.code, x) if x.type == INT else x for x in pair]
+        return Int(self.code, getattr(self.code, name)(*pair))
+
     def __add__(self, other: Index) -> Int:
-        return Int(self.code, self.code.add(self.value, _int(other)))
+        return self._binary("add", other)
 
     def __sub__(self, other: Index) -> Int:
-        return Int(self.code, self.code.sub(self.value, _int(other)))
+        return self._binary("sub", other)
 
     def __mul__(self, other: Index) -> Int:
-        return Int(self.code, self.code.mul(self.value, _int(other)))
+        return self._binary("mul", other)
+
+    def __mod__(self, other: Index) -> Int:
+        return self._binary("urem", other)
 
     def at_most(self, other: Index) -> Int:
         smaller = self.code.icmp_signed("<", self.value, _int(other))
@@ -55,8 +64,19 @@ def _int(x: Index) -> ir.Value:
     return x.value if isinstance(x, Int) else INT(x)
 
 
+def _lanes(code: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
+    return [code.extract_element(vector, INT(lane)) for lane in range(LANES)]
+
+
+def _differs_by_lane(x: Index) -> bool:
+    return isinstance(x, Int) and x.value.type == INTS
+
+
 class Array:
-    """Vectors in memory. Reading one gives a symbol for its value at that moment."""
+    """Vectors in memory. Reading one gives a symbol for its value at that moment.
+
+    With an index for each lane, each lane reads or writes its own element of its own vector.
+    """
 
     def __init__(self, writer: Writer, pointer: ir.Value) -> None:
         self.writer, self.pointer = writer, pointer
@@ -65,10 +85,24 @@ class Array:
         return Array(self.writer, self.writer.code.gep(self.pointer, [_int(start)]))
 
     def __getitem__(self, index: Index) -> Expr:
+        if _differs_by_lane(index):
+            return self.writer.gathered(self._elements(index))
         return self.writer.name(self.writer.code.load(self.at(index).pointer, align=8))
 
     def __setitem__(self, index: Index, x: Operand) -> None:
-        self.writer.code.store(self.writer.emit(x).value, self.at(index).pointer, align=8)
+        code, value = self.writer.code, self.writer.emit(x).value
+        if _differs_by_lane(index):
+            for element, pointer in zip(_lanes(code, value), self._elements(index), strict=True):
+                code.store(element, pointer)
+        else:
+            code.store(value, self.at(index).pointer, align=8)
+
+    def _elements(self, index: Index) -> list[ir.Value]:
+        code = self.writer.code
+        first, places = code.bitcast(self.pointer, DOUBLE.as_pointer()), _int(index * LANES)
+        return [
+            code.gep(first, [code.add(at, INT(i))]) for i, at in enumerate(_lanes(code, places))
+        ]
 
     def fill(self, length: Index, x: Operand = 0) -> None:
         for i in self.writer.range(length):
@@ -135,12 +169,38 @@ class Writer:
         return Int(self.code, self.code.load(self._pointer(name, INT, index)))
 
     def number(self, name: str, index: Index = 0) -> Expr:
-        """An element of an array of single doubles, in every lane."""
+        """An element of an array of single doubles, in every lane; or each lane's own."""
+        if _differs_by_lane(index):
+            return self.gathered(self._pointers(name, index))
         return self.name(simd.splat(self.code, self.code.load(self._pointer(name, DOUBLE, index))))
 
     def set_number(self, name: str, index: Index, x: Expr) -> None:
         first = self.code.extract_element(self.emit(x).value, INT(0))
         self.code.store(first, self._pointer(name, DOUBLE, index))
+
+    def add_lanes(self, name: str, index: Index, x: Expr) -> None:
+        """Add every lane to an element of an array of single doubles; or each to its own."""
+        code = self.code
+        if not _differs_by_lane(index):
+            return self.set_number(name, index, self.number(name, index) + self.across(x))
+        elements = _lanes(code, self.emit(x).value)
+        for element, pointer in zip(elements, self._pointers(name, index), strict=True):
+            code.store(code.fadd(code.load(pointer), element), pointer)
+
+    def _pointers(self, name: str, index: Index) -> list[ir.Value]:
+        first = self._pointer(name, DOUBLE)
+        return [self.code.gep(first, [at]) for at in _lanes(self.code, _int(index))]
+
+    def gathered(self, pointers: list[ir.Value]) -> Expr:
+        """The doubles at these addresses, one in each lane."""
+        vector = ir.Constant(DOUBLES, None)
+        for lane, pointer in enumerate(pointers):
+            vector = self.code.insert_element(vector, self.code.load(pointer), INT(lane))
+        return self.name(vector)
+
+    def indices(self, x: Expr) -> Int:
+        """Each lane's value as a whole number."""
+        return Int(self.code, self.code.fptosi(self.emit(x).value, INTS))
 
     def real(self, x: Int) -> Expr:
         return self.name(simd.splat(self.code, self.code.sitofp(x.value, DOUBLE)))

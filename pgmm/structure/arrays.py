@@ -18,6 +18,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+from scipy.sparse import issparse
 
 from pgmm.algebra.calculus import Evaluator, substitute
 from pgmm.algebra.expression import (
@@ -117,6 +118,12 @@ def indices(shape: Sequence[int], start: int = 0) -> np.ndarray:
     return np.arange(start, start + math.prod(shape)).reshape(shape)
 
 
+def times_transposed(x: np.ndarray, matrix: Any) -> np.ndarray:
+    """``x @ matrix.T``, with any leading axes even if the matrix is sparse."""
+    flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return (flat @ matrix.T).reshape(*x.shape[:-1], matrix.shape[0])
+
+
 def evaluate(x: Traced, theta: np.ndarray, effects: np.ndarray | None = None) -> np.ndarray:
     """``x`` at ``theta`` (..., parameter) and ``effects`` (..., effect), as (..., *x.shape)."""
     batch = np.broadcast_shapes(theta.shape[:-1], () if effects is None else effects.shape[:-1])
@@ -135,7 +142,7 @@ def evaluate(x: Traced, theta: np.ndarray, effects: np.ndarray | None = None) ->
         if leaf.kind == "effect":
             return np.take(np.asarray(effects), leaf.array, axis=-1)
         values = evaluate(objects(leaf.coefficients, [-1]), theta)
-        values = values if leaf.kind == "choice" else values @ leaf.matrix.T
+        values = values if leaf.kind == "choice" else times_transposed(values, leaf.matrix)
         return values if leaf.array is None else values[..., leaf.array]
 
     if is_data(x):
@@ -264,7 +271,8 @@ class Arrays:
         def entry(c: Column, row: int) -> Expr:
             at = row if c.array is None else c.array[row]
             if c.kind == "design":
-                return linear(zip(c.coefficients, map(float, c.matrix[at]), strict=True))
+                weights = c.matrix[[at]].toarray()[0] if issparse(c.matrix) else c.matrix[at]
+                return linear((c.coefficients[j], float(weights[j])) for j in weights.nonzero()[0])
             return constant(at) if c.kind == "data" else c.coefficients[at]
 
         result = np.empty(x.size, object)

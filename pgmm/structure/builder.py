@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from pgmm.algebra.calculus import is_affine, rebuild, substitute, transform
 from pgmm.algebra.expression import (
@@ -27,9 +30,10 @@ from pgmm.structure.blocks import Block, BlockBuilder
 from pgmm.structure.fields import Field, Fields
 from pgmm.structure.inputs import Inputs
 from pgmm.structure.loadings import Predictors, find_predictors, linear_parameters, parameters_in
+from pgmm.structure.sparsity import WIDE, is_sparse_enough
 from pgmm.structure.terms import CONSTANT, Design, FreeColumn, Term, data_values
 from pgmm.structure.variables import Vector
-from pgmm.structure.whitening import whiten
+from pgmm.structure.whitening import balanced, regressors, whiten
 
 
 @dataclass(frozen=True)
@@ -150,6 +154,16 @@ class TermBuilder:
                 row[term.value.index] = weight
         return matrix
 
+    @staticmethod
+    def combinations(weights: sparse.csr_array) -> tuple[Expr, ...]:
+        """The inverse of `weights`."""
+        rows = (slice(*ends) for ends in pairwise(weights.indptr))
+        terms, numbers = (
+            [symbol("theta", j) for j in weights.indices.tolist()],
+            weights.data.tolist(),
+        )
+        return tuple(linear(zip(terms[at], numbers[at], strict=True)) for at in rows)
+
     def finish(self, basis: np.ndarray | None = None) -> Reading:
         """By default the regression coefficients get the ``basis`` that whitens their designs."""
         blocks = BlockBuilder([each.predictors.parts for each in self._densities], self.effects)
@@ -160,20 +174,34 @@ class TermBuilder:
         )
         pairs = [p for s in splitters for p in zip(s.designs, s.coefficients, strict=True)]
         regressions = [design for design, coefficients in pairs if coefficients is None]
-        is_regressor = np.any([np.zeros(size), *(d.mixing.any(axis=0) for d in regressions)], 0)
+        is_regressor = regressors(regressions, size)
         basis, aliased = whiten(regressions, size) if basis is None else (basis, [])
 
-        # The inputs are the scalars, then the runs that other designs multiply, then regressors.
+        # The inputs are the scalars, then the runs that other designs multiply, then those of the
+        # sparse regressions, which whitening would fill in, and then the whitened coefficients.
         expressions, starts = list(self._scalars), dict[tuple[Expr, ...], int]()
-        for _, coefficients in pairs:
-            if coefficients is not None and coefficients not in starts:
+
+        def start_of(coefficients: tuple[Expr, ...]) -> int:
+            if coefficients not in starts:
                 starts[coefficients] = len(expressions)
-                expressions += coefficients
+                expressions.extend(coefficients)
+            return starts[coefficients]
+
+        for _, coefficients in pairs:
+            if coefficients is not None:
+                start_of(coefficients)
+        others, dense = len(expressions), [x for x in regressions if not x.is_sparse]
+        for design in regressions:
+            if design.is_sparse:
+                start_of(self.combinations(design.mixing))
+        is_whitened = basis[regressors(dense, size)].any(axis=0)
 
         def place(design: Design, coefficients: tuple[Expr, ...] | None) -> Design:
             if coefficients is not None:
                 return replace(design, start=starts[coefficients])
-            mixing = design.mixing @ basis[:, is_regressor]
+            if design.is_sparse:
+                return Design.of(design.blocks[0], starts[self.combinations(design.mixing)])
+            mixing = design.mixing @ basis[:, is_whitened]
             first, last = np.flatnonzero(mixing.any(axis=0))[[0, -1]] if mixing.any() else (0, -1)
             return Design(design.blocks, mixing[:, first : last + 1], len(expressions) + first)
 
@@ -184,7 +212,7 @@ class TermBuilder:
         inputs = Inputs(
             basis,
             list(map(self._in_parameters, expressions)),
-            np.flatnonzero(is_regressor),
+            np.flatnonzero(is_whitened),
             len(self._scalars),
         )
         is_covariance, is_linear = self._roles()
@@ -199,7 +227,7 @@ class TermBuilder:
                 replace(b, entries=np.array([*entries, -1])[b.entries]) for b in blocks.blocks
             ),
             # A column may be a combination of others while its coefficient acts elsewhere too.
-            aliased=tuple(j for j in aliased if not inputs.reaches_expressions(j)),
+            aliased=tuple(j for j in aliased if not inputs.reaches_expressions(j, others)),
             is_coefficient=(is_regressor | is_linear) & ~is_covariance,
             is_covariance=is_covariance,
         )
@@ -274,7 +302,9 @@ class _Splitter:
             self.effects.append(self.builder.indices(x.value))
             return symbol("effect", len(self.effects) - 1)
         if x.op == "symbol" and not self._is_regression(x):
-            return self._predictor([self._block(x.value)], None, x.value.coefficients)
+            return self._predictor(
+                Design.of(self._matrix([self._block(x.value)])), x.value.coefficients
+            )
         regression = [(t, c) for t, c in summands(x) if self._is_regression(t)]
         is_predictor = "random" in x.kinds and is_affine(x, "random")
         if any(is_predictor or t.kinds != {"theta"} for t, _ in regression):
@@ -306,22 +336,38 @@ class _Splitter:
                     data = product((b, p) for b, p in factors(term) if _is_data(b))
                     blocks.append(np.broadcast_to(data_values(data), self.size)[:, None])
                     weights.append(weight * self.builder.weights([term / data]))
-            self._predictors[x] = self._predictor(blocks, np.vstack(weights), None)
+            self._predictors[x] = self._predictor(self._design(blocks, np.vstack(weights)), None)
         return number * self._predictors[x]
 
-    def _block(self, column: Column) -> np.ndarray:
-        if column.kind == "choice":
-            return column.array[:, None] == np.arange(len(column.coefficients))
-        return column.matrix if column.array is None else column.matrix[column.array]
+    def _design(self, blocks: list[Any], weights: np.ndarray) -> Design:
+        if not any(map(sparse.issparse, blocks)):
+            return Design(tuple(blocks), weights)
+        if not sparse.issparse(matrix := self._matrix(blocks)):
+            return Design((matrix,), weights)
+        design = balanced(matrix)
+        return replace(design, mixing=design.mixing @ sparse.csr_array(weights))
 
-    def _predictor(
-        self,
-        blocks: list[np.ndarray],
-        mixing: np.ndarray | None,
-        coefficients: tuple[Expr, ...] | None,
-    ) -> Expr:
-        mixing = np.eye(len(coefficients or ())) if mixing is None else mixing
-        self.designs.append(Design(tuple(blocks), mixing))
+    def _block(self, column: Column) -> Any:
+        """Its rows. They are sparse if they are wide and mostly zeros."""
+        width, rows, matrix = len(column.coefficients), column.array, column.matrix
+        if column.kind == "choice":
+            matrix = sparse.eye_array(width, format="csr") if width > WIDE else np.eye(width) > 0
+        is_wide = width > WIDE and not sparse.issparse(matrix)
+        if is_wide and is_sparse_enough(width, np.count_nonzero(matrix, axis=1).max()):
+            matrix = sparse.csr_array(matrix)
+        return matrix if rows is None else matrix[rows]
+
+    def _matrix(self, blocks: list[Any]) -> Any:
+        """The blocks side by side, and sparse if that saves work."""
+        if len(blocks) == 1 and not sparse.issparse(blocks[0]):
+            return blocks[0]
+        matrix = sparse.hstack([sparse.csr_array(x, dtype=float) for x in blocks], format="csr")
+        columns = min(matrix.shape[1], len(self.builder.is_untransformed))
+        is_sparse = is_sparse_enough(columns, np.diff(matrix.indptr).max())
+        return matrix if is_sparse else matrix.toarray()
+
+    def _predictor(self, design: Design, coefficients: tuple[Expr, ...] | None) -> Expr:
+        self.designs.append(design)
         self.coefficients.append(coefficients)
         return symbol("predictor", len(self.designs) - 1)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative
-from pgmm.algebra.expression import ZERO, Expr, symbol
+from pgmm.algebra.expression import ZERO, Expr, intercept, summands, symbol
 
 
 class _Derivatives(NamedTuple):
@@ -17,6 +17,10 @@ class _Derivatives(NamedTuple):
     entries: dict[tuple[int, ...], Expr]
     indices: np.ndarray
     evaluator: Evaluator
+
+
+def _is_linear(x: Expr) -> bool:
+    return not intercept(x) and all(term.op == "symbol" for term, _ in summands(x))
 
 
 class Inputs:
@@ -31,36 +35,39 @@ class Inputs:
         self.basis, self.expressions = basis, list(expressions)
         self.coordinates, self.scalars = coordinates, scalars
         self.size = len(expressions) + len(coordinates)
-        self._picked = np.eye(len(basis))[coordinates]
-        self._values = Evaluator(self.expressions)
-        # Most often each input is one of the raw values, and the map is a matrix.
-        self._matrix = None
-        if all(x.op == "symbol" for x in self.expressions):
-            self._matrix = np.vstack([basis[[x.value.index for x in expressions]], self._picked])
-            self._matrix.flags.writeable = False
+        # The last inputs are linear in the parameters, and most often all are.
+        is_curved = [not _is_linear(x) for x in self.expressions]
+        self.curved = self.expressions[: np.flatnonzero(is_curved).max(initial=-1) + 1]
+        self._values = Evaluator(self.curved)
+        self.linear = np.zeros((self.size - len(self.curved), len(basis)))  # (input, parameter)
+        for row, x in zip(self.linear, self.expressions[len(self.curved) :], strict=False):
+            for term, weight in summands(x):
+                row += weight * basis[term.value.index]
+        self.linear[np.arange(-len(coordinates), 0), coordinates] = 1
+        self.linear.flags.writeable = False
         self._derivatives: list[_Derivatives] = []
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
         """(..., input) from (..., parameter)."""
-        if self._matrix is not None:
-            return theta @ self._matrix.T
+        if not self.curved:
+            return theta @ self.linear.T
         raw = theta @ self.basis.T
         result = np.empty((*theta.shape[:-1], self.size))
         for i, values in enumerate(self._values(lambda leaf: raw[..., leaf.index])):
             result[..., i] = values
-        result[..., len(self.expressions) :] = theta[..., self.coordinates]
+        result[..., len(self.curved) :] = theta @ self.linear.T
         return result
 
-    def reaches_expressions(self, coordinate: int) -> bool:
-        """Whether a coordinate of ``theta`` moves any input other than its own."""
+    def reaches_expressions(self, coordinate: int, count: int) -> bool:
+        """Whether a coordinate of ``theta`` moves any of the first ``count`` inputs."""
         moved = np.abs(self.basis[:, coordinate]) > 1e-9 * np.abs(self.basis[:, coordinate]).max()
-        return any(moved[leaf.index] for x in self.expressions for leaf in x.symbols)
+        return any(moved[leaf.index] for x in self.expressions[:count] for leaf in x.symbols)
 
     def _of_order(self, order: int) -> _Derivatives:
         """They are found only when needed, since the second ones of a large factor are many."""
         known = self._derivatives
         if len(known) < order:
-            lower: dict[tuple[int, ...], Expr] = {(i,): x for i, x in enumerate(self.expressions)}
+            lower: dict[tuple[int, ...], Expr] = {(i,): x for i, x in enumerate(self.curved)}
             if order > 1:
                 lower = self._of_order(order - 1).entries
             entries = {
@@ -80,12 +87,12 @@ class Inputs:
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
         """(input, parameter)."""
-        if self._matrix is not None:
-            return self._matrix
+        if not self.curved:
+            return self.linear
         indices, values = self._entries(1, theta)
-        raw = np.zeros((len(self.expressions), len(theta)))
+        raw = np.zeros((len(self.curved), len(theta)))
         raw[tuple(indices)] = values
-        return np.concatenate([raw @ self.basis, self._picked])
+        return np.concatenate([raw @ self.basis, self.linear])
 
     def pull_back(
         self, theta: np.ndarray, gradient: np.ndarray, hessian: np.ndarray | None
@@ -99,19 +106,20 @@ class Inputs:
 
     def curvature(self, theta: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The Hessian of ``weights @ inputs``: (parameter, parameter)."""
-        raw = np.zeros(self.basis.shape)
-        if self._matrix is not None:
-            return raw
+        if not self.curved:
+            return np.zeros(self.basis.shape)
         (which, row, column), values = self._entries(2, theta)
-        np.add.at(raw, (row, column), weights[which] * values)
-        return self.basis.T @ raw @ self.basis
+        used, places = np.unique([row, column], return_inverse=True)
+        raw = np.zeros((len(used), len(used)))
+        np.add.at(raw, tuple(places), weights[which] * values)
+        return self.basis[used].T @ raw @ self.basis[used]
 
     def pull_back_each(
         self, thetas: np.ndarray, gradients: np.ndarray, hessians: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """`pull_back` along a first axis."""
-        if self._matrix is not None:
-            return gradients @ self._matrix, self._matrix.T @ hessians @ self._matrix
+        if not self.curved:
+            return gradients @ self.linear, self.linear.T @ hessians @ self.linear
         raw, (count, size) = thetas @ self.basis.T, thetas.shape
         slopes, curvature = np.zeros((count, self.size, size)), np.zeros((count, size, size))
         first, second = self._of_order(1), self._of_order(2)
@@ -121,6 +129,6 @@ class Inputs:
         for (i, j, k), bend in zip(second.entries, next(values), strict=True):
             curvature[:, j, k] += gradients[:, i] * bend
         jacobians = slopes @ self.basis
-        jacobians[:, len(self.expressions) :] = self._picked
+        jacobians[:, len(self.curved) :] = self.linear
         hessians = jacobians.mT @ hessians @ jacobians + self.basis.T @ curvature @ self.basis
         return np.einsum("ri,rij->rj", gradients, jacobians), hessians

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pgmm.algebra.expression import Expr, add, multiply
+from pgmm.algebra.expression import Expr, add, multiply, variable
 from pgmm.algebra.functions import sqrt
 from pgmm.structure.arrays import (
     MAX_SUMMANDS,
@@ -18,11 +18,13 @@ from pgmm.structure.arrays import (
     Traced,
     Untraceable,
     columns,
+    evaluate,
     has_effects,
     indices,
     is_data,
     zeros,
 )
+from pgmm.structure.sparsity import WIDE, Entries
 
 SHORT = 4  # along an axis this short, zeros are kept, so that all rows share one expression
 _SAMPLE = 1000  # lines
@@ -50,6 +52,8 @@ def reduce(
 def total(arrays: Arrays, x: Traced, axes: Sequence[int] | None) -> Traced:
     lines = _lines(x, axes)
     length = lines.shape[-1]
+    if (design := _as_design(arrays, x, lines)) is not None:
+        return design
     # Where short lines need their zeros, the first few nearly always show it.
     first = lines.reshape(math.prod(lines.shape[:-1]), length)[:_SAMPLE]
     is_evident = length <= SHORT and first.size < lines.size and has_effects(x)
@@ -59,6 +63,20 @@ def total(arrays: Arrays, x: Traced, axes: Sequence[int] | None) -> Traced:
     segments = np.empty(x.size, np.intp)
     segments[lines.ravel()] = np.repeat(np.arange(math.prod(lines.shape[:-1])), length)
     return arrays.segment_sum(x, segments, lines.shape[:-1])
+
+
+def _as_design(arrays: Arrays, x: Traced, lines: np.ndarray) -> Traced | None:
+    """Sums of data times elements of a long vector of parameters, as a sparse matrix's product."""
+    if not isinstance(x, Rows) or x.which is not None:
+        return None
+    (piece,), shape = x.pieces, lines.shape[:-1]
+    chosen = [c for c in columns(piece) if c.kind == "choice" and len(c.coefficients) > WIDE]
+    if len(chosen) != 1 or (data := piece / variable(chosen[0])).kinds - {"data"}:
+        return None
+    coefficients, lines = chosen[0].coefficients, lines.reshape(math.prod(shape), -1)
+    values = evaluate(Rows((x.size,), (data,)), np.zeros(0))
+    matrix = Entries(values[lines], chosen[0].array[lines]).matrix(len(coefficients))
+    return arrays.tidy(Rows(shape, (arrays.column("design", None, coefficients, matrix),)))
 
 
 def _keeps_zeros(x: Traced, lines: np.ndarray) -> bool:
@@ -110,7 +128,8 @@ def matmul(arrays: Arrays, a: Any, b: Any) -> Traced:
     if a.ndim == b.ndim == 2 and is_data(a):
         shape = (a.shape[0], b.shape[1])
         if not has_effects(b) and b.shape[1] <= MAX_SUMMANDS:
-            a = a.toarray() if sparse.issparse(a) else a
+            if sparse.issparse(a):
+                a = sparse.csr_array(a) if a.shape[1] > WIDE else a.toarray()
             pieces = [arrays.column("design", None, tuple(c), a) for c in arrays.small(b).T]
             parts = [arrays.tidy(Rows(shape[:1], (piece,))) for piece in pieces]
             return parts[0].reshape(shape) if len(parts) == 1 else stack(arrays, parts)

@@ -30,7 +30,8 @@ from pgmm.structure.summands import split_sum
 from pgmm.structure.trace import BadIndex, Guard, Tracer
 from pgmm.structure.variables import Labels, Vector
 
-MAX_PARAMETERS = 1000
+MAX_COEFFICIENTS = 5000
+MAX_PARAMETERS = MAX_COEFFICIENTS + 250  # with room for those of the covariances
 MAX_FORMS = 200  # different expressions among the rows, each of which is compiled
 
 
@@ -63,8 +64,8 @@ def bind(
     if parameters.size > MAX_PARAMETERS:
         largest = max(roles.parameters, key=lambda rv: start[rv].size)
         raise StructureError(
-            f"The model has {parameters.size} parameters, and the limit is {MAX_PARAMETERS}. If "
-            f"{largest.name!r} holds random effects, name it in effects=."
+            f"The model has {parameters.size:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+            f"If {largest.name!r} holds random effects, name it in effects=."
         )
     raw = np.concatenate([np.zeros(0), *(start[rv].ravel() for rv in roles.parameters)])
     is_untransformed = np.ones(parameters.size, bool)

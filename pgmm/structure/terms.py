@@ -12,15 +12,17 @@ The inputs are the few numbers through which the parameters reach the rows.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from pgmm import threads
 from pgmm.algebra.calculus import Evaluator
 from pgmm.algebra.expression import Expr, Symbol
-from pgmm.structure.arrays import Column, columns
+from pgmm.structure.arrays import Column, columns, times_transposed
 from pgmm.structure.fields import Fields
 
 CONSTANT = -1  # stands for a term's constant among its columns
@@ -32,21 +34,49 @@ class FreeColumn(Column):
 
 @dataclass(frozen=True)
 class Design:
-    """``hstack(blocks) @ mixing``, whose columns multiply the inputs from ``start`` on."""
+    """``hstack(blocks) @ mixing``, whose columns multiply the inputs from ``start`` on.
 
-    blocks: tuple[np.ndarray, ...]
-    mixing: np.ndarray
+    A sparse design has one sparse block, and a sparse ``mixing``.
+    """
+
+    blocks: tuple[Any, ...]
+    mixing: Any
     start: int = 0
+
+    @classmethod
+    def of(cls, matrix: Any, start: int = 0) -> Design:
+        width = matrix.shape[1]
+        unit = sparse.eye_array(width, format="csr") if sparse.issparse(matrix) else np.eye(width)
+        return cls((matrix,), unit, start)
+
+    @classmethod
+    def stacked(cls, designs: Sequence[Design]) -> Design:
+        """The rows of several that multiply the same inputs."""
+        stack = sparse.vstack if designs[0].is_sparse else np.vstack
+        return cls.of(stack([design.matrix for design in designs]), designs[0].start)
+
+    @property
+    def is_sparse(self) -> bool:
+        return not isinstance(self.mixing, np.ndarray)
 
     @property
     def width(self) -> int:
         return self.mixing.shape[1]
 
-    def raw(self, rows: np.ndarray | slice) -> np.ndarray:
+    @property
+    def matrix(self) -> Any:
+        """All the rows, which stay sparse if they are."""
+        return self.blocks[0] @ self.mixing if self.is_sparse else self.rows(slice(None))
+
+    def raw(self, rows: np.ndarray | slice) -> Any:
+        if self.is_sparse:
+            return self.blocks[0][rows]
         parts = [b[rows] if isinstance(rows, slice) else b.take(rows, axis=0) for b in self.blocks]
         return parts[0] if len(parts) == 1 else np.hstack(parts)
 
     def rows(self, rows: np.ndarray | slice) -> np.ndarray:
+        if self.is_sparse:
+            return (self.raw(rows) @ self.mixing).toarray()
         return np.dot(self.raw(rows), self.mixing)  # unlike @, it lets other threads run
 
 
@@ -107,7 +137,8 @@ class Term:
             if leaf.kind == "predictor":
                 design = self.designs[leaf.index]
                 own = inputs[..., design.start : design.start + design.width]
-                return (own @ design.mixing.T) @ design.raw(slice(None)).T
+                weights = times_transposed(own, design.mixing)
+                return times_transposed(weights, design.raw(slice(None)))
             if leaf.kind == "effect":
                 if self.fields is not None and self.effects[leaf.index][0] >= effects.shape[-1]:
                     effects = self.fields.extend(inputs, effects)

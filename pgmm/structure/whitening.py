@@ -8,11 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
 
 from pgmm.structure.terms import Design
 from pgmm.threads import by_chunks
 
 ALIASED = 1e-10  # what is left of a column, relative to its length, beside the earlier ones
+# The same, squared, where only the cross-products of a sparse matrix are formed. Their rounding
+# error reaches a tenth of this with thousands of columns.
+_ALIASED_SQUARE = 1e-11
+_BLOCK = 64  # columns that are made orthogonal to the earlier ones together
 
 
 def whiten(designs: Sequence[Design], size: int) -> tuple[np.ndarray, list[int]]:
@@ -21,37 +27,97 @@ def whiten(designs: Sequence[Design], size: int) -> tuple[np.ndarray, list[int]]
     A unit step in a coordinate moves the predictors by 1 in root mean square, or by nothing if
     its column is a combination of earlier ones.
     """
-    basis, aliased = np.eye(size), list[int]()
     if not designs:
-        return basis, aliased
-    rows = max(len(design.blocks[0]) for design in designs)
-    root = np.vstack([_root(design) @ design.mixing for design in designs]) / np.sqrt(rows)
-    kept: list[int] = []
-    for j in np.flatnonzero(np.any([d.mixing.any(axis=0) for d in designs], axis=0)).tolist():
-        length = np.linalg.norm(root[:, j])
-        for _ in range(2):  # Gram-Schmidt, twice for accuracy
-            overlap = root[:, kept].T @ root[:, j]
-            root[:, j] -= root[:, kept] @ overlap
-            basis[:, j] -= basis[:, kept] @ overlap
-        left = np.linalg.norm(root[:, j])
-        if left <= ALIASED * length:
-            aliased.append(j)
-            left = length or 1.0
-        else:
-            kept.append(j)
-        root[:, j] /= left
-        basis[:, j] /= left
-    return basis, aliased
+        return np.eye(size), []
+    rows = max(design.blocks[0].shape[0] for design in designs)
+    columns = np.vstack([_root(design) @ design.mixing for design in designs]) / np.sqrt(rows)
+    lengths = np.linalg.norm(columns, axis=0)
+    root = ordered_root(columns, ALIASED * lengths)
+    is_lost = root.diagonal() == 0
+    root[is_lost, is_lost] = np.where(lengths, lengths, 1)[is_lost]
+    return inverse_of_upper(root), np.flatnonzero(is_lost & regressors(designs, size)).tolist()
+
+
+def regressors(designs: Sequence[Design], size: int) -> np.ndarray:
+    """Which parameters any of the designs multiplies."""
+    return sum((abs(design.mixing).sum(axis=0) for design in designs), np.zeros(size)) > 0
+
+
+def inverse_of_upper(root: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(lapack.dtrtri(root)[0]) if root.size else root
+
+
+def ordered_root(columns: np.ndarray, negligible: np.ndarray) -> np.ndarray:
+    """R of ``columns = QR``, with a row of zeros for each column that adds a ``negligible`` length.
+
+    Gram-Schmidt, unlike Householder's method, leaves exact zeros between unrelated columns. Each
+    projection is made twice, for accuracy.
+    """
+    vectors, size = np.array(columns.T, float, order="C"), columns.shape[1]
+    root = np.zeros((size, size))
+
+    def project(own: slice, earlier: slice) -> None:
+        for _ in range(2 if earlier.stop > earlier.start else 0):
+            overlap = vectors[own] @ vectors[earlier].T
+            vectors[own] -= overlap @ vectors[earlier]
+            root[earlier, own] += overlap.T
+
+    for first in range(0, size, _BLOCK):
+        project(slice(first, first + _BLOCK), slice(0, first))
+        for j in range(first, min(first + _BLOCK, size)):
+            project(slice(j, j + 1), slice(first, j))
+            if (left := np.sqrt(vectors[j] @ vectors[j])) > negligible[j]:
+                root[j, j] = left
+                vectors[j] /= left
+            else:
+                vectors[j] = 0
+    return root
 
 
 def whitening_basis(matrices: Sequence[np.ndarray]) -> np.ndarray:
-    """The same for matrices whose columns share their coefficients."""
-    size = matrices[0].shape[1]
-    return whiten([Design((matrix,), np.eye(size)) for matrix in matrices], size)[0]
+    """`whiten` for matrices whose columns share their coefficients."""
+    return whiten(list(map(Design.of, matrices)), matrices[0].shape[1])[0]
 
 
 def _root(design: Design) -> np.ndarray:
+    if design.is_sparse:
+        return _pivoted_root(design.blocks[0])
     return cross_root(lambda at: design.raw(at).astype(float, copy=False), len(design.blocks[0]))
+
+
+def balanced(matrix: sparse.csr_array) -> Design:
+    """A sparse matrix as a design whose block has orthonormal columns in place of the full ones.
+
+    Those are the covariates. Whitening all the columns would fill the matrix in.
+    """
+    (rows, size), matrix = matrix.shape, sparse.csr_array(matrix, dtype=float)
+    is_full = np.bincount(matrix.indices, minlength=size) > rows / 2
+    if not is_full.any():
+        return Design.of(matrix)
+    # A constant comes first, since a factor's columns may add up to one.
+    full = np.column_stack([np.ones(rows), matrix[:, is_full].toarray()])
+    columns = cross_root(full.__getitem__, rows) / np.sqrt(rows)
+    root = ordered_root(columns, ALIASED * np.linalg.norm(columns, axis=0))
+    is_kept, unit = root.diagonal() > 0, sparse.eye_array(size, format="csr")
+    white = full[:, is_kept] @ inverse_of_upper(root[np.ix_(is_kept, is_kept)])
+    block = sparse.hstack([sparse.csr_array(white), matrix[:, ~is_full]], format="csr")
+    mixing = [sparse.csr_array(root[is_kept, 1:]) @ unit[is_full], unit[~is_full]]
+    return Design((block,), sparse.vstack(mixing, format="csr"))
+
+
+def sparse_root(matrix: sparse.csr_array) -> np.ndarray:
+    """A dense matrix with the cross-product of a sparse one, and as many rows as its rank."""
+    design = balanced(matrix)
+    return _root(design) @ design.mixing
+
+
+def _pivoted_root(matrix: sparse.csr_array) -> np.ndarray:
+    gram = (matrix.T @ matrix).toarray()
+    if not np.isfinite(gram).all():
+        raise FloatingPointError
+    lengths = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+    root, pivots, rank, _ = lapack.dpstrf(gram / lengths / lengths[:, None], _ALIASED_SQUARE)
+    return np.triu(root[:rank])[:, np.argsort(pivots)] * lengths
 
 
 def cross_root(chunk: Callable[[slice], np.ndarray], rows: int, least: float = 1e-8) -> np.ndarray:

@@ -12,8 +12,8 @@ from scipy.linalg import null_space, orth
 from pgmm.inference.maximum.solution import Solution
 from pgmm.models import formula_of
 from pgmm.models.fixed import FixedPart, FixedTerm
+from pgmm.models.scales import moments
 from pgmm.structure.structure import Structure
-from pgmm.structure.whitening import cross_root
 
 TYPES = (2, 3)
 _ROUNDING = 1e-8  # an entry of a contrast, or a singular value, relative to the largest
@@ -87,10 +87,11 @@ def _type_three(part: FixedPart, idle: np.ndarray) -> Iterator[tuple[str, np.nda
 
 def _type_two(part: FixedPart, structure: Structure) -> Iterator[tuple[str, np.ndarray]]:
     """What each term's columns add to those of the terms that do not contain it."""
-    design = structure.data[structure.model[part.container]]
+    design = part.fitted_matrix(lambda name: structure.data[structure.model[name]])
     # An ordinal model's cutpoints stand for an intercept, which every term comes after.
-    centre = design.mean(axis=0) if "cutpoints" in structure.parameters.shapes else 0
-    root = cross_root(lambda at: design[at] - centre, len(design))
+    mean, root = moments(design, None)
+    if "cutpoints" not in structure.parameters.shapes:
+        root = np.vstack([mean, root])
     lengths = np.linalg.norm(root, axis=0).clip(1e-300)
     for name, term in part.terms.items():
         is_other = ~_containing(part, term)

@@ -1,0 +1,38 @@
+"""When a design is kept sparse, and its rows as two dense arrays."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+# A sparse design has more columns than the first number, and more than the second for each entry
+# of its fullest row. Short of either, dense arithmetic is as quick.
+WIDE, COLUMNS_PER_ENTRY = 64, 6
+
+
+def is_sparse_enough(columns: int, entries: int) -> bool:
+    """Whether a design with at most so many ``entries`` in a row is better kept sparse."""
+    return columns > max(WIDE, COLUMNS_PER_ENTRY * entries)
+
+
+class Entries(NamedTuple):
+    """A matrix's ``values`` and their ``columns``, each (row, entry). Zeros fill up short rows."""
+
+    values: np.ndarray
+    columns: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array) -> Entries:
+        counts = np.diff(matrix.indptr)
+        is_entry = np.arange(counts.max(initial=1)) < counts[:, None]
+        values, columns = np.zeros(is_entry.shape), np.zeros(is_entry.shape, int)
+        values[is_entry], columns[is_entry] = matrix.data, matrix.indices
+        return cls(values, columns)
+
+    def matrix(self, width: int) -> sparse.csr_array:
+        """Entries of one row and one column add up."""
+        rows, entries = np.nonzero(self.values)
+        places = rows, self.columns[rows, entries]
+        return sparse.csr_array((self.values[rows, entries], places), (len(self.values), width))
