@@ -30,7 +30,11 @@ def simulate(family, levels, rows):
     """Levels of equal size, crossed with clusters of ten rows on average and with 30 others."""
     rng = np.random.default_rng(0)
     level = rng.permutation(rows) % levels
-    g, h, x = rng.integers(rows // 10, size=rows), rng.integers(30, size=rows), rng.normal(size=rows)
+    g, h, x = (
+        rng.integers(rows // 10, size=rows),
+        rng.integers(30, size=rows),
+        rng.normal(size=rows),
+    )
     eta = 0.5 * x + rng.normal(0, 0.3, levels)[level] + rng.normal(0, 0.6, rows // 10)[g]
     eta += rng.normal(0, 0.3, 30)[h]
     y = {
@@ -44,7 +48,7 @@ def simulate(family, levels, rows):
 def by_hand(frame, family):
     level, (g, clusters) = frame["level"].cat.codes.to_numpy(), frame["g"].factorize()
     with pm.Model() as model:
-        beta = pm.Normal("beta", 0, 5, shape=level.max() + 1)
+        beta = pm.Normal("beta", 0, 5, shape=frame["level"].nunique())
         u = pm.Normal("u", 0, pm.HalfNormal("sd"), shape=len(clusters))
         eta = beta[level] + pm.Normal("slope") * frame["x"].to_numpy() + u[g]
         if family == "gaussian":

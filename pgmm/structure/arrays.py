@@ -18,7 +18,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-from scipy.sparse import issparse
 
 from pgmm.algebra.calculus import Evaluator, substitute
 from pgmm.algebra.expression import (
@@ -34,6 +33,7 @@ from pgmm.algebra.expression import (
     linear,
     variable,
 )
+from pgmm.structure.sparsity import dense
 
 MAX_SMALL = 20_000  # elements that may each have an expression of their own
 MAX_SUMMANDS = 64  # effects that one element may add up
@@ -271,7 +271,7 @@ class Arrays:
         def entry(c: Column, row: int) -> Expr:
             at = row if c.array is None else c.array[row]
             if c.kind == "design":
-                weights = c.matrix[[at]].toarray()[0] if issparse(c.matrix) else c.matrix[at]
+                weights = dense(c.matrix[[at]])[0]
                 return linear((c.coefficients[j], float(weights[j])) for j in weights.nonzero()[0])
             return constant(at) if c.kind == "data" else c.coefficients[at]
 

@@ -30,10 +30,10 @@ from pgmm.structure.blocks import Block, BlockBuilder
 from pgmm.structure.fields import Field, Fields
 from pgmm.structure.inputs import Inputs
 from pgmm.structure.loadings import Predictors, find_predictors, linear_parameters, parameters_in
-from pgmm.structure.sparsity import WIDE, is_sparse_enough
+from pgmm.structure.sparsity import WIDE, dense, is_sparse_enough, side_by_side
 from pgmm.structure.terms import CONSTANT, Design, FreeColumn, Term, data_values
 from pgmm.structure.variables import Vector
-from pgmm.structure.whitening import balanced, regressors, whiten
+from pgmm.structure.whitening import balanced, loses_digits, regressors, whiten
 
 
 @dataclass(frozen=True)
@@ -190,20 +190,24 @@ class TermBuilder:
         for _, coefficients in pairs:
             if coefficients is not None:
                 start_of(coefficients)
-        others, dense = len(expressions), [x for x in regressions if not x.is_sparse]
-        for design in regressions:
-            if design.is_sparse:
-                start_of(self.combinations(design.mixing))
-        is_whitened = basis[regressors(dense, size)].any(axis=0)
+        others = len(expressions)
+        sparse_starts = {
+            design: start_of(self.combinations(design.mixing))
+            for design in regressions
+            if design.is_sparse and not loses_digits(design, basis)
+        }
+        whitened = [design for design in regressions if design not in sparse_starts]
+        is_whitened = basis[regressors(whitened, size)].any(axis=0)
 
         def place(design: Design, coefficients: tuple[Expr, ...] | None) -> Design:
             if coefficients is not None:
                 return replace(design, start=starts[coefficients])
-            if design.is_sparse:
-                return Design.of(design.blocks[0], starts[self.combinations(design.mixing)])
+            if design in sparse_starts:
+                return Design.of(design.blocks[0], sparse_starts[design])
             mixing = design.mixing @ basis[:, is_whitened]
             first, last = np.flatnonzero(mixing.any(axis=0))[[0, -1]] if mixing.any() else (0, -1)
-            return Design(design.blocks, mixing[:, first : last + 1], len(expressions) + first)
+            blocks = tuple(map(dense, design.blocks))
+            return Design(blocks, mixing[:, first : last + 1], len(expressions) + first)
 
         places = {x: i for i, x in enumerate(expressions)}
         entries = [
@@ -361,7 +365,7 @@ class _Splitter:
         """The blocks side by side, and sparse if that saves work."""
         if len(blocks) == 1 and not sparse.issparse(blocks[0]):
             return blocks[0]
-        matrix = sparse.hstack([sparse.csr_array(x, dtype=float) for x in blocks], format="csr")
+        matrix = side_by_side(blocks)
         columns = min(matrix.shape[1], len(self.builder.is_untransformed))
         is_sparse = is_sparse_enough(columns, np.diff(matrix.indptr).max())
         return matrix if is_sparse else matrix.toarray()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +16,17 @@ WIDE, COLUMNS_PER_ENTRY = 64, 6
 def is_sparse_enough(columns: int, entries: int) -> bool:
     """Whether a design with at most so many ``entries`` in a row is better kept sparse."""
     return columns > max(WIDE, COLUMNS_PER_ENTRY * entries)
+
+
+def dense(matrix: Any) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+def side_by_side(blocks: Sequence[Any]) -> Any:
+    """``hstack``, which is sparse if any block is."""
+    if any(map(sparse.issparse, blocks)):
+        return sparse.hstack([sparse.csr_array(x, dtype=float) for x in blocks], format="csr")
+    return np.hstack(blocks)
 
 
 class Entries(NamedTuple):

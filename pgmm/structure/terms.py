@@ -32,7 +32,7 @@ class FreeColumn(Column):
     """Data that will be replaced, such as a response. Only its bounds may shape the algebra."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Design:
     """``hstack(blocks) @ mixing``, whose columns multiply the inputs from ``start`` on.
 

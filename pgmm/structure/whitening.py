@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
+from scipy.linalg import lapack, solve_triangular
 
 from pgmm.structure.terms import Design
 from pgmm.threads import by_chunks
 
 ALIASED = 1e-10  # what is left of a column, relative to its length, beside the earlier ones
-# The same, squared, where only the cross-products of a sparse matrix are formed. Their rounding
-# error reaches a tenth of this with thousands of columns.
-_ALIASED_SQUARE = 1e-11
+_INDEPENDENT = 1e-8  # the same, squared, from which the cross-products alone keep enough digits
+_CANCELS = 1e4  # columns that are this much larger than their sum cost a Hessian eight digits
 _BLOCK = 64  # columns that are made orthogonal to the earlier ones together
 
 
@@ -112,15 +111,31 @@ def sparse_root(matrix: sparse.csr_array) -> np.ndarray:
 
 
 def _pivoted_root(matrix: sparse.csr_array) -> np.ndarray:
-    gram = (matrix.T @ matrix).toarray()
+    """From the sparse cross-products, if each column is clearly independent or exactly aliased."""
+    gram, rows = (matrix.T @ matrix).toarray(), matrix.shape[0]
     if not np.isfinite(gram).all():
         raise FloatingPointError
     lengths = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
-    root, pivots, rank, _ = lapack.dpstrf(gram / lengths / lengths[:, None], _ALIASED_SQUARE)
-    return np.triu(root[:rank])[:, np.argsort(pivots)] * lengths
+    root, pivots, rank, _ = lapack.dpstrf(gram / lengths / lengths[:, None], _INDEPENDENT)
+    root, order = np.triu(root[:rank]), np.argsort(pivots)
+    # A few random combinations of the null vectors show as much as all of them.
+    mixture = np.random.default_rng(0).normal(size=(len(order) - rank, 3))
+    null = np.vstack([-solve_triangular(root[:, :rank], root[:, rank:] @ mixture), mixture])
+    if np.linalg.norm(matrix @ (null[order] / lengths[:, None])) > ALIASED * np.linalg.norm(null):
+        return cross_root(lambda at: matrix[at].toarray(), rows)
+    return root[:, order] * lengths
 
 
-def cross_root(chunk: Callable[[slice], np.ndarray], rows: int, least: float = 1e-8) -> np.ndarray:
+def loses_digits(design: Design, basis: np.ndarray) -> bool:
+    """Whether a whitened coordinate is a small difference of a sparse design's own columns."""
+    block = design.blocks[0]
+    sizes = np.sqrt((block**2).mean(axis=0))
+    return bool(np.linalg.norm(sizes[:, None] * (design.mixing @ basis), axis=0).max() > _CANCELS)
+
+
+def cross_root(
+    chunk: Callable[[slice], np.ndarray], rows: int, least: float = _INDEPENDENT
+) -> np.ndarray:
     """An upper triangular matrix with the cross-product of a tall one, which comes in chunks.
 
     That product itself is quickest, but loses digits. It serves if the columns, scaled to unit

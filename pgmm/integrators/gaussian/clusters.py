@@ -12,6 +12,7 @@ from pgmm.integrators.gaussian.linked import LinkedCovariance
 from pgmm.integrators.gaussian.outer import apply
 from pgmm.integrators.gaussian.point import Point
 from pgmm.integrators.gaussian.reading import LinearModel
+from pgmm.structure.sparsity import dense
 
 
 class _Sum:
@@ -28,9 +29,9 @@ class _Sum:
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """(batch, cluster) from (batch, item)."""
-        if len(x) == 1:
+        if x.shape[0] == 1:
             return np.bincount(self.cluster, x[0], self.count)[None]
-        return (self._matrix @ x.T).T
+        return dense(self._matrix @ x.T).T
 
 
 class Shares:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,12 @@ _MANY_UNITS = 2000  # with fewer, pooling takes longer than it saves
 
 @dataclass(frozen=True)
 class Matrix:
-    """``[design @ mixing, response]``. It is never formed whole, which saves passes over memory."""
+    """``[design @ mixing, response]``. It is never formed whole, which saves passes over memory.
 
-    design: np.ndarray
+    The ``design`` may be sparse.
+    """
+
+    design: Any
     mixing: np.ndarray
     response: np.ndarray
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from pgmm.algebra.calculus import Evaluator
 from pgmm.algebra.expression import ONE, Expr, symbol
@@ -25,6 +26,7 @@ from pgmm.integrators.gaussian.reduction import Design, Regression
 from pgmm.integrators.gaussian.units import Loadings, Rows
 from pgmm.integrators.gaussian.variances import Variances
 from pgmm.structure.blocks import Block
+from pgmm.structure.sparsity import side_by_side
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
@@ -61,11 +63,12 @@ class _Response:
     def values(self, x: Expr) -> Any:
         return Evaluator([x])(self._lookup)[0]
 
-    def scaled(self, matrix: np.ndarray, covariate: Expr) -> np.ndarray:
+    def scaled(self, matrix: Any, covariate: Expr) -> Any:
         """(row, column) times a covariate, and the rows' scales."""
         if covariate is ONE and self.form.weight is ONE:
             return matrix
-        return matrix * (self.values(covariate) * self._scales)[..., None]
+        product = matrix * (self.values(covariate) * self._scales)[..., None]
+        return sparse.csr_array(product) if sparse.issparse(product) else product
 
     def matrix(self, inputs: np.ndarray) -> Matrix:
         """Its rows of ``[X y]``, with a column of ``X`` for each of these ``inputs``."""
@@ -79,7 +82,7 @@ class _Response:
             first = np.searchsorted(inputs, self.term.inputs_of(leaf).start)
             blocks.append(self.scaled(raw, covariate))
             mixings.append(mixing @ np.eye(mixing.shape[1], len(inputs), first))
-        columns = blocks[0] if len(blocks) == 1 else np.hstack([np.zeros((size, 0)), *blocks])
+        columns = blocks[0] if len(blocks) == 1 else side_by_side([np.zeros((size, 0)), *blocks])
         response = np.broadcast_to(self.values(self.form.response), size)
         return Matrix(columns, np.vstack(mixings), self.scaled(response[:, None], ONE)[:, 0])
 

@@ -12,6 +12,7 @@ from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import Expr, variable
 from pgmm.integrators.gaussian.proof import parameter_symbols
 from pgmm.integrators.gaussian.units import distinct
+from pgmm.structure.sparsity import Entries
 from pgmm.structure.terms import Term
 
 _NO_EFFECTS = np.zeros(0)
@@ -24,7 +25,11 @@ class _OfTerm:
         leaves = parameter_symbols(variance)
         table = [term.columns[s.index] for s in variance.symbols if s.kind == "column"]
         for design in (term.designs[s.index] for s in leaves if s.kind == "predictor"):
-            table += list(design.raw(slice(None)).T)
+            table += list(
+                np.hstack(Entries.of(design.matrix)).T
+                if design.is_sparse
+                else design.raw(slice(None)).T
+            )
         first, self.group = np.zeros(1, int), np.zeros(term.size, int)
         if table:
             first, self.group = distinct(np.array(table, float))

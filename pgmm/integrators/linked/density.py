@@ -16,6 +16,7 @@ from pgmm.integrators.linked.pattern import Curvature, Selected
 from pgmm.kernel.kernel import TIGHT
 from pgmm.kernel.offsets import Placed, RowDerivatives
 from pgmm.kernel.rules import Plan
+from pgmm.structure.sparsity import WIDE, dense
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,8 +152,11 @@ class OuterDensity:
         """In the inputs that the designs multiply: the mode's derivative (effect, input), and the
         Hessian of ``F`` along the moving mode.
         """
-        design = self.layout.design
-        bent = self.layout.kernel.times_curvature(mode.placed, mode.rows, design)
-        cross = mode.map.z_transposed @ bent.T
+        design, count = self.layout.design, len(self.layout.designed)
+        cross, own = np.empty((self.layout.pattern.size, count)), np.empty((count, count))
+        for at in (slice(start, start + WIDE) for start in range(0, count, WIDE)):
+            rows = np.ascontiguousarray(dense(design[at]))
+            bent = self.layout.kernel.times_curvature(mode.placed, mode.rows, rows).T
+            cross[:, at], own[:, at] = mode.map.z_transposed @ bent, design @ bent
         drift = factor.solve(cross)
-        return drift, design @ bent.T + cross.T @ drift
+        return drift, own + cross.T @ drift

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -24,6 +25,7 @@ from pgmm.kernel.offsets import OffsetKernel
 from pgmm.kernel.packs import Packs
 from pgmm.kernel.simd import LANES
 from pgmm.kernel.triplets import Pairs, Triplets, sampled_products
+from pgmm.structure.sparsity import dense
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
@@ -39,7 +41,21 @@ class ClusterSums:
         if self.count == 1:
             return (weights @ x)[None]
         arrays = weights, self.owners, np.arange(len(weights) + 1)
-        return sparse.csc_array(arrays, (self.count, len(weights))) @ x
+        return dense(sparse.csc_array(arrays, (self.count, len(weights))) @ x)
+
+
+def _transposed_sum(parts: list[tuple[Any, np.ndarray, Any]], shape: tuple[int, int]) -> Any:
+    """(input, offset), from matrices (row, input), each with its first input and its offsets."""
+    if not any(sparse.issparse(matrix) for *_, matrix in parts):
+        total = np.zeros(shape)
+        for start, offsets, matrix in parts:
+            total[start : start + matrix.shape[1], offsets] += matrix.T
+        return total
+    total = sparse.csr_array(shape)
+    for start, offsets, matrix in parts:
+        own = sparse.coo_array(matrix)
+        total += sparse.csr_array((own.data, (start + own.col, offsets[own.row])), shape)
+    return total
 
 
 class _TermLoadings:
@@ -58,7 +74,7 @@ class _TermLoadings:
         self._slopes, self._keys = Evaluator([*slopes.values()]), [*slopes]
         # What each symbol is, as a matrix times a run of the inputs.
         self.matrices = {
-            leaf: term.designs[leaf.index].rows(slice(None))
+            leaf: term.designs[leaf.index].matrix
             if leaf.kind == "predictor"
             else np.ones((term.size, 1))
             for _, leaf in slopes
@@ -99,7 +115,7 @@ class Offsets:
     is_linear : (input,)
         Whether it reaches the rows through ``X`` alone.
     design : (designed input, offset)
-        The matrix ``X'``.
+        The matrix ``X'``, which is sparse if any of its parts is.
     offset, effect : (loading,)
         Where each loading lies in ``Z``.
     """
@@ -139,11 +155,16 @@ class Offsets:
         for _, _, design in (each for cut in cuts for each in cut.designs()):
             self.is_linear[design.start : design.start + design.width] = True
         self.designed = np.flatnonzero(self.is_linear)
-        self.design = np.zeros((len(self.designed), self.kernel.size))
-        for cut, first in zip(cuts, firsts, strict=True):
-            for k, weight, design in cut.designs():
-                start, rows = np.searchsorted(self.designed, design.start), design.rows(slice(None))
-                self.design[start : start + design.width, first + k * LANES] += weight * rows.T
+        parts = [
+            (
+                np.searchsorted(self.designed, design.start),
+                first + k * LANES,
+                weight * design.matrix,
+            )
+            for cut, first in zip(cuts, firsts, strict=True)
+            for k, weight, design in cut.designs()
+        ]
+        self.design = _transposed_sum(parts, (len(self.designed), self.kernel.size))
 
     def _lay_loadings(self, cuts: list[Cut], firsts: list[np.ndarray]) -> None:
         self.parts: list[_TermLoadings] = []
