@@ -177,7 +177,8 @@ def _guess(
     repeated = {each for each, count in Counter(map(population, scalars)).items() if count > 1}
     populations = set(map(population, chosen)) or repeated
     chosen += [rv for rv in scalars if population(rv) in populations]
-    if not chosen and (indexed := [rv for rv in arrays if graph.is_indexed(rv)]):
+    is_by_hand = getattr(graph.model, "formula", None) is None
+    if not chosen and is_by_hand and (indexed := [rv for rv in arrays if graph.is_indexed(rv)]):
         raise StructureError(
             "The model has no random effect: no array's spread is set by another free variable. "
             f"If {quote(indexed)} should be integrated out, name it in effects=. To fit the model "

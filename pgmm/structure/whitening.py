@@ -15,8 +15,8 @@ from pgmm.structure.terms import Design
 from pgmm.threads import by_chunks
 
 ALIASED = 1e-10  # what is left of a column, relative to its length, beside the earlier ones
-_INDEPENDENT = 1e-8  # the same, squared, from which the cross-products alone keep enough digits
-_CANCELS = 1e4  # columns that are this much larger than their sum cost a Hessian eight digits
+_INDEPENDENT = 1e-10  # the same, squared, from which sparse cross-products keep five digits
+_CANCELS = 1e5  # columns that are this much larger than their sum leave a Hessian as many
 _BLOCK = 64  # columns that are made orthogonal to the earlier ones together
 
 
@@ -133,9 +133,7 @@ def loses_digits(design: Design, basis: np.ndarray) -> bool:
     return bool(np.linalg.norm(sizes[:, None] * (design.mixing @ basis), axis=0).max() > _CANCELS)
 
 
-def cross_root(
-    chunk: Callable[[slice], np.ndarray], rows: int, least: float = _INDEPENDENT
-) -> np.ndarray:
+def cross_root(chunk: Callable[[slice], np.ndarray], rows: int, least: float = 1e-8) -> np.ndarray:
     """An upper triangular matrix with the cross-product of a tall one, which comes in chunks.
 
     That product itself is quickest, but loses digits. It serves if the columns, scaled to unit
