@@ -41,7 +41,8 @@ def effect_columns(piece: Expr) -> list[Column]:
 def is_too_wide(piece: Expr, layout: Vector) -> bool:
     """Whether rows hold more effects than the generated code takes."""
     effects = effect_columns(piece)
-    owners = [layout.owner(c.array[0])[0] for c in effects if c.matrix is None]
+    # A prediction numbers the effects of new clusters on from the fitted ones.
+    owners = [layout.owner(c.array[0] % layout.size)[0] for c in effects if c.matrix is None]
     levels = max((owners.count(n) for n in owners if len(layout.shapes[n]) == 1), default=0)
     return len(effects) > MAX_EFFECTS_IN_ROW or levels > MAX_LEVELS_IN_ROW
 

@@ -156,3 +156,16 @@ def test_residuals_are_uniform_only_under_the_right_model():
     dots = figure.axes[0].collections[-1].get_offsets()
     assert list(dots[:, 1]) == sorted(table["residual"])
     plt.close(figure)
+
+
+def test_means_and_new_clusters_of_a_model_with_many_slopes():
+    rng = np.random.default_rng(3)
+    g, time = np.divmod(np.arange(160), 8)
+    frame = pd.DataFrame({"g": g, "time": time, "arm": np.array(["a", "b"])[g % 2]})
+    frame["y"] = g % 2 + rng.normal(size=(20, 8)).cumsum(axis=1).ravel() + rng.normal(size=160)
+    fit = pgmm.fit(pgmm.models.glmm("y ~ arm + ar1(0 + factor(time) | g)", frame, "gaussian"))
+    expected = fit.estimates["beta"].values.cumsum()
+    np.testing.assert_allclose(fit.means("arm")["mean"], expected)
+    new = fit.predict(frame.iloc[:8].drop(columns="g"), cluster="new")
+    np.testing.assert_allclose(new["mean"], expected[0])
+    np.testing.assert_allclose(fit.predict(frame.iloc[:8])["mean"], fit.predict()["mean"][:8])

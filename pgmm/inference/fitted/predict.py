@@ -17,6 +17,7 @@ from pgmm.models import Formula, formula_of
 from pgmm.structure.errors import StructureError
 from pgmm.structure.roles import distribution
 from pgmm.structure.structure import Structure
+from pgmm.structure.trace import Tracer
 
 
 def predict(
@@ -87,6 +88,8 @@ def prepare(
     if new is None:
         data: Data = {}
     elif formula := formula_of(structure.model):
+        if structure.fields is None:  # a few rows of one cluster would pass for a field
+            tracer = Tracer(tracer.known, tracer.arrays, tracer.theta)
         data = formula_data(structure, formula, tracer, as_frame(new), cluster)
     else:
         data = given_data(structure, link, new)
