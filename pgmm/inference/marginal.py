@@ -23,6 +23,7 @@ from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 
 if TYPE_CHECKING:
+    from pgmm.inference.maximum.solution import Solution
     from pgmm.integrators.joint.runs import Run
 
 
@@ -94,6 +95,15 @@ def estimate(
         method=repr(method),
         messages=reference.messages,
     )
+
+
+def highest_value(solution: Solution, exact: Integral | None = None) -> Estimate:
+    """The `estimate` at a maximum, or the limit of a likelihood that has none."""
+    found = solution.maximum
+    value = estimate(solution.method, found.integral, found.theta, exact)
+    for supremum in (limit.supremum for limit in solution.limits if limit.supremum):
+        value = Estimate(supremum.value, supremum.error, kind=value.kind, method=value.method)
+    return value
 
 
 def conditional(

@@ -139,8 +139,8 @@ class Integral(Portable, ABC):
         """A far cheaper integral that is good enough to explore with, if there is one."""
         return None
 
-    def first_guess(self) -> np.ndarray | None:
-        """A start near the maximum, if the integral has a quick way to one."""
+    def first_guess(self, restricted: bool = False) -> np.ndarray | None:
+        """A start near the maximum, or the ``restricted`` one, if there is a quick way to one."""
         return None
 
     def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
@@ -150,7 +150,7 @@ class Integral(Portable, ABC):
         """
         return None
 
-    def other_peaks(self, theta: np.ndarray) -> list[np.ndarray] | None:
+    def other_peaks(self, theta: np.ndarray, restricted: bool = False) -> list[np.ndarray] | None:
         """Starts for every peak but the one at ``theta``, if it can find them all at once."""
         return None
 
@@ -210,6 +210,10 @@ class Integral(Portable, ABC):
     def reference(self, theta: np.ndarray) -> Reference | None:
         """The exact values, if the method knows them itself. Otherwise quadrature is asked."""
         return None
+
+    def has_lost_digits(self, theta: np.ndarray) -> bool:
+        """Whether a closed form's rounding error matters."""
+        return False
 
     def mcse(self, theta: np.ndarray) -> float:
         """The Monte Carlo error of the total, where it rests on fixed draws."""

@@ -74,8 +74,6 @@ class Estimates:
         ``floor``, ``ceiling``, and its ``position`` among all the elements of ``Fit.estimates``.
     covariance, slopes, conditional
         Of those elements, as in `Wald`. There are no slopes where the tests are z tests.
-    asymptotic
-        The covariance by maximum likelihood, where that is another.
     robust, robust_df
         The cluster-robust covariance. It takes passes over the rows, so only a saved fit has it.
     reml, log_restricted
@@ -86,7 +84,6 @@ class Estimates:
     covariance: np.ndarray
     slopes: np.ndarray | None = None
     conditional: np.ndarray | None = None
-    asymptotic: np.ndarray | None = None
     robust: np.ndarray | None = None
     robust_df: np.ndarray | None = None
     reml: bool = False
@@ -149,6 +146,8 @@ class Facts(Estimates):
 
     Attributes
     ----------
+    asymptotic
+        The covariance by maximum likelihood, where that is another.
     heading
         The formula and the family, or the names of the likelihood.
     rows
@@ -167,6 +166,7 @@ class Facts(Estimates):
         takes a pass over the rows, so only a saved fit has it.
     """
 
+    asymptotic: np.ndarray | None = None
     heading: dict[str, str]
     notes: tuple[str, ...]
     rows: float

@@ -44,7 +44,7 @@ def profile_ends(
     The restricted likelihood says nothing of the coefficients, so theirs is always the unrestricted
     ratio, with the cut-off that `likelihood_ratio` would use.
     """
-    solution, unrestricted = estimation.solution, estimation.unrestricted
+    solution = estimation.solution
     if not solution.method.has_likelihood:
         raise ValueError(
             f"{solution.method!r} has no likelihood to profile. Use method='wald' or "
@@ -56,16 +56,16 @@ def profile_ends(
     def profiles(is_restricted: bool) -> Profiles:
         if is_restricted:
             return Profiles(solution, partial(Restricted, coefficients=coefficients))
-        return Profiles(unrestricted)
+        return Profiles(estimation.unrestricted)
 
     ends = np.empty((len(names), 2))
     moves = np.nan_to_num(solution.estimands.jacobian(solution.theta)[:, coefficients.which])
     for i, name in enumerate(track(names, "Profiling", show)):
         position, calibration = estimates.table.at[name, "position"], None
         is_coefficient = moves[position].any()
-        if is_coefficient and estimates.asymptotic is not None:
+        if is_coefficient and estimation.has_restricted_errors:
             row = 1.0 * (estimates.table.index == name)[None]
-            asymptotic = row @ np.nan_to_num(estimates.asymptotic) @ row.T
+            asymptotic = np.nan_to_num(estimation.unrestricted_covariance(np.array([position])))
             calibration = Calibration.of(estimates.wald.of(row), asymptotic)
         z = (calibration or Calibration()).critical_root(prob)
         chosen = profiles(estimation.reml and not is_coefficient)

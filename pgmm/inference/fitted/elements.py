@@ -28,7 +28,7 @@ class Element(NamedTuple):
 
 
 def estimates_of(estimation: Estimation) -> Estimates:
-    solution, errors, unrestricted = estimation.solution, estimation.errors, estimation.unrestricted
+    solution, errors = estimation.solution, estimation.errors
     columns, names = _columns(solution.structure)
     positions = columns["position"]
     found = {"estimate": solution.verdict.values[positions], "se": errors.se[positions]}
@@ -37,13 +37,11 @@ def estimates_of(estimation: Estimation) -> Estimates:
     np.fill_diagonal(wald.covariance, errors.se[positions] ** 2)  # to the last digit
     if not estimation.has_restricted_errors:
         return Estimates(table=table, covariance=wald.covariance)
-    jacobian = unrestricted.verdict.jacobian[positions]
     return Estimates(
         table=table,
         covariance=wald.covariance,
         slopes=wald.slopes,
         conditional=wald.conditional,
-        asymptotic=jacobian @ unrestricted.covariance @ jacobian.T,
         reml=estimation.reml,
         log_restricted=estimation.log_restricted,
     )

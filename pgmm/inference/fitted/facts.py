@@ -30,8 +30,12 @@ def gather(estimation: Estimation, estimates: Estimates) -> Facts:
     notes = formula.notes if formula else ()
     if not solution.method.has_likelihood and not has_exact(structure):
         notes += ("No quadrature applies, so the log likelihood is Laplace's approximation.",)
+    asymptotic = None
+    if estimation.has_restricted_errors:
+        asymptotic = estimation.unrestricted_covariance(estimates.table["position"].to_numpy(int))
     return Facts(
         **{f.name: getattr(estimates, f.name) for f in fields(estimates)},
+        asymptotic=asymptotic,
         heading=heading,
         notes=notes,
         rows=rows,

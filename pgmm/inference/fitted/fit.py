@@ -36,6 +36,7 @@ from pgmm.inference.fitted.terms import (
     term_hypotheses,
     unpack_hypotheses,
 )
+from pgmm.inference.marginal import highest_value
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.maximum.verdict import Status
 from pgmm.inference.restricted.estimation import Estimation
@@ -68,14 +69,19 @@ class Fit(Portable):
         ``"converged"``, ``"boundary"``, ``"diverged"``, ``"unidentified"`` or ``"failed"``.
     """
 
-    log_marginal: Estimate
     estimates: xr.Dataset
     se: xr.Dataset
     method: Method
     status: Status
     messages: tuple[str, ...]
     _estimation: Estimation | None
+    _log_marginal: Estimate | None = None
     _saved: Mapping[str, xr.Dataset] = field(default_factory=dict)
+
+    @cached_property
+    def log_marginal(self) -> Estimate:
+        """The maximum of the unrestricted likelihood, with its integration error."""
+        return self._log_marginal or highest_value(self.estimation.unrestricted)
 
     @property
     def has_model(self) -> bool:

@@ -15,8 +15,10 @@ from pgmm.arguments import (
 from pgmm.inference.fitted import saving
 from pgmm.inference.fitted.fit import Fit
 from pgmm.inference.fitted.identity import identity
-from pgmm.inference.marginal import estimate
+from pgmm.inference.marginal import highest_value
 from pgmm.inference.maximum.solution import Solution, against_exact, solve
+from pgmm.inference.restricted.estimation import Estimation
+from pgmm.inference.restricted.linear import restricted_only
 from pgmm.inference.restricted.restrict import restrict
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import has_exact, resolve
@@ -75,6 +77,8 @@ def fitted(
         found = fitted(unbounded, method, reml)
         if is_within_bounds(structure, found.estimates):
             return found
+    if reml is not False and (estimation := restricted_only(structure, method)):
+        return _fit(estimation)
     solution = solve(structure, method)
     checked, exact = against_exact(solution)
     remarks = [x for x in checked.verdict.messages if x not in solution.verdict.messages]
@@ -85,22 +89,22 @@ def labelled(
     solution: Solution, exact: Integral, reml: bool | None = False, remarks: Sequence[str] = ()
 ) -> Fit:
     """The fit of an unrestricted ``solution``. ``remarks`` hold for restricted estimates too."""
-    verdict, split = solution.verdict, solution.estimands.vector.split
-    found = solution.maximum
-    value = estimate(solution.method, found.integral, found.theta, exact)
-    for supremum in (limit.supremum for limit in solution.limits if limit.supremum):
-        value = Estimate(supremum.value, supremum.error, kind=value.kind, method=value.method)
+    verdict, value = solution.verdict, highest_value(solution, exact)
     warnings = value.messages if solution.is_sound or verdict.status == "failed" else ()
     # Where no quadrature applies, a message only says that Laplace's error is uncertain.
     if warnings and solution.is_sound and has_exact(solution.structure):
         failed = replace(verdict, jacobian=np.nan * verdict.jacobian, status="failed")
         solution = replace(solution, verdict=failed)
-    estimation = restrict(solution, reml)
-    verdict = estimation.solution.verdict
-    messages = tuple(dict.fromkeys([*verdict.messages, *remarks, *warnings, *estimation.messages]))
+    return _fit(restrict(solution, reml), value, [*remarks, *warnings])
+
+
+def _fit(estimation: Estimation, value: Estimate | None = None, remarks: Sequence[str] = ()) -> Fit:
+    solution, verdict = estimation.solution, estimation.solution.verdict
+    messages = tuple(dict.fromkeys([*verdict.messages, *remarks, *estimation.messages]))
+    split = solution.estimands.vector.split
     estimates = solution.structure.labels.dataset(split(verdict.values.copy()))
     se = estimates.copy(data=split(estimation.errors.se.copy()))
-    return Fit(value, estimates, se, solution.method, verdict.status, messages, estimation)
+    return Fit(estimates, se, solution.method, verdict.status, messages, estimation, value)
 
 
 def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: bool) -> Fit:
@@ -111,7 +115,7 @@ def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: 
         groups["/estimates"],
         groups["/se"],
     )
-    saved = Fit(value, estimates, se, method, about["status"], about["messages"], None, groups)
+    saved = Fit(estimates, se, method, about["status"], about["messages"], None, value, groups)
     facts = saved.facts
     if model is None:
         return saved

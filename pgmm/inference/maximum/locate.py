@@ -59,7 +59,9 @@ def locate(
 
     def within(space: SearchSpace) -> Located | None:
         integral = method.bind(space.structure)
-        point = _start(space, method, integral) if start is None else space.from_own(start)
+        objective = wrap(integral) if wrap else integral
+        point = objective.first_guess() if start is None else space.from_own(start)
+        point = _start(space, method, integral) if point is None else point
         others = None if rivals is None else [space.from_own(theta) for theta in rivals]
         return relocate(space, integral, point, others, wrap)
 
@@ -111,8 +113,6 @@ def in_own_coordinates(space: SearchSpace, found: Maximum) -> Located | None:
 
 def _start(space: SearchSpace, method: Integrator, integral: Integral) -> np.ndarray:
     """On a large data set it comes from a sample of the clusters, which saves most passes."""
-    if (guess := integral.first_guess()) is not None:
-        return guess
     structure = space.structure
     step = min(structure.rows // _PILOT_ROWS, structure.clusters.count // 100, 31)
     sample = structure.thinned(step) if step >= 4 else None

@@ -182,9 +182,9 @@ class GaussianIntegral(Integral):
         return Starts.of(self)
 
     @np.errstate(all="ignore")
-    def first_guess(self) -> np.ndarray | None:
+    def first_guess(self, restricted: bool = False) -> np.ndarray | None:
         with suppress(LinAlgError):
-            return self._starts.first() if self._starts else None
+            return self._starts.first(restricted) if self._starts else None
         return None
 
     @np.errstate(all="ignore")
@@ -196,9 +196,9 @@ class GaussianIntegral(Integral):
         return None
 
     @np.errstate(all="ignore")
-    def other_peaks(self, theta: np.ndarray) -> list[np.ndarray] | None:
+    def other_peaks(self, theta: np.ndarray, restricted: bool = False) -> list[np.ndarray] | None:
         with suppress(LinAlgError):
-            return self._starts.other_peaks(theta) if self._starts else None
+            return self._starts.other_peaks(theta, restricted) if self._starts else None
         return None
 
     def _solve(self, inputs: np.ndarray) -> tuple[Covariance, np.ndarray, Residuals]:
@@ -275,18 +275,24 @@ class GaussianIntegral(Integral):
         conditional = Conditional(self.model, size, covariance, residuals)
         return ConditionalDistribution(conditional.mean(), conditional.covariance)
 
-    @np.errstate(all="ignore")
-    def reference(self, theta: np.ndarray) -> Reference:
-        values, outer = self.values(theta[None])[0], self.model.design.outer
-        if outer is None or not (outer.has_within.any() and np.isfinite(values).all()):
-            return Reference(values)
+    def _rounding(self, theta: np.ndarray) -> float:
+        if (outer := self.model.design.outer) is None or not outer.has_within.any():
+            return 0.0
         covariance = self.point(theta).covariance
         assert isinstance(covariance, LinkedCovariance)
-        if (error := float(covariance.rounding.sum())) < _NOTABLE:
+        return float(covariance.rounding.sum())
+
+    def has_lost_digits(self, theta: np.ndarray) -> bool:
+        return self._rounding(theta) >= _NOTABLE
+
+    @np.errstate(all="ignore")
+    def reference(self, theta: np.ndarray) -> Reference:
+        values = self.values(theta[None])[0]
+        if not (np.isfinite(values).all() and self.has_lost_digits(theta)):
             return Reference(values)
         text = (
             "The residual sd is so small beside the crossed effects that rounding leaves their "
             "sds and the degrees of freedom in doubt. Their levels are all but known: make the "
             "smaller factor a fixed effect."
         )
-        return Reference(values, error, (text,))
+        return Reference(values, self._rounding(theta), (text,))

@@ -56,7 +56,7 @@ class Scoring:
         self.spans = list(map(slice, ends[:-1], ends[1:]))
         self.is_scalar = np.concatenate([[False], *([b.size == 1] * len(b) for b in self.bases)])
 
-    def first(self, is_dear: bool) -> Guess:
+    def first(self, is_dear: bool, restricted: bool) -> Guess:
         """From no start at all. If a step ``is_dear``, it is better not to take one."""
         widths, zeros = self.design.widths, np.zeros(len(self.chosen))
         if is_dear and max(widths) == 1 and (found := _moments(self.regression)):
@@ -67,7 +67,8 @@ class Scoring:
         guess = Guess([np.eye(width) / width**0.5 for width in widths], 1.0, zeros)
         for _ in range(_MAX_STEPS):
             covariance = self.design.covariance(guess.factors, np.array([guess.variance]), units)
-            before, guess = guess, self.step(covariance, covariance.residuals(columns), guess)
+            residuals = covariance.residuals(columns)
+            before, guess = guess, self.step(covariance, residuals, guess, restricted)
             if _change(before, guess) < _SETTLED:
                 break
         return guess

@@ -47,8 +47,9 @@ class Starts:
             return None
         return cls(integral, places, others.pop())
 
-    def first(self) -> np.ndarray | None:
-        return self._theta(self.scoring.first(self.integral.is_dear), self.integral.structure.start)
+    def first(self, restricted: bool) -> np.ndarray | None:
+        guess = self.scoring.first(self.integral.is_dear, restricted)
+        return self._theta(guess, self.integral.structure.start)
 
     def step(self, theta: np.ndarray, restricted: bool) -> np.ndarray | None:
         point = self.integral.point(theta)
@@ -57,10 +58,10 @@ class Starts:
             self.scoring.step(point.covariance, point.residuals, here, restricted), theta
         )
 
-    def other_peaks(self, theta: np.ndarray) -> list[np.ndarray] | None:
+    def other_peaks(self, theta: np.ndarray, restricted: bool) -> list[np.ndarray] | None:
         sd = self.model.variances(self.inputs(theta))[0] ** 0.5
         known = np.abs([theta[place[0, 0]] for place in self.places]) / sd
-        if (guesses := survey(self.model.regression, self.chosen, known)) is None:
+        if (guesses := survey(self.model.regression, self.chosen, known, restricted)) is None:
             return None
         found = [self._theta(guess, theta) for guess in guesses]
         starts = [x for x in found if x is not None]

@@ -21,7 +21,9 @@ _WIDEST = 1e4  # over the residual sd
 _MAX_WORK = 3e7  # multiplications, beyond which a few climbs are quicker
 
 
-def survey(regression: Regression, chosen: np.ndarray, known: np.ndarray) -> list[Guess] | None:
+def survey(
+    regression: Regression, chosen: np.ndarray, known: np.ndarray, restricted: bool
+) -> list[Guess] | None:
     """The grid's peaks away from the ``known`` one, which is each sd over the residual sd.
 
     ``chosen`` are the combinations of the columns whose coefficients are free. The result is
@@ -43,8 +45,12 @@ def survey(regression: Regression, chosen: np.ndarray, known: np.ndarray) -> lis
     factors = list(ratios.T[..., None, None])
     covariance = design.covariance(factors, np.ones((len(ratios), 1)), regression.units)
     roots = np.linalg.cholesky(covariance.gram(covariance.residuals(columns)))
-    variances = roots[:, -1, -1] ** 2 / design.rows
-    deviances = covariance.log_determinant() + design.rows * np.log(variances)
+    freedom = design.rows - len(chosen) * restricted
+    variances = roots[:, -1, -1] ** 2 / freedom
+    deviances = covariance.log_determinant() + freedom * np.log(variances)
+    if restricted:
+        deviances += 2 * np.log(np.einsum("gii->gi", roots[:, :-1, :-1])).sum(axis=1)
+
     table = deviances[:-1].reshape(grid.shape[:-1])
     around = sliding_window_view(np.pad(table, 1, mode="edge"), (3,) * count)
     is_peak = (table <= around.min(axis=tuple(range(-count, 0)))).ravel()
