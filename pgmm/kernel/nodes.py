@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pgmm.algebra.calculus import derivative, gradient
-from pgmm.algebra.expression import BIG, ZERO, Expr
+from pgmm.algebra.expression import BIG, ONE, ZERO, Expr, factors, product, scaled
 from pgmm.algebra.functions import exp, less, log, maximum, sqrt, switch
 from pgmm.kernel.lowering import as_product
 from pgmm.kernel.matrices import (
@@ -189,6 +189,16 @@ def integrate(sweep: Sweep) -> None:
                 kept[k] = shares[k]
 
 
+def _only_where(condition: Expr, x: Expr, weight: Expr = ONE) -> Expr:
+    """``weight * x``, or else zero even if that has overflowed.
+
+    Derivatives differ mostly by factors that are bare symbols. Left outside, they share the rest.
+    """
+    number, rest = scaled(x)
+    symbols = product((base, p) for base, p in factors(rest) if base.op == "symbol" and p > 0)
+    return number * symbols * switch(condition, weight * rest / symbols, 0)
+
+
 def differentiate(sweep: Sweep) -> None:
     """``values``, with their derivatives while the frames stand still.
 
@@ -221,15 +231,15 @@ def differentiate(sweep: Sweep) -> None:
             live = w.hold(switch(row.present, weight, 0))
             for j, rate in enumerate(gradient(density, sweep.effects)):
                 if rate is not ZERO:
-                    rates[k + j * BLOCK] += switch(live, rate, 0)
+                    rates[k + j * BLOCK] += _only_where(live, rate)
             for run in row.runs:
-                slope = switch(live, derivative(density, run.leaf), 0)
+                slope = _only_where(live, derivative(density, run.leaf))
                 if run in designs:
                     spare[designs.index(run)][k] = slope
                 else:
                     slopes[k + run.start * BLOCK] += slope
             for cell, curvature in zip(means, curvatures.values(), strict=True):
-                cell.add(switch(live, weight * curvature, 0))
+                cell.add(_only_where(live, curvature, weight))
         for run, slope_of in zip(designs, spare, strict=False):
             for at, factor in run.each(w):
                 for k in w.range(count):

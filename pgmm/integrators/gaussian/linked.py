@@ -196,7 +196,9 @@ class LinkedCovariance(Covariance):
         """``Z' V^-1 Z``."""
         if (inverses := self.inverse_factors) is None:
             return self.information @ self.shrinkage
-        return self.layout.sandwich(np.eye(self.layout.size) - self.inverse, inverses)
+        left = np.negative(self.inverse)
+        np.einsum("bii->bi", left)[:] += 1
+        return self.layout.sandwich(left, inverses)
 
     def level_precisions(self, block: int) -> np.ndarray:
         """Each level's own part of `outer_precision`: (bin, level, covariate, covariate)."""
