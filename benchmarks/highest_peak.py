@@ -3,7 +3,8 @@
 python benchmarks/highest_peak.py [DATA_SETS] [FIRST_SEED]
 
 The designs and the oracle are those of tests/peaks.py. A fit is wrong if it is neither `converged`
-nor `boundary`, or if the oracle is higher by 1e-3.
+nor `boundary`, or if the oracle is higher by 1e-3, in the likelihood or in a linear model's
+restricted one.
 """
 
 import sys
@@ -23,8 +24,11 @@ import peaks
 
 def trial(seed):
     case = peaks.make(seed)
-    fit = pgmm.fit(case.model, reml=False, progressbar=False)
+    fit = pgmm.fit(case.model, progressbar=False)
     short = peaks.highest(case, np.random.default_rng(seed)) - fit.log_marginal.value
+    if fit.reml:
+        restricted = peaks.highest(case, np.random.default_rng(seed), restricted=True)
+        short = max(short, restricted - fit.log_restricted)
     design = peaks.KINDS[seed % len(peaks.KINDS)].__name__.replace("_", " ")
     return {"seed": seed, "design": design, "status": fit.status, "short": short}
 

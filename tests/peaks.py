@@ -155,7 +155,7 @@ def make(seed):
     return KINDS[seed % len(KINDS)](np.random.default_rng(seed))
 
 
-def _normal_likelihood(case):
+def _normal_likelihood(case, restricted):
     """With the coefficients and the residual sd profiled out, and its gradient."""
     n, terms = len(case.y), [(np.linalg.qr(z)[0] * len(z) ** 0.5, g) for z, g in case.terms]
     same = [g[:, None] == g for _, g in terms]
@@ -169,8 +169,13 @@ def _normal_likelihood(case):
             case.design.T @ weighted, case.y @ weighted
         )
         pulled = inverse @ residual
-        variance = residual @ pulled / n
-        total = -n / 2 * (np.log(2 * np.pi * variance) + 1) - np.log(factor[0].diagonal()).sum()
+        freedom = n - case.design.shape[1] if restricted else n
+        variance = residual @ pulled / freedom
+        total = -freedom / 2 * (np.log(2 * np.pi * variance) + 1)
+        total -= np.log(factor[0].diagonal()).sum()
+        if restricted:
+            total -= np.linalg.slogdet(information := case.design.T @ weighted)[1] / 2
+            inverse = inverse - weighted @ np.linalg.solve(information, weighted.T)
         rates = np.outer(pulled, pulled) / variance - inverse
         pairs = zip(terms, roots, same, strict=True)
         return total, [z.T @ (rates * s) @ z @ r for (z, _), r, s in pairs]
@@ -203,11 +208,11 @@ def _binomial_likelihood(case):
     return value
 
 
-def highest(case, rng, starts=12):
+def highest(case, rng, starts=12, restricted=False):
     """The highest log likelihood that SciPy finds, over square roots of any size and direction."""
     shapes = [(z.shape[1],) * 2 for z, _ in case.terms]
     if case.family == "gaussian":
-        likelihood, sizes = _normal_likelihood(case), (0.02, 0.3, 2, 10)
+        likelihood, sizes = _normal_likelihood(case, restricted), (0.02, 0.3, 2, 10)
     else:
         likelihood, sizes = _binomial_likelihood(case), (0.02, 0.3, 1)
         shapes.append((case.design.shape[1], 1))
