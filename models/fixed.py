@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.linalg import qr_multiply, solve_triangular
 
 from pgmm.structure.sparsity import Entries
 
@@ -97,7 +98,8 @@ class FixedPart:
     def _coding(self, contrast: str) -> np.ndarray:
         values, rows = _spanning_values(self._layout)
         summed = self._layout.with_contrasts(contrast).matrix(values, rows)
-        change = np.linalg.lstsq(summed, self._layout.matrix(values, rows))[0]
+        products, root = qr_multiply(summed, self._layout.matrix(values, rows).T)
+        change = solve_triangular(root, products.T)
         change[np.abs(change) < 1e-10] = 0  # the rounding error of exact zeros
         return change[self._hidden :, self._hidden :]
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
-from scipy.sparse.linalg import lsqr
 
+from pgmm.structure.sparsity import least_squares
 from pgmm.structure.whitening import cross_root, ordered_root, sparse_root
 
 from .blocks import Block
@@ -95,8 +95,7 @@ class Typical:
         """Measured by the residuals of least squares, so that large fixed effects do not count."""
         linear = self.design.predictors["mean"]
         y = self.design.response.y - (0 if linear.offset is None else linear.offset)
-        solve = lsqr if sparse.issparse(linear.matrix) else np.linalg.lstsq
-        rest = y - linear.matrix @ solve(linear.matrix, y)[0]
+        rest = y - linear.matrix @ least_squares(linear.matrix, y)
         return NEGLIGIBLE * (float(rest.std()) or 1.0)
 
 

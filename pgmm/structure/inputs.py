@@ -9,6 +9,7 @@ import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import ZERO, Expr, intercept, summands, symbol
+from pgmm.structure.sparsity import chain
 
 
 class _Derivatives(NamedTuple):
@@ -101,7 +102,7 @@ class Inputs:
         jacobian = self.jacobian(theta)
         if hessian is None:
             return gradient @ jacobian, None
-        matrix = jacobian.T @ hessian @ jacobian + self.curvature(theta, gradient)
+        matrix = chain(jacobian.T, hessian, jacobian) + self.curvature(theta, gradient)
         return gradient @ jacobian, matrix
 
     def curvature(self, theta: np.ndarray, weights: np.ndarray) -> np.ndarray:

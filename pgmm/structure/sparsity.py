@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import matmul
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import lsqr, norm
 
 # A sparse design has more columns than the first number, and more than the second for each entry
 # of its fullest row. Short of either, dense arithmetic is as quick.
 WIDE, COLUMNS_PER_ENTRY = 64, 6
+# A matrix from this size, with less than this share of entries, is quicker as a sparse one.
+_LARGE, _LEAN = 200, 0.02
 
 
 def is_sparse_enough(columns: int, entries: int) -> bool:
@@ -22,11 +27,29 @@ def dense(matrix: Any) -> np.ndarray:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 
 
+def chain(*matrices: np.ndarray) -> np.ndarray:
+    """Their product from the left. One that is wide and nearly all zeros is taken as sparse."""
+
+    def lean(matrix: np.ndarray) -> Any:
+        is_large = matrix.ndim == 2 and min(matrix.shape) > _LARGE
+        is_lean = is_large and np.count_nonzero(matrix) < _LEAN * matrix.size
+        return sparse.csr_array(matrix) if is_lean else matrix
+
+    return dense(reduce(matmul, map(lean, matrices)))
+
+
 def side_by_side(blocks: Sequence[Any]) -> Any:
     """``hstack``, which is sparse if any block is."""
     if any(map(sparse.issparse, blocks)):
         return sparse.hstack([sparse.csr_array(x, dtype=float) for x in blocks], format="csr")
     return np.hstack(blocks)
+
+
+def least_squares(matrix: Any, y: np.ndarray) -> np.ndarray:
+    if not sparse.issparse(matrix):
+        return np.linalg.lstsq(matrix, y)[0]
+    scales = 1 / norm(matrix, axis=0).clip(1e-300)
+    return scales * lsqr(matrix * scales, y, atol=1e-12, btol=1e-12, conlim=0)[0]
 
 
 class Entries(NamedTuple):

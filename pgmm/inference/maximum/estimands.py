@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 from pymc.distributions.transforms import CholeskyCorrTransform, CholeskyCovPacked
 
-from pgmm.differences import jacobian
+from pgmm.differences import RELATIVE_STEP, jacobian
+from pgmm.structure.arrays import evaluate
 from pgmm.structure.structure import Structure
 from pgmm.structure.supports import supports
 from pgmm.structure.variables import Vector
@@ -22,12 +23,24 @@ class Estimands:
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
         """(..., element) from (..., parameter)."""
-        parts = [x.reshape(*theta.shape[:-1], -1) for x in self.structure.values(theta).values()]
-        return np.concatenate([np.zeros((*theta.shape[:-1], 0)), *parts], axis=-1)
+        return self._of_raw(theta @ self.structure.inputs.basis.T)
+
+    def _of_raw(self, raw: np.ndarray) -> np.ndarray:
+        batch = raw.shape[:-1]
+        parts = [evaluate(x, raw).reshape(*batch, -1) for x in self.structure.estimands.values()]
+        return np.concatenate([np.zeros((*batch, 0)), *parts], axis=-1)
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
         """(element, parameter)."""
-        return jacobian(self, theta) if theta.size else np.zeros((self.vector.size, 0))
+        if not theta.size:
+            return np.zeros((self.vector.size, 0))
+        basis = self.structure.inputs.basis
+        steps = basis.T * (RELATIVE_STEP * np.maximum(1, np.abs(theta)))[:, None]
+        return jacobian(self._of_raw, basis @ theta, steps) * np.linalg.norm(basis, axis=0)
+
+    @cached_property
+    def names(self) -> np.ndarray:
+        return np.array(list(map(self.name, range(self.vector.size))), object)
 
     def name(self, index: int) -> str:
         name, at = self.vector.owner(index)

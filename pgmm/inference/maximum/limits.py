@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pgmm.inference.maximum.newton import spectrum
+from pgmm.inference.maximum.newton import exceeds, spectrum
 from pgmm.inference.maximum.records import CLEAR_DROP, NEGLIGIBLE_DROP, Limit, Maximum, Supremum
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.singular import lower_rank
 from pgmm.inference.maximum.unbounded import exact_fit, magnified, outer_runaway, runaway
+from pgmm.structure.sparsity import chain
 
 VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
 FLAT = 1e-4  # the information on a unit change in the predictor
@@ -123,13 +124,16 @@ class _Walk:
     def separation(self) -> Finding | None:
         others = self.unit[~self.structure.is_coefficient]
         span = free_directions(len(self.theta), [*self.found.held, *others])
-        inner = self.found.optimum.directions.T @ span
-        values, vectors = np.linalg.eigh(-inner.T @ self.found.optimum.hessian @ inner)
+        inner = chain(self.found.optimum.directions.T, span)
+        information = -chain(inner.T, self.found.optimum.hessian, inner)
         # A unit step moves the few rows of a rare level far, so its information is the larger.
         flat = FLAT * (1 + self.structure.rows / 10)
+        if exceeds(information, flat):
+            return None
+        values, vectors = np.linalg.eigh(information)
         for count in range(np.count_nonzero(values < flat), 0, -1):
             null_space = (span @ vectors[:, :count]).T
-            run = null_space.T @ null_space @ (self.theta - self.structure.start)
+            run = null_space.T @ (null_space @ (self.theta - self.structure.start))
             is_level_outwards = -CLEAR_DROP < self.drop(self.theta + run) < NEGLIGIBLE_DROP
             if is_level_outwards and self.drop(self.theta - run) > CLEAR_DROP:
                 return Finding(Limit("separated", run, null_space))
@@ -183,9 +187,11 @@ class _Walk:
             noise = self._rise(self.theta, way)[1]
             if noise > 0 and noise < 1e-11 * (1 + abs(self.found.value)):
                 continue
-            last_rise = 0.0
+            others, last_rise = self.theta, 0.0
+            if not noise < CLEAR_DROP:  # then it has led the other parameters astray too
+                others = self.profile(j, np.where(way, start + FAR_TRAVEL * way, others)).theta
             for step in np.arange(FAR_TRAVEL - 2, 5 * FAR_TRAVEL, 0.5):
-                theta = np.where(way, start + step * way, self.theta)
+                theta = np.where(way, start + step * way, others)
                 rise, noise = self._rise(theta, way)
                 if rise > max(10 * noise, NEGLIGIBLE_DROP / 2):
                     last_rise = rise
@@ -273,6 +279,8 @@ class _Walk:
     def singular_information(self) -> Finding | None:
         """Any other combination of the parameters that the data do not determine."""
         optimum = self.found.optimum
+        if exceeds(-optimum.hessian, SINGULAR * np.abs(optimum.hessian.diagonal())):
+            return None
         values, vectors = spectrum(-optimum.hessian)
         lengths = np.sqrt(np.abs(optimum.hessian.diagonal()) + 1e-150)
         for vector in vectors[:, np.abs(values) < SINGULAR].T:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+from scipy.linalg import lapack
 
 from pgmm.differences import jacobian
 from pgmm.integrators.base import Expansion
+from pgmm.structure.sparsity import chain
 
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
@@ -17,6 +20,7 @@ SHORT_STEP = 2e-4  # over which the Hessian hardly changes
 _MAX_STEP = 2.0  # in a transformed coordinate near zero, such as a log sd
 MAX_SHARE = 0.8  # the longest step in a covariance factor, as a share of its size
 _SADDLE = -1e-5  # an eigenvalue of the scaled information that is not rounding error
+_CLEAR = 1e-9  # the share of a diagonal entry that its pivot keeps, far above rounding error
 
 type Objective = Callable[[np.ndarray, bool], Expansion]
 
@@ -36,11 +40,17 @@ class Optimum:
 
     def covariance(self) -> np.ndarray:
         """The inverse information, in ``theta``."""
-        return self.directions @ positive_inverse(-self.hessian) @ self.directions.T
+        return self._covariance
+
+    @cached_property
+    def _covariance(self) -> np.ndarray:
+        matrix = chain(self.directions, positive_inverse(-self.hessian), self.directions.T)
+        matrix.flags.writeable = False
+        return matrix
 
     def curvatures(self) -> np.ndarray:
         """The size of the second derivative in each coordinate, or 0 for one that is held."""
-        return np.abs(((self.directions @ self.hessian) * self.directions).sum(axis=1))
+        return np.abs((chain(self.directions, self.hessian) * self.directions).sum(axis=1))
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,29 @@ def spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values, vectors * scale[:, None]
 
 
+def exceeds(matrix: np.ndarray, floor: float | np.ndarray = 0.0) -> bool:
+    """Whether a matrix stays positive definite when ``floor`` is taken off its diagonal.
+
+    That says as much as its least eigenvalue, in a twentieth of the time.
+    """
+    lowered = matrix - np.diag(floor + np.zeros(len(matrix)))
+    return not matrix.size or (np.isfinite(lowered.sum()) and not lapack.dpotrf(lowered)[1])
+
+
+def _clear_root(matrix: np.ndarray) -> np.ndarray | None:
+    """The upper Cholesky factor of a matrix that is clearly positive definite."""
+    if not matrix.size:
+        return None
+    root, failure = lapack.dpotrf(matrix)
+    is_clear = not failure and (root.diagonal() ** 2 > _CLEAR * matrix.diagonal()).all()
+    return root if is_clear else None
+
+
 def positive_inverse(matrix: np.ndarray) -> np.ndarray:
     """The inverse with its eigenvalues made positive, so that a step leaves a saddle uphill."""
+    if (root := _clear_root(matrix)) is not None:
+        upper = lapack.dpotri(root)[0]
+        return upper + upper.T - np.diag(upper.diagonal())
     values, vectors = spectrum(matrix)
     return (vectors / np.maximum(np.abs(values), 1e-14)) @ vectors.T
 
@@ -115,7 +146,7 @@ def maximise(
     by_bfgs = converged = was_renewed = False
     for iteration in range(iterations if _is_finite(here) else 0):
         if here.hessian is not None and (here.exact or not by_bfgs):
-            information = -span.T @ here.hessian @ span
+            information = -chain(span.T, here.hessian, span)
         elif not iteration:
             information, by_bfgs = -numerical_hessian(gradients, theta, span, None), True
         newton = _newton_step(theta, span, slope, information, bounded, factors)
@@ -160,7 +191,7 @@ def maximise(
             definite = positive_inverse(positive_inverse(information))
             information = _bfgs(definite, span.T @ moved, change)
     if here.exact and here.hessian is not None:
-        information = -span.T @ here.hessian @ span
+        information = -chain(span.T, here.hessian, span)
     return Optimum(theta, here.value, span, slope, -information, here.exact, converged, here)
 
 
@@ -183,12 +214,16 @@ def _newton_step(
     bounded: np.ndarray,
     factors: Sequence[np.ndarray],
 ) -> _NewtonStep:
-    values, vectors = spectrum(information)
-    sizes, slopes = np.maximum(np.abs(values), 1e-14), slope @ vectors
-    decrement, step = slopes @ (slopes / sizes), span @ (vectors @ (slopes / sizes))
+    if (root := _clear_root(information)) is not None:
+        along, is_concave = lapack.dpotrs(root, slope)[0], True
+    else:
+        values, vectors = spectrum(information)
+        sizes, slopes = np.maximum(np.abs(values), 1e-14), slope @ vectors
+        along, is_concave = vectors @ (slopes / sizes), values.min(initial=0) > _SADDLE
+    decrement, step = slope @ along, span @ along
     limits, is_factor = max_steps(theta, bounded), np.zeros(len(theta), bool)
     if factors:
-        curvatures = np.abs(((span @ information) * span).sum(axis=1))
+        curvatures = np.abs((chain(span, information) * span).sum(axis=1))
     for at in (factor[factor >= 0] for factor in factors):
         # Within two standard errors of zero, a step may go all the way there.
         limits[at] = np.maximum(
@@ -196,10 +231,10 @@ def _newton_step(
         )
         is_factor[at] = True
     if (np.abs(step) > limits).any():
-        damping = span.T * (np.abs(span @ slope) / limits) @ span
-        definite = positive_inverse((vectors / sizes) @ vectors.T)
-        step = span @ positive_inverse(definite + damping) @ slope
-    is_concave, leaves_saddle = values.min(initial=0) > _SADDLE, False
+        damping = chain(span.T * (np.abs(span @ slope) / limits), span)
+        definite = positive_inverse((vectors / sizes) @ vectors.T) if root is None else information
+        step = span @ (positive_inverse(definite + damping) @ slope)
+    leaves_saddle = False
     if factors and not is_concave and abs(slopes[0]) < sizes[0] ** 0.5 / 2:
         way = span @ vectors[:, 0]
         if leaves_saddle := bool((way**2 * curvatures)[is_factor].sum() > 0.5):

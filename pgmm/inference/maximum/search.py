@@ -104,7 +104,7 @@ def _approach(
         return has_strayed(now) or np.abs(now.target - now.theta).max(initial=0) < _SURE_STEP
 
     found = climb(integral, start, directions, CONVERGED, 15, should_stop=should_stop)
-    step = found.directions @ positive_inverse(-found.hessian) @ found.gradient
+    step = found.directions @ (positive_inverse(-found.hessian) @ found.gradient)
     if found.converged or not np.abs(step).max(initial=0) < _SURE_STEP:
         return found.theta, found.last
     return found.theta + step, None

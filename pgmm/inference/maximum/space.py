@@ -117,10 +117,20 @@ class SearchSpace:
 
     def derivative(self, theta: np.ndarray) -> np.ndarray:
         """Of the model's own coordinates in the search's, at the model's ``theta``."""
-        forward = np.eye(len(theta))
-        forward[self.replaced] = jacobian(self.from_own, theta, _steps(theta))[self.replaced]
-        units = np.abs(forward).max(axis=0).clip(1e-300)
-        return np.linalg.pinv(forward / units, 1e-15) / units[:, None]
+        back, at, inputs = np.eye(len(theta)), self.replaced, self.own.inputs
+        symbols = {
+            leaf.index
+            for f in self.factors
+            for i in f.block.entries[f.used]
+            for leaf in inputs.expressions[i].symbols
+        }
+        moving = inputs.basis[sorted(symbols)].any(axis=0)
+        forward = np.zeros((len(at), len(theta)))
+        forward[:, moving] = jacobian(self.from_own, theta, _steps(theta)[moving])[at]
+        own, forward[:, at] = forward[:, at], -np.eye(len(at))
+        units = np.abs(own).max(axis=0, initial=0).clip(1e-300)
+        back[at] = -np.linalg.pinv(own / units, 1e-15) / units[:, None] @ forward
+        return back
 
     def signs(self, point: np.ndarray) -> np.ndarray:
         """What to multiply the coordinates by, so that each column has the model's own sign."""

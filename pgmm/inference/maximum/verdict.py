@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from pgmm.inference.maximum.estimands import Estimands
-from pgmm.inference.maximum.newton import Optimum, spectrum
+from pgmm.inference.maximum.newton import Optimum, exceeds
 from pgmm.inference.maximum.records import Limit
 from pgmm.structure.blocks import Block
 from pgmm.structure.responses import is_mean_parameter
 from pgmm.structure.roles import quote
+from pgmm.structure.whitening import inverse_of_upper
 
 type Status = Literal["converged", "boundary", "diverged", "unidentified", "failed"]
 
@@ -55,7 +57,7 @@ def judge(estimands: Estimands, optimum: Optimum, limits: Sequence[Limit]) -> Ve
         "idle": estimates.idle,
     }
     causes = [explain[limit.kind](limit) for limit in estimates.limits]
-    is_peak = np.isfinite(optimum.value) and (spectrum(-optimum.hessian)[0] > 0).all()
+    is_peak = np.isfinite(optimum.value) and exceeds(-optimum.hessian)
     if not (optimum.converged and is_peak) and all(x.status != "diverged" for x in causes):
         text = (
             "The search did not reach a maximum. Try a simpler model, or use posterior(), whose "
@@ -99,13 +101,20 @@ class _Estimates:
         self.limits, self.kinds = limits, {limit.kind for limit in limits}
         self.reached, self.jacobian = estimands(self.theta), estimands.jacobian(self.theta)
         self.values, self.has_no_se = self.reached.copy(), np.zeros(len(self.reached), bool)
-        self.se = np.sqrt(
-            np.abs(((self.jacobian @ optimum.covariance()) * self.jacobian).sum(axis=1))
-        )
+        self.optimum = optimum
         # Once every response is predicted for certain, nothing else has any influence.
         if "separated" in self.kinds and abs(optimum.value) < 1e-4:
             self.limits = [limit for limit in limits if limit.kind in ("aliased", "separated")]
             self._strike(~self.has_no_se)
+
+    @cached_property
+    def se(self) -> np.ndarray:
+        variances = (self.jacobian @ self.optimum.covariance() * self.jacobian).sum(axis=1)
+        return np.sqrt(np.abs(variances))
+
+    @cached_property
+    def _column_sizes(self) -> np.ndarray:
+        return np.linalg.norm(inverse_of_upper(self.structure.inputs.basis), axis=0)
 
     def _strike(self, which: np.ndarray) -> None:
         self.values[which] = np.nan
@@ -153,8 +162,8 @@ class _Estimates:
 
     def aliased(self, limit: Limit) -> _Cause:
         j, basis, name = limit.coordinate, self.structure.inputs.basis, self._subject(limit)
-        self._strike(np.array([self.estimands.name(i) == name for i in range(len(self.values))]))
-        shares = np.abs(basis[:j, j]) * np.linalg.norm(np.linalg.inv(basis), axis=0)[:j]
+        self._strike(self.estimands.names == name)
+        shares = np.abs(basis[:j, j]) * self._column_sizes[:j]
         others = [self.structure.coordinate_name(int(i)) for i in np.flatnonzero(shares > 1e-6)]
         what = f"a combination of those of {quote(others)}" if others else "all zeros"
         text = (
@@ -248,7 +257,7 @@ class _Estimates:
 
     def ridge(self, limit: Limit) -> _Cause:
         name, changed = self._subject(limit), self._changed(limit.null_space)
-        is_subject = np.array([self.estimands.name(i) == name for i in range(len(changed))])
+        is_subject = self.estimands.names == name
         others = changed & ~is_subject & self.estimands.is_shown
         self._strike(changed | is_subject)
         rest = f", as {self._names(others)} can make up for it" if others.any() else ""

@@ -13,6 +13,7 @@ from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.inference.maximum.search import free_directions
 from pgmm.integrators.gaussian.reading import is_linear_gaussian, mean_coefficients
 from pgmm.structure.responses import is_mean_parameter
+from pgmm.structure.sparsity import chain, least_squares, side_by_side
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
@@ -58,7 +59,7 @@ class Coefficients:
         others, which = is_kept & ~which, is_kept & which
         own = [row[which] for row in held if norm(row[which]) > OWN_SHARE * norm(row)]
         span = free_directions(which.sum(), own)
-        log_scale = np.linalg.slogdet(structure.inputs.basis[np.ix_(which, which)])[1]
+        log_scale = np.log(np.abs(structure.inputs.basis.diagonal()[which])).sum()
         return cls(which, others, span, float(log_scale), slope)
 
     @property
@@ -71,7 +72,8 @@ class Coefficients:
 
     def covariance(self, information: np.ndarray) -> np.ndarray:
         """The inverse of their information, within `span`."""
-        return self.span @ np.linalg.solve(self.span.T @ information @ self.span, self.span.T)
+        inverse = np.linalg.inv(chain(self.span.T, information, self.span))
+        return chain(self.span, inverse, self.span.T)
 
 
 def _of_mean(structure: Structure) -> np.ndarray:
@@ -102,6 +104,6 @@ def absorbed(structure: Structure) -> list[int]:
 
 
 def _is_spanned(column: np.ndarray, term: Term) -> bool:
-    design = np.column_stack([np.ones(term.size), *(x.rows(slice(None)) for x in term.designs)])
-    rest = column - design @ np.linalg.lstsq(design, column)[0]
+    design = side_by_side([np.ones((term.size, 1)), *(x.matrix for x in term.designs)])
+    rest = column - design @ least_squares(design, column)
     return bool(norm(rest) < _SPANNED * norm(column))

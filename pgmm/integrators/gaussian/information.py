@@ -46,4 +46,7 @@ class Information:
     def slopes(self) -> np.ndarray:
         """The derivatives of ``H`` itself: (parameter, coefficient, coefficient)."""
         along = self.root @ self._products.first @ self.white.T @ self.root.T
-        return -np.tensordot(self.point.placement.T, along, 1)
+        slopes = np.zeros((len(self.point.theta), *along.shape[1:]))
+        for coordinate, slope in zip(np.concatenate(self.point.coordinates), along, strict=True):
+            slopes[coordinate] -= slope
+        return slopes

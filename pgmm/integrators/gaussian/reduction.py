@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import lstsq
 
 from pgmm.integrators.gaussian.columns import Columns, Matrix, pooled
 from pgmm.integrators.gaussian.covariance import Covariance
@@ -117,5 +118,5 @@ def _least_squares(gram: np.ndarray) -> np.ndarray:
     """The combinations that keep each column but the last, and take its fit off that one."""
     weights = np.eye(len(gram))
     if len(gram) > 1 and np.isfinite(gram).all():
-        weights[-1, :-1] = -np.linalg.lstsq(gram[:-1, :-1], gram[:-1, -1], rcond=1e-13)[0]
+        weights[-1, :-1] = -lstsq(gram[:-1, :-1], gram[:-1, -1], 1e-13, lapack_driver="gelsy")[0]
     return weights
