@@ -5,10 +5,10 @@ import pandas as pd
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
+from pgmm.models import glmm
 from scipy import sparse, special, stats
 
 import pgmm
-from pgmm.models import glmm
 from pgmm.structure.reading import read
 from pgmm.structure.whitening import sparse_root
 
