@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from pgmm.algebra.expression import Expr
-from pgmm.kernel.program import Program, build, words
+from pgmm.kernel.program import standalone
+from pgmm.kernel.routine import NOW, Runner
 from pgmm.kernel.simd import LANES
 from pgmm.kernel.triplets import add_to
 from pgmm.kernel.writer import Cell, Index, Int, Writer
@@ -144,11 +144,6 @@ def _from_lanes_vjp(w: Writer, rank: int) -> None:
 type _Write = Callable[[Writer, int], None]
 
 
-@cache
-def _program(write: _Write, rank: int) -> Program:
-    return build(f"{write.__module__}.{write.__name__} {rank}", lambda w: write(w, rank))
-
-
 def _padded(x: np.ndarray, width: int) -> np.ndarray:
     if width == x.shape[1]:
         return np.ascontiguousarray(x, float)
@@ -162,27 +157,37 @@ class Links:
     starts: np.ndarray
     linked: np.ndarray
 
-    def _run(self, write: _Write, y: np.ndarray, **arguments: Any) -> None:
+    def _run(self, write: _Write, y: np.ndarray, run: Runner = NOW, **arguments: Any) -> None:
         if len(self.linked):
             y = _padded(y, padded_rank(y.shape[1]))
             own = {"starts": self.starts, "linked": self.linked, "clusters": len(self.starts) - 1}
-            _program(write, y.shape[1])(words(own | arguments | {"y": y}))
+            run(standalone(write, y.shape[1]), own | arguments | {"y": y})
 
     def subtract_gram(
-        self, y: np.ndarray, matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray
+        self,
+        y: np.ndarray,
+        matrix: np.ndarray,
+        rows: np.ndarray,
+        columns: np.ndarray,
+        run: Runner = NOW,
     ) -> None:
         """Take ``Y'Y`` from the lower triangle of a flat ``matrix``, in place.
 
         The entry for the links ``a`` and ``b`` lies at ``rows[a] + columns[b]``.
         """
-        self._run(_gram, y, matrix=matrix, rows=rows, columns=columns)
+        self._run(_gram, y, run, matrix=matrix, rows=rows, columns=columns)
 
     def times_matrix(
-        self, y: np.ndarray, matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray
+        self,
+        y: np.ndarray,
+        matrix: np.ndarray,
+        rows: np.ndarray,
+        columns: np.ndarray,
+        run: Runner = NOW,
     ) -> np.ndarray:
         """``Y matrix`` on the links. The symmetric ``matrix`` lies as above, but whole."""
-        result = np.empty((len(y), padded_rank(y.shape[1])))
-        self._run(_times_matrix, y, result=result, matrix=matrix, rows=rows, columns=columns)
+        result = run.empty(len(y), padded_rank(y.shape[1]))
+        self._run(_times_matrix, y, run, result=result, matrix=matrix, rows=rows, columns=columns)
         return result[:, : y.shape[1]]
 
     def normal_product(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -210,22 +215,24 @@ class LinkSums:
         self.size, (steps, lanes) = size, np.divmod(places, LANES)
         self._places = {"steps": steps, "lanes": lanes, "links": links, "count": len(links)}
 
-    def _run(self, write: _Write, x: np.ndarray, arguments: dict[str, np.ndarray]) -> None:
+    def _run(
+        self, write: _Write, x: np.ndarray, arguments: dict[str, np.ndarray], run: Runner
+    ) -> None:
         arguments = {name: np.ascontiguousarray(array) for name, array in arguments.items()}
         table = self._places | arguments | {"x": x, "nodes": x.shape[1]}
-        _program(write, padded_rank(x.shape[1]))(words(table))
+        run(standalone(write, padded_rank(x.shape[1])), table)
 
-    def __call__(self, loadings: np.ndarray, x: np.ndarray) -> np.ndarray:
+    def __call__(self, loadings: np.ndarray, x: np.ndarray, run: Runner = NOW) -> np.ndarray:
         """Its rank is the nodes, padded."""
-        y = np.zeros((self.size, padded_rank(x.shape[1])))
-        self._run(_from_lanes, x, {"loadings": loadings, "y": y})
+        y = run.zeros(self.size, padded_rank(x.shape[1]))
+        self._run(_from_lanes, x, {"loadings": loadings, "y": y}, run)
         return y
 
     def vjp(
-        self, loadings: np.ndarray, x: np.ndarray, of_y: np.ndarray
+        self, loadings: np.ndarray, x: np.ndarray, of_y: np.ndarray, run: Runner = NOW
     ) -> tuple[np.ndarray, np.ndarray]:
         """The cotangents of ``x`` and of the loadings."""
-        of_x, of_loadings = np.zeros(x.shape), np.empty(len(loadings))
+        of_x, of_loadings = run.zeros(*x.shape), run.empty(len(loadings))
         arguments = {"loadings": loadings, "of y": of_y, "of x": of_x, "of loadings": of_loadings}
-        self._run(_from_lanes_vjp, x, arguments)
+        self._run(_from_lanes_vjp, x, arguments, run)
         return of_x, of_loadings

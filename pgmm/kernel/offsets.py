@@ -10,113 +10,24 @@ Arrays are laid out as ``offsets`` is, with one or several vectors for each of i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from pgmm.algebra.calculus import gradient
-from pgmm.algebra.expression import ONE, ZERO, Expr, add
-from pgmm.algebra.functions import sqrt, switch
+from pgmm.algebra.expression import add
 from pgmm.kernel.kernel import Kernel
-from pgmm.kernel.matrices import hessian, load_frame, pairs, store
+from pgmm.kernel.matrices import hessian, pairs, store
 from pgmm.kernel.nodes import Rule
-from pgmm.kernel.packs import Form, Packs
+from pgmm.kernel.packs import Packs
+from pgmm.kernel.pullbacks import curvature_vjp, slope_vjp
+from pgmm.kernel.row_nodes import Gradient, Nodes, has_nodes, most_offsets
 from pgmm.kernel.rules import Plan
 from pgmm.kernel.simd import LANES
-from pgmm.kernel.sweep import Row, Sweep, offsets_of
-from pgmm.kernel.writer import Array, Cell, Index, Int
-
-
-def most_offsets(form: Form) -> int:
-    return max(len(offsets_of(term.density)) for term in form.terms)
-
-
-def _has_nodes(row: Row) -> bool:
-    return "effect" in row.term.density.kinds
-
-
-@dataclass(frozen=True)
-class _Node:
-    """``share`` is its part of the cluster's integral, and ``root`` the square root of that."""
-
-    row: Row
-    index: Int | None = None
-    share: Expr = ONE
-    root: Expr = ONE
-
-    def masked(self, x: Expr) -> Expr:
-        """Zero where the node has no weight, for there its derivatives may have overflowed."""
-        return switch(self.row.masked(self.share), x, 0)
-
-
-class _Nodes:
-    """The present pack's nodes, from its ``frames`` and their ``shares``."""
-
-    def __init__(self, sweep: Sweep) -> None:
-        self.sweep, self.d = sweep, sweep.form.dimension
-        if self.d:
-            self.points = sweep.writer.scratch("most nodes", self.d)
-            self.roots = sweep.writer.scratch("most nodes")
-
-    def packs(self) -> Iterator[None]:
-        sweep, w = self.sweep, self.sweep.writer
-        for _ in sweep.packs():
-            if self.d:
-                rule = Rule(sweep)
-                centre, scale = load_frame(sweep.lanes("frames", sweep.form.frame), self.d)
-                self.count, self.shares = (
-                    rule.count,
-                    sweep.lanes("shares", w.argument("most nodes")),
-                )
-                for k in w.range(self.count):
-                    store(self.points.at(k * self.d), centre + scale @ rule.point(k))
-                    self.roots[k] = sqrt(self.shares[k])
-            yield
-
-    def of(self, row: Row) -> Iterator[_Node]:
-        """A loop over a row's nodes, with the inner effects bound to each."""
-        if not _has_nodes(row):
-            yield _Node(row)
-            return
-        for k in self.sweep.writer.range(self.count):
-            self.sweep.bind(
-                self.sweep.effects, [self.points[k * self.d + j] for j in range(self.d)]
-            )
-            yield _Node(row, k, self.shares[k], self.roots[k])
-
-    def own(self, name: str, row: Row, offset: int, width: Index = 1) -> Array:
-        """The vectors of an array that belong to one of a row's offsets."""
-        return self.sweep.lanes(name, 0).at((row.first_offset + offset) * width)
-
-    def by_node(self, name: str, row: Row, offset: int) -> Array:
-        return self.own(name, row, offset, self.sweep.writer.argument("most nodes"))
-
-    def second(self, name: str, row: Row, pair: tuple[int, int]) -> Array:
-        """The vector for a pair of a row's offsets, of which the first is the later."""
-        return self.own(name, row, pair[0], most_offsets(self.sweep.form)).at(pair[1])
-
-
-class _Gradient:
-    """A row's sums over its nodes, for a gradient in its offsets and in the inputs."""
-
-    def __init__(self, nodes: _Nodes, row: Row) -> None:
-        self.nodes, self.row, self.offsets = nodes, row, offsets_of(row.term.density)
-        self.leaves = [*self.offsets, *(run.leaf for run in row.runs)]
-        self.cells = [Cell(nodes.sweep.writer) for _ in self.leaves]
-
-    def add(self, node: _Node, x: Expr) -> None:
-        for cell, slope in zip(self.cells, gradient(x, self.leaves), strict=True):
-            if slope is not ZERO:
-                cell.add(node.masked(slope))
-
-    def store(self, name: str, scores: Array) -> None:
-        for j in range(len(self.offsets)):
-            self.nodes.own(name, self.row, j)[0] = self.cells[j].get()
-        for run, cell in zip(self.row.runs, self.cells[len(self.offsets) :], strict=True):
-            for at, factor in run.each(self.nodes.sweep.writer):
-                scores[at] += cell.get() * factor
+from pgmm.kernel.sweep import Sweep, offsets_of
+from pgmm.kernel.writer import Cell
 
 
 def differentiate(sweep: Sweep) -> None:
@@ -125,12 +36,12 @@ def differentiate(sweep: Sweep) -> None:
     ``with curvature``, also ``seconds``, which is ``E g'``, and ``deviations``, which is
     ``g - E g`` at each node times the root of its share.
     """
-    w, nodes = sweep.writer, _Nodes(sweep)
+    w, nodes = sweep.writer, Nodes(sweep)
     raw = w.scratch("most nodes", most_offsets(sweep.form)) if nodes.d else None
     for _ in nodes.packs():
         scores, value = sweep.lanes("scores", sweep.inputs), Cell(w)
         for row in sweep.rows():
-            density, first = row.term.density, _Gradient(nodes, row)
+            density, first = row.term.density, Gradient(nodes, row)
             count = len(first.offsets)
             seconds = [Cell(w) for _ in pairs(count)]
             if not nodes.d:
@@ -146,7 +57,7 @@ def differentiate(sweep: Sweep) -> None:
             with w.when(w.argument("with curvature")):
                 for pair, cell in zip(pairs(count), seconds, strict=True):
                     nodes.second("seconds", row, pair)[0] = cell.get()
-                for j in range(count) if raw is not None and _has_nodes(row) else ():
+                for j in range(count) if raw is not None and has_nodes(row) else ():
                     assert raw is not None
                     deviations, mean = nodes.by_node("deviations", row, j), first.cells[j].get()
                     for k in w.range(nodes.count):
@@ -159,14 +70,14 @@ def differentiate(sweep: Sweep) -> None:
 
 def times_curvature(sweep: Sweep) -> None:
     """The ``result`` of ``F''`` times a vector, which is given in place of the offsets."""
-    w, nodes = sweep.writer, _Nodes(sweep)
+    w, nodes = sweep.writer, Nodes(sweep)
     sums = w.scratch("most nodes") if nodes.d else None
     for _ in sweep.packs():
         if sums is not None:
             count = Rule(sweep).count
             sums.fill(count)
             for row in sweep.rows():
-                for j, x in enumerate(offsets_of(row.term.density) if _has_nodes(row) else ()):
+                for j, x in enumerate(offsets_of(row.term.density) if has_nodes(row) else ()):
                     for k in w.range(count):
                         sums[k] += nodes.by_node("deviations", row, j)[k] * x
             sweep.gather(sums, count)
@@ -177,89 +88,10 @@ def times_curvature(sweep: Sweep) -> None:
                 total = Cell(
                     w, add(*(s[0] * x for s, (_, x) in zip(seconds, offsets, strict=True)))
                 )
-                for k in w.range(count) if sums is not None and _has_nodes(row) else ():
+                for k in w.range(count) if sums is not None and has_nodes(row) else ():
                     assert sums is not None
                     total.add(nodes.by_node("deviations", row, j)[k] * sums[k])
                 nodes.own("result", row, j)[0] = total.get()
-
-
-type _AtNode = Callable[[_Node], Expr]
-
-
-def _vjp(nodes: _Nodes, part: _AtNode, linearised: _AtNode) -> None:
-    """The gradient of a sum of ``part`` over rows and nodes: ``result`` and ``scores``.
-
-    While the shares stand still, it is that of ``linearised``. A share moves with its node's log
-    density, less the mean of those.
-    """
-    sweep, w = nodes.sweep, nodes.sweep.writer
-    sums = w.scratch("most nodes") if nodes.d else None
-    for _ in nodes.packs():
-        if sums is not None:
-            sums.fill(nodes.count)
-            for row in sweep.rows():
-                for node in nodes.of(row) if _has_nodes(row) else ():
-                    assert node.index is not None
-                    sums[node.index] += node.masked(part(node))
-            sweep.gather(sums, nodes.count)
-            total = Cell(w)
-            for k in w.range(nodes.count):
-                total.add(sums[k])
-            for k in w.range(nodes.count):
-                sums[k] -= nodes.shares[k] * total.get()
-        scores = sweep.lanes("scores", sweep.inputs)
-        for row in sweep.rows():
-            result = _Gradient(nodes, row)
-            for node in nodes.of(row) if result.leaves else ():
-                weight = ZERO if sums is None or node.index is None else sums[node.index]
-                result.add(node, weight * row.term.density + linearised(node))
-            result.store("result", scores)
-        sweep.gather(scores, sweep.inputs)
-
-
-def _slopes(row: Row) -> list[Expr]:
-    return gradient(row.term.density, offsets_of(row.term.density))
-
-
-def slope_vjp(sweep: Sweep) -> None:
-    """The gradient of ``F'`` times ``direction``."""
-    nodes = _Nodes(sweep)
-
-    def part(node: _Node) -> Expr:
-        slopes = enumerate(_slopes(node.row))
-        return node.share * add(*(nodes.own("direction", node.row, j)[0] * g for j, g in slopes))
-
-    _vjp(nodes, part, part)
-
-
-def curvature_vjp(sweep: Sweep) -> None:
-    """The gradient of ``N : F''``, for a symmetric matrix ``N``.
-
-    ``of seconds`` holds its entries within a row, and ``of deviations`` is ``2 N deviations``.
-    """
-    nodes = _Nodes(sweep)
-
-    def within(node: _Node) -> Expr:
-        density = node.row.term.density
-        leaves = offsets_of(density)
-        seconds = zip(pairs(len(leaves)), hessian(density, leaves), strict=True)
-        return node.share * add(
-            *(nodes.second("of seconds", node.row, at)[0] * x for at, x in seconds)
-        )
-
-    def between(node: _Node, is_centred: bool) -> Expr:
-        row, total = node.row, ZERO
-        for j, slope in enumerate(_slopes(row)) if node.index is not None else ():
-            assert node.index is not None
-            mean = nodes.own("slopes", row, j)[0] if is_centred else 0
-            total += nodes.by_node("of deviations", row, j)[node.index] * (slope - mean)
-        return node.root * total
-
-    _vjp(
-        nodes,
-        lambda node: within(node) + between(node, True) / 2,
-        lambda node: within(node) + between(node, False),
-    )
 
 
 @dataclass(frozen=True)

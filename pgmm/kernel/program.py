@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from struct import Struct
+from struct import Struct, pack
 from typing import Any
 
 import numpy as np
@@ -43,9 +43,9 @@ class Program:
     """Machine code, whose one argument is a table with an entry for each of its ``slots``."""
 
     def __init__(
-        self, code: bytes, name: str, slots: tuple[str, ...], functions: dict[str, int]
+        self, code: bytes, name: str, slots: tuple[str, ...], functions: dict[str, int], source: Any
     ) -> None:
-        self._loaded, self.slots = machine.load(code), slots
+        self._loaded, self.name, self.slots, self._source = machine.load(code), name, slots, source
         self.address = self._loaded.get_function_address(name)
         self.functions = functions  # the addresses of PyTensor's scalar functions, by slot
         self._call, self._pack = _SIGNATURE(self.address), Struct(f"{len(slots)}q").pack
@@ -53,7 +53,18 @@ class Program:
     def __call__(self, entries: Mapping[str, int]) -> None:
         """Run on a table of `words`. The interpreter's lock is released meanwhile."""
         found = {**entries, **self.functions} if self.functions else entries
-        if self._call(self._pack(*map(found.__getitem__, self.slots))):
+        self._run(self._pack(*map(found.__getitem__, self.slots)))
+
+    def run(self, table: list[int]) -> None:
+        """The same for the table itself."""
+        self._run(pack(f"{len(table)}q", *table))
+
+    def __reduce__(self) -> Any:
+        """Another process may have another processor, so it builds its own."""
+        return build, self._source
+
+    def _run(self, table: bytes) -> None:
+        if self._call(table):
             raise MemoryError("There is not enough memory for the kernel's work space.")
 
 
@@ -89,9 +100,16 @@ def build(identity: str, write: Callable[[Writer], None]) -> Program:
             _store(path, record)
         code, slots, foreign = record
         functions = {slot: _scalar_function(*op).address for op, slot in foreign.items()}
-        program = Program(code, name, slots, functions)
+        program = Program(code, name, slots, functions, (identity, write))
     _seconds[0] += time.perf_counter() - began
     return program
+
+
+@cache
+def standalone(write: Callable[..., None], *settings: int) -> Program:
+    """The program that ``write(writer, *settings)`` makes, which reads no model's expression."""
+    identity = f"{write.__module__}.{write.__name__} {settings}"
+    return build(identity, lambda writer: write(writer, *settings))
 
 
 @cache

@@ -6,16 +6,29 @@ one of those costs more than a small model's product.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import numpy as np
 
 from pgmm.algebra.expression import Expr
-from pgmm.kernel.program import Program, build, words
+from pgmm.kernel.program import standalone
+from pgmm.kernel.routine import NOW, Runner
 from pgmm.kernel.writer import Cell, Index, Writer
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """An array of single doubles, from its element ``first`` on."""
+
+    writer: Writer
+    name: str
+    first: Index = 0
+
+    def __getitem__(self, index: Index) -> Expr:
+        return self.writer.number(self.name, index + self.first)
+
+    def __setitem__(self, index: Index, x: Expr) -> None:
+        self.writer.set_number(self.name, index + self.first, x)
 
 
 def add_to(w: Writer, name: str, index: Index, x: Expr) -> None:
@@ -37,7 +50,7 @@ def _sampled(w: Writer) -> None:
         for j in w.range(w.argument("batch")):
             left = w.number("left", j * w.argument("rows size") + row)
             total.add(left * w.number("right", j * w.argument("columns size") + column))
-        w.set_number("result", i, total.get())
+        add_to(w, "result", i, total.get())
 
 
 def _entries(w: Writer) -> None:
@@ -58,15 +71,6 @@ def _entries_vjp(w: Writer) -> None:
         add_to(w, "of loadings", other, of_product * a)
 
 
-@cache
-def _program(write: Callable[[Writer], None]) -> Program:
-    return build(f"{write.__module__}.{write.__name__}", write)
-
-
-def _run(write: Callable[[Writer], None], arguments: dict[str, Any]) -> None:
-    _program(write)(words(arguments))
-
-
 @dataclass(frozen=True)
 class Triplets:
     """The sparse matrix with ``size`` rows that has these ``values``. Repeated places add up."""
@@ -80,10 +84,29 @@ class Triplets:
         """For a vector or (column, n). It is quickest if each column lies in one piece."""
         x = np.ascontiguousarray(x.T, float)
         result = np.zeros((*x.shape[:-1], self.size))
-        sizes = {"rows size": self.size, "columns size": x.shape[-1], "count": len(self.values)}
+        return self.add_to(result, x).T
+
+    def add_to(self, result: np.ndarray, x: np.ndarray, run: Runner = NOW) -> np.ndarray:
+        """Add the product with each vector, of those that lie end to end in ``x``."""
+        batch = result.size // self.size if self.size else 0
+        sizes = {"rows size": self.size, "columns size": x.size // max(batch, 1), "batch": batch}
         arrays = {"values": self.values, "rows": self.rows, "columns": self.columns, "x": x}
-        _run(_product, sizes | arrays | {"result": result, "batch": result.size // self.size})
-        return result.T
+        run(standalone(_product), sizes | arrays | {"result": result, "count": len(self.values)})
+        return result
+
+    def times(self, x: np.ndarray, run: Runner = NOW) -> np.ndarray:
+        """The product with one vector."""
+        return self.add_to(run.zeros(self.size), x, run)
+
+    @classmethod
+    def taking(cls, places: np.ndarray, times: np.ndarray | float = 1.0) -> Triplets:
+        """The product is ``times * x[places]``."""
+        return cls(np.full(len(places), times), np.arange(len(places)), places, len(places))
+
+    @classmethod
+    def summing(cls, places: np.ndarray, size: int, times: np.ndarray | float = 1.0) -> Triplets:
+        """The product is ``bincount(places, times * x, size)``."""
+        return cls(np.full(len(places), times), places, np.arange(len(places)), size)
 
 
 def sampled_products(
@@ -91,10 +114,21 @@ def sampled_products(
 ) -> np.ndarray:
     """``(left.T @ right)[rows, columns]``."""
     left, right = np.ascontiguousarray(left, float), np.ascontiguousarray(right, float)
-    result = np.empty(len(rows))
-    sizes = {"rows size": left.shape[1], "columns size": right.shape[1], "batch": len(left)}
+    return add_sampled(np.zeros(len(rows)), left, rows, right, columns)
+
+
+def add_sampled(
+    result: np.ndarray,
+    left: np.ndarray,
+    rows: np.ndarray,
+    right: np.ndarray,
+    columns: np.ndarray,
+    run: Runner = NOW,
+) -> np.ndarray:
+    """Add `sampled_products`, of matrices or of single vectors."""
+    sizes = {"rows size": left.shape[-1], "columns size": right.shape[-1], "count": len(rows)}
     arrays = {"left": left, "right": right, "rows": rows, "columns": columns, "result": result}
-    _run(_sampled, sizes | arrays | {"count": len(rows)})
+    run(standalone(_sampled), sizes | arrays | {"batch": left.size // left.shape[-1]})
     return result
 
 
@@ -108,17 +142,19 @@ class Pairs:
     second: np.ndarray
     sign: np.ndarray
 
-    def entries(self, loadings: np.ndarray, seconds: np.ndarray, size: int) -> np.ndarray:
-        result = np.zeros(size)
+    def entries(
+        self, loadings: np.ndarray, seconds: np.ndarray, size: int, run: Runner = NOW
+    ) -> np.ndarray:
+        result = run.zeros(size)
         arrays = {"loadings": loadings, "seconds": seconds, "result": result}
-        _run(_entries, vars(self) | arrays | {"count": len(self.a)})
+        run(standalone(_entries), vars(self) | arrays | {"count": len(self.a)})
         return result
 
     def entries_vjp(
-        self, loadings: np.ndarray, seconds: np.ndarray, of_entries: np.ndarray
+        self, loadings: np.ndarray, seconds: np.ndarray, of_entries: np.ndarray, run: Runner = NOW
     ) -> tuple[np.ndarray, np.ndarray]:
         """The cotangents of the ``seconds`` and of the ``loadings``."""
-        found = {"of seconds": np.zeros(len(seconds)), "of loadings": np.zeros(len(loadings))}
+        found = {"of seconds": run.zeros(len(seconds)), "of loadings": run.zeros(len(loadings))}
         arrays = {"loadings": loadings, "seconds": seconds, "of entries": of_entries}
-        _run(_entries_vjp, vars(self) | arrays | found | {"count": len(self.a)})
+        run(standalone(_entries_vjp), vars(self) | arrays | found | {"count": len(self.a)})
         return found["of seconds"], found["of loadings"]

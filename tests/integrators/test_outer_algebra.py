@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pgmm
-from pgmm.integrators.linked.factors import Dense, Sparse
+from pgmm.integrators.linked.cholesky import Ordered
+from pgmm.integrators.linked.factors import Dense
 from pgmm.integrators.linked.joint import Elimination
 from pgmm.integrators.linked.lanczos import Probed, Rough
 from pgmm.integrators.linked.pattern import Curvature, Pattern, no_clusters, split_pattern
@@ -45,7 +46,15 @@ def random_curvature(pattern, rng, rank, least=0.1):
     return Curvature(pattern, entries, links), matrix + shift * np.eye(len(matrix)), y
 
 
-@given(CASES, st.sampled_from([Dense, Sparse]), st.sampled_from([1, 3, 11]), SEEDS)
+def by_degree(curvature):
+    return Ordered.by_degree(curvature.pattern)(curvature)
+
+
+def naturally(curvature):
+    return Ordered.naturally(curvature.pattern)(curvature)
+
+
+@given(CASES, st.sampled_from([Dense, by_degree, naturally]), st.sampled_from([1, 3, 11]), SEEDS)
 def test_direct_factors_agree_with_dense_algebra(structures, case, kind, rank, seed):
     pattern, rng = split_pattern(structures[case]), np.random.default_rng(seed)
     curvature, matrix, y = random_curvature(pattern, rng, rank)

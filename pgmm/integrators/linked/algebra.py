@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmm.integrators.linked.factors import Dense, Sparse, SparseLayout
+from pgmm.integrators.linked.cholesky import Ordered, banded_work
+from pgmm.integrators.linked.factors import Dense
 from pgmm.integrators.linked.joint import Factorise
 from pgmm.integrators.linked.lanczos import Probed, Rough
 from pgmm.integrators.linked.pattern import Pattern
@@ -14,6 +15,9 @@ from pgmm.integrators.linked.pattern import Pattern
 MAX_DENSE = 4000  # outer effects in a block, which then takes 128 MB and about a second
 MAX_WORK = 4e9  # multiplications in one sparse factorisation
 _SMALL = 200  # a block that is dense whatever its pattern
+# A routine saves the cost of Python's calls, which is most of a pass up to this size of a block and
+# this many links. Past them, LAPACK and the kernel's threads save more.
+_ROUTINE_BLOCK, _ROUTINE_LINKS = 120, 100_000
 COSTLY = 1000  # a dense block that takes longer than conjugate gradients do
 _FILLED = 50  # entries for each effect, beyond which a sparse factor is not worth trying
 _DENSE_GAIN = 30  # about how many multiplications LAPACK does in the time of a sparse one
@@ -35,9 +39,11 @@ def choose_algebra(pattern: Pattern) -> Algebra:
     largest = largest_block(pattern)
     if largest > _SMALL and pattern.link_pairs + len(pattern.row) < _FILLED * pattern.size:
         dense_work = (np.bincount(pattern.block) ** 3.0).sum() / 6
-        if pattern.derived(SparseLayout).work < min(MAX_WORK, dense_work / _DENSE_GAIN):
-            return Algebra(Sparse, Sparse)
+        if banded_work(pattern) < min(MAX_WORK, dense_work / _DENSE_GAIN):
+            return Algebra(ordered := Ordered.by_degree(pattern), ordered)
     if pattern.has_fields and largest <= MAX_DENSE:  # iteration gains nothing on a full matrix
         return Algebra(Dense, Dense)
+    if largest <= _ROUTINE_BLOCK and len(pattern.link_cluster) <= _ROUTINE_LINKS:
+        return Algebra(ordered := pattern.derived(Ordered.naturally), ordered)
     best = Dense if largest <= MAX_DENSE else Probed
     return Algebra(best, Dense if largest <= COSTLY else Rough)

@@ -1,4 +1,4 @@
-"""Cholesky factors of the outer effects' curvature: in dense blocks, or sparse."""
+"""What a factor of the outer effects' curvature can do, and LAPACK's in dense blocks."""
 
 from __future__ import annotations
 
@@ -7,11 +7,7 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
-import qdldl
-from scipy import sparse
 from scipy.linalg import LinAlgError, lapack
-from scipy.sparse.csgraph import reverse_cuthill_mckee
-from scipy.sparse.linalg import spsolve_triangular
 
 from pgmm.integrators.linked.pattern import Curvature, Pattern, Selected
 from pgmm.structure.clusters import Clusters
@@ -150,77 +146,3 @@ class Dense:
         flat = matrices[0].ravel() if len(matrices) == 1 else np.concatenate(matrices, axis=None)
         products = self.pattern.links.times_matrix(links, flat, *self.layout.links)
         return Selected(flat[self.layout.entries], products)
-
-
-class SparseLayout:
-    """The pattern of the whole curvature, and each inner cluster's own square of links in it."""
-
-    def __init__(self, pattern: Pattern) -> None:
-        n, starts, linked = pattern.size, pattern.links.starts, pattern.links.linked
-        first, widths = starts[pattern.link_cluster], np.diff(starts)[pattern.link_cluster]
-        self.links = np.cumsum(widths) - widths, np.arange(len(linked)) - first
-        a = np.repeat(linked, widths)
-        b = linked[np.arange(len(a)) + np.repeat(first - self.links[0], widths)]
-        wanted = [pattern.row * n + pattern.column, np.maximum(a, b) * n + np.minimum(a, b)]
-        keys, places = np.unique(np.concatenate(wanted), return_inverse=True)
-        self.entries, self.squares = np.split(places, [len(pattern.row)])
-        self.row, self.column = np.divmod(keys, n)
-        self.starts = np.searchsorted(self.row, np.arange(n + 1))
-
-    def upper(self, entries: np.ndarray) -> sparse.csc_matrix:
-        return sparse.csc_matrix((entries, self.column, self.starts), (len(self.starts) - 1,) * 2)
-
-    @cached_property
-    def work(self) -> float:
-        """The multiplications in a banded factorisation, which QDLDL's ordering usually beats."""
-        upper, n = self.upper(np.ones(len(self.row))), len(self.starts) - 1
-        order = reverse_cuthill_mckee(upper + upper.T, symmetric_mode=True)
-        a, b = np.argsort(order)[[self.row, self.column]]
-        first = np.arange(n)
-        np.minimum.at(first, np.maximum(a, b), np.minimum(a, b))
-        heights = np.cumsum(np.bincount(first, minlength=n) - 1.0)
-        return float(heights @ heights / 2)
-
-
-class Sparse:
-    """``(I + L) D (I + L)'`` in QDLDL's minimum-degree order."""
-
-    mcse = 0.0
-
-    def __init__(self, curvature: Curvature) -> None:
-        self.pattern = pattern = curvature.pattern
-        self.layout = layout = pattern.derived(SparseLayout)
-        squares = np.zeros(len(layout.squares))
-        pattern.links.subtract_gram(curvature.links, squares, *layout.links)
-        entries = np.bincount(layout.squares, squares, len(layout.row)).astype(float)
-        entries[layout.entries] += curvature.entries
-        try:
-            solver = qdldl.Solver(layout.upper(entries), upper=True)
-        except RuntimeError:  # a pivot of zero
-            raise LinAlgError from None
-        self._lower, self._pivots, self._order = solver.factors()
-        if not self._pivots.min() > 0:
-            raise LinAlgError
-        self._rank = np.argsort(self._order)
-        self.log_pivots = np.log(self._pivots[self._rank])
-
-    def _backward(self, x: np.ndarray) -> np.ndarray:
-        return spsolve_triangular(self._lower.T, x, lower=False, unit_diagonal=True)[self._rank]
-
-    def solve(self, right: np.ndarray) -> np.ndarray:
-        forward = spsolve_triangular(self._lower, right[self._order], unit_diagonal=True)
-        return self._backward(forward / self._pivots[:, None])
-
-    def correlate(self, noise: np.ndarray) -> np.ndarray:
-        return self._backward(noise[self._order] / np.sqrt(self._pivots)[:, None])
-
-    def inverse(self, links: np.ndarray) -> Selected:
-        from pgmm.integrators.linked.takahashi import selected_inverse  # Numba is slow to import
-
-        layout, lower, n = self.layout, self._lower, self.pattern.size
-        a, b = np.sort(self._rank[[layout.row, layout.column]], axis=0)
-        stored = np.repeat(np.arange(n), np.diff(lower.indptr)) * n + lower.indices
-        places = np.where(a == b, len(stored) + a, np.searchsorted(stored, a * n + b))
-        entries = selected_inverse(lower.indptr, lower.indices, lower.data, self._pivots)[places]
-        products = self.pattern.links.times_matrix(links, entries[layout.squares], *layout.links)
-        return Selected(entries[layout.entries], products)

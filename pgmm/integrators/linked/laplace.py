@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra, choose_algebra
+from pgmm.integrators.linked.cholesky import Ordered
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.fields import make_offsets
 from pgmm.integrators.linked.joint import Elimination, JointGaussian
@@ -16,29 +17,48 @@ from pgmm.integrators.linked.pattern import Pattern, find_inner, no_clusters, sp
 from pgmm.structure.structure import Structure
 
 
-def joint_density(structure: Structure) -> tuple[OuterDensity, Algebra]:
-    """The density in which all effects are outer ones. Its factors eliminate the inner ones."""
-    whole = Pattern(structure, no_clusters(structure.effects.size))
-    pattern = structure.derived(split_pattern)
-    if (inner := find_inner(structure, structure.width)).dimension > pattern.inner.dimension:
-        pattern = Pattern(structure, inner)  # too many effects for quadrature, but not for algebra
-    eliminate, outer = Elimination(whole, pattern), pattern.derived(choose_algebra)
-    best = partial(eliminate, factorise=outer.best)
-    quick = best if outer.quick is outer.best else partial(eliminate, factorise=outer.quick)
-    return OuterDensity(make_offsets(structure, whole)), Algebra(best, quick)
+class Joint:
+    """The ``density`` in which all effects are outer ones. Its factors eliminate the inner ones."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.whole = Pattern(structure, no_clusters(structure.effects.size))
+        self.split = structure.derived(split_pattern)
+        inner = find_inner(structure, structure.width)
+        if inner.dimension > self.split.inner.dimension:  # too many for quadrature, not for algebra
+            self.split = Pattern(structure, inner)
+        self.density = OuterDensity(make_offsets(structure, self.whole))
+        outer = self.split.derived(choose_algebra)
+        if isinstance(outer.quick, Ordered):
+            best = quick = self.after_inner(outer.quick.triangle.order)
+        else:
+            best = partial(self.eliminate, factorise=outer.best)
+            quick = partial(self.eliminate, factorise=outer.quick)
+        self.algebra = Algebra(best, best if outer.quick is outer.best else quick)
+
+    @cached_property
+    def eliminate(self) -> Elimination:
+        return Elimination(self.whole, self.split)
+
+    def after_inner(self, order: np.ndarray) -> Ordered:
+        """A sparse factor that takes the inner effects first, then the outer in this ``order``."""
+        inner = np.flatnonzero(self.split.place < 0)
+        return Ordered(self.whole, np.append(inner, self.split.outer[order]))
 
 
 class SparseLaplace(OuterLaplace):
     """``h(u) - log det(-h''(u) / 2 pi) / 2`` at the mode ``u`` of the joint log density ``h``."""
 
     def __init__(self, structure: Structure) -> None:
-        super().__init__(structure, *structure.derived(joint_density))
+        self.joint = structure.derived(Joint)
+        super().__init__(structure, self.joint.density, self.joint.algebra)
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.solve(theta)) is None:
             return unknown_distribution(self.pattern.size)
         factor = self.best(solved).factor
-        assert isinstance(factor, JointGaussian)
+        if not isinstance(factor, JointGaussian):
+            outer = self.joint.split.derived(choose_algebra).best
+            factor = self.joint.eliminate(solved.mode.point.curvature, outer)
         return ConditionalDistribution(solved.mode.point.effects, factor.covariance)
 
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

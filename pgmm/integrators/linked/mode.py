@@ -11,18 +11,20 @@ from pgmm.integrators.linked.density import OuterDensity, Point
 from pgmm.integrators.linked.factors import Factor
 from pgmm.integrators.linked.joint import Factorise
 from pgmm.integrators.linked.offsets import LinearMap
+from pgmm.kernel.blocks import CUTS, FIRST_RADIUS, NOISE, STALLED, aside
 from pgmm.kernel.mode import MAX_ITERATIONS, NEAR
-
-_FIRST_RADIUS = 4.0  # the longest first step in any effect
-_CUTS = 25  # of a step that does not climb
-_STALLED = 3  # steps near the mode, after which only rounding error is left
-_NOISE = 0.01  # a fall that the inner rules' error can explain, if the slope has flattened
 
 
 @dataclass(frozen=True, eq=False)
 class Mode:
     point: Point
     factor: Factor
+
+    def laplace_scores(self, density: OuterDensity) -> np.ndarray:
+        """The gradient of Laplace's value: (cluster, input)."""
+        point, factor = self.point, self.factor
+        through, _ = density.through_mode(point, factor, factor.inverse(point.curvature.links))
+        return density.scores(point, density.first_order(point) + through)
 
 
 @np.errstate(all="ignore")
@@ -40,30 +42,30 @@ def find_mode(
     """
     pattern = density.layout.pattern
     here, near = density.at(map, start, frames), 0
-    radius = np.full(pattern.blocks, _FIRST_RADIUS)
+    radius = np.full(pattern.blocks, FIRST_RADIUS)
     for _ in range(MAX_ITERATIONS):
         if not here.is_finite or (found := _newton_step(here, factorise)) is None:
             return None
         step, factor = found
         decrements = pattern.by_block(step * here.slope)
         near = near + 1 if decrements.max() < NEAR else 0
-        if factor is not None and (decrements.max() < tolerance or near > _STALLED):
+        if factor is not None and (decrements.max() < tolerance or near > STALLED):
             return Mode(here, factor)
-        if near > 3 * _STALLED:
+        if near > 3 * STALLED:
             return None
         is_saddle = near > 0 and factor is None
-        if is_saddle:  # which any step out of line leaves
-            step = step + 0.1 * np.cos(np.arange(len(step)))
+        if is_saddle:
+            step = step + aside(len(step))
         # The blocks are independent, so each has its own length of step.
         longest = np.zeros(pattern.blocks)
         np.maximum.at(longest, pattern.block, np.abs(step))
         lengths = np.minimum(1, radius / longest)
         floor = here.values - 1e-14 * np.abs(here.values) - NEAR * (decrements < NEAR) - is_saddle
-        for _ in range(_CUTS):
+        for _ in range(CUTS):
             effects = here.effects + lengths[pattern.block] * step
             there = density.at(map, effects, here.placed.frames)
             is_flatter = np.abs(pattern.by_block(step * there.slope)) < decrements / 2
-            fell = ~(there.values >= floor - _NOISE * is_flatter)
+            fell = ~(there.values >= floor - NOISE * is_flatter)
             if not fell.any():
                 break
             lengths[fell] /= 4

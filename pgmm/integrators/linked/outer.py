@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -16,10 +16,13 @@ from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra
+from pgmm.integrators.linked.cholesky import Ordered
+from pgmm.integrators.linked.compiled import Compiled
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.hessian import Hessian
 from pgmm.integrators.linked.joint import Factorise
 from pgmm.integrators.linked.mode import Mode, find_mode
+from pgmm.integrators.linked.offsets import LinearMap
 from pgmm.structure.structure import Structure
 
 _STEP = 1e-6  # of the forward differences of the gradient
@@ -60,7 +63,7 @@ class Solved:
 
     @cached_property
     def quick_scores(self) -> np.ndarray:
-        return laplace_scores(self.density, self.mode)
+        return self.mode.laplace_scores(self.density)
 
     @cached_property
     def profile(self) -> tuple[np.ndarray, np.ndarray]:
@@ -70,13 +73,6 @@ class Solved:
 def laplace_values(mode: Mode) -> np.ndarray:
     pattern = mode.point.curvature.pattern
     return mode.point.values + pattern.by_block(HALF_LOG_2PI - mode.factor.log_pivots / 2)
-
-
-def laplace_scores(density: OuterDensity, mode: Mode) -> np.ndarray:
-    """(cluster, input)."""
-    point, factor = mode.point, mode.factor
-    through, _ = density.through_mode(point, factor, factor.inverse(point.curvature.links))
-    return density.scores(point, density.first_order(point) + through)
 
 
 def skew(density: OuterDensity, mode: Mode) -> np.ndarray:
@@ -95,11 +91,12 @@ class _Start:
 
 
 class _Memory:
-    """The last mode and the last Hessian. Related integrals share them."""
+    """The last mode, Hessian and routines. Related integrals share them."""
 
     solved: Solved | None = None
     start: _Start | None = None
     hessian: Hessian | None = None
+    compiled: Mapping[tuple[OuterDensity, Ordered], Compiled] = {}
 
 
 @dataclass(frozen=True)
@@ -173,20 +170,27 @@ class OuterLaplace(Integral):
         """Let the next search for the mode start from these outer effects and inner frames."""
         self._memory.start = _Start(theta, outer, frames)
 
-    def find_mode(self, theta: np.ndarray, tolerance: float) -> Mode | None:
+    def _search(
+        self, map: LinearMap, start: np.ndarray, frames: np.ndarray | None, tolerance: float
+    ) -> Mode | None:
         density, quick = self.density, self.algebra.quick
-        map = density.layout.at(self.structure.inputs(theta))
+        if not isinstance(quick, Ordered) or self.pattern.has_fields:
+            return find_mode(density, quick, map, start, frames, tolerance)
+        if (key := (density, quick)) not in (known := self._memory.compiled):
+            known = self._memory.compiled = {key: Compiled(density, quick)}
+        return known[key].find_mode(map, start, frames, tolerance)
+
+    def find_mode(self, theta: np.ndarray, tolerance: float) -> Mode | None:
+        map = self.density.layout.at(self.structure.inputs(theta))
         if (start := self._memory.start) is not None:
             effects = start.effects
             if (known := self._memory.hessian) is not None:
                 shift = known.drift @ (theta - start.theta)
                 effects = effects + shift / max(1, np.abs(shift).max() / _LONGEST_PREDICTION)
-            if mode := find_mode(density, quick, map, effects, start.frames, tolerance):
+            if mode := self._search(map, effects, start.frames, tolerance):
                 return mode
         cold = self.structure.effects_start
-        return find_mode(
-            density, quick, map, cold[self.pattern.outer], self.frames_at(cold), tolerance
-        )
+        return self._search(map, cold[self.pattern.outer], self.frames_at(cold), tolerance)
 
     def solve(self, theta: np.ndarray, keep: bool = True) -> Solved | None:
         """The mode, if there is one. With ``keep`` the next search starts from it."""
@@ -213,7 +217,7 @@ class OuterLaplace(Integral):
     def best_scores(self, solved: Solved) -> tuple[np.ndarray, np.ndarray]:
         """The values, and their gradients (cluster, input)."""
         mode = self.best(solved)
-        scores = solved.quick_scores if mode is solved.mode else laplace_scores(self.density, mode)
+        scores = solved.quick_scores if mode is solved.mode else mode.laplace_scores(self.density)
         return laplace_values(mode), scores
 
     def _correction_at(self, theta: np.ndarray) -> _Correction | None:
@@ -352,6 +356,7 @@ class OuterLaplace(Integral):
         if drift is None:
             change = density.slope(map, here.effects, here.placed.frames) - here.slope
             drift = solved.mode.factor.solve(change[:, None] / _STEP)[:, 0]
-        there = density.at(map, here.effects + _STEP * drift, here.placed.frames)
-        scores = laplace_scores(density, Mode(there, self.algebra.quick(there.curvature)))
-        return scores.sum(axis=0) @ inputs.jacobian(theta), drift
+        there = self._search(map, here.effects + _STEP * drift, here.placed.frames, np.inf)
+        if there is None:
+            raise LinAlgError
+        return there.laplace_scores(density).sum(axis=0) @ inputs.jacobian(theta), drift
