@@ -14,7 +14,7 @@ from pytensor.graph import Apply, Op
 from pytensor.tensor.elemwise import Elemwise
 
 from pgmm.algebra import stirling
-from pgmm.algebra.expression import Expr, factors, intercept, walk
+from pgmm.algebra.expression import Expr, Symbol, factors, intercept, walk
 from pgmm.algebra.functions import ROOT2
 from pgmm.algebra.vectors import Element, VectorFunction
 from pgmm.structure.inputs import Inputs
@@ -58,16 +58,21 @@ class Expand(Op):
 
 def inputs_graph(inputs: Inputs, raw: Any) -> Any:
     """The kernel's inputs from the vector of PyMC's unconstrained values."""
-    graphs: dict[Expr, Any] = {}
     # The coefficients of a sparse design are too many to be taken one by one.
     single = inputs.expressions[: max(inputs.scalars, len(inputs.curved))]
-    for x in walk(single):
-        args = [graphs[a] for a in x.args]
-        graphs[x] = raw[x.value.index] if x.op == "symbol" else _operation(x, args)
-    parts = [pt.stack([graphs[x] for x in single])] if single else []
+    parts = [pt.stack(expression_graphs(single, lambda leaf: raw[leaf.index]))] if single else []
     if len(rest := inputs.linear[len(single) - len(inputs.curved) :]):
         parts.append((pytensor.shared(rest @ np.linalg.inv(inputs.basis)) * raw).sum(axis=1))
     return pt.concatenate(parts) if parts else pt.zeros(0)
+
+
+def expression_graphs(expressions: Sequence[Expr], value: Callable[[Symbol], Any]) -> list[Any]:
+    """A graph for each expression, given that of each symbol."""
+    graphs: dict[Expr, Any] = {}
+    for x in walk(expressions):
+        args = [graphs[a] for a in x.args]
+        graphs[x] = value(x.value) if x.op == "symbol" else _operation(x, args)
+    return [graphs[x] for x in expressions]
 
 
 def _operation(x: Expr, args: list[Any]) -> Any:

@@ -80,9 +80,9 @@ class ClusterLaplace(Framed):
 
 
 class ClosedForm(GaussianIntegral):
-    """A sampler needs a compiled graph, which the kernel has for small independent clusters."""
+    """A sampler needs a compiled graph, which the other engines have."""
 
     def graph(self, raw: Any) -> Any:
         if has_small_clusters(self.structure, MAX_DIMENSION):
             return ClusterLaplace(self.structure).graph(raw)
-        return super().graph(raw)
+        return SparseLaplace(self.structure).graph(raw)

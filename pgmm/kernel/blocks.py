@@ -18,7 +18,7 @@ FIRST_RADIUS = 4.0  # the longest first step in any effect
 CUTS = 25  # of a step that does not climb
 STALLED = 3  # steps near the mode, after which only rounding error is left
 NOISE = 0.01  # a fall that the inner rules' error can explain, if the slope has flattened
-_DEAD = -70.0  # a log weight below which a point, whose derivatives may overflow, is left out
+_DEAD = -600.0  # a log weight below which a point, whose derivatives may overflow, is left out
 # What the search remembers of a block: the least value that it will take, the gain that its step
 # promised, its longest step, the share and the size of the step that is tried, and the cuts so far.
 _BY_BLOCK = ("floor", "promised", "radius", "length", "moved", "cuts")

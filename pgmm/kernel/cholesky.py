@@ -15,6 +15,7 @@ import numpy as np
 from pgmm.algebra.functions import absolute, less, log, maximum, sqrt, switch
 from pgmm.kernel.program import standalone
 from pgmm.kernel.routine import NOW, Runner
+from pgmm.kernel.simd import LANES
 from pgmm.kernel.triplets import Scalars
 from pgmm.kernel.writer import Cell, Int, Writer
 
@@ -29,10 +30,13 @@ def _columns(w: Writer, backward: bool = False) -> Iterator[tuple[Int, Int, Int]
         yield j, w.whole("starts", j), w.whole("starts", j + 1)
 
 
-def _earlier(w: Writer, j: Int) -> Iterator[tuple[Int, Int]]:
-    """A loop over the entries of a column's own row: (their place, the end of their column)."""
+def _earlier(w: Writer, j: Int) -> Iterator[tuple[Int, Int, Int]]:
+    """A loop over the entries of a column's own row: (their place, vectors, their column's end).
+
+    From such an entry on, so many vectors of entries lie in consecutive rows.
+    """
     for i in w.range(w.whole("row starts", j + 1), w.whole("row starts", j)):
-        yield w.whole("in row", i), w.whole("column ends", i)
+        yield w.whole("in row", i), w.whole("vectors", i), w.whole("column ends", i)
 
 
 def _factorise(w: Writer) -> None:
@@ -40,11 +44,13 @@ def _factorise(w: Writer) -> None:
     for j, first, end in _columns(w):
         for p in w.range(end, first):
             x[w.whole("rows", p)] = factor[p]
-        for p, last in _earlier(w, j):
-            multiple = factor[p]
-            for q in w.range(last, p):
-                x[w.whole("rows", q)] -= multiple * factor[q]
         own = w.whole("rows", first)
+        for p, vectors, last in _earlier(w, j):
+            multiple = factor[p]
+            for k in w.range(vectors):
+                x.vectors(own)[k] -= multiple * factor.vectors(p)[k]
+            for q in w.range(last, p + LANES * vectors):
+                x[w.whole("rows", q)] -= multiple * factor[q]
         pivot = x[own]
         logs[own] = switch(less(0, pivot), log(pivot), np.nan)
         least = _LEAST_PIVOT * (1 + absolute(factor[first]))
@@ -64,9 +70,15 @@ def _factorise_vjp(w: Writer) -> None:
             x[w.whole("rows", p)] = result[p] = of_entry = w.hold(inverse * result[p])
             of_root.add(-of_entry * factor[p])
         x[own] = result[first] = w.hold(0.5 * inverse * of_root.get())
-        for p, last in _earlier(w, j):
+        for p, vectors, last in _earlier(w, j):
             multiple, total = factor[p], Cell(w)
-            for q in w.range(last, p):
+            with w.when(vectors):
+                for k in w.range(vectors):
+                    of_entries = x.vectors(own)[k]
+                    result.vectors(p)[k] -= of_entries * multiple
+                    total.add(of_entries * factor.vectors(p)[k])
+                total.set(w.across(total.get()))
+            for q in w.range(last, p + LANES * vectors):
                 of_entry = x[w.whole("rows", q)]
                 result[q] -= of_entry * multiple
                 total.add(of_entry * factor[q])
@@ -116,7 +128,11 @@ class Triangle:
         self.rows, self.columns = order[rows], order[columns]
         below = np.flatnonzero(rows != columns)
         in_row = below[np.argsort(rows[below], stable=True)]
+        run_ends = np.flatnonzero(
+            (np.diff(self.rows, append=-1) != 1) | (np.diff(columns, append=-1) != 0)
+        )
         self._arguments = {
+            "vectors": (run_ends[np.searchsorted(run_ends, in_row)] + 1 - in_row) // LANES,
             "size": self.size,
             "starts": starts,
             "rows": self.rows,

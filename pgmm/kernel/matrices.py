@@ -79,7 +79,7 @@ def log_determinant(scale: np.ndarray) -> Expr:
     return add(*(log(entry) for entry in scale.diagonal()))
 
 
-def load_frame(array: Array, size: int) -> tuple[np.ndarray, np.ndarray]:
+def load_frame(array: Array | Sequence[Expr], size: int) -> tuple[np.ndarray, np.ndarray]:
     values = vector(array[i] for i in range(size + len(pairs(size))))
     return values[:size], lower(values[size:], size)
 

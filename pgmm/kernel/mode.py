@@ -37,7 +37,7 @@ from pgmm.kernel.matrices import (
     vector,
 )
 from pgmm.kernel.sweep import Row, Sweep
-from pgmm.kernel.writer import Cell, Int, Writer
+from pgmm.kernel.writer import Array, Cell, Int, Writer
 
 MAX_ITERATIONS = 200
 NEAR = 1e-6  # a Newton decrement below which the objective's rounding error may hide the gain
@@ -157,17 +157,23 @@ def _multiplier(
     return lambda row: _along(sweep, row.varying, v) + curvature(row)
 
 
+def through_frame(sweep: Sweep, cotangents: Array | Sequence[Expr]) -> Callable[[Row], Expr]:
+    """`_multiplier` for the present pack's frame, with the effects bound to its centre."""
+    w, d = sweep.writer, sweep.form.dimension
+    centre, scale = load_frame(sweep.lanes("frames", sweep.form.frame), d)
+    of_centre, of_scale = load_frame(cotangents, d)
+    sweep.bind(sweep.effects, centre)
+    # dS = S tril(S' dh'' S), with the diagonal halved.
+    mask = np.tri(d) - 0.5 * np.eye(d)
+    return _multiplier(
+        sweep, scale, held(w, scale @ held(w, (scale.T @ of_scale) * mask)), of_centre
+    )
+
+
 def frames_vjp(sweep: Sweep) -> None:
     """Each cluster's gradient in the inputs, ``scores``, from the ``cotangents`` of its frame."""
-    w, form = sweep.writer, sweep.form
     for _ in sweep.packs():
-        centre, scale = load_frame(sweep.lanes("frames", form.frame), form.dimension)
-        of_centre, of_scale = load_frame(sweep.lanes("cotangents", form.frame), form.dimension)
-        sweep.bind(sweep.effects, centre)
-        # dS = S tril(S' dh'' S), with the diagonal halved.
-        mask = np.tri(form.dimension) - 0.5 * np.eye(form.dimension)
-        left = held(w, scale @ held(w, (scale.T @ of_scale) * mask))
-        through = _multiplier(sweep, scale, left, of_centre)
+        through = through_frame(sweep, sweep.lanes("cotangents", sweep.form.frame))
         scores = sweep.lanes("scores", sweep.inputs)
         sweep.total(lambda row: (), pulled=lambda row: [through(row)], into=scores, adapting=True)
 

@@ -19,7 +19,7 @@ import pytensor.tensor as pt
 from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
-from pytensor.gradient import disconnected_type, grad_not_implemented
+from pytensor.gradient import DisconnectedType, disconnected_type, grad_not_implemented
 from pytensor.graph import Apply, Op, node_rewriter
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor.rewriting.basic import register_specialize
@@ -27,12 +27,14 @@ from pytensor.tensor.rewriting.basic import register_specialize
 from pgmm.kernel import mode, nodes, variational
 from pgmm.kernel.kernel import Kernel, program
 from pgmm.kernel.packs import Form
-from pgmm.kernel.program import Program
+from pgmm.kernel.program import Program, standalone
+from pgmm.kernel.routine import FIRST_CODE, MEMORY, TABLE, WORK, Place, Routine, start
 from pgmm.kernel.simd import LANES
 from pgmm.kernel.sweep import Sweep
 
 # What a table's entry is counted from: nothing, or the start of one of three arrays.
 _NUMBER, _MEMORY, _WORK, _INPUTS = range(4)
+_FIRST_SLOT = 2 + FIRST_CODE  # of the addresses of code, in the table that starts a routine
 # Numba never unloads a function, so the programs that its functions call must stay too.
 _LINKED: dict[str, Program] = {}
 
@@ -243,16 +245,14 @@ def _runner(op: Stage, call: Any) -> Callable[..., np.ndarray]:
     return sweep
 
 
-@register_funcify_and_cache_key(Stage)
-def _funcify(op: Stage, **_: Any) -> tuple[Callable[..., np.ndarray], str]:
-    """Machine code is referred to by name, so what Numba keeps on disk holds no address."""
-    layout = op.layout
-    symbol = f"pgmm_{op}_{sha256(layout.form.identity.encode()).hexdigest()}"
-    code = _LINKED.setdefault(symbol, op.program)
-    foreign = {code.slots.index(name): address for name, address in code.functions.items()}
-    binding.add_symbol(symbol, code.address)
-    for slot, address in foreign.items():
-        binding.add_symbol(f"{symbol}_{slot}", address)
+def _linked(code: Program, addresses: Mapping[int, tuple[str, int]]) -> Any:
+    """A call of the program for Numba, which first puts named ``addresses`` in slots of its table.
+
+    Machine code is referred to by name, so what Numba keeps on disk holds no address.
+    """
+    name, own = _symbol(code)
+    for symbol, address in [(name, own), *addresses.values()]:
+        binding.add_symbol(symbol, address)
 
     @intrinsic
     def call(typing: Any, table: Any) -> Any:
@@ -264,13 +264,101 @@ def _funcify(op: Stage, **_: Any) -> tuple[Callable[..., np.ndarray], str]:
                 kind = ir.FunctionType(word, [data.type])
                 return builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
 
-            for slot in foreign:
-                address = builder.ptrtoint(declare(f"{symbol}_{slot}"), word)
-                builder.store(address, builder.gep(data, [word(slot)]))
-            return builder.call(declare(symbol), [data])
+            for slot, (symbol, _) in addresses.items():
+                builder.store(
+                    builder.ptrtoint(declare(symbol), word), builder.gep(data, [word(slot)])
+                )
+            return builder.call(declare(name), [data])
 
         return types.int64(table), generate
 
-    parts = symbol, code.slots, layout.size, layout.arrays, layout.numbers
-    key = sha256(str(parts).encode() + Path(__file__).read_bytes()).hexdigest()
+    return call
+
+
+def _symbol(code: Program, slot: str | None = None) -> tuple[str, int]:
+    """The name and the lasting address of a program, or of one of its functions."""
+    code = _LINKED.setdefault(code.name, code)
+    name = f"{code.name}_linked_{slot}"
+    return name, code.address if slot is None else code.functions[slot]
+
+
+def _cache_key(*parts: Any) -> str:
+    return sha256(str(parts).encode() + Path(__file__).read_bytes()).hexdigest()
+
+
+@register_funcify_and_cache_key(Stage)
+def _funcify(op: Stage, **_: Any) -> tuple[Callable[..., np.ndarray], str]:
+    code, layout = op.program, op.layout
+    call = _linked(code, {code.slots.index(slot): _symbol(code, slot) for slot in code.functions})
+    key = _cache_key(str(op), code.name, layout.size, layout.arrays, layout.numbers)
     return numba_njit(_runner(op, call)), key
+
+
+class RunRoutine(Op):
+    """A total and its gradient, by a routine with this ``code``.
+
+    Its inputs are the routine's memory, the ``places`` in its work vector, and a vector.
+    """
+
+    itypes = [pt.lvector, pt.lvector, pt.dvector]  # noqa: RUF012
+    otypes = [pt.dscalar, pt.dvector]  # noqa: RUF012
+
+    def __init__(self, code: tuple[tuple[Program, str | None], ...]) -> None:
+        self.code = code
+
+    @classmethod
+    def total(cls, routine: Routine, size: int, given: Place, result: Place, x: Any) -> Any:
+        """The routine reads ``x`` at ``given``, and leaves the total and then its gradient."""
+        places = np.array([size, given.start, given.stop, result.start])
+        memory = pytensor.shared(routine.memory, borrow=True)
+        return cls(routine.code).make_node(memory, pytensor.shared(places), x).outputs[0]
+
+    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return [(), shapes[2]]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False, False], [False, False], [True, True]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        has_second = not isinstance(cotangents[1].type, DisconnectedType)
+        slope = (
+            grad_not_implemented(self, 2, inputs[2]) if has_second else cotangents[0] * outputs[1]
+        )
+        return [disconnected_type(), disconnected_type(), slope]
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Any) -> None:
+        def call(table: np.ndarray) -> int:
+            standalone(start).run([*table[:_FIRST_SLOT], *Routine(inputs[0], self.code).addresses])
+            return 0
+
+        output_storage[0][0], output_storage[1][0] = _routine_runner(len(self.code), call)(*inputs)
+
+
+def _routine_runner(count: int, call: Any) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
+    """As `_runner`, with the table of `routine.start`."""
+
+    def run(memory: np.ndarray, places: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        size, first, result = places[0], places[1], places[3]
+        if len(x) != places[2] - first:
+            raise ValueError("The inputs do not have the routine's shape.")
+        work, table = np.empty(size + memory[0]), np.zeros(_FIRST_SLOT + count, np.int64)
+        for i in range(len(x)):
+            work[first + i] = x[i]
+        table[2 + WORK] = np.int64(work.ctypes.data)
+        table[0] = table[2 + MEMORY] = np.int64(memory.ctypes.data)
+        table[1] = table[2 + TABLE] = table[2 + WORK] + 8 * size
+        if call(table):
+            raise MemoryError("There is not enough memory for the kernel's work space.")
+        is_finite, gradient = np.isfinite(work[result]), np.zeros(len(x))
+        for i in range(len(x) if is_finite else 0):
+            gradient[i] = work[result + 1 + i]
+        return np.array(work[result] if is_finite else -np.inf), gradient
+
+    return run
+
+
+@register_funcify_and_cache_key(RunRoutine)
+def _funcify_routine(op: RunRoutine, **_: Any) -> tuple[Callable[..., Any], str]:
+    symbols = {_FIRST_SLOT + i: _symbol(*each) for i, each in enumerate(op.code)}
+    run = _routine_runner(len(op.code), _linked(standalone(start), symbols))
+    return numba_njit(run), _cache_key([name for name, _ in symbols.values()])

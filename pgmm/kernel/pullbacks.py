@@ -13,8 +13,8 @@ import numpy as np
 
 from pgmm.algebra.calculus import gradient
 from pgmm.algebra.expression import ZERO, Expr, add
-from pgmm.kernel.matrices import held, hessian, load_frame, pairs, triangle, vector
-from pgmm.kernel.mode import _multiplier
+from pgmm.kernel.matrices import hessian, load_frame, pairs, triangle, vector
+from pgmm.kernel.mode import through_frame
 from pgmm.kernel.nodes import Rule
 from pgmm.kernel.row_nodes import Gradient, Node, Nodes, has_nodes
 from pgmm.kernel.sweep import Row, Sweep, offsets_of
@@ -90,14 +90,11 @@ def _pull_through_frame(nodes: Nodes, x: _AtNode, rates: Array, has_volume: bool
             cells, [*rate, *triangle(np.outer(rate, rule.point(k)))], strict=True
         ):
             cell.add(part)
-    centre, scale = load_frame(sweep.lanes("frames", sweep.form.frame), d)
-    of_centre, of_scale = load_frame([cell.get() for cell in cells], d)
+    cotangents = vector(cell.get() for cell in cells)
     if has_volume:
-        of_scale = of_scale + np.diag(1 / scale.diagonal())
-    sweep.bind(sweep.effects, centre)
-    mask = np.tri(d) - 0.5 * np.eye(d)
-    left = held(w, scale @ held(w, (scale.T @ of_scale) * mask))
-    through = _multiplier(sweep, scale, left, of_centre)
+        _, scale = load_frame(sweep.lanes("frames", sweep.form.frame), d)
+        cotangents[d:] += vector(triangle(np.diag(1 / scale.diagonal())))
+    through = through_frame(sweep, [*cotangents])
     _pull(nodes, lambda node: through(node.row), lambda row: [Node(row)] if has_nodes(row) else [])
 
 

@@ -156,12 +156,14 @@ class Recorder(Runner):
         return whole[:size].reshape(shape)
 
     def zeros(self, *shape: int) -> np.ndarray:
-        result = self.empty(*shape)
-        self(standalone(_clear), {"result": result, "vectors": -(-result.size // LANES)})
+        self.clear(result := self.empty(*shape))
         return result
 
+    def clear(self, x: np.ndarray) -> None:
+        self(standalone(_clear), {"result": x, "vectors": -(-x.size // LANES)})
+
     def add(self, result: np.ndarray, x: np.ndarray) -> None:
-        """Add one of its whole arrays to another of the same size."""
+        """Add ``x`` to the whole of one of its arrays."""
         self(standalone(_add), {"result": result, "x": x, "vectors": -(-x.size // LANES)})
 
     def copy(self, x: np.ndarray) -> np.ndarray:

@@ -13,7 +13,8 @@ import numpy as np
 from pgmm.algebra.expression import Expr
 from pgmm.kernel.program import standalone
 from pgmm.kernel.routine import NOW, Runner
-from pgmm.kernel.writer import Cell, Index, Writer
+from pgmm.kernel.simd import DOUBLES
+from pgmm.kernel.writer import Array, Cell, Index, Writer
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Scalars:
 
     def __setitem__(self, index: Index, x: Expr) -> None:
         self.writer.set_number(self.name, index + self.first, x)
+
+    def vectors(self, index: Index) -> Array:
+        """The elements from this one on, as vectors."""
+        w = self.writer
+        address = w.argument(self.name) + 8 * (index + self.first)
+        return Array(w, w.code.inttoptr(address.value, DOUBLES.as_pointer()))
 
 
 def add_to(w: Writer, name: str, index: Index, x: Expr) -> None:

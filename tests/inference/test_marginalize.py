@@ -6,12 +6,13 @@ import sys
 import cloudpickle
 import declarations
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor
 import pytest
 import xarray as xr
-from declarations import REFERENCE_LOGLIK, REFERENCE_POINT, G, M, X
-from scipy import optimize, stats
+from declarations import REFERENCE_LOGLIK, G, M, X
+from scipy import optimize, special, stats
 
 import pgmm
 
@@ -151,30 +152,49 @@ def test_recover_says_when_the_integral_was_poor_at_the_draws(method, text):
             pgmm.recover(marginal, tree, progressbar=False)
 
 
+def linked(terms):
+    rng, row = np.random.default_rng(0), np.arange(120)
+    data = pd.DataFrame({"a": row // 4, "b": row % 7, "c": row // 24, "x": rng.normal(size=120)})
+    eta = 1.5 * rng.normal(size=30)[data["a"]] + rng.normal(size=7)[data["b"]]
+    data["y"] = rng.binomial(1, special.expit(eta))
+    return pgmm.models.glmm(f"y ~ x + {terms}", data, "bernoulli")
+
+
 @pytest.mark.parametrize(
-    ("method", "value_error", "slope_error"),
-    # The draws of Collapsed() are chosen at another point, and its gradient holds the nodes still.
-    [(pgmm.Laplace(), 1e-7, 1e-5), (None, 0.03, 5e-3)],
-    ids=["Laplace", "default"],
+    ("terms", "method", "gap"),
+    [
+        ("(1 | a) + (1 | b)", pgmm.Laplace(), 1e-7),
+        ("(1 | a) + (1 | b)", pgmm.Collapsed(draws=0), 2e-3),  # each chooses its own rules
+        ("(1 | a) + (1 | b)", None, 0.03),  # and its own number of draws
+        ("(1 | a) + (1 | c)", pgmm.AGHQ(nodes=2), 1e-7),
+        ("(1 | a) + (1 | c)", None, 2e-4),
+    ],
+    ids=str,
 )
-def test_crossed_effects_give_the_likelihood_and_its_gradient(method, value_error, slope_error):
-    model = declarations.crossed()
+def test_linked_effects_give_the_integral_and_the_gradient_of_that_value(terms, method, gap):
+    model = linked(terms)
     marginal = pgmm.marginalize(model, method)
-    at = {rv.name: REFERENCE_POINT.get(rv.name, 0.5) for rv in marginal.free_RVs}
-    point = {
-        x.name: np.log(value) if x.name.endswith("_log__") else value
-        for x, value in zip(marginal.value_vars, at.values(), strict=True)
-    }
-    total = marginal.logp(marginal.potentials)
-    function = marginal.compile_fn(total, inputs=marginal.value_vars, mode=PYTHON)
-    expected = pgmm.log_marginal(model, method, at=at).value
-    assert function(point) == pytest.approx(expected, abs=value_error)
-    logp = marginal.compile_logp(mode=PYTHON)
-    slopes = [
-        (logp(point | {key: x + 1e-4}) - logp(point | {key: x - 1e-4})) / 2e-4
-        for key, x in point.items()
-    ]
-    assert marginal.compile_dlogp(mode=PYTHON)(point) == pytest.approx(slopes, abs=slope_error)
+    raw, structure = pytensor.tensor.dvector(), marginal.integral.structure
+    total = marginal.integral.graph(raw)
+    function = pytensor.function([raw], [total, pytensor.grad(total, raw)], mode=PYTHON)
+    x = np.array([-0.3, 0.2, 0.3, -0.4])
+    value, gradient = function(x)
+    own = marginal.integral.values(np.linalg.solve(structure.inputs.basis, x)[None])
+    assert value == pytest.approx(own.sum(), abs=1e-7)
+    at = dict(zip(structure.parameters.shapes, [x[:2], *np.exp(x[2:])], strict=True))
+    assert value == pytest.approx(pgmm.log_marginal(model, method, at=at).value, abs=gap)
+    slopes = [(function(x + h)[0] - function(x - h)[0]) / 2e-4 for h in 1e-4 * np.eye(4)]
+    assert gradient == pytest.approx(slopes, abs=1e-6)
+    assert function(np.array([0, 0, np.nan, 0]))[0] == -np.inf
+
+
+@pytest.mark.filterwarnings("error:.*object mode")
+def test_crossed_effects_compile_without_object_mode_and_survive_pickling():
+    marginal = pgmm.marginalize(declarations.crossed())
+    point = dict.fromkeys((x.name for x in marginal.value_vars), 0.2)
+    compiled = marginal.compile_logp(mode="NUMBA")
+    copied = cloudpickle.loads(cloudpickle.dumps(marginal))
+    assert compiled(point) == pytest.approx(copied.compile_logp(mode=PYTHON)(point), abs=1e-10)
 
 
 def test_bad_requests_are_refused(marginal):

@@ -198,6 +198,7 @@ def test_a_design_too_large_to_factor_is_fitted_within_its_stated_error(method, 
     dense = pgmm.fit(model, method, reml=False)
     for module in (algebra, collapsed):
         monkeypatch.setattr(module, "COSTLY", 20)
+    monkeypatch.setattr(algebra, "ROUTINE_BLOCK", 20)
     searched_roughly = pgmm.fit(model, method, reml=False)
     monkeypatch.setattr(algebra, "MAX_DENSE", 40)
     probed = pgmm.fit(model, method, reml=False)

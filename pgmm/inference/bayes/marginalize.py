@@ -66,8 +66,9 @@ def marginalize(
     the rest back in. It keeps the data as they are now: after ``pm.set_data``, marginalize again.
 
     A sampler needs a smooth density, so ``AGHQ()`` chooses its rules once, at the posterior's mode
-    and in its tails, and `recover` checks them against the draws. With independent clusters the
-    model compiles to machine code. Nested and crossed effects run in Numba's object mode.
+    and in its tails, and `recover` checks them against the draws. ``Collapsed()`` fixes its draws
+    in the same way. The model compiles to machine code, except that smooths, other dense fields and
+    more than 1,000 densely linked outer effects run in Numba's object mode.
 
     Examples
     --------

@@ -17,7 +17,7 @@ MAX_WORK = 4e9  # multiplications in one sparse factorisation
 _SMALL = 200  # a block that is dense whatever its pattern
 # A routine saves the cost of Python's calls, which is most of a pass up to this size of a block and
 # this many links. Past them, LAPACK and the kernel's threads save more.
-_ROUTINE_BLOCK, _ROUTINE_LINKS = 120, 100_000
+ROUTINE_BLOCK, _ROUTINE_LINKS = 160, 100_000
 COSTLY = 1000  # a dense block that takes longer than conjugate gradients do
 _FILLED = 50  # entries for each effect, beyond which a sparse factor is not worth trying
 _DENSE_GAIN = 30  # about how many multiplications LAPACK does in the time of a sparse one
@@ -43,7 +43,17 @@ def choose_algebra(pattern: Pattern) -> Algebra:
             return Algebra(ordered := Ordered.by_degree(pattern), ordered)
     if pattern.has_fields and largest <= MAX_DENSE:  # iteration gains nothing on a full matrix
         return Algebra(Dense, Dense)
-    if largest <= _ROUTINE_BLOCK and len(pattern.link_cluster) <= _ROUTINE_LINKS:
+    if largest <= ROUTINE_BLOCK and len(pattern.link_cluster) <= _ROUTINE_LINKS:
         return Algebra(ordered := pattern.derived(Ordered.naturally), ordered)
     best = Dense if largest <= MAX_DENSE else Probed
     return Algebra(best, Dense if largest <= COSTLY else Rough)
+
+
+def sparse_order(pattern: Pattern, has_draws: bool = False) -> Ordered | None:
+    """A factor for a routine, if that can take the pattern. Draws need the effects' own order."""
+    best = pattern.derived(choose_algebra).best
+    if pattern.has_fields or not (isinstance(best, Ordered) or largest_block(pattern) <= COSTLY):
+        return None
+    return (
+        best if isinstance(best, Ordered) and not has_draws else pattern.derived(Ordered.naturally)
+    )

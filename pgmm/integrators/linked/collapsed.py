@@ -4,19 +4,33 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from pgmm.integrators.base import Integral, Reference
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.control import STEEP_NODES, allowance, climb, ladder
-from pgmm.integrators.linked.algebra import COSTLY, Algebra, choose_algebra, largest_block
+from pgmm.integrators.graph import inputs_graph
+from pgmm.integrators.linked.algebra import (
+    COSTLY,
+    Algebra,
+    choose_algebra,
+    largest_block,
+    sparse_order,
+)
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.effects import conditional_distribution, draw_effects
 from pgmm.integrators.linked.factors import Dense
 from pgmm.integrators.linked.fields import make_offsets
-from pgmm.integrators.linked.importance import GAUSSIAN, Draws, Proposal, Weights, fixed_noise
+from pgmm.integrators.linked.importance import (
+    GAUSSIAN,
+    Draws,
+    Proposal,
+    Weights,
+    block_sums,
+    fixed_noise,
+)
 from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.integrators.linked.mode import Mode
 from pgmm.integrators.linked.offsets import Offsets
@@ -29,6 +43,7 @@ from pgmm.integrators.linked.outer import (
 )
 from pgmm.integrators.linked.pattern import split_pattern
 from pgmm.integrators.linked.sampling import UNEVEN, Goal, OuterSampler, Sample, most_pairs
+from pgmm.integrators.linked.total import Points, compiled_graph
 from pgmm.integrators.modes import find_other_modes
 from pgmm.kernel.rules import Plan
 from pgmm.structure.concavity import is_concave
@@ -324,3 +339,15 @@ class CollapsedIntegral(OuterLaplace):
                     self.density, self.best(solved), len(at), self._weighed_proposal, rng
                 )
         return values, effects
+
+    def graph(self, raw: Any) -> Any:
+        ordered, solved = sparse_order(self.pattern, self.pairs > 0), self.last_solved()
+        if ordered is None or solved is None:
+            return super().graph(raw)
+        points = None
+        if self.pairs:
+            noise, surprises = self.proposal.stretched(self._noise)
+            logs = block_sums(self.pattern, surprises) - np.log(2 * self.pairs)
+            points = Points(noise.T, logs, self.proposal.shift)
+        inputs = inputs_graph(self.structure.inputs, raw)
+        return compiled_graph(self.density, ordered, solved.mode.point, inputs, points)

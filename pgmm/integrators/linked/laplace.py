@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.integrators.linked.algebra import Algebra, choose_algebra
+from pgmm.integrators.graph import inputs_graph
+from pgmm.integrators.linked.algebra import Algebra, choose_algebra, sparse_order
 from pgmm.integrators.linked.cholesky import Ordered
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.fields import make_offsets
 from pgmm.integrators.linked.joint import Elimination, JointGaussian
 from pgmm.integrators.linked.outer import OuterLaplace, repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Pattern, find_inner, no_clusters, split_pattern
+from pgmm.integrators.linked.total import compiled_graph
 from pgmm.structure.structure import Structure
 
 
@@ -73,3 +76,11 @@ class SparseLaplace(OuterLaplace):
                     solved.mode.point.effects + steps.T,
                 )
         return values, effects
+
+    def graph(self, raw: Any) -> Any:
+        outer, solved = sparse_order(self.joint.split), self.last_solved()
+        if outer is None or solved is None:
+            return super().graph(raw)
+        ordered = self.joint.after_inner(outer.triangle.order)
+        inputs = inputs_graph(self.structure.inputs, raw)
+        return compiled_graph(self.density, ordered, solved.mode.point, inputs)

@@ -9,16 +9,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.framed import NEGLIGIBLE_FRAME_RATE, frame_rates
+from pgmm.integrators.graph import inputs_graph
+from pgmm.integrators.linked.cholesky import Ordered
 from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.integrators.linked.levels import Levels, Outer
 from pgmm.integrators.linked.outer import repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Selected
+from pgmm.integrators.linked.total import Points, compiled_graph
 from pgmm.integrators.metropolis import chain_ends
 from pgmm.kernel.kernel import TIGHT
 from pgmm.kernel.rules import hermite_rule
@@ -242,3 +247,20 @@ class Nested(Integral):
         scale = (0.9 * np.maximum(sd, self.stretch / 2))[..., None] * np.eye(mean.shape[1])
         density = partial(self.log_densities, outer)
         return chain_ends(density, mean, scale, count, _PROPOSALS // self.packs.count, rng)
+
+    def graph(self, raw: Any) -> Any:
+        """With the outer slots last and reversed, a joint factor gives the outer frames."""
+        levels, laplace = self.levels, self.laplace
+        if (solved := laplace.last_solved()) is None:
+            return super().graph(raw)
+        order = np.concatenate([levels.inner, levels.outer[:, ::-1]], axis=None)
+        ordered = Ordered(laplace.pattern, order[order < levels.size])
+        z = self.shift + self.stretch * self.rule[:, None, :-2]
+        noise = np.zeros((len(z), levels.size + 1))
+        noise[:, levels.outer] = z
+        by_slot = np.log(self.stretch) - HALF_LOG_2PI - (levels.outer == levels.size) * z**2 / 2
+        typical = self.values(solved.theta[None])[0] - laplace.values_at(solved)
+        logs = self.rule[:, -2:-1] + by_slot.sum(axis=2)
+        points = Points(noise[:, :-1], logs, typical=typical, levels=levels, plan=self.plan)
+        inputs = inputs_graph(self.structure.inputs, raw)
+        return compiled_graph(laplace.density, ordered, solved.mode.point, inputs, points)

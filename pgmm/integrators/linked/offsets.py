@@ -58,7 +58,7 @@ def _transposed_sum(parts: list[tuple[Any, np.ndarray, Any]], shape: tuple[int, 
     return total
 
 
-class _TermLoadings:
+class TermLoadings:
     """The loadings of one term's rows, which lie slot after slot from ``first`` on."""
 
     def __init__(self, term: Term, slots: list[Slot], first: int, sums: ClusterSums) -> None:
@@ -70,7 +70,8 @@ class _TermLoadings:
             for leaf in leaves(slot.loading, "input", "predictor")
             if (slope := derivative(slot.loading, variable(leaf))) is not ZERO
         }
-        self._values = Evaluator([slot.loading for slot in slots])
+        self.expressions = [slot.loading for slot in slots]
+        self._values = Evaluator(self.expressions)
         self._slopes, self._keys = Evaluator([*slopes.values()]), [*slopes]
         # What each symbol is, as a matrix times a run of the inputs.
         self.matrices = {
@@ -167,14 +168,14 @@ class Offsets:
         self.design = _transposed_sum(parts, (len(self.designed), self.kernel.size))
 
     def _lay_loadings(self, cuts: list[Cut], firsts: list[np.ndarray]) -> None:
-        self.parts: list[_TermLoadings] = []
+        self.parts: list[TermLoadings] = []
         offsets, effects = [], []
         pairs: list = []
         for cut, first in zip(cuts, firsts, strict=True):
             if slots := list(cut.slots()):
                 start = self.parts[-1].places.stop if self.parts else 0
                 sums = ClusterSums(self.offset_sums.owners[first], self.count)
-                self.parts.append(_TermLoadings(cut.term, slots, start, sums))
+                self.parts.append(TermLoadings(cut.term, slots, start, sums))
                 offsets += [first + slot.offset * LANES for slot in slots]
                 effects += [self.pattern.place[slot.effects] for slot in slots]
                 pairs += self._pairs_of(slots, start, first)

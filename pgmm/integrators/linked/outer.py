@@ -204,6 +204,11 @@ class OuterLaplace(Integral):
             self.start_at(solved.theta, point.effects, point.placed.frames)
         return solved
 
+    def last_solved(self) -> Solved | None:
+        """The mode from which the next search would start."""
+        start = self._memory.start
+        return self.solve(self.structure.start if start is None else start.theta)
+
     def best(self, solved: Solved) -> Mode:
         """The mode with the best factor of its curvature, in place of the quick one."""
         if self.algebra.best is self.algebra.quick:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -33,11 +34,15 @@ class Sweeps:
         self.run, self.kernel, self.size = run, kernel, len(inputs)
         own = {"inputs": inputs, "tolerance": np.array([TIGHT])}
         self._arguments = kernel.arguments(self.size) | own | options
-        # In the kernel's lanes: each cluster, and the place of its first lane.
-        self.clusters, self.firsts = kernel.packs.cluster, np.flatnonzero(kernel.packs.once)
+        self.clusters = kernel.packs.cluster
 
     def lanes(self, width: int) -> np.ndarray:
         return self.run.zeros(1, len(self.clusters), width, LANES)
+
+    def places(self, width: int) -> np.ndarray:
+        """Where each cluster's numbers lie in such lanes: (cluster, width)."""
+        shape = len(self.clusters), width, LANES
+        return self.kernel.packs.collect(np.arange(math.prod(shape)).reshape(shape))
 
     def __call__(self, stage: Stage, arrays: dict[str, Any]) -> None:
         code = program(stage, self.kernel.form)
@@ -46,9 +51,8 @@ class Sweeps:
 
     def totals(self, values: np.ndarray, parent: np.ndarray, blocks: int) -> np.ndarray:
         """Sums of the clusters' ``values`` within their parents, with the constants."""
-        owners, constants = parent[self.clusters.flat[self.firsts]], self.kernel.packs.constants
-        result = constant(self.run, np.bincount(parent, constants, blocks))
-        sums = Triplets(np.ones(len(owners)), owners, self.firsts, blocks)
+        result = constant(self.run, np.bincount(parent, self.kernel.packs.constants, blocks))
+        sums = Triplets(np.ones(len(parent)), parent, self.places(1).ravel(), blocks)
         return sums.add_to(result, values, self.run)
 
 
@@ -143,6 +147,10 @@ class Steps:
         run = self.run
         parts = run.zeros(len(self.fixed)), run.zeros(len(self.loadings))
         return Cotangent(*parts, self.sweep.lanes(self.sweep.size))
+
+    def add(self, total: Cotangent, other: Cotangent) -> None:
+        for name, x in vars(other).items():
+            self.run.add(getattr(total, name), x)
 
     def first_order(self, rows: Rows) -> Cotangent:
         """The gradient of ``F``, as yet without the part that the loadings get from the offsets."""
