@@ -170,6 +170,13 @@ class Controlled(RuleIntegral):
         )
         return Controlled(self.structure, self.tol * max(1, gap / 10 / self.budget), exact.warm)
 
+    def finer(self) -> Self:
+        """With the next rule for every pack, unchecked."""
+        other, rules = copy(self), self.plan.rules
+        other.plan = Plan(rules, np.minimum(self.plan.levels + 1, len(rules) - 1))
+        other.known = other._checked = None
+        return other
+
     def coarse(self) -> Integral | None:
         # With three or four effects, the last digits take most of the nodes.
         is_dear = self.kernel.form.dimension > 2 and self.tol < _COARSE / 10

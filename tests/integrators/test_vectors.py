@@ -176,10 +176,7 @@ def test_a_slope_on_an_age_or_a_year_is_fitted_as_well_as_a_centred_one(seed, sh
     family = ["poisson", "bernoulli"][seed % 2]
     y = 1 * (eta + rng.logistic(size=len(G)) > 0) if seed % 2 else rng.poisson(np.exp(eta))
     near, far = (
-        pgmm.fit(
-            pgmm.models.glmm("y ~ x + (1 + x | g)", {"y": y, "x": x + c, "g": G}, family),
-            reml=False,
-        )
+        pgmm.fit(pgmm.models.glmm("y ~ x + (1 + x | g)", {"y": y, "x": x + c, "g": G}, family))
         for c in (0, shift)
     )
     assert far.status == near.status

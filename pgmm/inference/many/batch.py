@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,15 +16,18 @@ from pgmm.inference.many.likelihood import Likelihoods, PackedDesign
 from pgmm.inference.many.natural import Natural
 from pgmm.inference.many.newton import Objective, Points, climb
 from pgmm.inference.many.outcomes import Outcomes
-from pgmm.inference.many.restricted import Restricted, Tops, singular_slopes
+from pgmm.inference.many.restricted import Restricted, Tops, added
 from pgmm.inference.many.swap import Swap
 from pgmm.inference.maximum.locate import UNIT_SD
-from pgmm.inference.maximum.newton import CONVERGED
+from pgmm.inference.maximum.newton import CONVERGED, Forecast
 from pgmm.inference.maximum.space import SearchSpace
 from pgmm.inference.maximum.verdict import SEVERITY
+from pgmm.inference.restricted.chart import Chart
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.errors import Errors
-from pgmm.inference.restricted.restrict import CLOSE, FEW_ROWS, ROUGH
+from pgmm.inference.restricted.local import FAR, NEAR, NEAR_LINEAR, SAME_RULES
+from pgmm.inference.restricted.restrict import CLOSE, FEW_ROWS, ROUGH, ROUNDS
+from pgmm.inference.restricted.singular import singular_slopes
 from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
 from pgmm.integrators.base import Method, has_small_clusters
 from pgmm.integrators.control import allowance, ladder
@@ -38,6 +41,8 @@ from pgmm.structure.concavity import is_concave, is_quadratic
 _MAX_PARAMETERS, _MAX_EFFECTS_BY_RULE, _MAX_GAUSSIAN_ROWS = 40, 2, 4000
 _NEAR = 0.05  # a gain in the log likelihood over which the rules' errors stay as they were
 _ROUNDS = 4
+_ROUGH = 1e-2  # a Newton decrement at which to look up, and check the rules or the model
+_SAME_TOP = 0.004  # a distance over which a local model gives restricted estimates too
 _GOOD_RULE = 3e-4  # the error of a fixed rule, up to which its frames may be taken to stand still
 _LARGE_SD = 10.0  # on a link's scale, from which an sd may be running away
 
@@ -90,6 +95,7 @@ class Batch:
         self.space = SearchSpace.of(free.structure)
         self.structure = structure = self.space.structure
         self.design, self.coefficients = PackedDesign(free, structure), Coefficients.of(structure)
+        self.chart = Chart(structure, np.flatnonzero(self.coefficients.others))
         self.is_linear = is_linear_gaussian(structure)
         self.is_closed = is_quadratic(structure)  # so that Laplace's method is exact
         self.is_controlled = method.is_exact and not self.is_closed
@@ -159,7 +165,7 @@ class Batch:
             likelihoods.levels += 1  # the first rule's Hessian can be off by a percent in an sd
         found = _at(likelihoods, self._starts(len(usable)))
         if not self.is_closed:
-            climb(likelihoods.expand, self.structure, found.points, found.members, ROUGH)
+            climb(likelihoods.expand, self.structure, found.points, found.members, _ROUGH)
         found = self._settled(found, self.is_controlled)
         return usable, found.take(peaks.is_alone(found.likelihoods, found.points))
 
@@ -211,7 +217,7 @@ class Batch:
     def _hold_zeros(self, objective: Objective, points: Points, tolerance: float) -> np.ndarray:
         """Hold the factors' columns that are zero. False where the rest then has no peak."""
         points.is_held = peaks.zero_columns(self.structure, points, self.budget)
-        curvatures = np.abs(np.einsum("rii->ri", points.here.hessian))
+        curvatures = points.here.curvatures
         (moved,) = np.nonzero(np.vecdot(points.theta**2 * points.is_held, curvatures) > CONVERGED)
         points.theta[points.is_held] = 0
         is_peak = np.ones(len(points.theta), bool)
@@ -264,36 +270,76 @@ class Batch:
 
     def _restricted(self, found: _Found, is_reml: bool) -> tuple[Points, Tops, np.ndarray]:
         """As `restrict`: the restricted peaks, or points that are within a short step of them."""
-        structure, members, first = self.structure, found.members, found.points
-        objective = Restricted(found.likelihoods.take(members), self.coefficients, is_reml)
-        here = objective.added(members, first.theta, first.here)
+        structure, members, first, chart = self.structure, found.members, found.points, self.chart
+        objective = Restricted(found.likelihoods.take(members), self.coefficients, chart)
+        is_dear = structure.rows > FEW_ROWS and not is_reml
+        order = chart.first_order(is_dear)
+        objective.models = models = objective.local(
+            members, first.theta, first.here, order
+        ).as_complete()
+        here = added(first.here, models, first.theta)
         points = Points(first.theta.copy(), here, first.is_held.copy())
-        is_far, tolerance = np.ones(len(members), bool), CONVERGED if is_reml else CLOSE
-        if structure.rows > FEW_ROWS and not is_reml:
-            is_far, tolerance = ~Tops.at(objective, points).is_within_a_step, ROUGH
-        points.is_held[is_far] = False
-        is_sound = ~is_far
-        is_sound[is_far] = climb(objective.expand, structure, points, members[is_far], tolerance)
-        if self.is_controlled and len(moved := members[is_far & is_sound]):  # away from their rules
-            has_changed, gap = objective.inner.refine(moved, points.theta[moved], self.tol)
-            is_sound[moved] = np.isfinite(gap)
-            if len(again := moved[has_changed & is_sound[moved]]):
-                points.here.put(again, objective.expand(again, points.theta[again]))
-                is_sound[again] = climb(objective.expand, structure, points, again, tolerance)
+        is_sound = np.zeros(len(members), bool)
+        if is_dear:
+            is_sound = Tops.at(objective.which, models, points).is_within_a_step
+        near = _SAME_TOP if is_reml else NEAR
+        reach = near if order == "complete" else NEAR_LINEAR * is_dear
+        tolerance = CONVERGED if is_reml else ROUGH if is_dear else CLOSE
+        points.is_held[pending := members[~is_sound]] = False
+        for _ in range(ROUNDS if len(pending) else 0):
+
+            def is_far(which: np.ndarray, now: Forecast) -> np.ndarray:
+                return models.take(which).distance(now.theta) > FAR
+
+            enough = tolerance if reach else _ROUGH
+            has_ended = climb(objective.expand, structure, points, pending, enough, is_far)
+            distance = models.take(pending).distance(points.theta[pending])
+            is_near = distance < reach
+            is_sound[pending[has_ended & is_near]] = True
+            if not len(pending := pending[is_left := has_ended & ~is_near]):
+                break
+            needs_rules = self.is_controlled & (is_reml | (distance[is_left] > SAME_RULES))
+            pending, reach = self._measure_again(objective, points, pending, needs_rules), near
         is_sound &= self._hold_zeros(objective.expand, points, tolerance)
         is_sound &= peaks.is_ordinary(structure, points, self.is_linear)
-        tops = Tops.at(objective, points)
-        if self.is_linear:  # whose expected cross-derivatives are zero
-            tops.other_axes[..., objective.which] = 0
-        added = singular_slopes(objective, points)
-        is_sound &= np.isfinite(added).all(axis=(1, 2, 3))
-        no_axes = np.zeros((*added.shape[:2], points.theta.shape[1]))
-        other_axes, slopes = np.hstack([tops.other_axes, no_axes]), np.hstack([tops.slopes, added])
-        tops = replace(tops, other_axes=other_axes, slopes=slopes)
+        tops = self._tops(objective, points, is_sound)
+        is_sound &= np.isfinite(tops.slopes).all(axis=(1, 2, 3))
         if is_reml and len(due := np.flatnonzero(is_sound & first.is_held.any(axis=1))):
-            objective.is_complete = False
+            objective.models = None
             is_sound[due] = peaks.comes_back(objective, points, due, self._starts(len(due)))
         return points, tops, is_sound
+
+    def _measure_again(
+        self, objective: Restricted, points: Points, members: np.ndarray, needs_rules: np.ndarray
+    ) -> np.ndarray:
+        """Give them new models where they stand. Returns those that have good rules."""
+        models, theta = objective.models, points.theta[members]
+        assert models is not None
+        own = added(points.here.take(members), models.take(members), theta, -1)
+        is_good = np.ones(len(members), bool)
+        if len(due := np.flatnonzero(needs_rules)):
+            has_changed, gap = objective.inner.refine(members[due], theta[due], self.tol)
+            is_good[due] = np.isfinite(gap)
+            if len(again := due[has_changed & is_good[due]]):
+                own.put(again, objective.inner.expand(members[again], theta[again]))
+        models.put(
+            members, objective.local(members, theta, own, self.chart.best_order).as_complete()
+        )
+        points.here.put(members, added(own, models.take(members), theta))
+        return members[is_good]
+
+    def _tops(self, objective: Restricted, points: Points, is_sound: np.ndarray) -> Tops:
+        models, which = objective.models, objective.which
+        assert models is not None
+        tops = Tops.at(which, models, points)
+        shortfall = tops.coefficient_axes[:, :0]
+        if self.is_linear:  # whose expected cross-derivatives are zero
+            tops.other_axes[..., which] = 0
+        elif self.chart.is_correlated.any() and self.chart.best_order == "complete":
+            shortfall = models.shortfall(points.theta, tops.other_axes) @ tops.coefficient_axes
+        thetas = np.where(is_sound[:, None], points.theta, np.nan)
+        parts = thetas, points.here.curvatures * ~points.is_held, len(which)
+        return tops.extended(shortfall, singular_slopes(self.chart, objective.partial, *parts))
 
 
 def _at(likelihoods: Likelihoods, theta: np.ndarray) -> _Found:

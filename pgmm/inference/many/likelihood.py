@@ -45,6 +45,10 @@ class Expansions(NamedTuple):
             ours[which] = theirs
 
     @property
+    def curvatures(self) -> np.ndarray:
+        return np.abs(np.einsum("rii->ri", self.hessian))
+
+    @property
     def is_finite(self) -> np.ndarray:
         return np.isfinite(self.value + self.gradient.sum(axis=1) + self.hessian.sum(axis=(1, 2)))
 

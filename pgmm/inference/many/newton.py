@@ -9,6 +9,7 @@ import numpy as np
 
 from pgmm.inference.many.likelihood import Expansions
 from pgmm.inference.maximum.newton import MAX_SHARE, SHORT_STEP, Forecast, max_steps
+from pgmm.inference.restricted.stacks import whiten
 from pgmm.structure.structure import Structure
 
 _MAX_STEPS = 40
@@ -44,23 +45,6 @@ def without(matrices: np.ndarray, is_held: np.ndarray) -> np.ndarray:
     if not is_held.any():
         return matrices
     return np.where(is_held[:, None] | is_held[:, :, None], np.eye(is_held.shape[1]), matrices)
-
-
-def whiten(matrices: np.ndarray) -> np.ndarray:
-    """The inverse of each Cholesky factor, with NaN for a matrix that is not positive definite.
-
-    NumPy's own would raise an error for the whole batch.
-    """
-    size = matrices.shape[-1]
-    rest = np.moveaxis(matrices.reshape(-1, size, size), 0, -1).copy()
-    rows = np.eye(size)[..., None].repeat(rest.shape[-1], axis=-1)
-    for j in range(size):
-        pivot = np.sqrt(np.where(rest[j, j] > 0, rest[j, j], np.nan))
-        column = rest[j + 1 :, j, None] / pivot
-        rows[j] /= pivot
-        rest[j + 1 :, j + 1 :] -= column * column[:, 0]
-        rows[j + 1 :, : j + 1] -= column * rows[j, : j + 1]
-    return np.ascontiguousarray(np.moveaxis(rows, -1, 0)).reshape(matrices.shape)
 
 
 def solve(axes: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pgmm.inference.many.likelihood import Likelihoods
-from pgmm.inference.many.newton import Points, climb, whiten
+from pgmm.inference.many.newton import Points, climb
 from pgmm.inference.maximum import limits, rivals, singular
 from pgmm.inference.maximum.newton import Forecast
 from pgmm.inference.maximum.records import CLEAR_DROP
+from pgmm.inference.restricted.stacks import whiten
 from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.structure import Structure
 
@@ -34,7 +35,7 @@ def is_aliased(structure: Structure, count: int) -> np.ndarray:
 
 def least_se(structure: Structure, points: Points) -> np.ndarray:
     """As `Maximum.least_se`."""
-    curvatures = np.abs(np.einsum("rii->ri", points.here.hessian)) * ~points.is_held
+    curvatures = points.here.curvatures * ~points.is_held
     most = curvatures[:, structure.is_coefficient | structure.is_factor].max(axis=1, initial=0)
     return np.where(most > 0, most, 1) ** -0.5
 
@@ -45,7 +46,7 @@ def zero_columns(structure: Structure, points: Points, budget: float) -> np.ndar
     The likelihood is a parabola in a small variance, so that loss follows from the curvature.
     """
     is_zero, allowed = is_aliased(structure, len(points.theta)), max(singular.LOSS, budget / 10)
-    curvatures = np.abs(np.einsum("rii->ri", points.here.hessian))
+    curvatures = points.here.curvatures
     for factor in structure.factors.values():
         se = curvatures[:, factor[factor >= 0]].max(axis=1) ** -0.5
         for at in (column[column >= 0] for column in factor.T):

@@ -7,19 +7,21 @@ Gaussian model, and Cox and Reid's adjusted profile likelihood for any other.
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
-from itertools import combinations, product
 from typing import Self
 
 import numpy as np
 from scipy.linalg import LinAlgError
 
+from pgmm.inference.restricted.chart import EXACT_STEP, STEP, Chart, Order
 from pgmm.inference.restricted.coefficients import Coefficients
+from pgmm.inference.restricted.local import Local
+from pgmm.inference.restricted.singular import Partial
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.gaussian.reading import is_linear_gaussian
 
-# A difference spans this many standard errors, but no more than this part of a parameter's size.
-STEP, LONGEST_STEP = 0.05, 0.01
 _NEAR = 1e-2  # a Newton decrement from which one step takes the coefficients to their best
 _MAX_STEPS = 6
 _FEW = 3  # other parameters, up to which mixed second differences add little work
@@ -36,10 +38,13 @@ class Adjustment:
     slopes : (other parameter, direction, direction)
         The derivatives of the coefficients' covariance along `Coefficients.span`, as they follow
         the other parameters. They are relative to that covariance, by its `axes`.
+    local
+        The model that these come from, unless they have a closed form.
     """
 
     expansion: Expansion
     slopes: np.ndarray
+    local: Local | None = None
 
 
 def axes(information: np.ndarray) -> np.ndarray:
@@ -57,8 +62,7 @@ class Restricted(Integral):
     Parameters
     ----------
     guide
-        An integral whose information stands in for the inner one's, where only standard errors
-        are wanted. It may be the inner one. The adjustment's Hessian is then never completed.
+        An integral whose information stands in for the inner one's.
     """
 
     def __init__(
@@ -67,30 +71,35 @@ class Restricted(Integral):
         super().__init__(inner.structure)
         self.inner, self.coefficients, self.guide = inner, coefficients, guide
         self.is_steep, self.is_inaccurate = inner.is_steep, inner.is_inaccurate
+        self.budget = inner.budget
+        self.chart = Chart(inner.structure, np.flatnonzero(coefficients.others))
         self._last: tuple[np.ndarray, Adjustment] | None = None
-
-    @property
-    def is_rough(self) -> bool:
-        return self.guide is not None
 
     def coarse(self) -> Integral | None:
         coarse = self.inner.coarse()
         return coarse and Restricted(coarse, self.coefficients, self.guide)
 
     def refined(self, theta: np.ndarray) -> Self:
-        inner = self.inner.refined(theta)
-        guide = inner if self.guide is self.inner else self.guide and self.guide.refined(theta)
-        is_same = inner is self.inner and guide is self.guide
-        return self if is_same else type(self)(inner, self.coefficients, guide)
+        inner, guide = self.inner.refined(theta), self.guide and self.guide.refined(theta)
+        if inner is self.inner and guide is self.guide:
+            return self
+        other = copy(self)
+        other.inner, other.guide, other._last = inner, guide, None
+        other.is_steep, other.is_inaccurate = inner.is_steep, inner.is_inaccurate
+        return other
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """Each cluster has an equal share of the adjustment."""
         values, added = self.inner.values(thetas), np.array([self._value(x) for x in thetas])
         return values + added[:, None] / values.shape[1]
 
+    def own(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        """The inner integral's expansion, with a Hessian also where the adjustment needs one."""
+        return self.inner.expand(theta, hessian or self._closed_form(theta, False) is None)
+
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         added = self._closed_form(theta, hessian)
-        own = self.inner.expand(theta, hessian or added is None)
+        own = self.own(theta, hessian)
         try:
             added = added or self.adjustment(theta, own, hessian and self._is_few).expansion
         except LinAlgError:
@@ -129,15 +138,16 @@ class Restricted(Integral):
     ) -> Adjustment:
         """Near ``theta``. ``own`` is the inner integral's expansion there, if that is at hand.
 
-        Unless it ``is_complete``, the Hessian takes the coefficients' covariance to be a sum of
-        one part for each other parameter, as it nearly is. That saves a pass for every pair.
+        Unless it ``is_complete``, the Hessian is only a guide. That saves a pass for every pair.
         """
         last = self._last
         if last and np.array_equal(last[0], theta) and (last[1].expansion.exact or not is_complete):
             return last[1]
         own = own or self.inner.expand(theta)
         if (expansion := self._closed_form(theta, True)) is None:
-            found = self._differenced(*self._at_best(theta, own), is_complete)
+            is_complete = is_complete or len(self.chart.others) < 2
+            local = self.local(theta, own, "complete" if is_complete else "diagonal")
+            found = self._by(local, theta, is_complete)
         else:
             which, slopes = self.coefficients.which, self.inner.information_slopes(theta)
             assert own.hessian is not None and slopes is not None
@@ -154,27 +164,45 @@ class Restricted(Integral):
         relative = there @ np.linalg.inv(here)
         return relative.T @ relative
 
-    def _differenced(self, centre: np.ndarray, own: Expansion, is_complete: bool) -> Adjustment:
-        steps, others = self._steps(centre, own), np.flatnonzero(self.coefficients.others)
-        widths, (value, rows) = steps[np.arange(len(others)), others], self._measure(centre)
-        inverse = np.linalg.inv(rows)
-        rises, slopes = np.empty((2, len(others))), np.zeros((len(others), *rows.shape))
-        for (side, sign), (i, step) in product(enumerate((1, -1)), enumerate(steps)):
-            moved_value, moved_rows = self._measure(centre + sign * step)
-            relative = moved_rows @ inverse
-            rises[side, i] = moved_value - value
-            slopes[i] += sign * relative.T @ relative / (2 * widths[i])
-        (up, down), curvature = rises, -np.einsum("iab,jab->ij", slopes, slopes) / 2
-        np.fill_diagonal(curvature, (up + down) / widths**2)
-        for i, j in combinations(
-            range(len(others)) if is_complete and not self.is_rough else (), 2
-        ):
-            rise = self._measure(centre + steps[i] + steps[j])[0] - value
-            curvature[i, j] = curvature[j, i] = (rise - up[i] - up[j]) / (widths[i] * widths[j])
-        gradient, hessian = np.zeros(len(centre)), np.zeros((len(centre), len(centre)))
-        gradient[others], hessian[np.ix_(others, others)] = (up - down) / (2 * widths), curvature
-        is_exact = is_complete or self.is_rough or len(others) < 2
-        return Adjustment(Expansion(value, gradient, hessian, is_exact), slopes)
+    def local(self, theta: np.ndarray, own: Expansion, order: Order) -> Local:
+        """The model of the coefficients' covariance, measured at ``theta``."""
+        centre, own = self._at_best(theta, own)
+        assert own.hessian is not None
+        which, is_linear = self.coefficients.which, self.structure.derived(is_linear_gaussian)
+        covariance = self.coefficients.covariance(-own.hessian[np.ix_(which, which)])
+        source = _Source(self.guide or self.inner, self.coefficients, centre, covariance, is_linear)
+        parts = (
+            centre[None],
+            np.abs(own.hessian.diagonal())[None],
+            self.coefficients.log_scale_slope,
+        )
+        with np.errstate(all="ignore"):
+            return Local.measure(
+                self.chart, source, *parts, order, EXACT_STEP if is_linear else STEP
+            )
+
+    def partial(self, _: np.ndarray, thetas: np.ndarray) -> Partial:
+        """For `singular_slopes`."""
+        (theta,), integral = thetas, self.guide or self.inner
+        which, span = self.coefficients.which, self.coefficients.span
+        own = integral.expand(theta, False)
+        value = own.value + self.coefficients.constant(theta)
+        parts = (
+            value,
+            own.gradient[which] @ span,
+            span.T @ integral.information(theta, which) @ span,
+        )
+        return Partial(*(np.array([x]) for x in parts))
+
+    def _by(self, local: Local, theta: np.ndarray, is_exact: bool) -> Adjustment:
+        with np.errstate(all="ignore"):
+            found, others = local.at(theta[None]), self.chart.others
+        if not np.isfinite(found.value + found.hessian.sum()):
+            raise LinAlgError
+        gradient, hessian = np.zeros(len(theta)), np.zeros((len(theta), len(theta)))
+        gradient[others], hessian[others[:, None], others] = found.gradient[0], found.hessian[0]
+        value = float(found.value[0]) + self.coefficients.constant(0 * theta)
+        return Adjustment(Expansion(value, gradient, hessian, is_exact), found.slopes[0], local)
 
     @property
     def _is_few(self) -> bool:
@@ -219,13 +247,67 @@ class Restricted(Integral):
             own = self.inner.expand(theta)
         return theta, own
 
-    def _steps(self, theta: np.ndarray, own: Expansion) -> np.ndarray:
-        """A short step in each other parameter, with the change in the best coefficients."""
-        assert own.hessian is not None
-        which, others = self.coefficients.which, self.coefficients.others
-        covariance = self.coefficients.covariance(-own.hessian[np.ix_(which, which)])
-        directions = np.eye(len(theta))[others]
-        directions[:, which] = own.hessian[np.ix_(others, which)] @ covariance
-        se = 1 / np.sqrt(np.abs(own.hessian.diagonal()[others]) + 1e-300)
-        widths = np.minimum(STEP * se, LONGEST_STEP * np.maximum(1, np.abs(theta[others])))
-        return widths[:, None] * directions
+
+class Modelled(Restricted):
+    """With the adjustment of a ``model``, which takes no pass over the rows but holds only nearby.
+
+    It remembers the inner integral's last expansion, which the next model starts from.
+    """
+
+    def __init__(
+        self, objective: Restricted, model: Local, theta: np.ndarray, own: Expansion
+    ) -> None:
+        vars(self).update(vars(objective))
+        self.model, self._known = model, (self.inner, theta, own)
+
+    def coarse(self) -> None:
+        return None
+
+    def refined(self, theta: np.ndarray) -> Self:
+        return self
+
+    def measured_again(self, theta: np.ndarray, needs_rules: bool) -> Modelled:
+        """With the best model that can be had at ``theta``."""
+        other = super().refined(theta) if needs_rules else self
+        own = other.own(theta)
+        return Modelled(other, other.local(theta, own, self.chart.best_order), theta, own)
+
+    def own(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        inner, last, own = self._known
+        is_enough = own.hessian is not None or not hessian
+        if not (inner is self.inner and is_enough and np.array_equal(last, theta)):
+            own = self.inner.expand(theta, hessian)
+            self._known = self.inner, theta.copy(), own
+        return own
+
+    def adjustment(
+        self, theta: np.ndarray, own: Expansion | None = None, is_complete: bool = False
+    ) -> Adjustment:
+        return self._by(self.model, theta, True)
+
+    def _value(self, theta: np.ndarray) -> float:
+        with np.errstate(all="ignore"):
+            value = np.nan_to_num(self.model.at(theta[None]).value[0], nan=-np.inf)
+        return value + self.coefficients.constant(0 * theta)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One integral as a `Measurable`. ``covariance`` is the coefficients' at the ``centre``."""
+
+    integral: Integral
+    coefficients: Coefficients
+    centre: np.ndarray
+    covariance: np.ndarray
+    is_linear: bool
+
+    def informations(self, points: np.ndarray) -> np.ndarray:
+        which, span = self.coefficients.which, self.coefficients.span
+        return np.array([[span.T @ self.integral.information(x, which) @ span for x in points[0]]])
+
+    def moves(self, points: np.ndarray) -> np.ndarray:
+        which, moves = self.coefficients.which, np.zeros(points.shape)
+        if not self.is_linear:  # in which the information does not depend on them
+            gradients = self.integral.gradients(np.vstack([self.centre, points[0]]))[:, which]
+            moves[0][:, which] = (gradients[1:] - gradients[0]) @ self.covariance
+        return moves

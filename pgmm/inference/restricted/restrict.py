@@ -12,21 +12,26 @@ from scipy.linalg import LinAlgError
 
 from pgmm.inference.fitted.effects import is_usable
 from pgmm.inference.maximum.maximum import polished
+from pgmm.inference.maximum.newton import Forecast
 from pgmm.inference.maximum.quasi import Scored
-from pgmm.inference.maximum.records import Limit
+from pgmm.inference.maximum.records import Limit, Maximum
+from pgmm.inference.maximum.search import climb, free_directions
 from pgmm.inference.maximum.solution import Solution, solve
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.estimation import Estimation
-from pgmm.inference.restricted.likelihood import Adjustment, Restricted
-from pgmm.inference.restricted.top import Top
-from pgmm.integrators.base import Integral
-from pgmm.integrators.choice import has_exact
+from pgmm.inference.restricted.likelihood import Modelled, Restricted
+from pgmm.inference.restricted.local import FAR, NEAR, NEAR_LINEAR, SAME_RULES, Local
+from pgmm.inference.restricted.top import Top, with_hessian
+from pgmm.integrators.aghq import Controlled
+from pgmm.integrators.base import Expansion, Integral
+from pgmm.integrators.choice import exact_integral, has_exact
+from pgmm.integrators.framed import RuleIntegral
 from pgmm.integrators.gaussian.reading import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
 
 # Newton decrements at which to stop, where passes over the rows are dear and where they are cheap.
-# The first is a tenth of a standard error, which a last, linear step all but removes.
-ROUGH, CLOSE = 1e-2, 1e-5
+ROUGH, CLOSE = 1e-4, 1e-8
+ROUNDS = 8  # of measuring a local model and climbing it
 FEW_ROWS = 5000
 # A sample that shows well enough how the information changes has this many rows and clusters, and
 # several clusters for each coefficient.
@@ -48,7 +53,7 @@ def restrict(solution: Solution, reml: bool | None = None) -> Estimation:
     with suppress(LinAlgError):
         base = solution if solution.method.has_likelihood else _working(solution, reml)
         coefficients = Coefficients.of(base.maximum.integral.structure, base.maximum.held)
-        top = _exact_top(base, coefficients) if is_reml else _rough_top(base, coefficients)
+        top = _exact_top(base, coefficients) if is_reml else _nearest_top(base, coefficients)
         if is_usable(top.solution):
             return top.estimation(top.solution if is_reml else solution, solution)
     return Estimation.asymptotic(solution, _NO_MAXIMUM)
@@ -78,26 +83,68 @@ def _exact_top(solution: Solution, coefficients: Coefficients) -> Top:
     return Top.at(restricted, wrap(restricted.maximum.integral))
 
 
-def _rough_top(solution: Solution, coefficients: Coefficients) -> Top:
-    """The peak next to the unrestricted one, to within a short Newton step."""
+def _nearest_top(solution: Solution, coefficients: Coefficients) -> Top:
+    """The peak next to the unrestricted one, by local models of the adjustment."""
     found = solution.maximum
     coarse = found.integral.coarse()
-    guide = coarse.refined(found.theta) if coarse else _steadier(solution) or found.integral
-    objective = Restricted(found.integral, coefficients, guide)
-    if idle := absorbed(objective.structure):
+    is_dear, inner = coarse is not None or solution.structure.rows > FEW_ROWS, found.integral
+    own = with_hessian(found.optimum.last, inner, found.theta)
+    # A rule that just gives the value has a Hessian whose error turns with the axes of the effects.
+    if isinstance(inner, Controlled) and not is_dear and inner.kernel.form.dimension > 1:
+        inner = inner.finer()
+        own = inner.expand(found.theta)
+    exact = Restricted(inner, coefficients, _guide(solution, coarse))
+    if idle := absorbed(exact.structure):
         held = (Limit("idle", np.eye(len(found.theta))[j]) for j in idle)
         found = replace(found, limits=(*found.limits, *held))
-    is_dear = coarse is not None or solution.structure.rows > FEW_ROWS
+    tolerance, top = ROUGH if is_dear else CLOSE, None
     with suppress(LinAlgError):
-        near = (
-            Top.beside(solution, objective, _sampled(solution, coefficients)) if is_dear else None
-        )
-        if near and near.is_within_a_step:
+        order = exact.chart.first_order(is_dear)
+        sampled = _sampled(solution, coefficients) if is_dear else None
+        first = Modelled(exact, sampled or exact.local(found.theta, own, order), found.theta, own)
+        if is_dear and (near := Top.beside(solution, first)).is_within_a_step:
             return near
-    found = polished(found, objective, ROUGH if is_dear else CLOSE)
-    assert isinstance(found.integral, Restricted)
-    moved = solution.moved_to(replace(found, integral=found.integral.inner))
-    return Top.at(moved, found.integral) if moved else _exact_top(solution, coefficients)
+        top = _by_models(found, first, tolerance, NEAR_LINEAR if is_dear else 0)
+    top = top or polished(found, exact, tolerance)
+    assert isinstance(top.integral, Restricted)
+    moved = solution.moved_to(replace(top, integral=top.integral.inner))
+    return Top.at(moved, top.integral) if moved else _exact_top(solution, coefficients)
+
+
+def _by_models(
+    found: Maximum, objective: Modelled, tolerance: float, near_linear: float
+) -> Maximum | None:
+    """Climb each model and measure the next there, until a peak lies where its model holds."""
+    theta = found.theta
+    held = [row for limit in found.limits if limit.kind != "singular" for row in limit.held]
+    span = free_directions(len(theta), held)
+    for _ in range(ROUNDS):
+        model = objective.model
+
+        def is_far(now: Forecast, model: Local = model) -> bool:
+            return bool(model.distance(now.theta[None])[0] > FAR)
+
+        theta = climb(objective, theta, span, ROUGH, should_stop=is_far).theta
+        (distance,) = model.distance(theta[None])
+        if distance < (near_linear if model.order == "linear" else NEAR):
+            start = replace(found, optimum=replace(found.optimum, theta=theta))
+            top = polished(start, objective, tolerance)
+            return top if model.distance(top.theta[None])[0] < 2 * NEAR else None
+        objective = objective.measured_again(theta, distance > SAME_RULES)
+    return None
+
+
+def _guide(solution: Solution, coarse: Integral | None) -> Integral | None:
+    """An integral whose information is quicker or smoother than that of the fit's own."""
+    integral, theta = solution.maximum.integral, solution.maximum.theta
+    if coarse and not isinstance(coarse, RuleIntegral):
+        return coarse.refined(theta)
+    if coarse:  # whose few nodes may not even give a Hessian that is definite
+        return Laplace().at(integral.structure, theta)
+    is_fixed_rule = isinstance(integral, RuleIntegral) and not integral.budget
+    if is_fixed_rule and not solution.maximum.optimum.exact and has_exact(integral.structure):
+        return exact_integral(integral).refined(theta)
+    return _steadier(solution)
 
 
 def _steadier(solution: Solution) -> Integral | None:
@@ -110,13 +157,22 @@ def _steadier(solution: Solution) -> Integral | None:
     structure, span = found.integral.structure, optimum.directions
     if optimum.exact or not (found.integral.budget and has_exact(structure)):
         return None
-    own = optimum.last.hessian
-    own = found.integral.expand(found.theta).hessian if own is None else own
-    gaps = np.linalg.eigvals(np.linalg.solve(optimum.hessian, span.T @ own @ span)) - 1
-    return Laplace().at(structure, found.theta) if np.abs(gaps).max() > _NOISY else None
+
+    def gap(integral: Integral, known: Expansion | None = None) -> float:
+        hessian = (known or integral.expand(found.theta)).hessian
+        return np.abs(
+            np.linalg.eigvals(np.linalg.solve(optimum.hessian, span.T @ hessian @ span)) - 1
+        ).max()
+
+    if (
+        noise := gap(found.integral, with_hessian(optimum.last, found.integral, found.theta))
+    ) < _NOISY:
+        return None
+    laplace = Laplace().at(structure, found.theta)
+    return laplace if gap(laplace) < noise else None
 
 
-def _sampled(solution: Solution, coefficients: Coefficients) -> Adjustment | None:
+def _sampled(solution: Solution, coefficients: Coefficients) -> Local | None:
     """On large data the adjustment is slight, and a sample of clusters gives its derivatives."""
     structure, theta = solution.maximum.integral.structure, solution.maximum.theta
     clusters = max(_SAMPLE_CLUSTERS, _SAMPLE_PER_COEFFICIENT * coefficients.count)
@@ -128,5 +184,6 @@ def _sampled(solution: Solution, coefficients: Coefficients) -> Adjustment | Non
         return None
     integral = solution.method.at(sample, theta)
     with suppress(LinAlgError):  # the sample may lack a rare level
-        return Restricted(integral, coefficients, integral).adjustment(theta)
+        local = Restricted(integral, coefficients).local(theta, integral.expand(theta), "linear")
+        return local if np.isfinite(local.first.sum()) else None
     return None

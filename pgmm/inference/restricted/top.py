@@ -14,8 +14,8 @@ from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.coefficients import OWN_SHARE, Coefficients, absorbed
 from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.restricted.estimation import Estimation
-from pgmm.inference.restricted.likelihood import Adjustment, Restricted, axes
-from pgmm.inference.restricted.singular import moves_off_singular
+from pgmm.inference.restricted.likelihood import Adjustment, Modelled, Restricted, axes
+from pgmm.inference.restricted.singular import singular_slopes
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.gaussian.reading import is_linear_gaussian
 from pgmm.structure.roles import quote
@@ -25,6 +25,7 @@ from pgmm.structure.roles import quote
 SHORT_STEP, SMALL_CHANGE = 0.2, 0.04
 _UNKNOWN = 1e3  # stands for the relative error of a variance that the data do not determine
 _NO_DF = 0.01
+_SLIGHT = 1e-2  # an error, in standard errors, that adds too little to a variance to be kept
 _NO_ERRORS = (
     "There is no standard error for {}: the fixed terms leave no clusters from which to estimate "
     "the variance between clusters. That takes more clusters than cluster-level coefficients."
@@ -57,18 +58,18 @@ class Top:
     def at(cls, restricted: Solution, objective: Restricted) -> Top:
         """From a search of the restricted likelihood."""
         optimum = restricted.maximum.optimum
-        hessian = _with_hessian(optimum.last, objective, optimum.theta).hessian
+        hessian = with_hessian(optimum.last, objective, optimum.theta).hessian
         added = objective.adjustment(optimum.theta)
         value = optimum.value - added.expansion.value
         parts = value, optimum.gradient, -optimum.hessian, hessian
         return cls(restricted, objective, added, *parts)
 
     @classmethod
-    def beside(cls, solution: Solution, objective: Restricted, added: Adjustment | None) -> Top:
+    def beside(cls, solution: Solution, objective: Modelled) -> Top:
         """From the unrestricted maximum."""
         optimum, span = solution.maximum.optimum, solution.maximum.optimum.directions
-        own = _with_hessian(optimum.last, objective.inner, optimum.theta)
-        added = added or objective.adjustment(optimum.theta, own)
+        own, added = objective.own(optimum.theta), objective.adjustment(optimum.theta)
+        assert own.hessian is not None
         slope, curvature = added.expansion.gradient, added.expansion.hessian
         gradient = optimum.gradient + slope @ span
         information = -optimum.hessian - span.T @ curvature @ span
@@ -139,17 +140,21 @@ class Top:
         other_axes = self.other_axes @ directions.T
         if solution.structure.derived(is_linear_gaussian):
             other_axes[:, which] = 0  # their expected cross-derivatives are zero
+            shortfall = coefficient_axes[:0]
+        else:
+            shortfall = self._shortfall() @ coefficient_axes
         value = self.log_likelihood + self.coefficients.constant(solution.maximum.theta)
         value += np.log(self._triangle.diagonal()).sum() + self.step @ self.step / 2
         flat = self._unknown_parts(unrestricted.maximum)
-        held = np.concatenate([flat, self._singular_parts(value)])
+        held = np.concatenate([flat, self._singular_parts()])
+        no_slopes = np.zeros((len(shortfall), *self.slopes.shape[1:]))
         is_missing = np.isnan(estimates.verdict.jacobian).any(axis=1, keepdims=True)
         errors = Errors(
             theta=np.where(which, estimates.theta, solution.theta),
             jacobian=np.where(is_missing, np.nan, solution.verdict.jacobian),
             coefficient_axes=coefficient_axes,
-            other_axes=np.vstack([other_axes, np.zeros((len(held), len(which)))]),
-            slopes=np.concatenate([self.slopes, held]),
+            other_axes=np.vstack([other_axes, np.zeros((len(held), len(which))), shortfall]),
+            slopes=np.concatenate([self.slopes, held, no_slopes]),
         )
         messages: tuple[str, ...] = ()
         if (is_lost := errors.df < _NO_DF).any() and len(flat):
@@ -158,12 +163,23 @@ class Top:
             messages = (_NO_ERRORS.format(names),)
         return Estimation(estimates, unrestricted, errors, float(value), messages)
 
-    def _singular_parts(self, value: float) -> np.ndarray:
+    def _shortfall(self) -> np.ndarray:
+        found, local = self.solution.maximum, self.adjustment.local
+        if local is None or local.order != "complete" or not local.chart.is_correlated.any():
+            return self._triangle[:0]
+        errors = self.other_axes @ found.optimum.directions.T
+        (rows,) = local.shortfall(found.theta[None], errors[None])
+        return rows[np.linalg.norm(rows, axis=1) > _SLIGHT]
+
+    def _singular_parts(self) -> np.ndarray:
         """Slopes for the variances that a singular covariance holds at zero."""
-        moves = moves_off_singular(self.solution.maximum, self.coefficients, value)
-        shifts = [np.linalg.solve(self._triangle.T, move) for move in moves]  # in standard errors
-        parts = [np.outer(x, x) / np.linalg.norm(x) for x in shifts if x.any()]
-        return np.reshape(parts, (len(parts), *self.slopes.shape[1:]))
+        found, objective = self.solution.maximum, self.objective
+        if not any(limit.kind == "singular" for limit in found.limits):
+            return self.slopes[:0]
+        parts = found.theta[None], found.optimum.curvatures()[None], self.coefficients.count
+        with np.errstate(all="ignore"):
+            (slopes,) = np.nan_to_num(singular_slopes(objective.chart, objective.partial, *parts))
+        return slopes[slopes.any(axis=(1, 2))]
 
     def _unknown_parts(self, unrestricted: Maximum) -> np.ndarray:
         """Slopes that leave no df to the contrasts whose variance differs between equal fits."""
@@ -187,5 +203,5 @@ class Top:
         return np.reshape(parts, (len(parts), *self.slopes.shape[1:]))
 
 
-def _with_hessian(last: Expansion, integral: Integral, theta: np.ndarray) -> Any:
+def with_hessian(last: Expansion, integral: Integral, theta: np.ndarray) -> Any:
     return integral.expand(theta) if last.hessian is None else last
