@@ -185,6 +185,9 @@ class Packs:
         counts = np.where(
             shared, (rows[self.cluster] - lane + LANES - 1) // LANES, rows[self.cluster]
         )
+        if "offset" in term.density.kinds and term.role != "prior":
+            # A spare lane's offsets are all zero, where an ordinal response has no density.
+            counts = np.where(self.real, counts, 0)
         steps = counts.max(axis=1)
         ends = np.concatenate([[0], np.cumsum(steps)])
         stored = list(map(_stored, term.designs))
