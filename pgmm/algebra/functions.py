@@ -214,7 +214,9 @@ def _log1p(x: Expr) -> Expr | None:
 
 
 def _log1mexp_rule(x: Expr) -> Expr | None:
-    if x.op in ("log", "log_ndtr") or (-x).op == "softplus":
+    if x.op == "log":
+        return log(settle(1 - x.args[0]))
+    if x.op == "log_ndtr" or (-x).op == "softplus":
         return log(settle(1 - exp(x)))
     rate = -x
     if rate.low > 0 and any(base.op == "exp" for base, _ in factors(scaled(rate)[1])):

@@ -6,14 +6,17 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.distribution import DiracDeltaRV, SymbolicRandomVariable
 from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.moments.means import mean as pymc_mean
+from pymc.distributions.truncated import TruncatedRV
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Variable
+from pytensor.tensor.basic import get_underlying_scalar_constant_value
 from pytensor.tensor.random.op import RandomVariable
 
 from pgmm.structure.distributions import HurdleRV, PositiveCountRV, log_no_count
@@ -70,6 +73,10 @@ def mean_of(rv: Variable) -> Mean | None:
         return inner and inner._replace(mean=(1 - arguments[1]) * inner.mean)
     if isinstance(op, MixtureRV) and len(rv.owner.inputs) > 3:
         return _of_mixture(*rv.owner.inputs[1:])
+    if isinstance(op, TruncatedRV):
+        return _of_truncated(op, *rv.owner.inputs)
+    if isinstance(op, SymbolicRandomVariable) and isinstance(op, _pymc_hurdle()):
+        return _of_mixture(*rv.owner.inputs[1:])
     try:
         mean = arguments[0] if isinstance(op, DiracDeltaRV) else pymc_mean(_without_size(rv))
     except (NotImplementedError, UndefinedMomentException):
@@ -94,6 +101,27 @@ def _of_mixture(weights: Any, *components: Variable) -> Mean | None:
     pairs = zip(components, parts, strict=True)
     main, *others = [part for x, part in pairs if not isinstance(x.owner.op, DiracDeltaRV)] or parts
     return Mean(mean, mean) if others else main._replace(mean=mean)
+
+
+@cache
+def _pymc_hurdle() -> type:
+    return type(pm.HurdleGamma.dist(0.5, 1, 1).owner.op)
+
+
+def _of_truncated(op: TruncatedRV, *inputs: Variable) -> Mean | None:
+    """Only for a Poisson or a negative binomial without its zeros."""
+    *own, lower, upper = inputs
+    whole = op.base_rv_op.make_node(*own).outputs[-1]
+    family, arguments = distribution(whole)
+    ends = [
+        get_underlying_scalar_constant_value(x, raise_not_constant=False) for x in (lower, upper)
+    ]
+    if family not in ("poisson", "negative_binomial") or ends != [1, np.inf]:
+        return None
+    mean = mean_of(whole)
+    assert mean is not None
+    log_zero = -arguments[0] if family == "poisson" else arguments[0] * pt.log(arguments[1])
+    return Mean(mean.mean / -pt.expm1(log_zero), mean.mean)
 
 
 def _given_mean(family: str | None, arguments: list[Variable]) -> Variable | None:

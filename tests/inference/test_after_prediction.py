@@ -4,6 +4,7 @@ import declarations
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from pgmm.models import glmm, load
 from scipy import special, stats
@@ -169,3 +170,24 @@ def test_means_and_new_clusters_of_a_model_with_many_slopes():
     new = fit.predict(frame.iloc[:8].drop(columns="g"), cluster="new")
     np.testing.assert_allclose(new["mean"], expected[0])
     np.testing.assert_allclose(fit.predict(frame.iloc[:8])["mean"], fit.predict()["mean"][:8])
+
+
+@pytest.mark.parametrize("family", ["poisson", "nb2", "gamma"])
+def test_the_mean_of_pymcs_own_hurdles(family):
+    rng = np.random.default_rng(1)
+    g = np.arange(120) // 10
+    y = rng.poisson(rng.gamma(2, np.exp(rng.normal(size=12))[g])) * (rng.random(120) < 0.7)
+    with pm.Model() as model:
+        mu = pm.math.exp(pm.Normal("a") + pm.Normal("u", 0, pm.HalfNormal("sd"), shape=12)[g])
+        psi = pm.Beta("psi", 1, 1)
+        if family == "poisson":
+            pm.HurdlePoisson("y", psi, mu, observed=y)
+        elif family == "nb2":
+            pm.HurdleNegativeBinomial("y", psi, mu=mu, alpha=3.0, observed=y)
+        else:
+            pm.HurdleGamma("y", psi, alpha=3.0, beta=3.0 / mu, observed=y)
+    fit = pgmm.fit(model, pgmm.Laplace(), reml=False)
+    mu = np.exp(fit.estimates["a"].item())
+    zero = {"poisson": np.exp(-mu), "nb2": (3 / (3 + mu)) ** 3, "gamma": 0}[family]
+    expected = fit.estimates["psi"].item() * mu / (1 - zero)
+    np.testing.assert_allclose(fit.predict(cluster="zero")["mean"], expected)

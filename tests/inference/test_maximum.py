@@ -62,6 +62,15 @@ def test_no_start_of_an_independent_search_ends_higher(seed):
     assert found.log_marginal.value == pytest.approx(highest, abs=2e-4)
 
 
+@pytest.mark.parametrize("seed", [0, 1, 3, 5, 100, 293])
+def test_nor_does_one_of_the_restricted_likelihood(seed):
+    case = peaks.make(seed)
+    found, rng = pgmm.fit(case.model), np.random.default_rng(seed)
+    highest = peaks.highest(case, rng, restricted=True)
+    assert found.log_restricted == pytest.approx(highest, abs=2e-4)
+    assert found.log_marginal.value == pgmm.fit(case.model, reml=False).log_marginal.value
+
+
 def test_a_singular_covariance_is_described_once_by_its_rank_and_terms():
     (message,) = stored("five_factor_slopes", "y ~ f + (f | g)").messages
     assert "rank 2 of 5" in message

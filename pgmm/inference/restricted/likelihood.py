@@ -121,6 +121,12 @@ class Restricted(Integral):
             return np.full(thetas.shape, np.nan)
         return self.inner.gradients(thetas) + added.gradient + (thetas - centre) @ added.hessian
 
+    def first_guess(self, restricted: bool = False) -> np.ndarray | None:
+        return self.inner.first_guess(restricted=True)
+
+    def other_peaks(self, theta: np.ndarray, restricted: bool = False) -> list[np.ndarray] | None:
+        return self.inner.other_peaks(theta, restricted=True)
+
     def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
         return self.inner.scoring_step(theta, restricted=True)
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 from scipy.linalg import LinAlgError
 
 from pgmm.inference.maximum.locate import locate
@@ -20,14 +19,6 @@ from pgmm.integrators.gaussian.integral import has_closed_form
 from pgmm.structure.structure import Structure
 
 
-class _WithStarts(Restricted):
-    def first_guess(self, restricted: bool = False) -> np.ndarray | None:
-        return self.inner.first_guess(restricted=True)
-
-    def other_peaks(self, theta: np.ndarray, restricted: bool = False) -> list[np.ndarray] | None:
-        return self.inner.other_peaks(theta, restricted=True)
-
-
 def restricted_only(structure: Structure, method: Method) -> Estimation | None:
     """``None`` without a closed form, or with a fault that the unrestricted fit must explain."""
     if not (isinstance(method, Integrator) and has_closed_form(structure)):
@@ -35,16 +26,14 @@ def restricted_only(structure: Structure, method: Method) -> Estimation | None:
     if not (method.has_likelihood and method.bind(structure).is_closed):
         return None
     with suppress(LinAlgError):
-        wrap = partial(_WithStarts, coefficients=Coefficients.of(structure))
+        wrap = partial(Restricted, coefficients=Coefficients.of(structure))
         found = locate(structure, method, wrap=wrap)
         if not found.optimum.converged or absorbed(found.space.structure):
             return None
         if {limit.kind for limit in found.limits} - {"aliased", "singular"}:
             return None
-        solution, integral = judged(method, found), found.maximum.integral
-        if solution.verdict.status != "failed" and not integral.has_lost_digits(
-            found.maximum.theta
-        ):
+        solution, integral, top = judged(method, found), found.maximum.integral, found.maximum.theta
+        if solution.verdict.status != "failed" and not integral.has_lost_digits(top):
             estimation = Top.at(solution, wrap(integral)).estimation(solution, solution)
             return replace(estimation, known_unrestricted=None)
     return None
