@@ -22,6 +22,9 @@ from pgmm.structure.checks import explain_infinite
 from pgmm.structure.structure import Structure
 
 _QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact
+# Steps toward the exact maximum must each halve the last, from at most `_MOST_SES` standard
+# errors. One that is as short as `_LAST_STEP` leaves about a hundredth of one.
+_CHORDS, _MOST_SES, _LAST_STEP = 4, 4.0, 0.15
 _PART_OF_SE = 0.3  # a step that is short enough for an error to change in proportion
 _STEEPEST = 100.0  # the slope of a rule's error in theta, relative to that error
 MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
@@ -118,6 +121,9 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
         return replace(solution, verdict=Verdict(values, jacobian, other.status, messages)), exact
     with np.errstate(invalid="ignore", divide="ignore"):
         shifts = np.nan_to_num(np.abs(other.values - own.values) / se, nan=0, posinf=0)
+    shifts[np.isclose(other.values, own.values, rtol=1e-9, atol=0)] = (
+        0  # as a correlation's diagonal
+    )
     if shifts.max(initial=0) < MATTERS:
         return _with_remaining_error(solution, exact), exact
     i = int(shifts.argmax())
@@ -164,11 +170,7 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
         gaps = exact.values(found.theta[None]) - solution.maximum.integral.values(found.theta[None])
         if _STEEPEST * np.abs(gaps).sum() * covariance.max(initial=0) ** 0.5 < MATTERS / 2:
             return verdict, solution.se
-        gradient = exact.expand(found.theta, False).gradient @ found.directions
-        along = positive_inverse(-found.hessian) @ gradient
-        step = solution.optimum.directions @ along
-        is_sharp = max(np.abs(step).max(initial=0), covariance.max(initial=0) ** 0.5) < _QUADRATIC
-        if is_sharp or along @ gradient < (MATTERS / 2) ** 2:
+        if (step := _step_to_exact(solution, exact)) is not None:
             return replace(verdict, values=solution.estimands(theta + step)), solution.se
     is_interior = not is_vague and all(limit.kind == "aliased" for limit in solution.limits)
     best = None
@@ -177,3 +179,24 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
     structure = solution.structure
     best = best or solve(structure, default_method(structure), theta if is_interior else None)
     return best.verdict, np.where(np.isnan(best.se), solution.se, best.se)
+
+
+def _step_to_exact(solution: Solution, exact: Integral) -> np.ndarray | None:
+    """The way to the exact maximum by the method's own Hessian, if that soon gets there."""
+    found, space = solution.maximum.optimum, solution.space
+    inverse, theta, last = positive_inverse(-found.hessian), found.theta, _MOST_SES**2
+    for count in range(_CHORDS):
+        gradient = exact.expand(theta, False).gradient @ found.directions
+        along = inverse @ gradient
+        step = solution.optimum.directions @ along
+        largest = max(np.abs(step).max(initial=0), solution.covariance.max(initial=0) ** 0.5)
+        decrement, theta = along @ gradient, theta + found.directions @ along
+        if not count and (largest < _QUADRATIC or decrement < (MATTERS / 2) ** 2):
+            return step
+        if not decrement < last / 4:
+            return None
+        if decrement < _LAST_STEP**2:
+            own = space.to_own(theta, solution.maximum.least_se) if space.factors else theta
+            return None if own is None else own - solution.theta
+        last = decrement
+    return None

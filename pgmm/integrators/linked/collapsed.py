@@ -201,7 +201,8 @@ class CollapsedIntegral(OuterLaplace):
         if checked is not None and np.abs(theta - checked[0]).max(initial=0) < _NEARBY:
             return self
         result, errors = self._with_good_rules(theta)
-        if self.is_adaptive and (solved := result.solve(theta)):
+        has_draws_nearby = result._correction_at(theta) is not None and result.pairs > 0
+        if self.is_adaptive and not has_draws_nearby and (solved := result.solve(theta)):
             result = result._with_enough_draws(solved)
         result._checked = theta.copy(), errors
         return result

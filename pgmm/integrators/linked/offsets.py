@@ -34,12 +34,14 @@ class ClusterSums:
     """Sums of rows within the structure's clusters, of which crossed effects make just one."""
 
     def __init__(self, owners: np.ndarray, count: int) -> None:
-        self.owners, self.count = owners, count
+        self.owners, self.count, self._rows = owners, count, np.arange(len(owners))
 
     def __call__(self, weights: np.ndarray, x: np.ndarray) -> np.ndarray:
         """(cluster, n), from (row,) times (row, n)."""
         if self.count == 1:
             return (weights @ x)[None]
+        if not sparse.issparse(x):
+            return Triplets(weights, self.owners, self._rows, self.count) @ x
         arrays = weights, self.owners, np.arange(len(weights) + 1)
         return dense(sparse.csc_array(arrays, (self.count, len(weights))) @ x)
 

@@ -27,12 +27,14 @@ from pgmm.structure.structure import Structure
 
 _STEP = 1e-6  # of the forward differences of the gradient
 _AT_MAXIMUM = 1e-8  # a Newton decrement at which the search is about to end
+_CLOSE = 2.0  # one from which it would replace a Hessian that is not exact by its own guess
 _FAR_OUT = 10.0  # one beyond which the likelihood is far from quadratic
 # A correction that moves an estimate by some part of a standard error changes that by a far smaller
 # part. Up to this shift the change is ignored, and the correction is extended along its gradient.
 _SAME_CURVATURE = 0.3
-_LONGEST_EXTENSION = 0.2  # in standard errors
+_LONGEST_EXTENSION = 1.0  # in standard errors
 _EXTENSION_ERROR = 0.01  # the shift times the length of the extension, which bounds its error
+_SAME_DIGITS = 1e-3  # standard errors, over which a Hessian keeps four digits
 _LONGEST_PREDICTION = 2.0  # in any effect
 
 
@@ -307,12 +309,16 @@ class OuterLaplace(Integral):
         """The Hessian, and whether it is exact.
 
         The log determinant hardly bends in the regression coefficients. So their columns are those
-        of ``F`` alone until the maximum is reached, unless they are at most half of the work.
+        of ``F`` alone until the maximum is reached, or is close if they are at most half the work.
         """
         jacobian = self.structure.inputs.jacobian(solved.theta)
         is_linear, known = self._is_linear(jacobian), self._memory.hessian
         # After a search on the quick values, most steps are too short to need a new Hessian.
-        if self.is_quick or known is None or not known.serves(solved.theta, found.total.gradient):
+        if known is None or not (
+            known.is_near(solved.theta, _SAME_DIGITS)
+            if self.is_quick
+            else known.serves(solved.theta, found.total.gradient)
+        ):
             own = jacobian[self.density.layout.designed]
             drift, matrix = solved.profile[0] @ own, own.T @ solved.profile[1] @ own
             known = self._differenced(solved, Hessian(solved.theta, matrix, drift), ~is_linear)
@@ -327,7 +333,8 @@ class OuterLaplace(Integral):
             radius = min(_LONGEST_EXTENSION, _EXTENSION_ERROR / (shift + 1e-300))
             gap, metric = found.values - laplace_values(solved.mode), known.metric / radius**2
             self._correction = _Correction(found.theta, gap, added, metric, self.best_mcse(solved))
-        is_near = decrement < _AT_MAXIMUM or is_linear.sum() <= (~is_linear).sum()
+        is_cheap = is_linear.sum() <= (~is_linear).sum()
+        is_near = decrement < (_CLOSE if is_cheap else _AT_MAXIMUM) or not is_linear.any()
         is_measured = known.is_near(solved.theta) and known.is_measurable(~self.structure.is_factor)
         is_exact = bool(is_near and is_measured)
         if is_exact and not known.is_complete:

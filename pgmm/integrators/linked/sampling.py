@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmm.integrators.linked.algebra import largest_block
 from pgmm.integrators.linked.density import OuterDensity
-from pgmm.integrators.linked.importance import GAUSSIAN, Draws, Proposal, Weights, fixed_noise
+from pgmm.integrators.linked.importance import Draws, Proposal, Weights, fixed_noise
 from pgmm.integrators.linked.mode import Mode
 from pgmm.integrators.linked.outer import skew
 
@@ -17,7 +17,7 @@ FEWEST_PAIRS, MOST_PAIRS = 16, 1024
 UNEVEN = 0.25  # a Monte Carlo error in one block, beyond which it cannot itself be estimated
 _WORK = 3e7  # draws times rows times nodes, beyond which no more than the fewest pairs are taken
 _HOPELESS = 6.0  # a variance of the log weights that no number of draws makes up for
-_SKEWED = 0.5  # one from which a better proposal saves more than it costs to find
+_SKEWED = 0.25  # one from which heavier tails are worth trying
 _TRIAL_PAIRS = 128
 _TAILS = 1.0  # over the fourth root of the effects, which costs a normal density half its draws
 _RARE_WEIGHTS = 1.5  # by which light tails must seem better, as they hide their largest weights
@@ -72,13 +72,15 @@ class OuterSampler:
         return Draws(self.density, self.mode, noise, proposal).weights()
 
     def _first(self) -> Sample:
-        plain = Sample(GAUSSIAN, self._weights(GAUSSIAN, FEWEST_PAIRS))
-        if not _SKEWED < plain.weights.spread < 3 * _HOPELESS:
-            return plain
-        shift, pairs = skew(self.density, self.mode), min(_TRIAL_PAIRS, most_pairs(self.density))
+        """The draws are centred on the mean, which takes most of a skew out of their weights."""
+        shift = skew(self.density, self.mode)
+        first = Sample(Proposal(shift), self._weights(Proposal(shift), FEWEST_PAIRS))
+        if not _SKEWED < first.weights.spread < 3 * _HOPELESS:
+            return first
+        pairs = min(_TRIAL_PAIRS, most_pairs(self.density))
         tails = min(0.5, _TAILS / largest_block(self.density.layout.pattern) ** 0.25)
         light, heavy = (
             Sample(proposal, self._weights(proposal, pairs))
-            for proposal in (Proposal(shift), Proposal(shift, tails))
+            for proposal in (first.proposal, Proposal(shift, tails))
         )
         return light if _RARE_WEIGHTS * light.weights.mcse < heavy.weights.mcse else heavy
