@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pgmm.algebra.calculus import gradient
 from pgmm.algebra.expression import ONE, ZERO, Expr
 from pgmm.algebra.functions import sqrt, switch
-from pgmm.kernel.matrices import load_frame, store
+from pgmm.kernel.matrices import held, load_frame, store
 from pgmm.kernel.nodes import Rule
 from pgmm.kernel.packs import Form
+from pgmm.kernel.separable import NodeFactors, find_splits
 from pgmm.kernel.sweep import Row, Sweep, offsets_of
 from pgmm.kernel.writer import Array, Cell, Index, Int
 
@@ -45,6 +46,9 @@ class Nodes:
         if self.d:
             self.points = sweep.writer.scratch("most nodes", self.d)
             self.roots = sweep.writer.scratch("most nodes")
+            self._splits = {term: find_splits(term.density) for term in sweep.form.terms}
+            every = [split for splits in self._splits.values() for split in splits]
+            self._factors = NodeFactors(sweep.writer, every, "most nodes")
 
     def packs(self) -> Iterator[None]:
         sweep, w = self.sweep, self.sweep.writer
@@ -57,7 +61,10 @@ class Nodes:
                     sweep.lanes("shares", w.argument("most nodes")),
                 )
                 for k in w.range(self.count):
-                    store(self.points.at(k * self.d), centre + scale @ rule.point(k))
+                    point = held(w, centre + scale @ rule.point(k))
+                    store(self.points.at(k * self.d), point)
+                    sweep.bind(sweep.effects, point)
+                    self._factors.store(k)
                     self.roots[k] = sqrt(self.shares[k])
             yield
 
@@ -66,10 +73,13 @@ class Nodes:
         if not has_nodes(row):
             yield Node(row)
             return
+        shortcuts = [self._factors.for_row(split) for split in self._splits[row.term]]
         for k in self.sweep.writer.range(self.count):
             self.sweep.bind(
                 self.sweep.effects, [self.points[k * self.d + j] for j in range(self.d)]
             )
+            for define in shortcuts:
+                define(k)
             yield Node(row, k, self.shares[k], self.roots[k])
 
     def own(self, name: str, row: Row, offset: int, width: Index = 1) -> Array:

@@ -53,7 +53,7 @@ def _split(x: Expr) -> Split | None:
 class NodeFactors:
     """The nodes' factors of some splits, for a block of up to ``size`` nodes."""
 
-    def __init__(self, writer: Writer, splits: list[Split], size: int) -> None:
+    def __init__(self, writer: Writer, splits: list[Split], size: int | str) -> None:
         self.writer = writer
         exponents = [s.node for s in splits] + [-s.node for s in splits if s.is_logistic]
         self.tables: dict[Expr, Array] = {x: writer.scratch(size) for x in dict.fromkeys(exponents)}
