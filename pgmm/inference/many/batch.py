@@ -14,7 +14,7 @@ from pgmm.inference.many import peaks
 from pgmm.inference.many.free import Free
 from pgmm.inference.many.likelihood import Likelihoods, PackedDesign
 from pgmm.inference.many.natural import Natural
-from pgmm.inference.many.newton import Objective, Points, climb
+from pgmm.inference.many.newton import Objective, Points, climb, opening_step
 from pgmm.inference.many.outcomes import Outcomes
 from pgmm.inference.many.restricted import Restricted, Tops, added
 from pgmm.inference.many.swap import Swap
@@ -42,7 +42,7 @@ _MAX_PARAMETERS, _MAX_EFFECTS_BY_RULE, _MAX_GAUSSIAN_ROWS = 40, 2, 4000
 _NEAR = 0.05  # a gain in the log likelihood over which the rules' errors stay as they were
 _ROUNDS = 4
 _ROUGH = 1e-2  # a Newton decrement at which to look up, and check the rules or the model
-_SAME_TOP = 0.004  # a distance over which a local model gives restricted estimates too
+_SAME_TOP = 0.02  # a distance over which a local model gives restricted estimates too
 _GOOD_RULE = 3e-4  # the error of a fixed rule, up to which its frames may be taken to stand still
 _LARGE_SD = 10.0  # on a link's scale, from which an sd may be running away
 
@@ -164,6 +164,7 @@ class Batch:
         if self.is_controlled and self.structure.rows <= FEW_ROWS:
             likelihoods.levels += 1  # the first rule's Hessian can be off by a percent in an sd
         found = _at(likelihoods, self._starts(len(usable)))
+        found = _at(likelihoods, opening_step(self.chart, found.points))
         if not self.is_closed:
             climb(likelihoods.expand, self.structure, found.points, found.members, _ROUGH)
         found = self._settled(found, self.is_controlled)
@@ -273,9 +274,8 @@ class Batch:
         structure, members, first, chart = self.structure, found.members, found.points, self.chart
         objective = Restricted(found.likelihoods.take(members), self.coefficients, chart)
         is_dear = structure.rows > FEW_ROWS and not is_reml
-        order = chart.first_order(is_dear)
         objective.models = models = objective.local(
-            members, first.theta, first.here, order
+            members, first.theta, first.here, "linear"
         ).as_complete()
         here = added(first.here, models, first.theta)
         points = Points(first.theta.copy(), here, first.is_held.copy())
@@ -283,7 +283,7 @@ class Batch:
         if is_dear:
             is_sound = Tops.at(objective.which, models, points).is_within_a_step
         near = _SAME_TOP if is_reml else NEAR
-        reach = near if order == "complete" else NEAR_LINEAR * is_dear
+        reach = NEAR_LINEAR * is_dear
         tolerance = CONVERGED if is_reml else ROUGH if is_dear else CLOSE
         points.is_held[pending := members[~is_sound]] = False
         for _ in range(ROUNDS if len(pending) else 0):

@@ -26,7 +26,7 @@ from pgmm.structure.structure import Structure
 OVERHEAD = 5_000  # what a fit costs however small it is, in rows
 ROWS_IN_TASK = 500_000  # about a second of work, and the most that a kill loses
 _OVERHEAD_IN_BATCH = 500
-_TASKS = 8  # at least, so that workers can share them
+_TASKS, _TASKS_IN_BATCH = 8, 4  # at least, so that workers can share them
 _LEAST_BLOCK, _MAX_BLOCK = 16, 512  # responses that step together
 _MAX_CELLS = 8_000_000  # numbers that they hold
 
@@ -81,7 +81,7 @@ class Refitter:
         if self.batch is None:
             return max(1, min(count // _TASKS, ROWS_IN_TASK // self.cost))
         most = min(_MAX_BLOCK, _MAX_CELLS // self.batch.cells)
-        return max(1, min(max(count // _TASKS, _LEAST_BLOCK), most))
+        return max(1, min(max(count // _TASKS_IN_BATCH, _LEAST_BLOCK), most))
 
     def outcomes_by(
         self, responses: np.ndarray, alone: Callable[[np.ndarray], tuple]

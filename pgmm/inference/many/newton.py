@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pgmm.inference.many.likelihood import Expansions
 from pgmm.inference.maximum.newton import MAX_SHARE, SHORT_STEP, Forecast, max_steps
+from pgmm.inference.restricted.chart import Chart
 from pgmm.inference.restricted.stacks import whiten
 from pgmm.structure.structure import Structure
 
@@ -94,6 +95,28 @@ def climb(
         shrink = np.clip(np.nan_to_num(gain / (2 * (gain - rise))), 0.1, 0.5)
         shares[active] = np.where(is_taken, 1, shares[active] * shrink)
     return has_ended[members]
+
+
+def opening_step(chart: Chart, points: Points) -> np.ndarray:
+    """The end of a step from a poor start: of EM in the covariances, and Newton's in the rest.
+
+    Far from its peak the likelihood is nothing like a quadratic in a factor's entries. But by
+    Fisher's identity its gradient gives the effects' second moments, which are nearly the answer.
+    """
+    structure, hessian = chart.structure, points.here.hessian
+    step = _steps(structure, replace(points, is_held=points.is_held | structure.is_factor))[0]
+    # A sum of squares falls by half its slope on the way to its minimum.
+    gradient = points.here.gradient + np.matvec(hessian, step * structure.is_coefficient) / 2
+    theta = points.theta + step
+    for triangle in chart.triangles:
+        roots = triangle.read(points.theta)  # which are multiples of the identity
+        rates = roots @ triangle.read(gradient) / triangle.levels
+        moments = np.eye(len(triangle.places)) + rates + np.tril(rates, -1).mT
+        moved = roots @ moments @ whiten(moments).mT
+        triangle.write(
+            theta, np.where(np.isfinite(moved.sum(axis=(1, 2), keepdims=True)), moved, roots)
+        )
+    return np.where(np.isfinite(theta), theta, points.theta)
 
 
 def _is_short(structure: Structure, theta: np.ndarray, step: np.ndarray) -> np.ndarray:

@@ -10,12 +10,11 @@ import numpy as np
 from pgmm.inference.many.likelihood import Expansions, Likelihoods
 from pgmm.inference.many.newton import Points, solve, without
 from pgmm.inference.restricted import top
-from pgmm.inference.restricted.chart import EXACT_STEP, STEP, Chart, Order
+from pgmm.inference.restricted.chart import Chart, Order
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.inference.restricted.local import Local
 from pgmm.inference.restricted.singular import Partial
 from pgmm.inference.restricted.stacks import whiten
-from pgmm.integrators.gaussian.proof import is_linear_gaussian
 
 _SAME_POINT = 1e-8  # a squared distance in standard errors
 
@@ -32,7 +31,6 @@ class Restricted:
     def __init__(self, inner: Likelihoods, coefficients: Coefficients, chart: Chart) -> None:
         self.inner, self.coefficients, self.chart = inner, coefficients, chart
         self.structure, self.which = inner.structure, np.flatnonzero(coefficients.which)
-        self.is_linear = self.structure.derived(is_linear_gaussian)
         self.models: Local | None = None
 
     def take(self, members: np.ndarray) -> Self:
@@ -50,19 +48,8 @@ class Restricted:
         self, members: np.ndarray, thetas: np.ndarray, own: Expansions, order: Order
     ) -> Local:
         """Measured at ``thetas``, where the inner likelihood has its ``own`` expansions."""
-        which, centres = self.which, thetas.copy()
-        information = -own.hessian[:, which[:, None], which]
-        axes = whiten(information)
-        centres[:, which] += (move := solve(axes, own.gradient[:, which]))
-        is_moved = (np.vecdot(move, own.gradient[:, which]) > _SAME_POINT) & (not self.is_linear)
-        # A search's last step is too short to be checked, but not to spoil a second difference.
-        if len(moved := np.flatnonzero(is_moved | (order != "linear"))):
-            information[moved] = self.partial(members[moved], centres[moved]).information
-        source = _Source(self, members, information, axes.mT @ axes)
-        parts = centres, own.curvatures, self.coefficients.log_scale_slope
-        return Local.measure(
-            self.chart, source, *parts, order, EXACT_STEP if self.is_linear else STEP
-        )
+        source = _Source(self, members, thetas, own, order == "linear")
+        return Local.measure(self.chart, source, self.coefficients.log_scale_slope, order)
 
     def partial(self, members: np.ndarray, thetas: np.ndarray) -> Partial:
         own, which = self.inner.expand(members, thetas, is_aside=True), self.which
@@ -79,29 +66,53 @@ def added(own: Expansions, models: Local, thetas: np.ndarray, sign: int = 1) -> 
     return Expansions(own.value + sign * found.value, gradient, hessian)
 
 
-@dataclass(frozen=True)
 class _Source:
-    """Some members as a `Measurable`, with what is known of the coefficients at their centres."""
+    """Some members as a `Measurable`, from their ``own`` expansions at ``thetas``.
 
-    objective: Restricted
-    members: np.ndarray
-    information: np.ndarray
-    covariance: np.ndarray
+    A search does not check its last, short step. The information from before it ``is_close`` enough
+    for a first difference, but not for a second.
+    """
+
+    def __init__(
+        self,
+        objective: Restricted,
+        members: np.ndarray,
+        thetas: np.ndarray,
+        own: Expansions,
+        is_close: bool,
+    ) -> None:
+        self.objective, self.members, which = objective, members, objective.which
+        self.information = -own.hessian[:, which[:, None], which]
+        axes = whiten(self.information)
+        self.centres, self.curvatures, self.covariance = (
+            thetas.copy(),
+            own.curvatures,
+            axes.mT @ axes,
+        )
+        self.centres[:, which] += (move := solve(axes, own.gradient[:, which]))
+        crossed = own.hessian[:, objective.chart.others]
+        self.following = np.zeros(crossed.shape)
+        self.following[..., which] = crossed[..., which] @ self.covariance
+        is_same = (
+            np.vecdot(move, own.gradient[:, which]) < _SAME_POINT
+        ) | objective.chart.is_linear
+        if len(stale := np.flatnonzero(~(is_same & is_close))):
+            self.information[stale] = self._at(stale, self.centres[stale, None]).information
 
     def informations(self, points: np.ndarray) -> np.ndarray:
-        found = self._at(points[:, 1:]).information
-        found = found.reshape(len(points), -1, *found.shape[1:])
-        return np.hstack([self.information[:, None], found])
+        found = self._at(np.arange(len(points)), points).information
+        return np.hstack(
+            [self.information[:, None], found.reshape(len(points), -1, *found.shape[1:])]
+        )
 
-    def moves(self, points: np.ndarray) -> np.ndarray:
-        moves = np.zeros(points.shape)
-        if not self.objective.is_linear:
-            gradients = self._at(points).gradient.reshape(*points.shape[:2], -1)
-            moves[..., self.objective.which] = gradients @ self.covariance
+    def moves(self, members: np.ndarray, points: np.ndarray) -> np.ndarray:
+        moves, gradients = np.zeros(points.shape), self._at(members, points).gradient
+        gradients = gradients.reshape(*points.shape[:2], -1)
+        moves[..., self.objective.which] = gradients @ self.covariance[members]
         return moves
 
-    def _at(self, points: np.ndarray) -> Partial:
-        owners = self.members.repeat(points.shape[1])
+    def _at(self, members: np.ndarray, points: np.ndarray) -> Partial:
+        owners = self.members[members].repeat(points.shape[1])
         return self.objective.partial(owners, points.reshape(len(owners), -1))
 
 

@@ -9,17 +9,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations_with_replacement
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from pgmm.inference.restricted.stacks import widened
+from pgmm.integrators.gaussian.reading import is_linear_gaussian
 from pgmm.structure.structure import Structure
 
 # A step in a covariance is this share of the variance of one level's own estimates. One in another
 # parameter is as many standard errors, and at most half that share of its size.
-STEP, EXACT_STEP = 0.02, 0.002  # the latter where the information has no error of quadrature
+_STEP, _EXACT_STEP = 0.02, 0.002  # the latter where the information has no error of quadrature
 _MOST_COMPLETE = 11  # coordinates, up to which every pair of them is worth a pass
 
 # Which second differences are taken: only those without which a slope means nothing, or more.
@@ -106,33 +106,35 @@ class Chart:
         """The two coordinates of each second difference: (2, pair)."""
         every = np.arange(len(self.others))
         if order == "complete":
-            return np.reshape(list(combinations_with_replacement(every, 2)), (-1, 2)).T.astype(int)
+            return np.array(np.nonzero(every[:, None] <= every))
         is_bent = self.is_own & self.structure.is_covariance[self.others]
         return np.tile(every if order == "diagonal" else every[is_bent], (2, 1))
 
     @property
+    def is_linear(self) -> bool:
+        return self.structure.derived(is_linear_gaussian)
+
+    @property
+    def share(self) -> float:
+        return _EXACT_STEP if self.is_linear else _STEP
+
+    @property
     def best_order(self) -> Order:
         return "complete" if len(self.others) <= _MOST_COMPLETE else "diagonal"
-
-    def first_order(self, is_dear: bool) -> Order:
-        """For a model that will probably only lead to the place of the next."""
-        return "linear" if is_dear or len(self.others) > 1 else "complete"
 
     def noise(self, curvatures: np.ndarray, triangle: Triangle) -> np.ndarray:
         """About the sampling variance of one level's effects, from the Hessians' diagonals."""
         is_in_unit = self.structure.is_coefficient | self.structure.is_factor
         return triangle.levels / curvatures[:, is_in_unit].max(axis=1).clip(1e-300)
 
-    def points(
-        self, thetas: np.ndarray, curvatures: np.ndarray, counts: np.ndarray, share: float
-    ) -> np.ndarray:
+    def points(self, thetas: np.ndarray, curvatures: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The ``thetas`` after ``counts`` (point, coordinate) steps: (member, point, parameter).
 
         A covariance only takes steps that widen it, which it can even where it is singular.
         """
         points, own = thetas[:, None].repeat(len(counts), axis=1), self.others[self.is_own]
         se, size = (curvatures[:, own] + 1e-300) ** -0.5, np.abs(thetas[:, own]).clip(1)
-        points[..., own] += share * np.minimum(se, size / 2)[:, None] * counts[:, self.is_own]
+        points[..., own] += self.share * np.minimum(se, size / 2)[:, None] * counts[:, self.is_own]
         # On the scale of a link, the information bends within a unit, however rare the events are.
         is_discrete = any(rv.dtype.startswith("int") for rv in self.structure.roles.likelihood)
         for triangle in self.triangles:
@@ -142,7 +144,7 @@ class Chart:
             scale = np.linalg.cholesky(np.where(np.isfinite(total), total, unit))
             for i, j in zip(*np.nonzero(triangle.places >= 0), strict=True):
                 direction = (unit[i] + unit[j]) / np.linalg.norm(unit[i] + unit[j])
-                lengths = np.sqrt(share * counts[:, self.position(triangle.places[i, j])])
+                lengths = np.sqrt(self.share * counts[:, self.position(triangle.places[i, j])])
                 roots = widened(roots, lengths[:, None] * (scale @ direction)[:, None])
             triangle.write(points, roots)
         return points

@@ -14,13 +14,13 @@ from typing import Self
 import numpy as np
 from scipy.linalg import LinAlgError
 
-from pgmm.inference.restricted.chart import EXACT_STEP, STEP, Chart, Order
+from pgmm.inference.restricted.chart import Chart, Order
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.inference.restricted.local import Local
 from pgmm.inference.restricted.singular import Partial
+from pgmm.integrators.aghq import Controlled
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.integrators.gaussian.reading import is_linear_gaussian
 
 _NEAR = 1e-2  # a Newton decrement from which one step takes the coefficients to their best
 _MAX_STEPS = 6
@@ -172,20 +172,9 @@ class Restricted(Integral):
 
     def local(self, theta: np.ndarray, own: Expansion, order: Order) -> Local:
         """The model of the coefficients' covariance, measured at ``theta``."""
-        centre, own = self._at_best(theta, own)
-        assert own.hessian is not None
-        which, is_linear = self.coefficients.which, self.structure.derived(is_linear_gaussian)
-        covariance = self.coefficients.covariance(-own.hessian[np.ix_(which, which)])
-        source = _Source(self.guide or self.inner, self.coefficients, centre, covariance, is_linear)
-        parts = (
-            centre[None],
-            np.abs(own.hessian.diagonal())[None],
-            self.coefficients.log_scale_slope,
-        )
+        source = _Source(self, *self._at_best(theta, own))
         with np.errstate(all="ignore"):
-            return Local.measure(
-                self.chart, source, *parts, order, EXACT_STEP if is_linear else STEP
-            )
+            return Local.measure(self.chart, source, self.coefficients.log_scale_slope, order)
 
     def partial(self, _: np.ndarray, thetas: np.ndarray) -> Partial:
         """For `singular_slopes`."""
@@ -193,12 +182,8 @@ class Restricted(Integral):
         which, span = self.coefficients.which, self.coefficients.span
         own = integral.expand(theta, False)
         value = own.value + self.coefficients.constant(theta)
-        parts = (
-            value,
-            own.gradient[which] @ span,
-            span.T @ integral.information(theta, which) @ span,
-        )
-        return Partial(*(np.array([x]) for x in parts))
+        information = span.T @ integral.information(theta, which) @ span
+        return Partial(np.array([value]), own.gradient[None, which] @ span, information[None])
 
     def _by(self, local: Local, theta: np.ndarray, is_exact: bool) -> Adjustment:
         with np.errstate(all="ignore"):
@@ -264,7 +249,7 @@ class Modelled(Restricted):
         self, objective: Restricted, model: Local, theta: np.ndarray, own: Expansion
     ) -> None:
         vars(self).update(vars(objective))
-        self.model, self._known = model, (self.inner, theta, own)
+        self.model, self._known, self._last = model, (self.inner, theta, own), None
 
     def coarse(self) -> None:
         return None
@@ -272,9 +257,12 @@ class Modelled(Restricted):
     def refined(self, theta: np.ndarray) -> Self:
         return self
 
-    def measured_again(self, theta: np.ndarray, needs_rules: bool) -> Modelled:
+    def measured_again(self, theta: np.ndarray, needs_rules: bool, finer: bool) -> Modelled:
         """With the best model that can be had at ``theta``."""
-        other = super().refined(theta) if needs_rules else self
+        other = copy(super().refined(theta) if needs_rules else self)
+        # A rule that just gives the value has a Hessian whose error turns with the effects' axes.
+        if finer and isinstance(other.inner, Controlled) and self.chart.is_correlated.any():
+            other.inner = other.inner.finer()
         own = other.own(theta)
         return Modelled(other, other.local(theta, own, self.chart.best_order), theta, own)
 
@@ -289,7 +277,9 @@ class Modelled(Restricted):
     def adjustment(
         self, theta: np.ndarray, own: Expansion | None = None, is_complete: bool = False
     ) -> Adjustment:
-        return self._by(self.model, theta, True)
+        if self._last is None or not np.array_equal(self._last[0], theta):
+            self._last = theta.copy(), self._by(self.model, theta, True)
+        return self._last[1]
 
     def _value(self, theta: np.ndarray) -> float:
         with np.errstate(all="ignore"):
@@ -297,23 +287,28 @@ class Modelled(Restricted):
         return value + self.coefficients.constant(0 * theta)
 
 
-@dataclass(frozen=True)
 class _Source:
-    """One integral as a `Measurable`. ``covariance`` is the coefficients' at the ``centre``."""
+    """One integral as a `Measurable`, from its ``own`` expansion at or near the ``centre``."""
 
-    integral: Integral
-    coefficients: Coefficients
-    centre: np.ndarray
-    covariance: np.ndarray
-    is_linear: bool
+    def __init__(self, objective: Restricted, centre: np.ndarray, own: Expansion) -> None:
+        assert own.hessian is not None
+        self.integral, self.coefficients = (
+            objective.guide or objective.inner,
+            objective.coefficients,
+        )
+        which, others = self.coefficients.which, self.coefficients.others
+        self.centres, self.curvatures = centre[None], np.abs(own.hessian.diagonal())[None]
+        self.covariance = self.coefficients.covariance(-own.hessian[np.ix_(which, which)])
+        self.following = np.zeros((1, others.sum(), len(centre)))
+        self.following[..., which] = own.hessian[np.ix_(others, which)] @ self.covariance
 
     def informations(self, points: np.ndarray) -> np.ndarray:
         which, span = self.coefficients.which, self.coefficients.span
-        return np.array([[span.T @ self.integral.information(x, which) @ span for x in points[0]]])
+        thetas = np.vstack([self.centres, points[0]])
+        return np.array([[span.T @ self.integral.information(x, which) @ span for x in thetas]])
 
-    def moves(self, points: np.ndarray) -> np.ndarray:
+    def moves(self, members: np.ndarray, points: np.ndarray) -> np.ndarray:
         which, moves = self.coefficients.which, np.zeros(points.shape)
-        if not self.is_linear:  # in which the information does not depend on them
-            gradients = self.integral.gradients(np.vstack([self.centre, points[0]]))[:, which]
-            moves[0][:, which] = (gradients[1:] - gradients[0]) @ self.covariance
+        gradients = self.integral.gradients(np.vstack([self.centres, points[0]]))[:, which]
+        moves[..., which] = (gradients[1:] - gradients[0]) @ self.covariance
         return moves

@@ -17,16 +17,29 @@ from pgmm.inference.restricted.stacks import whiten
 # By `Local.distance`: how far a linear and a quadratic model give the errors, and guide a search.
 NEAR_LINEAR, NEAR, FAR = 0.1, 0.15, 1.5
 SAME_RULES = 0.5  # and how far the rules of quadrature stay good enough for errors
+_BENT = 2.0
 
 
 class Measurable(Protocol):
-    """A likelihood for each member. ``points`` are (member, point, parameter)."""
+    """A likelihood for each member, near a centre at which it has the best coefficients.
+
+    Attributes
+    ----------
+    centres, curvatures : (member, parameter)
+        The latter are the sizes of the Hessians' diagonals.
+    following : (member, other parameter, parameter)
+        The slopes of the best coefficients there.
+    """
+
+    centres: np.ndarray
+    curvatures: np.ndarray
+    following: np.ndarray
 
     def informations(self, points: np.ndarray) -> np.ndarray:
-        """Of the coefficients: (member, point, coefficient, coefficient)."""
+        """Of the coefficients, at the centres and then at (member, point, parameter)."""
 
-    def moves(self, points: np.ndarray) -> np.ndarray:
-        """What the best coefficients at these points differ by, in ``theta``, from the centre's."""
+    def moves(self, members: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """From the centres' coefficients to the best ones at these members' points."""
 
 
 class Adjustments(NamedTuple):
@@ -59,7 +72,6 @@ class Local:
 
     chart: Chart
     order: Order
-    share: float
     centre: np.ndarray
     per_unit: np.ndarray
     first: np.ndarray
@@ -69,38 +81,30 @@ class Local:
 
     @classmethod
     def measure(
-        cls,
-        chart: Chart,
-        source: Measurable,
-        thetas: np.ndarray,
-        curvatures: np.ndarray,
-        log_scale_slope: np.ndarray,
-        order: Order,
-        share: float,
+        cls, chart: Chart, source: Measurable, log_scale_slope: np.ndarray, order: Order
     ) -> Local:
-        """At ``thetas``, which have the best coefficients. NaN where those have no peak."""
+        """NaN where the coefficients have no peak."""
         (i, j), single = chart.pairs(order), np.eye(count := len(chart.others))
-        is_central = (i == j) & chart.is_own[i]
-        counts = np.vstack(
-            [single, np.where(is_central[:, None], -single[i], single[i] + single[j])]
-        )
-        points = chart.points(thetas, curvatures, counts, share)
-        points += counts @ source.moves(points[:, :count])
-        informations = source.informations(np.hstack([thetas[:, None], points]))
+        is_central, thetas = (i == j) & chart.is_own[i], source.centres
+        pairs = np.where(is_central[:, None], -single[i], single[i] + single[j])
+        points = chart.points(thetas, source.curvatures, counts := np.vstack([single, pairs]))
+        centre, jacobian = chart.at(thetas)
+        moved = chart.at(points[:, :count].reshape(len(thetas) * count, thetas.shape[1]))[0]
+        steps = moved.reshape(len(thetas), count, count) - centre[:, None]
+        if not chart.is_linear:  # in which case the information does not depend on the coefficients
+            points += counts @ _moves(
+                chart, source, points[:, :count], steps @ _inverse(jacobian).mT
+            )
+        informations = source.informations(points)
         axes = whiten(informations[:, 0])
         roots = whiten(axes[:, None] @ informations[:, 1:] @ axes[:, None].mT)
         first, both = np.split(roots.mT @ roots - np.eye(axes.shape[1]), [count], axis=1)
         second = both + np.where(is_central, 1, -1)[:, None, None] * first[:, i]
         second[:, ~is_central] -= first[:, j[~is_central]]
         first[:, i[i == j]] -= second[:, i == j] / 2
-
-        centre = chart.at(thetas)[0]
-        moved = chart.at(points[:, :count].reshape(len(thetas) * count, thetas.shape[1]))[0]
-        steps = moved.reshape(len(thetas), count, count) - centre[:, None]
-        per_unit = np.linalg.inv(np.where(np.isfinite(steps), steps, single)).mT
         value = np.log(np.einsum("rii->ri", axes)).sum(axis=1) + thetas @ log_scale_slope
         rise = (points[:, :count] - thetas[:, None]) @ log_scale_slope
-        return cls(chart, order, share, centre, per_unit, first, second, value, rise)
+        return cls(chart, order, centre, _inverse(steps).mT, first, second, value, rise)
 
     def take(self, members: np.ndarray) -> Local:
         return replace(self, **{name: x[members] for name, x in self._arrays.items()})
@@ -148,7 +152,7 @@ class Local:
         change = self.chart.at(thetas)[0] - self.centre
         z = np.matvec(self.per_unit, change)
         is_log = self.chart.structure.is_bounded[self.chart.others]
-        own = np.where(self.chart.is_own, is_log * change, self.share * z)
+        own = np.where(self.chart.is_own, is_log * change, self.chart.share * z)
         of_coefficients = np.einsum("rk,rkaa->ra", z, self.first)
         return np.abs(np.hstack([own, of_coefficients])).max(axis=1, initial=0)
 
@@ -178,3 +182,27 @@ class Local:
         first = self.first + np.einsum("rkp,rpab->rkab", weights, self.second)
         covariance = np.eye(first.shape[-1]) + np.einsum("rk,rkab->rab", z, self.first + first) / 2
         return z, jacobian, first, whiten(covariance[:, ::-1, ::-1])[:, ::-1, ::-1]
+
+
+def _moves(
+    chart: Chart, source: Measurable, points: np.ndarray, tangents: np.ndarray
+) -> np.ndarray:
+    """In the best coefficients, for each step. ``tangents`` are the steps as ``theta`` begins them.
+
+    Near a singular covariance those are far too long, and the move takes a pass of its own.
+    """
+    moves, chords = (
+        tangents @ source.following,
+        (points - source.centres[:, None])[..., chart.others],
+    )
+    is_straight = (np.abs(tangents).max(axis=2) < _BENT * np.abs(chords).max(axis=2)).all(axis=1)
+    if len(bent := np.flatnonzero(~is_straight)):
+        moves[bent] = source.moves(bent, points[bent])
+    return moves
+
+
+def _inverse(matrices: np.ndarray) -> np.ndarray:
+    """NaN for a singular matrix, where NumPy's own would raise an error for the whole stack."""
+    is_regular = np.isfinite(np.linalg.slogdet(matrices)[1])[:, None, None]
+    inverse = np.linalg.inv(np.where(is_regular, matrices, np.eye(matrices.shape[1])))
+    return np.where(is_regular, inverse, np.nan)

@@ -22,7 +22,6 @@ from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Modelled, Restricted
 from pgmm.inference.restricted.local import FAR, NEAR, NEAR_LINEAR, SAME_RULES, Local
 from pgmm.inference.restricted.top import Top, with_hessian
-from pgmm.integrators.aghq import Controlled
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.choice import exact_integral, has_exact
 from pgmm.integrators.framed import RuleIntegral
@@ -30,7 +29,8 @@ from pgmm.integrators.gaussian.reading import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
 
 # Newton decrements at which to stop, where passes over the rows are dear and where they are cheap.
-ROUGH, CLOSE = 1e-4, 1e-8
+ROUGH, CLOSE = 1e-3, 1e-7
+LEADING = 5e-2  # the same for a climb that only leads to the place of the next model
 ROUNDS = 8  # of measuring a local model and climbing it
 FEW_ROWS = 5000
 # A sample that shows well enough how the information changes has this many rows and clusters, and
@@ -87,50 +87,43 @@ def _nearest_top(solution: Solution, coefficients: Coefficients) -> Top:
     """The peak next to the unrestricted one, by local models of the adjustment."""
     found = solution.maximum
     coarse = found.integral.coarse()
-    is_dear, inner = coarse is not None or solution.structure.rows > FEW_ROWS, found.integral
-    own = with_hessian(found.optimum.last, inner, found.theta)
-    # A rule that just gives the value has a Hessian whose error turns with the axes of the effects.
-    if isinstance(inner, Controlled) and not is_dear and inner.kernel.form.dimension > 1:
-        inner = inner.finer()
-        own = inner.expand(found.theta)
-    exact = Restricted(inner, coefficients, _guide(solution, coarse))
+    exact = Restricted(found.integral, coefficients, _guide(solution, coarse))
     if idle := absorbed(exact.structure):
         held = (Limit("idle", np.eye(len(found.theta))[j]) for j in idle)
         found = replace(found, limits=(*found.limits, *held))
-    tolerance, top = ROUGH if is_dear else CLOSE, None
+    is_dear, top = coarse is not None or solution.structure.rows > FEW_ROWS, None
     with suppress(LinAlgError):
-        order = exact.chart.first_order(is_dear)
-        sampled = _sampled(solution, coefficients) if is_dear else None
-        first = Modelled(exact, sampled or exact.local(found.theta, own, order), found.theta, own)
+        own = with_hessian(found.optimum.last, found.integral, found.theta)
+        model = _sampled(solution, coefficients) if is_dear else None
+        first = Modelled(exact, model or exact.local(found.theta, own, "linear"), found.theta, own)
         if is_dear and (near := Top.beside(solution, first)).is_within_a_step:
             return near
-        top = _by_models(found, first, tolerance, NEAR_LINEAR if is_dear else 0)
-    top = top or polished(found, exact, tolerance)
+        top = _by_models(found, first, is_dear)
+    top = top or polished(found, exact, ROUGH)
     assert isinstance(top.integral, Restricted)
     moved = solution.moved_to(replace(top, integral=top.integral.inner))
     return Top.at(moved, top.integral) if moved else _exact_top(solution, coefficients)
 
 
-def _by_models(
-    found: Maximum, objective: Modelled, tolerance: float, near_linear: float
-) -> Maximum | None:
+def _by_models(found: Maximum, objective: Modelled, is_dear: bool) -> Maximum | None:
     """Climb each model and measure the next there, until a peak lies where its model holds."""
     theta = found.theta
     held = [row for limit in found.limits if limit.kind != "singular" for row in limit.held]
     span = free_directions(len(theta), held)
-    for _ in range(ROUNDS):
+    for count in range(ROUNDS):
         model = objective.model
 
         def is_far(now: Forecast, model: Local = model) -> bool:
             return bool(model.distance(now.theta[None])[0] > FAR)
 
-        theta = climb(objective, theta, span, ROUGH, should_stop=is_far).theta
+        reach = NEAR if count else NEAR_LINEAR * is_dear
+        theta = climb(objective, theta, span, ROUGH if reach else LEADING, should_stop=is_far).theta
         (distance,) = model.distance(theta[None])
-        if distance < (near_linear if model.order == "linear" else NEAR):
+        if distance < reach:
             start = replace(found, optimum=replace(found.optimum, theta=theta))
-            top = polished(start, objective, tolerance)
+            top = polished(start, objective, ROUGH if is_dear else CLOSE)
             return top if model.distance(top.theta[None])[0] < 2 * NEAR else None
-        objective = objective.measured_again(theta, distance > SAME_RULES)
+        objective = objective.measured_again(theta, distance > SAME_RULES, not (count or is_dear))
     return None
 
 
@@ -158,18 +151,16 @@ def _steadier(solution: Solution) -> Integral | None:
     if optimum.exact or not (found.integral.budget and has_exact(structure)):
         return None
 
-    def gap(integral: Integral, known: Expansion | None = None) -> float:
-        hessian = (known or integral.expand(found.theta)).hessian
-        return np.abs(
-            np.linalg.eigvals(np.linalg.solve(optimum.hessian, span.T @ hessian @ span)) - 1
-        ).max()
+    def gap(expansion: Expansion) -> float:
+        ratios = np.linalg.eigvals(
+            np.linalg.solve(optimum.hessian, span.T @ expansion.hessian @ span)
+        )
+        return np.abs(ratios - 1).max()
 
-    if (
-        noise := gap(found.integral, with_hessian(optimum.last, found.integral, found.theta))
-    ) < _NOISY:
+    if (noise := gap(with_hessian(optimum.last, found.integral, found.theta))) < _NOISY:
         return None
     laplace = Laplace().at(structure, found.theta)
-    return laplace if gap(laplace) < noise else None
+    return laplace if gap(laplace.expand(found.theta)) < noise else None
 
 
 def _sampled(solution: Solution, coefficients: Coefficients) -> Local | None:
