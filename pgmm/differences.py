@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from scipy.linalg import cholesky, solve_triangular
 
 # Near the cube root of the machine's precision, which balances rounding against curvature.
 RELATIVE_STEP = 1e-5
+# A guide that is within this share of a matrix gives standard errors to 0.1%. It is tried along so
+# many directions at a time, until so many blocks of them in a row have found no larger error.
+GOOD_GUIDE, _BLOCK, _QUIET_BLOCKS = 2e-3, 8, 3
+MANY_DIRECTIONS = 64  # from which that is quicker than measuring all
 
 type Batched = Callable[[np.ndarray], np.ndarray]
 
@@ -63,6 +68,39 @@ def hessian(function: Batched, x: np.ndarray, widths: np.ndarray) -> np.ndarray:
     corners = function((x + steps[:, None] + steps).reshape(-1, size)).reshape(2, size, 2, size)
     signs = np.array([1, -1])
     return np.einsum("a,aibj,b->ij", signs, corners, signs) / np.outer(2 * widths, 2 * widths)
+
+
+def corrected(guide: np.ndarray, times: Batched) -> np.ndarray:
+    """A positive definite matrix, from a ``guide`` to it and from few of its dear products.
+
+    ``times`` multiplies rows by the matrix. As in Lanczos's method, each block of directions turns
+    to where the last found the guide most wrong. A poor guide is measured in every direction.
+
+    Examples
+    --------
+    >>> matrix = np.eye(100) + 0.01
+    >>> np.allclose(corrected(np.eye(100), lambda rows: rows @ matrix), matrix)
+    True
+    """
+    if (size := len(guide)) <= MANY_DIRECTIONS:
+        measured = times(np.eye(size))
+        return (measured + measured.T) / 2
+    root, rng = cholesky(guide), np.random.default_rng(0)
+    # In units in which the guide is the identity, the error times each direction is known.
+    (directions, errors), leads, quiet = np.zeros((2, 0, size)), np.zeros((0, size)), 0
+    while len(directions) < size and quiet < _QUIET_BLOCKS:
+        block = np.vstack([leads, rng.normal(size=(_BLOCK - len(leads), size))])
+        for _ in range(2):
+            block = block - block @ directions.T @ directions
+            block = np.linalg.qr(block[: size - len(directions)].T)[0].T
+        products = times(solve_triangular(root, block.T, check_finite=False).T)
+        found = solve_triangular(root, products.T, trans="T", check_finite=False).T - block
+        new = found - found @ directions.T @ directions
+        quiet = quiet + 1 if np.linalg.norm(new, 2) < GOOD_GUIDE else 0
+        directions, errors = np.vstack([directions, block]), np.vstack([errors, found])
+        leads = np.linalg.svd(new - new @ block.T @ block, full_matrices=False)[2][: _BLOCK // 2]
+    half = (directions @ root).T @ ((errors - errors @ directions.T @ directions / 2) @ root)
+    return guide + half + half.T
 
 
 def forward_jacobian(function: Batched, x: np.ndarray, steps: np.ndarray) -> np.ndarray:

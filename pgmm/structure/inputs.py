@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import ZERO, Expr, intercept, summands, symbol
-from pgmm.structure.sparsity import chain
+from pgmm.structure.matrices import chain
 
 
 class _Derivatives(NamedTuple):

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import matmul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +12,6 @@ from scipy.sparse.linalg import lsqr, norm
 # A sparse design has more columns than the first number, and more than the second for each entry
 # of its fullest row. Short of either, dense arithmetic is as quick.
 WIDE, COLUMNS_PER_ENTRY = 64, 6
-# A matrix from this size, with less than this share of entries, is quicker as a sparse one.
-_LARGE, _LEAN = 200, 0.02
 
 
 def is_sparse_enough(columns: int, entries: int) -> bool:
@@ -25,17 +21,6 @@ def is_sparse_enough(columns: int, entries: int) -> bool:
 
 def dense(matrix: Any) -> np.ndarray:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
-
-
-def chain(*matrices: np.ndarray) -> np.ndarray:
-    """Their product from the left. One that is wide and nearly all zeros is taken as sparse."""
-
-    def lean(matrix: np.ndarray) -> Any:
-        is_large = matrix.ndim == 2 and min(matrix.shape) > _LARGE
-        is_lean = is_large and np.count_nonzero(matrix) < _LEAN * matrix.size
-        return sparse.csr_array(matrix) if is_lean else matrix
-
-    return dense(reduce(matmul, map(lean, matrices)))
 
 
 def side_by_side(blocks: Sequence[Any]) -> Any:

@@ -166,7 +166,7 @@ def test_repeated_measures_with_dropout_match_gls(kind):
     fit = pgmm.fit(glmm(formula, VISITS, "gaussian", dispersion="~ 0"))
     assert fit.status == "converged"
     assert fit.log_marginal.value == pytest.approx(R[kind]["ml"]["loglik"], abs=1e-6)
-    assert fit.log_restricted == pytest.approx(R[kind]["reml"]["loglik"], abs=1e-4)
+    assert fit.log_restricted == pytest.approx(R[kind]["reml"]["loglik"], abs=1e-6)
     assert fit.estimates["beta"].values == pytest.approx(R[kind]["reml"]["beta"], abs=1e-4)
     assert fit.se["beta"].values == pytest.approx(R[kind]["reml"]["se"], rel=1e-3)
 

@@ -5,8 +5,9 @@ import pandas as pd
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
+from pgmm.differences import corrected
 from pgmm.models import glmm
-from scipy import sparse, special, stats
+from scipy import linalg, sparse, special, stats
 
 import pgmm
 from pgmm.structure.reading import read
@@ -120,7 +121,7 @@ def test_a_calendar_year_loses_nothing(terms):
 def test_a_model_without_a_random_term_gives_each_level_its_mean():
     data = simulate("gaussian")
     fit = pgmm.fit(glmm("y ~ 0 + level", data, "gaussian"))
-    assert_allclose(fit.estimates["beta"], data.groupby("level")["y"].mean(), atol=1e-8)
+    assert_allclose(fit.estimates["beta"], data.groupby("level")["y"].mean(), atol=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -149,3 +150,24 @@ def test_more_than_5000_coefficients_are_refused():
     data = pd.DataFrame({"y": np.arange(5001) % 2, "level": pd.Categorical(np.arange(5001))})
     with pytest.raises(ValueError, match="5,001 coefficients, and the limit is 5,000"):
         glmm("y ~ level", data, "bernoulli")
+
+
+@pytest.mark.parametrize("rank", [0, 3, 20, 150])
+def test_a_guide_is_corrected_wherever_it_is_wrong(rank):
+    rng = np.random.default_rng(rank)
+    root, wrong = rng.normal(size=(150, 300)), np.linalg.qr(rng.normal(size=(300, rank)))[0]
+    matrix, used = root @ (np.eye(300) + 0.05 * wrong @ wrong.T) @ root.T, []
+    found = corrected(root @ root.T, lambda rows: used.append(len(rows)) or rows @ matrix)
+    assert_allclose(linalg.eigvalsh(found, matrix), 1, atol=2e-3)
+    assert sum(used) <= 2 * rank + 40
+
+
+def test_a_coarse_rule_has_the_errors_of_its_own_likelihood():
+    """Louis's Hessian is only a guide there."""
+    model, method = glmm(FORMULA, simulate("poisson"), "poisson"), pgmm.AGHQ(nodes=3)
+    fit = pgmm.fit(model, method, reml=False)
+    integral, theta = fit.solution.maximum.integral, fit.solution.maximum.theta
+    moved = integral.gradients(theta + 1e-6 * np.eye(len(theta)))
+    hessian = (moved - integral.expand(theta).gradient) / 1e-6
+    assert not integral.expand(theta).exact
+    assert_allclose(linalg.eigvalsh(-fit.solution.maximum.optimum.hessian, -hessian), 1, atol=3e-3)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pgmm.inference.maximum.newton import exceeds, spectrum
+from pgmm.inference.maximum.newton import spectrum
 from pgmm.inference.maximum.records import CLEAR_DROP, NEGLIGIBLE_DROP, Limit, Maximum, Supremum
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.singular import lower_rank
 from pgmm.inference.maximum.unbounded import exact_fit, magnified, outer_runaway, runaway
-from pgmm.structure.sparsity import chain
+from pgmm.structure.matrices import chain, exceeds
 
 VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
 FLAT = 1e-4  # the information on a unit change in the predictor

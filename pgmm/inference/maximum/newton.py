@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import lapack
 
-from pgmm.differences import jacobian
+from pgmm.differences import MANY_DIRECTIONS, corrected, jacobian
 from pgmm.integrators.base import Expansion
-from pgmm.structure.sparsity import chain
+from pgmm.structure.matrices import chain, exceeds
 
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
@@ -21,6 +21,7 @@ _MAX_STEP = 2.0  # in a transformed coordinate near zero, such as a log sd
 MAX_SHARE = 0.8  # the longest step in a covariance factor, as a share of its size
 _SADDLE = -1e-5  # an eigenvalue of the scaled information that is not rounding error
 _CLEAR = 1e-9  # the share of a diagonal entry that its pivot keeps, far above rounding error
+_LEAST_INFORMATION = 0.04  # with less, 0.002 standard errors are too long a step for a difference
 
 type Objective = Callable[[np.ndarray, bool], Expansion]
 
@@ -69,15 +70,6 @@ def spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scale = 1 / np.sqrt(np.abs(matrix.diagonal()) + 1e-150)
     values, vectors = np.linalg.eigh(matrix * scale * scale[:, None])
     return values, vectors * scale[:, None]
-
-
-def exceeds(matrix: np.ndarray, floor: float | np.ndarray = 0.0) -> bool:
-    """Whether a matrix stays positive definite when ``floor`` is taken off its diagonal.
-
-    That says as much as its least eigenvalue, in a twentieth of the time.
-    """
-    lowered = matrix - np.diag(floor + np.zeros(len(matrix)))
-    return not matrix.size or (np.isfinite(lowered.sum()) and not lapack.dpotrf(lowered)[1])
 
 
 def _clear_root(matrix: np.ndarray) -> np.ndarray | None:
@@ -299,6 +291,15 @@ def numerical_hessian(
     """Central differences of the gradient, over about 0.002 standard errors by the ``guide``."""
     if not span.size:
         return np.zeros((0, 0))
+    if guide is not None and len(guide) > MANY_DIRECTIONS:
+        information = np.copysign(1, guide.trace()) * guide
+        if exceeds(information, _LEAST_INFORMATION):
+
+            def times(rows: np.ndarray) -> np.ndarray:
+                slopes = jacobian(gradients, theta, 2e-3 * rows @ span.T).T @ span
+                return -np.nan_to_num(slopes) * np.linalg.norm(rows, axis=1, keepdims=True)
+
+            return -corrected(information, times)
     widths = np.full(span.shape[1], 1e-4)
     if guide is not None:
         reach = 1e-2 * np.maximum(1, np.abs(span.T @ theta))

@@ -10,9 +10,10 @@ from typing import Literal
 import numpy as np
 
 from pgmm.inference.maximum.estimands import Estimands
-from pgmm.inference.maximum.newton import Optimum, exceeds
+from pgmm.inference.maximum.newton import Optimum
 from pgmm.inference.maximum.records import Limit
 from pgmm.structure.blocks import Block
+from pgmm.structure.matrices import exceeds
 from pgmm.structure.responses import is_mean_parameter
 from pgmm.structure.roles import quote
 from pgmm.structure.whitening import inverse_of_upper

@@ -12,8 +12,9 @@ from pymc.distributions.transforms import Ordered
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.inference.maximum.search import free_directions
 from pgmm.integrators.gaussian.reading import is_linear_gaussian, mean_coefficients
+from pgmm.structure.matrices import chain
 from pgmm.structure.responses import is_mean_parameter
-from pgmm.structure.sparsity import chain, least_squares, side_by_side
+from pgmm.structure.sparsity import least_squares, side_by_side
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 

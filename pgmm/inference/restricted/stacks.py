@@ -5,6 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 
 import numpy as np
+from scipy.linalg import lapack
+
+_LARGE = 64  # rows, from which the matrices are best taken one at a time
 
 
 def whiten(matrices: np.ndarray) -> np.ndarray:
@@ -13,6 +16,8 @@ def whiten(matrices: np.ndarray) -> np.ndarray:
     NumPy's own raises an error for the whole stack, and is slow for many small matrices.
     """
     size = matrices.shape[-1]
+    if size > _LARGE:
+        return np.reshape(list(map(_whiten_one, matrices.reshape(-1, size, size))), matrices.shape)
     if matrices.size <= size**4:
         with suppress(np.linalg.LinAlgError):
             return np.linalg.inv(np.linalg.cholesky(matrices))
@@ -25,6 +30,11 @@ def whiten(matrices: np.ndarray) -> np.ndarray:
         rest[j + 1 :, j + 1 :] -= column * column[:, 0]
         rows[j + 1 :, : j + 1] -= column * rows[j, : j + 1]
     return np.ascontiguousarray(np.moveaxis(rows, -1, 0)).reshape(matrices.shape)
+
+
+def _whiten_one(matrix: np.ndarray) -> np.ndarray:
+    root, failure = lapack.dpotrf(matrix, lower=True)
+    return np.nan * matrix if failure else lapack.dtrtri(root, lower=True)[0]
 
 
 def widened(roots: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from pgmm.inference.restricted.likelihood import Adjustment, Modelled, Restricte
 from pgmm.inference.restricted.singular import singular_slopes
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.gaussian.reading import is_linear_gaussian
+from pgmm.structure.matrices import chain, exceeds
 from pgmm.structure.roles import quote
 
 # One Newton step from the unrestricted maximum is enough if it is this short, in standard errors,
@@ -72,7 +73,7 @@ class Top:
         assert own.hessian is not None
         slope, curvature = added.expansion.gradient, added.expansion.hessian
         gradient = optimum.gradient + slope @ span
-        information = -optimum.hessian - span.T @ curvature @ span
+        information = -optimum.hessian - chain(span.T, curvature, span)
         parts = optimum.value, gradient, information, own.hessian + curvature
         return cls(solution, objective, added, *parts)
 
@@ -83,16 +84,16 @@ class Top:
     @cached_property
     def coefficient_axes(self) -> np.ndarray:
         """In the free directions, as are the `other_axes`."""
-        return self._triangle @ self._span.T
+        return chain(self._triangle, self._span.T)
 
     @cached_property
     def _span(self) -> np.ndarray:
         directions = self.solution.maximum.optimum.directions
-        return directions[self.coefficients.which].T @ self.coefficients.span
+        return chain(directions[self.coefficients.which].T, self.coefficients.span)
 
     @cached_property
     def _triangle(self) -> np.ndarray:
-        return axes(self._span.T @ self.information @ self._span)
+        return axes(chain(self._span.T, self.information, self._span))
 
     @cached_property
     def other_axes(self) -> np.ndarray:
@@ -129,22 +130,21 @@ class Top:
         held = [row for limit in limits if limit.kind == "singular" for row in limit.held]
         zero = np.reshape(held, (-1, len(self.hessian)))
         curvatures = self.information, -zero @ self.hessian @ zero.T
-        is_peak = all((spectrum(matrix)[0] > 0).all() for matrix in curvatures)
+        is_peak = all(map(exceeds, curvatures))
         is_short = np.linalg.norm(self.step) < SHORT_STEP
         return bool(is_peak and is_short and np.abs(self.change).max(initial=0) < SMALL_CHANGE)
 
     def estimation(self, estimates: Solution, unrestricted: Solution) -> Estimation:
         solution, which = self.solution, self.coefficients.which
         directions, rows = solution.optimum.directions, self.coefficient_axes
-        coefficient_axes = (rows + self.change @ rows / 2) @ directions.T
+        coefficient_axes = chain(rows + self.change @ rows / 2, directions.T)
         other_axes = self.other_axes @ directions.T
         if solution.structure.derived(is_linear_gaussian):
             other_axes[:, which] = 0  # their expected cross-derivatives are zero
             shortfall = coefficient_axes[:0]
         else:
             shortfall = self._shortfall() @ coefficient_axes
-        value = self.log_likelihood + self.coefficients.constant(solution.maximum.theta)
-        value += np.log(self._triangle.diagonal()).sum() + self.step @ self.step / 2
+        value = self.log_likelihood + self._added + self.step @ self.step / 2
         flat = self._unknown_parts(unrestricted.maximum)
         held = np.concatenate([flat, self._singular_parts()])
         no_slopes = np.zeros((len(shortfall), *self.slopes.shape[1:]))
@@ -162,6 +162,17 @@ class Top:
             names = quote([solution.estimands.name(int(i)) for i in np.flatnonzero(is_lost)[:8]])
             messages = (_NO_ERRORS.format(names),)
         return Estimation(estimates, unrestricted, errors, float(value), messages)
+
+    @property
+    def _added(self) -> float:
+        """What the restriction adds to the log likelihood.
+
+        A closed form is preferred, since the `information` may be from before a last short step.
+        """
+        if self.adjustment.local is None:
+            return self.adjustment.expansion.value
+        constant = self.coefficients.constant(self.solution.maximum.theta)
+        return constant + np.log(self._triangle.diagonal()).sum()
 
     def _shortfall(self) -> np.ndarray:
         found, local = self.solution.maximum, self.adjustment.local

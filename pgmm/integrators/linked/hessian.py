@@ -7,6 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from pgmm.structure.matrices import exceeds
+
 _LEAST_INFORMATION = 1e-2  # that forward differences are trusted to measure
 # Distances in standard errors: over which those change by under 1%; over which Newton's steps still
 # converge quickly; and of a step that is among the last.
@@ -25,27 +27,21 @@ class Hessian:
     drift: np.ndarray
     is_complete: bool = False
 
-    @cached_property
-    def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.linalg.eigh(-self.matrix)
-
     def is_measurable(self, which: np.ndarray) -> bool:
         """Whether it is far from flat in these coordinates, as it is not toward a limit."""
-        values = np.linalg.eigvalsh(-self.matrix[np.ix_(which, which)])
-        return bool((values > _LEAST_INFORMATION).all())
-
-    def _power(self, exponent: int) -> np.ndarray:
-        """Of the information. A flat direction counts as having a standard error of one."""
-        values, vectors = self._spectrum
-        return vectors * np.maximum(np.abs(values), 1) ** exponent @ vectors.T
+        return exceeds(-self.matrix[np.ix_(which, which)], _LEAST_INFORMATION)
 
     @cached_property
     def metric(self) -> np.ndarray:
-        return self._power(1)
+        """The information. A flat direction counts as having a standard error of one."""
+        if exceeds(-self.matrix, 1):
+            return -self.matrix
+        values, vectors = np.linalg.eigh(-self.matrix)
+        return vectors * np.maximum(np.abs(values), 1) @ vectors.T
 
     @cached_property
     def _covariance(self) -> np.ndarray:
-        return self._power(-1)
+        return np.linalg.inv(self.metric)
 
     def serves(self, theta: np.ndarray, gradient: np.ndarray) -> bool:
         """Whether it will do at ``theta``: for a Newton step, or at a maximum for the errors."""

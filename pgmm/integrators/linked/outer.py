@@ -13,6 +13,7 @@ import numpy as np
 from scipy.linalg import LinAlgError
 
 from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.differences import corrected
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.algebra import Algebra
@@ -338,32 +339,57 @@ class OuterLaplace(Integral):
         is_measured = known.is_near(solved.theta) and known.is_measurable(~self.structure.is_factor)
         is_exact = bool(is_near and is_measured)
         if is_exact and not known.is_complete:
-            known = self._differenced(solved, replace(known, is_complete=True), is_linear)
+            known = self._completed(solved, known, is_linear)
         return known.matrix, is_exact
 
     def _differenced(self, solved: Solved, guide: Hessian, columns: np.ndarray) -> Hessian:
         """The ``guide``, with these columns from forward differences of the quick gradient."""
-        jacobian = self.structure.inputs.jacobian(solved.theta)
-        gradient, is_linear = solved.quick_scores.sum(axis=0) @ jacobian, self._is_linear(jacobian)
-        matrix, drift = guide.matrix.copy(), guide.drift.copy()
-        linear_drift = solved.profile[0] @ jacobian[self.density.layout.designed]
+        gradient, matrix, drift = (
+            self._quick_gradient(solved),
+            guide.matrix.copy(),
+            guide.drift.copy(),
+        )
         for j in np.flatnonzero(columns):
-            moved, drift[:, j] = self._moved(
-                solved, j, linear_drift[:, j] if is_linear[j] else None
-            )
+            moved, drift[:, j] = self._moved(solved, np.arange(len(matrix)) == j, None)
             matrix[j] = matrix[:, j] = (moved - gradient) / _STEP
         self._memory.hessian = result = replace(guide, matrix=matrix, drift=drift)
         return result
 
+    def _completed(self, solved: Solved, guide: Hessian, is_linear: np.ndarray) -> Hessian:
+        """The ``guide``, with the log determinant in the coefficients' own block too."""
+        gradient, jacobian = (
+            self._quick_gradient(solved),
+            self.structure.inputs.jacobian(solved.theta),
+        )
+        drift = solved.profile[0] @ jacobian[self.density.layout.designed]
+        matrix, own = guide.matrix.copy(), np.ix_(is_linear, is_linear)
+
+        def times(rows: np.ndarray) -> np.ndarray:
+            """The information times each row."""
+            lengths, steps = (
+                np.linalg.norm(rows, axis=1)[:, None],
+                np.zeros((len(rows), len(matrix))),
+            )
+            steps[:, is_linear] = rows / lengths
+            moved = np.reshape([self._moved(solved, x, drift @ x)[0] for x in steps], steps.shape)
+            return (gradient - moved)[:, is_linear] * lengths / _STEP
+
+        matrix[own] = -corrected(-matrix[own], times)
+        self._memory.hessian = result = replace(guide, matrix=matrix, is_complete=True)
+        return result
+
+    def _quick_gradient(self, solved: Solved) -> np.ndarray:
+        return solved.quick_scores.sum(axis=0) @ self.structure.inputs.jacobian(solved.theta)
+
     def _moved(
-        self, solved: Solved, j: np.intp, drift: np.ndarray | None
+        self, solved: Solved, direction: np.ndarray, drift: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The quick gradient a step along a parameter, and the mode's derivative in that.
+        """The quick gradient a step along a ``direction``, and the mode's derivative in that.
 
         The mode's first-order move is enough for a difference, which saves searching for it.
         """
         density, inputs, here = self.density, self.structure.inputs, solved.mode.point
-        theta = solved.theta + _STEP * (np.arange(len(solved.theta)) == j)
+        theta = solved.theta + _STEP * direction
         map = density.layout.at(inputs(theta))
         if drift is None:
             change = density.slope(map, here.effects, here.placed.frames) - here.slope
