@@ -5,11 +5,11 @@ import pandas as pd
 import pymc as pm
 import pytest
 from numpy.testing import assert_allclose
-from pgmm.differences import corrected
 from pgmm.models import glmm
 from scipy import linalg, sparse, special, stats
 
 import pgmm
+from pgmm.differences import corrected
 from pgmm.structure.reading import read
 from pgmm.structure.whitening import sparse_root
 
