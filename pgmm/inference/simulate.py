@@ -144,7 +144,7 @@ class Simulator:
         """A draw of the effect's part of the flat vector."""
         graphs, shape = self.structure.graphs, self.structure.effects.shapes[str(rv.name)]
         name, arguments = distribution(rv)
-        if graphs.standard[rv].variable is graphs.value(rv):
+        if not graphs.standard[rv].is_standard:
             draw, transform = self._given_values(rv), graphs.model.rvs_to_transforms[rv]
             free = transform.forward(draw, *draw.owner.inputs) if transform else draw
             return graphs.as_tensors([free])[0]

@@ -12,13 +12,14 @@ import pytensor.tensor as pt
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.transforms import LogTransform, ZeroSumTransform
 from pymc.initial_point import make_initial_point_expression
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.type import RandomType
 
 from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.structure import icar
 from pgmm.structure.roles import Roles, distribution
 from pgmm.structure.templates import Templates
 
@@ -28,13 +29,15 @@ class Standard:
     """An effect as a function of a variable whose prior has no location or scale.
 
     That form is smooth in the parameters down to a spread of zero, and the quadrature rules give
-    the same values for either. An effect with another distribution stands for itself.
+    the same values for either. An effect with another distribution stands for itself, or
+    for the sums of `icar`; then the variable is not ``is_standard``.
     """
 
     variable: Variable
     value: Variable
     log_density: Variable
     log_jacobian: Variable  # of value in variable, summed
+    is_standard: bool = True
 
 
 class Graphs:
@@ -139,9 +142,10 @@ class Graphs:
             return [z, *self.over_values(parts)] if parts else []
 
         if parts := self._templates.get(("standard", rv.name), derive):
-            return Standard(*parts)
+            variable, own, log_density, log_jacobian = parts
+            return Standard(variable, own, log_density, log_jacobian, distribution(rv)[0] != "icar")
         prior = self.effect_priors[self.roles.effects.index(rv)]
-        return Standard(value, value, prior, pt.zeros(()))
+        return Standard(value, value, prior, pt.zeros(()), is_standard=False)
 
 
 def _standardise(rv: Variable, z: Variable, transform: Any) -> list[Variable] | None:
@@ -166,6 +170,10 @@ def _standardise(rv: Variable, z: Variable, transform: Any) -> list[Variable] | 
         *shape, location, scale = arguments
         density = pm.logp(pm.StudentT.dist(nu=shape[0], sigma=1), z) if shape else normal
         return [location + scale * z, density, (pt.log(scale) + 0 * z).sum()]
+    if name == "icar" and isinstance(arguments[0], Constant):
+        adjacency, *scales = arguments
+        if adjacency.data.ndim == 2 and len(adjacency.data) > icar.MOST_DENSE:
+            return icar.by_subtrees(z, adjacency.data, *scales)
     if name == "multivariate_normal":
         location, covariance = arguments
         factor = _cholesky_factor(covariance)

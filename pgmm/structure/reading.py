@@ -82,8 +82,9 @@ def bind(
         known[form.variable] = Rows(
             start[rv].shape, (arrays.column("effect", np.arange(at.start, at.stop)),)
         )
+        is_standard[at] = form.is_standard
         if form.variable is form.value:
-            effects_start[at], is_standard[at] = start[rv].ravel(), False
+            effects_start[at] = start[rv].ravel()
 
     builder = TermBuilder(is_untransformed, effects, is_standard)
     densities = [

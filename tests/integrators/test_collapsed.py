@@ -196,8 +196,7 @@ def test_uneven_weights_leave_an_error_that_is_measured_and_reported(rng):
 def test_a_design_too_large_to_factor_is_fitted_within_its_stated_error(method, monkeypatch):
     model = glmm(crossed(80, 60, 10))
     dense = pgmm.fit(model, method, reml=False)
-    for module in (algebra, collapsed):
-        monkeypatch.setattr(module, "COSTLY", 20)
+    monkeypatch.setattr(algebra, "COSTLY", 20)
     monkeypatch.setattr(algebra, "ROUTINE_BLOCK", 20)
     searched_roughly = pgmm.fit(model, method, reml=False)
     monkeypatch.setattr(algebra, "MAX_DENSE", 40)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import sparse, special, stats
 
 import pgmm
+from pgmm.structure import icar
 from pgmm.structure.reading import read
 
 N = 12
@@ -194,3 +195,16 @@ def test_a_field_of_too_many_effects_is_refused_by_name():
     model = with_groups(lambda sd: normal(sd, 5000).cumsum())
     with pytest.raises(pgmm.StructureError, match=r"'u'.*5,000 effects.*4,000.*NUTS"):
         pgmm.fit(model)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_icar_prior_is_sparse_whatever_the_order_of_its_areas(seed, monkeypatch):
+    monkeypatch.setattr(icar, "MOST_DENSE", 0)
+    order = np.random.default_rng(seed).permutation(N)
+    adjacency = NEIGHBOURS[np.ix_(order, order)]
+    model = with_groups(lambda sd: sd * pm.ICAR("u", adjacency, sigma=1.5, zero_sum_stdev=0.01))
+    assert read(model).fields is None
+    precision = LAPLACIAN[np.ix_(order, order)] / 1.5**2 + 1 / (0.01 * N) ** 2
+    mass = (N - 1) * np.log(2 * np.pi) / 2 - np.linalg.slogdet(precision)[1] / 2 - np.log(0.01 * N)
+    expected = closed_form(np.linalg.inv(precision)) + mass
+    assert pgmm.log_marginal(model, at=AT).value == pytest.approx(expected, abs=1e-7)

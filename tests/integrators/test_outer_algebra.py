@@ -115,3 +115,13 @@ def test_probes_state_the_error_of_their_log_determinant(structures, rng):
         errors.append(factor.log_pivots.sum() - np.linalg.slogdet(matrix)[1])
         stated.append(factor.mcse)
     assert 0.5 < np.linalg.norm(errors) / np.linalg.norm(stated) < 2
+
+
+@given(CASES, SEEDS)
+def test_sparse_and_dense_factors_have_the_same_gradient_of_their_draws(structures, case, seed):
+    pattern, rng = split_pattern(structures[case]), np.random.default_rng(seed)
+    curvature, _, _ = random_curvature(pattern, rng, 3, least=1.0)
+    arguments = *rng.normal(size=(2, pattern.size, 4)), curvature.links
+    ours, theirs = (kind(curvature).draws_vjp(*arguments) for kind in (naturally, Dense))
+    np.testing.assert_allclose(ours.entries, theirs.entries, atol=1e-9)
+    np.testing.assert_allclose(ours.links, theirs.links, atol=1e-8)

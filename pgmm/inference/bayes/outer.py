@@ -23,7 +23,8 @@ class OuterPosterior:
     """The log density of ``theta`` followed by the outer effects, as NUTS takes one.
 
     PyTensor compiles the parameters' prior, and all the rest too if there is no inner effect. The
-    initial point is the mode of the outer effects at ``theta``.
+    initial point is the mode of the outer effects at ``theta``. A large sparse field is measured
+    from that mode, in the units of Laplace's Gaussian there.
     """
 
     def __init__(self, integral: Integral, theta: np.ndarray) -> None:
@@ -31,7 +32,8 @@ class OuterPosterior:
         structure, graphs = integral.structure, integral.structure.graphs
         self._given, self._count = GivenOuter(integral, theta), len(theta)
         self._has_inner = bool(integral.pattern.inner.count)
-        self.initial, self.complete = np.append(theta, self._given.start), self._given.complete
+        self._factor, self.complete = self._given.whitening, self._given.complete
+        self.initial = np.append(theta, self._given.start * (self._factor is None))
         outer = {
             name: shape
             for name, shape in structure.effects.shapes.items()
@@ -52,10 +54,16 @@ class OuterPosterior:
     @np.errstate(all="ignore")
     def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and the gradient."""
-        value, gradient = self._compiled(x, _NOTHING)
+        theta, outer = self.parts(x)
+        value, gradient = self._compiled(np.append(theta, outer), _NOTHING)
         if self._has_inner and np.isfinite(value):
-            rest, slope = self._given.expand(*self.parts(x))
+            rest, slope = self._given.expand(theta, outer)
             value, gradient = value + rest, gradient + slope
+        if (factor := self._factor) is not None:
+            value = value - factor.log_pivots.sum() / 2
+            gradient = np.append(
+                gradient[: self._count], factor.pull_draws(gradient[self._count :])
+            )
         return value if np.isfinite(value + gradient.sum()) else -np.inf, gradient
 
     def logp(self, x: np.ndarray) -> np.ndarray:
@@ -63,4 +71,7 @@ class OuterPosterior:
 
     def parts(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """``theta`` and the outer effects."""
-        return x[..., : self._count], x[..., self._count :]
+        theta, outer = x[..., : self._count], x[..., self._count :]
+        if self._factor is None:
+            return theta, outer
+        return theta, self._given.start + self._factor.correlate(outer.T).T

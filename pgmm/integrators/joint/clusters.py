@@ -59,6 +59,12 @@ class ClusterDensity:
                 z[...] = given
                 continue
             value = partial(structure.evaluate, structure.unconstrained[name], self.theta, effects)
+            if not form.is_standard:  # each round completes the sums of one more level of a tree
+                for _ in range(z.shape[-1]):
+                    z += (gap := given - value())
+                    if np.abs(gap).max() < 1e-12 * np.abs(z).max():
+                        break
+                continue
             is_vector = getattr(rv.owner.op, "ndim_supp", 0)
             for at in [np.s_[..., j] for j in range(z.shape[-1])] if is_vector else [np.s_[...]]:
                 location = value()[at]

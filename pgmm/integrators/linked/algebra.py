@@ -14,7 +14,7 @@ from pgmm.integrators.linked.pattern import Pattern
 
 MAX_DENSE = 4000  # outer effects in a block, which then takes 128 MB and about a second
 MAX_WORK = 4e9  # multiplications in one sparse factorisation
-_SMALL = 200  # a block that is dense whatever its pattern
+SMALL = 200  # a block that is dense whatever its pattern
 # A routine saves the cost of Python's calls, which is most of a pass up to this size of a block and
 # this many links. Past them, LAPACK and the kernel's threads save more.
 ROUTINE_BLOCK, _ROUTINE_LINKS = 160, 100_000
@@ -37,7 +37,7 @@ def largest_block(pattern: Pattern) -> int:
 
 def choose_algebra(pattern: Pattern) -> Algebra:
     largest = largest_block(pattern)
-    if largest > _SMALL and pattern.link_pairs + len(pattern.row) < _FILLED * pattern.size:
+    if largest > SMALL and pattern.link_pairs + len(pattern.row) < _FILLED * pattern.size:
         dense_work = (np.bincount(pattern.block) ** 3.0).sum() / 6
         if banded_work(pattern) < min(MAX_WORK, dense_work / _DENSE_GAIN):
             return Algebra(ordered := Ordered.by_degree(pattern), ordered)
@@ -49,11 +49,23 @@ def choose_algebra(pattern: Pattern) -> Algebra:
     return Algebra(best, Dense if largest <= COSTLY else Rough)
 
 
-def sparse_order(pattern: Pattern, has_draws: bool = False) -> Ordered | None:
-    """A factor for a routine, if that can take the pattern. Draws need the effects' own order."""
+def factor_for_draws(pattern: Pattern) -> Factorise:
+    """LAPACK is the quicker for many draws at once, unless a large block has a sparse factor."""
     best = pattern.derived(choose_algebra).best
-    if pattern.has_fields or not (isinstance(best, Ordered) or largest_block(pattern) <= COSTLY):
-        return None
+    return best if isinstance(best, Ordered) and largest_block(pattern) > COSTLY else Dense
+
+
+def is_direct(pattern: Pattern) -> bool:
+    """Whether an exact factor takes no longer than conjugate gradients do."""
     return (
-        best if isinstance(best, Ordered) and not has_draws else pattern.derived(Ordered.naturally)
+        isinstance(pattern.derived(choose_algebra).best, Ordered)
+        or largest_block(pattern) <= COSTLY
     )
+
+
+def sparse_order(pattern: Pattern, has_draws: bool = False) -> Ordered | None:
+    """A factor for a routine, if that can take the pattern. Its draws are `factor_for_draws`'s."""
+    if pattern.has_fields or not is_direct(pattern):
+        return None
+    best = factor_for_draws(pattern) if has_draws else pattern.derived(choose_algebra).best
+    return best if isinstance(best, Ordered) else pattern.derived(Ordered.naturally)

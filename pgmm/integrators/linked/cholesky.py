@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 from pgmm.integrators.linked.pattern import Curvature, Pattern, Selected
 from pgmm.kernel.cholesky import Triangle
 from pgmm.kernel.routine import NOW, Runner
-from pgmm.kernel.triplets import Triplets
+from pgmm.kernel.triplets import Triplets, sampled_products
 
 
 class Squares:
@@ -134,6 +134,19 @@ class Cholesky:
 
     def inverse(self, links: np.ndarray) -> Selected:
         return self.pull(np.zeros(len(self.values)), np.ones(len(self.log_pivots)), links)
+
+    def draws_vjp(self, noise: np.ndarray, of_draws: np.ndarray, links: np.ndarray) -> Selected:
+        """As `Dense.draws_vjp`."""
+        triangle, steps = self.ordered.triangle, self.correlate(noise).T
+        cotangent = sampled_products(
+            steps, triangle.rows, self.pull_draws(of_draws).T, triangle.columns
+        )
+        return self.pull(cotangent, np.ones(len(self.log_pivots)), links)
+
+    def pull_draws(self, of_draws: np.ndarray) -> np.ndarray:
+        """The noise's cotangent in `correlate`."""
+        self.ordered.triangle.forward(self.values, x := np.array(of_draws.T, float, order="C"))
+        return x.T
 
     def pull(
         self, cotangent: np.ndarray, of_logs: np.ndarray, links: np.ndarray, run: Runner = NOW

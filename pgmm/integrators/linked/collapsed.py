@@ -13,15 +13,14 @@ from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.control import STEEP_NODES, allowance, climb, ladder
 from pgmm.integrators.graph import inputs_graph
 from pgmm.integrators.linked.algebra import (
-    COSTLY,
     Algebra,
     choose_algebra,
-    largest_block,
+    factor_for_draws,
+    is_direct,
     sparse_order,
 )
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.effects import conditional_distribution, draw_effects
-from pgmm.integrators.linked.factors import Dense
 from pgmm.integrators.linked.fields import make_offsets
 from pgmm.integrators.linked.importance import (
     GAUSSIAN,
@@ -121,8 +120,8 @@ class CollapsedIntegral(OuterLaplace):
     def _set_pairs(self, pairs: int) -> None:
         """On an integral that no one else holds yet."""
         self.pairs, self._noise = pairs, fixed_noise(self.pattern.size, pairs)
-        needs_dense = pairs and self._undrawn.best is not Dense
-        self.algebra = Algebra(Dense, self._undrawn.quick) if needs_dense else self._undrawn
+        best = factor_for_draws(self.pattern) if pairs else self._undrawn.best
+        self.algebra = Algebra(best, self._undrawn.quick)
         self._weights: tuple[np.ndarray, Weights] | None = None
 
     def with_pairs(self, pairs: int) -> Self:
@@ -260,7 +259,7 @@ class CollapsedIntegral(OuterLaplace):
 
     def _sample(self, solved: Solved, goal: Goal, room: float = 1) -> Sample | None:
         """This integral's draws, and as many more as the ``goal`` needs. None if too uneven."""
-        if not self.pairs and largest_block(self.pattern) > COSTLY:
+        if not self.pairs and not is_direct(self.pattern):
             return None
         sampler = OuterSampler(self.density, self.best(solved), room)
         known = Sample(self.proposal, self.weights(solved)) if self.pairs else None

@@ -14,6 +14,7 @@ from operator import add
 import numpy as np
 from scipy import sparse
 
+from pgmm.integrators.linked.cholesky import Cholesky
 from pgmm.integrators.linked.density import Cotangent, OuterDensity
 from pgmm.integrators.linked.factors import Dense
 from pgmm.integrators.linked.mode import Mode
@@ -150,11 +151,11 @@ class Draws:
     def scores(self) -> tuple[Weights, np.ndarray]:
         """The weights, and the gradient (cluster, input) of Laplace's value with its correction.
 
-        The draws move with the mode and with the factor, which must be dense.
+        The draws move with the mode and with the factor, which must be a direct one.
         """
         density, layout, point = self.density, self.density.layout, self.mode.point
         factor = self.mode.factor
-        assert isinstance(factor, Dense)
+        assert isinstance(factor, Dense | Cholesky)
         block_of_offset = layout.parent[layout.owner]
         logs: list[np.ndarray] = []
         parts: list = []

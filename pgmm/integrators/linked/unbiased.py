@@ -15,6 +15,8 @@ import numpy as np
 from scipy.linalg import LinAlgError
 from scipy.special import logsumexp
 
+from pgmm.integrators.linked.algebra import SMALL, largest_block
+from pgmm.integrators.linked.cholesky import Cholesky
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.effects import with_inner
 from pgmm.integrators.linked.importance import Draws, Proposal, Weights, fixed_noise, opposite_pairs
@@ -121,7 +123,10 @@ class GivenOuter:
         assert solved is not None
         self.inputs, self.density = integral.structure.inputs, integral.density
         self._mode = solved.mode
-        self.start = solved.mode.point.effects
+        self.start, factor = solved.mode.point.effects, solved.mode.factor
+        # A large sparse field has long waves, along which a sampler of single effects would creep.
+        is_large = largest_block(integral.pattern) > SMALL
+        self.whitening = factor if isinstance(factor, Cholesky) and is_large else None
 
     def expand(self, theta: np.ndarray, outer: np.ndarray) -> tuple[float, np.ndarray]:
         """The value, and its gradient in ``theta`` followed by that in the outer effects."""
