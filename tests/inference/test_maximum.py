@@ -266,3 +266,12 @@ def test_a_probability_of_zeros_that_vanishes_is_a_boundary(rng, zero):
     assert found.log_marginal.value == pytest.approx(plain.log_marginal.value, abs=2e-4)
     assert float(found.se["beta"][0]) == pytest.approx(float(plain.se["beta"][0]), rel=1e-3)
     np.testing.assert_allclose(found.predict()["mean"], plain.predict()["mean"], rtol=1e-3)
+
+
+def test_one_cluster_in_each_arm_leaves_no_error_beside_a_crossed_factor():
+    y = [63.74, 63.44, 64.87, 65.38, 64.14, -13.03, -13.02, -11.54, -11.45]
+    data = {"arm": [0] * 5 + [1] * 4, "h": [1, 2, 0, 2, 0, 0, 1, 2, 2], "y": y}
+    model = pgmm.models.glmm("y ~ arm + (1 | g) + (1 | h)", data | {"g": data["arm"]}, "gaussian")
+    found = pgmm.fit(model)
+    assert found.reml
+    assert found.summary().loc["beta[arm]", ["se", "p"]].isna().all()

@@ -30,6 +30,8 @@ def gather(estimation: Estimation, estimates: Estimates) -> Facts:
     notes = formula.notes if formula else ()
     if not solution.method.has_likelihood and not has_exact(structure):
         notes += ("No quadrature applies, so the log likelihood is Laplace's approximation.",)
+    if solution.is_sound and estimation.unrestricted.verdict.status == "diverged":
+        notes += ("Only the restricted likelihood has a maximum, so AIC and BIC mean nothing.",)
     asymptotic = None
     if estimation.has_restricted_errors:
         asymptotic = estimation.unrestricted_covariance(estimates.table["position"].to_numpy(int))

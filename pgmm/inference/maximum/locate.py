@@ -66,7 +66,8 @@ def locate(
         return relocate(space, integral, point, others, wrap)
 
     own = SearchSpace(structure, structure)
-    found = within(own if method.needs_own_parameters else SearchSpace.of(structure)) or within(own)
+    first = own if method.needs_own_parameters else structure.derived(SearchSpace.of)
+    found = within(first) or within(own)
     assert found is not None
     return found
 

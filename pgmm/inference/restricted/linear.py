@@ -10,6 +10,7 @@ from scipy.linalg import LinAlgError
 
 from pgmm.inference.maximum.locate import locate
 from pgmm.inference.maximum.solution import judged
+from pgmm.inference.maximum.space import SearchSpace
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Restricted
@@ -25,10 +26,12 @@ def restricted_only(structure: Structure, method: Method) -> Estimation | None:
         return None
     if not (method.has_likelihood and method.bind(structure).is_closed):
         return None
+    if absorbed(structure.derived(SearchSpace.of).structure):
+        return None
     with suppress(LinAlgError):
         wrap = partial(Restricted, coefficients=Coefficients.of(structure))
         found = locate(structure, method, wrap=wrap)
-        if not found.optimum.converged or absorbed(found.space.structure):
+        if not found.optimum.converged:
             return None
         if {limit.kind for limit in found.limits} - {"aliased", "singular"}:
             return None

@@ -74,9 +74,10 @@ def _working(solution: Solution, reml: bool | None) -> Solution:
 
 def _exact_top(solution: Solution, coefficients: Coefficients) -> Top:
     """By the whole search, with its several starts."""
-    found, restricted = solution.maximum, None
+    found, restricted = _with_absorbed_held(solution.maximum), None
     wrap = partial(Restricted, coefficients=coefficients, guide=_steadier(solution))
-    if any(limit.kind == "ridge" for limit in found.limits):  # it is a ridge of both likelihoods
+    # A ridge is one of both likelihoods.
+    if found is not solution.maximum or any(limit.kind == "ridge" for limit in found.limits):
         top = polished(found, wrap(found.integral))
         restricted = solution.moved_to(replace(top, integral=found.integral.refined(top.theta)))
     restricted = restricted or solution.resolved(wrap)
@@ -88,9 +89,7 @@ def _nearest_top(solution: Solution, coefficients: Coefficients) -> Top:
     found = solution.maximum
     coarse = found.integral.coarse()
     exact = Restricted(found.integral, coefficients, _guide(solution, coarse))
-    if idle := absorbed(exact.structure):
-        held = (Limit("idle", np.eye(len(found.theta))[j]) for j in idle)
-        found = replace(found, limits=(*found.limits, *held))
+    found = _with_absorbed_held(found)
     is_dear, top = coarse is not None or solution.structure.rows > FEW_ROWS, None
     with suppress(LinAlgError):
         own = with_hessian(found.optimum.last, found.integral, found.theta)
@@ -138,6 +137,13 @@ def _guide(solution: Solution, coarse: Integral | None) -> Integral | None:
     if is_fixed_rule and not solution.maximum.optimum.exact and has_exact(integral.structure):
         return exact_integral(integral).refined(theta)
     return _steadier(solution)
+
+
+def _with_absorbed_held(found: Maximum) -> Maximum:
+    """The restricted likelihood is level in those coordinates, so a search would wander."""
+    unit = np.eye(len(found.theta))
+    held = [Limit("idle", unit[j]) for j in absorbed(found.integral.structure)]
+    return replace(found, limits=(*found.limits, *held)) if held else found
 
 
 def _steadier(solution: Solution) -> Integral | None:
