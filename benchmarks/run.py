@@ -24,6 +24,7 @@ def commands(rscript, published):
         "gaussian": ["gaussian.py", "--seed", "27", *with_folder, *with_r],
         "crossed": ["crossed.py", "--all", "--seed", "27", *with_r],
         "families": ["families.py", "--rows", "100000", *with_r],
+        "levels": ["levels.py"],
         "many": ["many.py", "peers", "workers", "memory"],
         "posterior": ["posterior.py"],
         "reading": ["reading.py"],

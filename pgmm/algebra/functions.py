@@ -335,6 +335,17 @@ _RULES: dict[str, Callable[..., Expr | None]] = {
 }
 
 
+def without_complements(x: Expr) -> Expr:
+    """A sum with ``w`` for ``w sigmoid(a) + w sigmoid(-a)``, as a beta's two shapes add up."""
+    weights = dict(summands(x))
+    for term, weight in weights.items():
+        for base, power in factors(term):
+            is_chance = base.op == "sigmoid" and power == 1
+            if is_chance and weights.get(other := term / base * sigmoid(-base.args[0])) == weight:
+                return without_complements(x + weight * (term / base - term - other))
+    return x
+
+
 def stable_gamma(x: Expr, is_data: Callable[[Expr], bool]) -> Expr:
     """``x`` with each ``gammaln`` among its summands written out by Stirling's formula.
 

@@ -25,6 +25,7 @@ from pgmm.structure.structure import Structure
 from pgmm.structure.trace import Tracer
 
 MAX_REPEATED = 20_000_000  # rows that frequency weights may stand for
+_REDRAWS = 200  # of effects that leave a row no density
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,33 @@ class Simulator:
     ) -> Replicate:
         """A replicate at ``theta``, with new effects or with the flat ``effects`` held."""
         tracer, flat = self._start(theta, rng, effects)
+        try:
+            return self._replicate(theta, tracer, flat)
+        except ValueError:  # NumPy's, for an argument such as a negative mean
+            if effects is not None:
+                raise
+        return self._replicate(theta, *self._start(theta, rng, self._possible(theta, rng, flat)))
+
+    def _possible(
+        self, theta: np.ndarray, rng: np.random.Generator, flat: np.ndarray
+    ) -> np.ndarray:
+        """The effects, drawn again where they leave a row no density, as by an identity link."""
+        inputs = self.structure.inputs(theta)
+        for _ in range(_REDRAWS):
+            is_impossible = np.zeros(len(flat), bool)
+            for term in (term for term in self.structure.terms if term.fields is None):
+                rows = ~np.isfinite(term.log_density(inputs, flat))
+                for effects in term.effects:
+                    is_impossible[effects[rows]] = True
+            if not is_impossible.any():
+                return flat
+            flat = np.where(is_impossible, self.effects(theta, rng), flat)
+        raise ValueError(
+            f"New effects nearly always give {quote(list(self._responses))} an impossible mean, "
+            "such as a negative one. Use a link that cannot, such as the log."
+        )
+
+    def _replicate(self, theta: np.ndarray, tracer: Tracer, flat: np.ndarray) -> Replicate:
         drawn, data = {}, dict(self.data)
         for name, (graph, holder) in self._responses.items():
             drawn[name] = _draw(tracer, name, graph)

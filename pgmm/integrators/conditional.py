@@ -17,6 +17,8 @@ from pgmm.structure.clusters import Clusters
 from pgmm.structure.fields import Fields
 from pgmm.structure.structure import Structure
 
+_BATCH = 1 << 15  # elements times nodes that are evaluated at once
+
 type Covariance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -142,5 +144,8 @@ class ConditionalDistribution:
             piece, {variable(c): arrays.column("effect", fresh[:, j]) for j, c in enumerate(leaves)}
         )
         means = np.column_stack([self.mean[c.array] for c in leaves])
-        for node in expectation_rule(max(3, 40 // count**2 + 2), count, count):
-            yield evaluate(piece, (means + root @ node[:count]).ravel()), node[-1]
+        rule, step = expectation_rule(max(3, 40 // count**2 + 2), count, count), 1 + _BATCH // size
+        for nodes in np.split(rule, range(step, len(rule), step)):
+            effects = means + np.moveaxis(root @ nodes[:, :count].T, -1, 0)
+            values = evaluate(piece, effects.reshape(len(nodes), -1))
+            yield from zip(values, nodes[:, -1], strict=True)

@@ -24,7 +24,7 @@ from pgmm.algebra.expression import (
     symbol,
     walk,
 )
-from pgmm.algebra.functions import stable_gamma, switch
+from pgmm.algebra.functions import stable_gamma, switch, without_complements
 from pgmm.structure.arrays import FIELDS_START, Column, columns
 from pgmm.structure.blocks import Block, BlockBuilder
 from pgmm.structure.fields import Field, Fields
@@ -61,6 +61,10 @@ class _Density:
 
 def _is_data(x: Expr) -> bool:
     return x.kinds <= {"data"}
+
+
+def _stable_sum(x: Expr) -> Expr:
+    return stable_gamma(without_complements(x), _is_data) if x.op == "sum" else x
 
 
 def _support_apart(x: Expr) -> Expr:
@@ -101,7 +105,7 @@ class TermBuilder:
             return
         piece = _support_apart(piece)
         # Sums go first, so that two gamma functions are seen together before either is opened.
-        (piece,) = transform([piece], lambda x: stable_gamma(x, _is_data) if x.op == "sum" else x)
+        (piece,) = transform([piece], _stable_sum)
         (piece,) = transform([piece], lambda x: stable_gamma(x, _is_data))
 
         def is_loaded(effect: Column) -> bool:
