@@ -26,6 +26,7 @@ from pgmm.structure.trace import Tracer
 Scale = Literal["response", "link"]
 Cluster = Literal["known", "new", "either", "population", "zero"]
 _MAX_NODES = 400
+_RARE = 4.0  # sds, beyond which effects are too rare to move an average
 
 type Moments = tuple[np.ndarray, np.ndarray]
 
@@ -138,6 +139,8 @@ class Prediction:
             return self.around(average, mean, support, x)
         # The image of the predictor's interval, which for a monotone link is that of its ends.
         ends = self.inverse(theta, eta["lower"]), self.inverse(theta, eta["upper"])
+        if self.link.family == "gamma":  # past the pole of the inverse link, there is no end
+            ends = np.where(ends[0] < 0, np.inf, ends[0]), ends[1]
         moved = theta + self.errors.axes.sum(axis=0)
         is_fixed = np.allclose(self.inverse(moved, eta["lower"]), ends[0], 1e-6, 0, equal_nan=True)
         if is_fixed and self.link.family != "categorical":
@@ -161,6 +164,8 @@ class Prediction:
         """The mean over new effects, by the trapezoid rule, which suits any width of the link."""
         thetas = self.solution.theta, self.errors.theta
         widest = max(float(np.sqrt(self.moments(x, at, False)[1].max())) for at in thetas)
+        if widest and self.link.family == "gamma":
+            self._check_average(x)
         reach = 6.5 + min(widest, 6) * (not self.link.is_probability)  # exp(eta) leans upward
         count = int(min(2 * reach * max(widest, 1) / 0.8, _MAX_NODES))
         nodes = np.linspace(-reach, reach, count) if widest else np.zeros(1)
@@ -172,6 +177,17 @@ class Prediction:
             return np.asarray(sum(w * self.inverse(theta, mean + node * sd) for node, w in pairs))
 
         return average
+
+    def _check_average(self, x: Traced) -> None:
+        """The inverse link has a pole, across which there is no average."""
+        theta = self.solution.theta
+        mean, variance = self.moments(x, theta, False)
+        if (self.inverse(theta, mean - _RARE * np.sqrt(variance)) < 0).any():
+            raise ValueError(
+                f"The mean of {self.link.name!r} over new clusters does not exist: under its link, "
+                "some of their effects give an infinite or a negative one. Use cluster='zero', "
+                "scale='link', or the log link."
+            )
 
     def around(
         self,
