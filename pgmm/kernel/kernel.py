@@ -229,7 +229,7 @@ class Kernel:
 
     def _jobs(self, batch: int, cost: float, width: int) -> list[dict[str, int]]:
         """Shares of the work. They do not depend on the number of threads, so nor does the sum."""
-        most = np.clip(_MAX_ENTRIES // (width**2 + 1), 2, _MAX_JOBS)
+        most = max(2, min(_MAX_ENTRIES // (width**2 + 1), _MAX_JOBS))
         count = int(min(most, batch * cost * self._work[-1] // _JOB))
         if count < 2:
             return [{}]

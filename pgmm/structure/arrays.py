@@ -81,6 +81,8 @@ class Rows:
         return len(self.shape)
 
     def reshape(self, shape: Sequence[int]) -> Rows:
+        if shape == self.shape:
+            return self
         return replace(self, shape=np.broadcast_to(0, self.size).reshape(shape).shape)
 
     def positions(self, piece: int) -> np.ndarray:
