@@ -48,7 +48,7 @@ class Cell:
 
     def simulate(self, layout, count):
         """The covariates, and a column for each of ``count`` responses."""
-        rng = np.random.default_rng([CELLS.index(self), layout])
+        rng = np.random.default_rng([CELLS.index(self) if self in CELLS else len(CELLS), layout])
         sizes = 2 + rng.poisson((self.rows - 2) * rng.gamma(4, 1 / 4, self.clusters))
         g = np.repeat(np.arange(self.clusters), sizes)
         item = rng.integers(ITEMS, size=len(g))
