@@ -23,10 +23,10 @@ _compared: deque[Any] = deque(maxlen=256)  # the latest structures that agreed
 def check_agreement(structure: Structure) -> None:
     """Refuse terms that do not add up to the model's log density at a random point.
 
-    The same operations, read as the same expressions, are compared only once.
+    The same graph, read as the same expressions, is compared only once.
     """
     operations = (type(x.owner.op) for x in ancestors(structure.graphs.likelihood) if x.owner)
-    key = (*operations, *(term.density for term in structure.terms))
+    key = (structure.graphs.kind or tuple(operations), *(term.density for term in structure.terms))
     if key in _compared.copy():
         return
     rng = np.random.default_rng(0)

@@ -50,6 +50,7 @@ class Graphs:
         self.model, self.roles = model, roles
         self._dims = any(hasattr(x.type, "dims") for x in model.named_vars.values())
         self._templates = Templates(model)
+        self.kind = self._templates.kind
         self.data = {
             x: x.get_value(borrow=True)
             for x in self._templates.shared

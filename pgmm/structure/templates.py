@@ -40,7 +40,14 @@ class _Unique(Exception):
 
 
 class Templates:
-    """The kept graphs that fit one model."""
+    """The kept graphs that fit one model.
+
+    Attributes
+    ----------
+    kind
+        One object for all models that differ only in their containers' data. ``None`` for a model
+        that cannot be compared, as one with a large constant cannot.
+    """
 
     def __init__(self, model: pm.Model) -> None:
         self._roots = [*model.named_vars.values(), *model.rvs_to_values.values()]
@@ -52,9 +59,10 @@ class Templates:
         self.shared = [x for x in self._inputs if isinstance(x, SharedVariable)]
         self._own: dict[Hashable, Template] | None
         try:
-            self._own = _shelf(self._signature(model))
+            self._own = shelf = _shelf(self._signature(model))
+            self.kind: object = shelf.setdefault(None, object())
         except (_Unique, TypeError):
-            self._own = None
+            self._own = self.kind = None
 
     def get(self, name: Hashable, derive: Callable[[], list[Variable]]) -> list[Variable]:
         """The graphs that ``derive`` gives, over this model's own containers."""
