@@ -106,7 +106,9 @@ class Chart:
         """The two coordinates of each second difference: (2, pair)."""
         every = np.arange(len(self.others))
         if order == "complete":
-            return np.array(np.nonzero(every[:, None] <= every))
+            # A dispersion all but adds its part to the covariances'. Only REML needs the rest.
+            kind = self.structure.is_covariance[self.others] | self.is_linear
+            return np.array(np.nonzero(np.triu(kind[:, None] == kind)))
         is_bent = self.is_own & self.structure.is_covariance[self.others]
         return np.tile(every if order == "diagonal" else every[is_bent], (2, 1))
 

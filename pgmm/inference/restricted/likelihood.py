@@ -16,7 +16,7 @@ from scipy.linalg import LinAlgError
 
 from pgmm.inference.restricted.chart import Chart, Order
 from pgmm.inference.restricted.coefficients import Coefficients
-from pgmm.inference.restricted.local import Local
+from pgmm.inference.restricted.local import SAME_RULES, Local
 from pgmm.inference.restricted.singular import Partial
 from pgmm.integrators.aghq import Controlled
 from pgmm.integrators.base import Expansion, Integral
@@ -255,11 +255,12 @@ class Modelled(Restricted):
         return None
 
     def refined(self, theta: np.ndarray) -> Self:
-        return self
+        is_far = self.model.distance(theta[None])[0] > SAME_RULES
+        return super().refined(theta) if is_far else self
 
-    def measured_again(self, theta: np.ndarray, needs_rules: bool, finer: bool) -> Modelled:
+    def measured_again(self, theta: np.ndarray, finer: bool) -> Modelled:
         """With the best model that can be had at ``theta``."""
-        other = copy(super().refined(theta) if needs_rules else self)
+        other = copy(self.refined(theta))
         # A rule that just gives the value has a Hessian whose error turns with the effects' axes.
         if finer and isinstance(other.inner, Controlled) and self.chart.is_correlated.any():
             other.inner = other.inner.finer()

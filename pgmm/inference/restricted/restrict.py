@@ -20,7 +20,7 @@ from pgmm.inference.maximum.solution import Solution, solve
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Modelled, Restricted
-from pgmm.inference.restricted.local import FAR, NEAR, NEAR_LINEAR, SAME_RULES, Local
+from pgmm.inference.restricted.local import FAR, NEAR, NEAR_LINEAR, Local
 from pgmm.inference.restricted.top import Top, with_hessian
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.choice import exact_integral, has_exact
@@ -97,7 +97,9 @@ def _nearest_top(solution: Solution, coefficients: Coefficients) -> Top:
         first = Modelled(exact, model or exact.local(found.theta, own, "linear"), found.theta, own)
         if is_dear and (near := Top.beside(solution, first)).is_within_a_step:
             return near
-        top = _by_models(found, first, is_dear)
+        # With cliffs the first model is the best: the sd is huge, and the Hessians are noisy.
+        is_steep = found.integral.is_steep
+        top = polished(found, first, ROUGH) if is_steep else _by_models(found, first, is_dear)
     top = top or polished(found, exact, ROUGH)
     assert isinstance(top.integral, Restricted)
     moved = solution.moved_to(replace(top, integral=top.integral.inner))
@@ -122,7 +124,7 @@ def _by_models(found: Maximum, objective: Modelled, is_dear: bool) -> Maximum | 
             start = replace(found, optimum=replace(found.optimum, theta=theta))
             top = polished(start, objective, ROUGH if is_dear else CLOSE)
             return top if model.distance(top.theta[None])[0] < 2 * NEAR else None
-        objective = objective.measured_again(theta, distance > SAME_RULES, not (count or is_dear))
+        objective = objective.measured_again(theta, not (count or is_dear))
     return None
 
 
