@@ -175,3 +175,8 @@ def _compute(x: Expr, args: list[Any]) -> Any:
         return math.prod(terms, start=next(terms))
     function = numpy_function(x.value) if x.op == "foreign" else FUNCTIONS[x.op].numpy
     return np.asarray(function(*args), float)
+
+
+def is_smooth(x: Expr) -> bool:
+    """Whether no kink or step depends on the effects. Its derivatives would not show one."""
+    return not any(y.op in ("lt", "le", "eq", "abs") and "effect" in y.kinds for y in walk([x]))

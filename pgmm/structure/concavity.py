@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from pgmm.algebra.calculus import Evaluator, derivative, is_affine
-from pgmm.algebra.expression import Expr, factors, product, summands, symbol, walk
+from pgmm.algebra.calculus import Evaluator, derivative, is_affine, is_smooth
+from pgmm.algebra.expression import Expr, factors, product, summands, symbol
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms import Term
 
@@ -15,11 +15,8 @@ _BENDS = {"exp": 1, "softplus": 1, "abs": 1, "log_ndtr": -1, "log_cloglog": -1}
 def is_quadratic(structure: Structure) -> bool:
     """Whether the log density is quadratic in the effects, so that Laplace's method is exact."""
 
-    def is_smooth(x: Expr) -> bool:
-        return x.op not in ("lt", "le", "eq", "abs") or "effect" not in x.kinds
-
     return all(
-        all(map(is_smooth, walk([term.density])))
+        is_smooth(term.density)
         and all(
             is_affine(derivative(term.density, symbol("effect", j)), "effect")
             for j in range(len(term.effects))
@@ -40,6 +37,8 @@ def is_concave(structure: Structure, theta: np.ndarray) -> bool:
             return all(bends(t, sign * np.sign(c), term) for t, c in summands(x))
         if x.op == "switch":
             return "effect" not in x.args[0].kinds and all(bends(a, sign, term) for a in x.args[1:])
+        if x.op == "logaddexp":  # which is convex, and rises with both arguments
+            return sign > 0 and all(bends(a, sign, term) for a in x.args)
         if x.op != "product":
             return _BENDS.get(x.op) == sign and is_affine(x.args[0], "effect")
         (base, power), *others = [(b, p) for b, p in factors(x) if "effect" in b.kinds]

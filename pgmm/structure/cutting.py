@@ -10,7 +10,7 @@ import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors
 
-from pgmm.algebra.calculus import derivative, is_affine, substitute
+from pgmm.algebra.calculus import derivative, is_affine, is_smooth, substitute
 from pgmm.algebra.expression import ZERO, Expr, variable
 from pgmm.structure.arrays import (
     FIELDS_START,
@@ -124,7 +124,9 @@ def split_quadratic(piece: Expr) -> list[Expr]:
     A row of ``v * (Q @ v)`` holds an effect and all its neighbours, which do not meet each other.
     """
     effects = [variable(c) for c in effect_columns(piece)]
-    if len(effects) < 3 or not all(is_affine(derivative(piece, u), "effect") for u in effects):
+    if len(effects) < 3 or not is_smooth(piece):
+        return [piece]
+    if not all(is_affine(derivative(piece, u), "effect") for u in effects):
         return [piece]
     pairs = []
     for u, v in combinations(effects, 2):

@@ -56,7 +56,7 @@ from pgmm.algebra.expression import Expr, add
 from pgmm.algebra.functions import apply, exp, log, log1p, switch
 from pgmm.algebra.translate import foreign, from_scalar, numpy_function
 from pgmm.algebra.vectors import Element
-from pgmm.structure import linalg
+from pgmm.structure import linalg, softmax
 from pgmm.structure.arrays import (
     Arrays,
     Rows,
@@ -164,6 +164,9 @@ class Tracer:
 
     def _apply(self, node: Apply, args: list[Any]) -> list[Any]:
         op = node.op
+        is_traced = bool(args) and isinstance(args[0], Rows)
+        if is_traced and (result := softmax.known_result(node, args[0].shape)) is not None:
+            return [result]
         if isinstance(op, Elemwise) and len(node.outputs) == 1:
             return [self.elemwise(op.scalar_op, args, node.outputs[0].dtype)]
         if isinstance(op, CheckAndRaise):
