@@ -191,8 +191,8 @@ class Integral(Portable, ABC):
         """For the mean's coefficients, if their information has a closed form free of them."""
         return None
 
-    def information_slopes(self, theta: np.ndarray) -> np.ndarray | None:
-        """The derivatives of that information: (parameter, coefficient, coefficient)."""
+    def information_slopes(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray | None:
+        """That information's derivatives in ``theta[which]``: (parameter, coefficient, coefficient)."""
         return None
 
     @abstractmethod

@@ -65,7 +65,7 @@ def test_information_and_its_derivatives(make):
 
     found, rates = integral.log_det_information(theta), slopes(information, theta)
     assert found.value == pytest.approx(np.linalg.slogdet(information(theta))[1], abs=1e-8)
-    assert_close(integral.information_slopes(theta), rates)
+    assert_close(integral.information_slopes(theta, np.arange(len(theta))), rates)
     assert_close(found.gradient, np.einsum("ij,aji->a", np.linalg.inv(information(theta)), rates))
     assert_close(found.hessian, slopes(lambda at: integral.log_det_information(at).gradient, theta))
 

@@ -21,6 +21,8 @@ from pgmm.inference.restricted.singular import Partial
 from pgmm.integrators.aghq import Controlled
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.structure.matrices import chain
+from pgmm.structure.whitening import inverse_of_upper
 
 _NEAR = 1e-2  # a Newton decrement from which one step takes the coefficients to their best
 _MAX_STEPS = 6
@@ -51,7 +53,7 @@ def axes(information: np.ndarray) -> np.ndarray:
     """Rows whose outer products add up to the inverse of the information."""
     if not np.isfinite(information).all():
         raise LinAlgError
-    return np.linalg.inv(np.linalg.cholesky(information))
+    return inverse_of_upper(np.linalg.cholesky(information).T).T
 
 
 class Restricted(Integral):
@@ -155,10 +157,11 @@ class Restricted(Integral):
             local = self.local(theta, own, "complete" if is_complete else "diagonal")
             found = self._by(local, theta, is_complete)
         else:
-            which, slopes = self.coefficients.which, self.inner.information_slopes(theta)
+            which = self.coefficients.which
+            slopes = self.inner.information_slopes(theta, self.coefficients.others)
             assert own.hessian is not None and slopes is not None
             rows = axes(-own.hessian[np.ix_(which, which)])
-            found = Adjustment(expansion, -rows @ slopes[self.coefficients.others] @ rows.T)
+            found = Adjustment(expansion, -rows @ slopes @ rows.T)
         self._last = theta.copy(), found
         return found
 
@@ -182,7 +185,7 @@ class Restricted(Integral):
         which, span = self.coefficients.which, self.coefficients.span
         own = integral.expand(theta, False)
         value = own.value + self.coefficients.constant(theta)
-        information = span.T @ integral.information(theta, which) @ span
+        information = chain(span.T, integral.information(theta, which), span)
         return Partial(np.array([value]), own.gradient[None, which] @ span, information[None])
 
     def _by(self, local: Local, theta: np.ndarray, is_exact: bool) -> Adjustment:
@@ -202,7 +205,7 @@ class Restricted(Integral):
     def _measure(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """The adjustment and the coefficients' `axes`, if these are the best coefficients."""
         span, integral = self.coefficients.span, self.guide or self.inner
-        rows = axes(span.T @ integral.information(theta, self.coefficients.which) @ span)
+        rows = axes(chain(span.T, integral.information(theta, self.coefficients.which), span))
         return self.coefficients.constant(theta) + np.log(rows.diagonal()).sum(), rows
 
     def _closed_form(self, theta: np.ndarray, hessian: bool) -> Expansion | None:
@@ -306,7 +309,9 @@ class _Source:
     def informations(self, points: np.ndarray) -> np.ndarray:
         which, span = self.coefficients.which, self.coefficients.span
         thetas = np.vstack([self.centres, points[0]])
-        return np.array([[span.T @ self.integral.information(x, which) @ span for x in thetas]])
+        return np.array(
+            [[chain(span.T, self.integral.information(x, which), span) for x in thetas]]
+        )
 
     def moves(self, members: np.ndarray, points: np.ndarray) -> np.ndarray:
         which, moves = self.coefficients.which, np.zeros(points.shape)

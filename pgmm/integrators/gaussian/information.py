@@ -43,10 +43,7 @@ class Information:
         through_inputs = point.mapping.curvature(point.theta, self._in_inputs)
         return through_inputs + point.placement.T @ along @ point.placement
 
-    def slopes(self) -> np.ndarray:
-        """The derivatives of ``H`` itself: (parameter, coefficient, coefficient)."""
+    def slopes(self, which: np.ndarray) -> np.ndarray:
+        """The derivatives of ``H`` itself in ``theta[which]``: (parameter, coefficient, coefficient)."""
         along = self.root @ self._products.first @ self.white.T @ self.root.T
-        slopes = np.zeros((len(self.point.theta), *along.shape[1:]))
-        for coordinate, slope in zip(np.concatenate(self.point.coordinates), along, strict=True):
-            slopes[coordinate] -= slope
-        return slopes
+        return -np.tensordot(self.point.placement.T[which], along, 1)

@@ -173,9 +173,9 @@ class GaussianIntegral(Integral):
             return Expansion(found.value, found.gradient, np.zeros((len(theta), len(theta))))
         return Expansion(found.value, found.gradient, found.hessian, exact=True)
 
-    def information_slopes(self, theta: np.ndarray) -> np.ndarray:
+    def information_slopes(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
         """The derivative of ``X' V^-1 X``: (parameter, coefficient, coefficient)."""
-        return self._information(theta).slopes()
+        return self._information(theta).slopes(which)
 
     @cached_property
     def _starts(self) -> Starts | None:
