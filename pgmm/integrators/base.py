@@ -192,7 +192,7 @@ class Integral(Portable, ABC):
         return None
 
     def information_slopes(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray | None:
-        """That information's derivatives in ``theta[which]``: (parameter, coefficient, coefficient)."""
+        """Its derivatives in ``theta[which]``: (parameter, coefficient, coefficient)."""
         return None
 
     @abstractmethod

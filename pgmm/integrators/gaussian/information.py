@@ -44,6 +44,6 @@ class Information:
         return through_inputs + point.placement.T @ along @ point.placement
 
     def slopes(self, which: np.ndarray) -> np.ndarray:
-        """The derivatives of ``H`` itself in ``theta[which]``: (parameter, coefficient, coefficient)."""
+        """Those of ``H`` itself in ``theta[which]``: (parameter, coefficient, coefficient)."""
         along = self.root @ self._products.first @ self.white.T @ self.root.T
         return -np.tensordot(self.point.placement.T[which], along, 1)
