@@ -166,8 +166,9 @@ class _Job:
         """A row's support is a range, so only its least and its greatest value are tried."""
         swap, values = self.refitter.swap, self.responses(block)
         is_faulty = swap.is_discrete & (np.floor(values) < values)
-        for end in (np.fmin.reduce(values), np.fmax.reduce(values)):
-            if (is_outside := swap.is_outside(end)).any():
+        for extreme in (np.fmin, np.fmax):
+            end = extreme.reduce(values)
+            if not swap.allows(extreme.reduce(end)) and (is_outside := swap.is_outside(end)).any():
                 is_faulty |= is_outside & (values == end)
         if not is_faulty.any():
             return _Checked(None)

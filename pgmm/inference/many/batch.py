@@ -41,7 +41,7 @@ from pgmm.structure.concavity import is_concave, is_quadratic
 _MAX_PARAMETERS, _MAX_EFFECTS_BY_RULE, _MAX_GAUSSIAN_ROWS = 40, 2, 4000
 _NEAR = 0.05  # a gain in the log likelihood over which the rules' errors stay as they were
 _ROUNDS = 4
-_ROUGH = 1e-2  # a Newton decrement at which to look up, and check the rules or the model
+_ROUGH = 1e-2  # a Newton decrement at which to look up and check the rules
 _SAME_TOP = 0.02  # a distance over which a local model gives restricted estimates too
 _GOOD_RULE = 3e-4  # the error of a fixed rule, up to which its frames may be taken to stand still
 _LARGE_SD = 10.0  # on a link's scale, from which an sd may be running away
@@ -291,7 +291,7 @@ class Batch:
             def is_far(which: np.ndarray, now: Forecast) -> np.ndarray:
                 return models.take(which).distance(now.theta) > FAR
 
-            enough = tolerance if reach else _ROUGH
+            enough = tolerance if reach else ROUGH
             has_ended = climb(objective.expand, structure, points, pending, enough, is_far)
             distance = models.take(pending).distance(points.theta[pending])
             is_near = distance < reach

@@ -47,6 +47,7 @@ class Swap:
         self._values = {name: np.asarray(numbers(x)) for name, x in self.holders.items()}
         self.layout = Vector({name: x.shape for name, x in self._values.items()})
         self.own = np.concatenate([x.ravel() for x in self._values.values()]).astype(float)
+        self._supported = np.inf, -np.inf  # a range of values that every row is known to allow
         self.is_discrete = np.zeros(self.layout.size, bool)
         for name, rows in self.layout.slices.items():
             self.is_discrete[rows] = np.dtype(found[name].distribution.dtype).kind != "f"
@@ -102,6 +103,15 @@ class Swap:
 
     def _is_by_row(self, name: str) -> bool:
         return self._densities[name].ndim == len(self.layout.shapes[name])
+
+    def allows(self, value: float) -> bool:
+        """Whether every row's support, which is a range, has this value. Most need no new trial."""
+        low, high = self._supported
+        if not low <= value <= high:
+            if np.isnan(value) or self.is_outside(np.full(self.layout.size, value)).any():
+                return False
+            self._supported = min(low, value), max(high, value)
+        return True
 
     def is_outside(self, response: np.ndarray) -> np.ndarray:
         """Which of its values have no density at the model's initial point."""

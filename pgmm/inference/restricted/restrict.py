@@ -30,7 +30,6 @@ from pgmm.integrators.laplace import Laplace
 
 # Newton decrements at which to stop, where passes over the rows are dear and where they are cheap.
 ROUGH, CLOSE = 1e-3, 1e-7
-LEADING = 5e-2  # the same for a climb that only leads to the place of the next model
 ROUNDS = 8  # of measuring a local model and climbing it
 FEW_ROWS = 5000
 # A sample that shows well enough how the information changes has this many rows and clusters, and
@@ -118,7 +117,7 @@ def _by_models(found: Maximum, objective: Modelled, is_dear: bool) -> Maximum | 
             return bool(model.distance(now.theta[None])[0] > FAR)
 
         reach = NEAR if count else NEAR_LINEAR * is_dear
-        theta = climb(objective, theta, span, ROUGH if reach else LEADING, should_stop=is_far).theta
+        theta = climb(objective, theta, span, ROUGH, should_stop=is_far).theta
         (distance,) = model.distance(theta[None])
         if distance < reach:
             start = replace(found, optimum=replace(found.optimum, theta=theta))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,13 @@ SHORT_STEP, SMALL_CHANGE = 0.2, 0.04
 _UNKNOWN = 1e3  # stands for the relative error of a variance that the data do not determine
 _NO_DF = 0.01
 _SLIGHT = 1e-2  # an error, in standard errors, that adds too little to a variance to be kept
+_UNDERSTATED = 0.1  # the share of an error, at which a test rejects about 0.08 of the time for 0.05
+_FEW_LEVELS, _MOST_CHECKED = 15, 200  # with more levels it falls short by less
+_TOO_SMALL = (
+    "The test of {!r} may reject too often, because it rests on correlations that so few groups "
+    "estimate poorly. Use ddf='kenward-roger' in summary(), anova() and test(), which allows for "
+    "that with an error that is {:.0%} larger."
+)
 _NO_ERRORS = (
     "There is no standard error for {}: the fixed terms leave no clusters from which to estimate "
     "the variance between clusters. That takes more clusters than cluster-level coefficients."
@@ -161,7 +169,24 @@ class Top:
             errors = replace(errors, jacobian=np.where(is_lost[:, None], np.nan, errors.jacobian))
             names = quote([solution.estimands.name(int(i)) for i in np.flatnonzero(is_lost)[:8]])
             messages = (_NO_ERRORS.format(names),)
-        return Estimation(estimates, unrestricted, errors, float(value), messages)
+        found = Estimation(estimates, unrestricted, errors, float(value), messages)
+        return replace(found, messages=(*messages, *self._understated(found)))
+
+    def _understated(self, found: Estimation) -> tuple[str, ...]:
+        """A linear model's errors are lmerTest's, which take its correlations for known."""
+        chart, solution = self.objective.chart, found.solution
+        levels = [x.levels for x in chart.triangles if len(x.places) > 1]
+        if not (chart.is_linear and min(levels, default=np.inf) < _FEW_LEVELS):
+            return ()
+        jacobian = np.nan_to_num(found.errors.jacobian[:, self.coefficients.which])
+        positions = np.flatnonzero(jacobian.any(axis=1))[:_MOST_CHECKED]
+        with suppress(ValueError):  # where there is no such adjustment, or no coefficient
+            adjusted = replace(found, known_unrestricted=None).kenward_roger(positions)
+            excess = adjusted.se / found.errors.se[positions] - 1
+            if excess.max() > _UNDERSTATED:
+                name = solution.estimands.name(int(positions[excess.argmax()]))
+                return (_TOO_SMALL.format(name, excess.max()),)
+        return ()
 
     @property
     def _added(self) -> float:
