@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -90,3 +91,12 @@ def test_small_p_values_are_as_rare_as_they_say_with_few_clusters():
     p = pgmm.fit_many(model, y, n_jobs=1).summary("arm")["p"]
     assert 0.03 < (p < 0.05).mean() < 0.065
     assert (p < 0.002).sum() <= stats.binom.isf(0.05, len(p), 0.002)
+
+
+def test_a_known_sd_leaves_the_z_test_of_maximum_likelihood():
+    y = np.random.default_rng(0).poisson(np.exp(slopes(5)[:, 0]))
+    with pm.Model() as model:
+        u = pm.Normal("u", 0, 0.7, shape=CLUSTERS)
+        pm.Poisson("y", pm.math.exp(pm.Normal("a") + u[G]), observed=y)
+    default, plain = (pgmm.fit(model, reml=x, effects=["u"]).summary() for x in (None, False))
+    pd.testing.assert_frame_equal(default, plain, rtol=1e-4)

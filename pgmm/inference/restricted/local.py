@@ -17,7 +17,7 @@ from pgmm.inference.restricted.stacks import whiten
 # By `Local.distance`: how far a linear and a quadratic model give the errors, and guide a search.
 NEAR_LINEAR, NEAR, FAR = 0.1, 0.15, 1.5
 SAME_RULES = 0.5  # and how far the rules of quadrature stay good enough for errors
-_BENT = 2.0
+_BENT = 2.0  # the ratio of a tangent to its chord, from which a step counts as bent
 
 
 class Measurable(Protocol):
@@ -195,7 +195,8 @@ def _moves(
         tangents @ source.following,
         (points - source.centres[:, None])[..., chart.others],
     )
-    is_straight = (np.abs(tangents).max(axis=2) < _BENT * np.abs(chords).max(axis=2)).all(axis=1)
+    tangent, chord = (np.linalg.norm(x, axis=2) for x in (tangents, chords))
+    is_straight = (tangent < _BENT * chord).all(axis=1)
     if len(bent := np.flatnonzero(~is_straight)):
         moves[bent] = source.moves(bent, points[bent])
     return moves

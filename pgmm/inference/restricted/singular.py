@@ -23,7 +23,7 @@ from pgmm.inference.restricted.stacks import whiten, widened
 
 _ONE_ERROR, _END_OF_INTERVAL = 0.5, 2.0  # as drops in the restricted log likelihood
 _MANY_LEVELS = 200  # from which the degrees of freedom are as good as infinite either way
-_CLOSE = 0.02  # the log of a ratio of two drops that is near enough
+_CLOSE = 0.005  # the log of a ratio of two drops that is near enough
 _TRIALS = 8
 _LONGEST_STEP = 2.5  # in the log of a variance
 
