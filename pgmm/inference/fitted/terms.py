@@ -75,6 +75,9 @@ def _type_three(part: FixedPart, idle: np.ndarray) -> Iterator[tuple[str, np.nda
     Satterthwaite's df depend a little on the basis of a hypothesis. This one is lmerTest's, but for
     levels in sorted order, so that no coding changes it.
     """
+    if not idle.size:
+        yield from ((name, part.difference_coding[x.columns]) for name, x in part.terms.items())
+        return
     coding = part.sum_coding
     moved = _cleaned(coding, idle)
     for name, term in part.terms.items():
