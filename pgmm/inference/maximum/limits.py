@@ -189,7 +189,7 @@ class _Walk:
                 continue
             others, last_rise = self.theta, 0.0
             if not noise < CLEAR_DROP:  # then it has led the other parameters astray too
-                others = self.profile(j, np.where(way, start + FAR_TRAVEL * way, others)).theta
+                others = self.profile(int(j), np.where(way, start + FAR_TRAVEL * way, others)).theta
             for step in np.arange(FAR_TRAVEL - 2, 5 * FAR_TRAVEL, 0.5):
                 theta = np.where(way, start + step * way, others)
                 rise, noise = self._rise(theta, way)

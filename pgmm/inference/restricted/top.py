@@ -78,7 +78,7 @@ class Top:
         """From the unrestricted maximum."""
         optimum, span = solution.maximum.optimum, solution.maximum.optimum.directions
         own, added = objective.own(optimum.theta), objective.adjustment(optimum.theta)
-        assert own.hessian is not None
+        assert own.hessian is not None and added.expansion.hessian is not None
         slope, curvature = added.expansion.gradient, added.expansion.hessian
         gradient = optimum.gradient + slope @ span
         information = -optimum.hessian - chain(span.T, curvature, span)
