@@ -9,7 +9,7 @@ import pymc as pm
 import pytest
 from conftest import DATA
 from pgmm.models import glmm
-from scipy import stats
+from scipy import optimize, stats
 
 import pgmm
 
@@ -248,3 +248,21 @@ def test_a_ridge_that_is_met_twice_ends_the_search():
     fit = pgmm.fit(glmm("y ~ x + (1 | g)", frame, "bernoulli"))
     assert fit.status in ("unidentified", "diverged")
     assert not np.isfinite(fit.estimates["sd_g"])
+
+
+def test_a_higher_peak_at_zero_whose_coefficients_are_much_smaller():
+    """A lower one lies at an sd of 2. At zero the model is a logistic regression."""
+    x = np.array([
+        1.495, -1.352, 1.119, -0.938, -0.276, -0.213, -0.338, -1.273, -0.023, 0.317, 0.609, 1.308,
+        -1.098, 0.526, -0.601, 0.398, 0.421, -0.233, 0.246, -0.058, -0.158, 2.133, -0.951, -0.575,
+        -0.644, 0.559, -0.157, 0.145, 1.487, -0.521, -0.679, 2.328, -1.641, -0.529, -2.506, -1.159,
+        0.206,
+    ])  # fmt: skip
+    y = 1 * np.isin(np.arange(37), [0, 2, 11, 20, 21, 28, 29, 31])
+    g = np.repeat(np.arange(25), [int(size) for size in "1121121212122112122121212"])
+    fit = pgmm.fit(glmm("y ~ x + (1 | g)", {"g": g, "x": x, "y": y}, "bernoulli"))
+    plain = optimize.minimize(
+        lambda b: np.logaddexp(0, (1 - 2 * y) * (b[0] + b[1] * x)).sum(), [0, 0]
+    )
+    assert fit.estimates["sd_g"] == 0
+    assert fit.log_marginal.value == pytest.approx(-plain.fun, abs=1e-6)

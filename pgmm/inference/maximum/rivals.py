@@ -27,6 +27,7 @@ _FEW_ROWS = 20_000  # up to which even well determined slopes are checked
 WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
 VERY_WIDE = 100.0  # an sd, as a multiple of a row's noise
 WIDE_FOR_LINK = 4.0  # an sd on the scale of a link
+ATTENUATING = 1.0  # one from which the coefficients are noticeably larger than without the effects
 _RULE_ERROR = 0.05  # in the total, of rules that were chosen at another peak
 _SCORING_STEPS = 3  # after which a start that has reached no known peak gets a full climb
 SAME_COVARIANCE = 0.1  # as a share of it
@@ -110,11 +111,8 @@ def _starts(found: Maximum) -> Iterator[np.ndarray]:
     if any(is_vague) and (peaks := found.integral.other_peaks(found.theta)) is not None:
         yield from peaks
         return
-    for number, factor in structure.factors.items():
-        for root in _other_roots(found, number, se):
-            theta = found.theta.copy()
-            theta[factor[factor >= 0]] = root[factor >= 0]
-            yield theta
+    for number in structure.factors:
+        yield from _other_factors(found, number, se)
     edges = [limit.coordinate for limit in found.limits if limit.kind == "edge"]
     if edges:
         theta = found.theta.copy()
@@ -158,22 +156,37 @@ def due_rivals(structure: Structure, roots: np.ndarray, error: np.ndarray) -> Du
     return Due(wide, narrow, turned & (size > 1 and rows == size))
 
 
-def _other_roots(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.ndarray]:
-    """Other values of one covariance factor from which to climb."""
+def _other_factors(found: Maximum, number: int, se: np.ndarray) -> Iterator[np.ndarray]:
+    """Starts with other values of one covariance factor."""
     structure = found.integral.structure
     factor = structure.factors[number]
     root = _read(factor, found.theta)
     (rows, size), largest = root.shape, np.linalg.norm(root, 2)
     due = due_rivals(structure, root, se[factor[factor >= 0]].max())
     shape = np.eye(size) if rows == size else (factor >= 0) / np.sqrt(rows)
+
+    def start(root: np.ndarray) -> np.ndarray:
+        theta = found.theta.copy()
+        theta[factor[factor >= 0]] = root[factor >= 0]
+        return theta
+
     if due.wide:
-        yield _own_regressions(found, number, shape)
+        yield start(_own_regressions(found, number, shape))
     if due.narrow:
-        yield min(largest / 20, found.least_se) * shape
+        narrow = start(min(largest / 20, found.least_se) * shape)
+        is_attenuated = largest > ATTENUATING and not structure.derived(is_quadratic)
+        yield _with_best_coefficients(found, narrow) if is_attenuated else narrow
     if due.turned:
         length = max(largest, found.row_noise / 2)
         for direction in directions(size):
-            yield length * (triangular(direction[:, None]) + 0.02 * shape)
+            yield start(length * (triangular(direction[:, None]) + 0.02 * shape))
+
+
+def _with_best_coefficients(found: Maximum, theta: np.ndarray) -> np.ndarray:
+    """Under a link, a wide peak's coefficients would pull a narrow start straight back to it."""
+    others = np.eye(len(theta))[~found.integral.structure.is_coefficient]
+    span = free_directions(len(theta), [*found.held, *others])
+    return climb(copy(found.integral), theta, span, CLEAR_DROP, 5).theta
 
 
 def _own_regressions(found: Maximum, number: int, shape: np.ndarray) -> np.ndarray:
