@@ -7,15 +7,16 @@ falls at least as ``n ** -0.5`` whatever ``d`` is, and other scrambles measure i
 from __future__ import annotations
 
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from scipy.special import logsumexp, ndtri
 
 from pgmm.algebra.functions import HALF_LOG_2PI
-from pgmm.integrators.base import Integral, Reference
+from pgmm.integrators.base import Expansion, Integral, Reference
 from pgmm.integrators.framed import RuleIntegral
+from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.integrators.modes import find_other_modes
 from pgmm.kernel.kernel import Derivatives
 from pgmm.kernel.rules import Plan
@@ -165,6 +166,13 @@ class SobolIntegral(RuleIntegral):
             )
         error = check.mcse / _FINER**0.5 + float(check.missed.sum())
         return Reference(check.finer, error, tuple(messages))
+
+    def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        """For wide rows, as in a mixed logit, Laplace's Hessian guides the search."""
+        if not (hessian and self.kernel.is_wide):
+            return super().expand(theta, hessian)
+        guide = self.structure.derived(SparseLaplace).expand(theta).hessian
+        return replace(super().expand(theta, False), hessian=guide)
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         """Louis's Hessian has Monte Carlo error, so it only guides the search."""

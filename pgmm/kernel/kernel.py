@@ -24,6 +24,7 @@ TIGHT, LOOSE, ROUGH = 1e-22, 1e-8, 1e-2
 _JOB = 20_000  # steps times nodes: enough work to be worth a thread
 _MAX_JOBS = 16
 _MAX_ENTRIES = 1 << 21  # in the jobs' Hessians together, past which adding them up takes long
+_MANY_PREDICTORS = 12
 _MAX_LOADED = 256  # programs kept in memory; a model needs about five
 
 scale_order = cache(np.tril_indices)  # the rows and columns of a frame's scale
@@ -68,6 +69,11 @@ class Kernel:
         filled[clusters.of, clusters.slot] = True
         owners = [structure.cluster_of(term) for term in structure.terms]
         return cls(Packs(structure.terms, owners, clusters.slot, filled, structure.inputs.scalars))
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a row has so many predictors that their Hessian takes long to compile."""
+        return max(len(term.sparse) for term in self.form.terms) > _MANY_PREDICTORS
 
     def hermite(self, nodes: int) -> Plan:
         """One Gauss-Hermite rule for all packs. A single node gives Laplace's value."""
@@ -122,7 +128,8 @@ class Kernel:
     ) -> Derivatives:
         options |= plan.arguments | {"frames": frames, "with hessian": int(hessian)}
         outputs = {"cotangents": self.form.frame}
-        return self._derive(nodes.differentiate, inputs, outputs, 3 * plan.mean, options)
+        stage = nodes.differentiate if hessian or not self.is_wide else nodes.first_derivatives
+        return self._derive(stage, inputs, outputs, 3 * plan.mean, options)
 
     def draw(
         self, inputs: np.ndarray, moments: np.ndarray, rng: np.random.Generator, **options: Any

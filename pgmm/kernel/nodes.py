@@ -199,7 +199,12 @@ def _only_where(condition: Expr, x: Expr, weight: Expr = ONE) -> Expr:
     return number * symbols * switch(condition, weight * rest / symbols, 0)
 
 
-def differentiate(sweep: Sweep) -> None:
+def first_derivatives(sweep: Sweep) -> None:
+    """`differentiate` without the rows' second derivatives, whose code grows as their square."""
+    differentiate(sweep, has_curvature=False)
+
+
+def differentiate(sweep: Sweep, has_curvature: bool = True) -> None:
     """``values``, with their derivatives while the frames stand still.
 
     ``scores`` are in the inputs and ``cotangents`` in the frames. The Hessian, on request, is
@@ -222,7 +227,7 @@ def differentiate(sweep: Sweep) -> None:
 
     def visit(row: Row, count: Int, share: Array) -> None:
         density = row.term.density
-        curvatures = row.curvatures(density)
+        curvatures = row.curvatures(density) if has_curvature else {}
         means = [Cell(w) for _ in curvatures]
         designs = [run for run in row.runs if run.values is not None]
         for k in integrand.each(row, count):
