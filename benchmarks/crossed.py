@@ -28,6 +28,7 @@ from peers import agree  # noqa: E402
 
 import pgmm  # noqa: E402
 
+WARM_UP = 8000  # rows
 TWO_FACTORS = "y ~ x + (1 | a) + (1 | b)"
 MAXIMAL = "y ~ a * b + (a * b | subject) + (a * b | item)"
 VERBAGG = "yes ~ anger + gender + btype + situ + (1 | person) + (1 | item)"
@@ -87,6 +88,7 @@ def gpboost(formula, frame, repeats):
 def in_r(function, formula, frame, repeats):
     with tempfile.NamedTemporaryFile(suffix=".csv") as file:
         frame.to_csv(file.name, index=False)
+        repeats = 1 if "glmer" in function else repeats  # it takes many seconds
         work = f"system.time(summary(m <<- {function}({formula}, d, family = binomial)))[3]"
         script = (
             f"invisible(loadNamespace('{function.split('::')[0]}')); "
@@ -112,8 +114,8 @@ class Case:
 
 
 CASES = {
-    "verbagg": Case(VERBAGG, lambda _: pgmm.models.load("verbagg"), ("glmmTMB", "glmer"), 2),
-    "nested-2000": Case(TWO_FACTORS, partial(nested, 2000), ("glmm",), 3),
+    "verbagg": Case(VERBAGG, lambda _: pgmm.models.load("verbagg"), ("glmmTMB", "glmer"), 3),
+    "nested-2000": Case(TWO_FACTORS, partial(nested, 2000), ("glmm",), 5),
     "nested-200000": Case(TWO_FACTORS, partial(nested, 200_000), ("GPBoost",), is_quick=False),
     "5000x2000": Case(TWO_FACTORS, partial(crossed, 100_000, 5000, 2000), ("GPBoost",)),
     "20000x20000": Case(
@@ -129,7 +131,8 @@ def timed(name, case, rng):
     times = {}
     for method in (pgmm.Laplace(), None):
         work = partial(ours, case.formula, frame, method)
-        times[method] = best(work, case.repeats + 1)  # the first run compiles
+        ours(case.formula, frame.head(WARM_UP), method)  # which compiles
+        times[method] = best(work, case.repeats)
     (laplace, rough), (default, exact) = times.values()
     others = {p: peers[p](case.formula, frame, case.repeats) for p in case.peers if p in peers}
     for peer, (_, value) in others.items():
@@ -157,8 +160,9 @@ def recovery(rng):
 def posteriors(seed):
     model = pgmm.models.glmm(VERBAGG, pgmm.models.load("verbagg"), "bernoulli")
     options = {"random_seed": seed, "progressbar": False}
-    collapsed, tree = best(lambda: pgmm.posterior(model, **options), 2)
-    nuts = pm.sample(model=model, chains=4, cores=1, nuts_sampler="nutpie", **options)
+    tree = pgmm.posterior(model, **options)
+    collapsed = tree.posterior.attrs["run_seconds"]  # like nutpie's time, without compiling
+    nuts = pm.sample(model=model, chains=2, cores=1, nuts_sampler="nutpie", **options)
     runs = {
         "Collapsed()": (tree, collapsed),
         "nutpie": (nuts, nuts.posterior.attrs["sampling_time"]),

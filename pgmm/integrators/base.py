@@ -174,6 +174,12 @@ class Integral(Portable, ABC):
         """The gradient at each of several points that lie close together."""
         return np.array([self.expand(theta, False).gradient for theta in thetas])
 
+    def exact_hessian(self, theta: np.ndarray) -> np.ndarray | None:
+        """Where `expand` gives only a guide: the Hessian, if it has a way to it that is quicker
+        than central differences.
+        """
+        return None
+
     def information(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
         """Minus the Hessian in ``theta[which]``, smooth enough for the restricted likelihood.
 

@@ -14,9 +14,11 @@ import numpy as np
 from scipy.special import logsumexp, ndtri
 
 from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.differences import forward_jacobian
 from pgmm.integrators.base import Expansion, Integral, Reference
 from pgmm.integrators.framed import RuleIntegral
-from pgmm.integrators.linked.laplace import SparseLaplace
+from pgmm.integrators.linked.frames import SparseFrames
+from pgmm.integrators.linked.hessian import Hessian
 from pgmm.integrators.modes import find_other_modes
 from pgmm.kernel.kernel import Derivatives
 from pgmm.kernel.rules import Plan
@@ -40,6 +42,7 @@ _NEARBY = 0.3  # a change in theta that leaves the error about the same size
 _DRAWS_PER_SCRAMBLE = 64
 _SHARES = 1 << 23  # draws times clusters times points at once, which bounds the work space
 _BITS = 30
+_STEP = 1e-6  # of a forward difference
 
 
 def sobol_rules(points: int, dimension: int, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -167,12 +170,25 @@ class SobolIntegral(RuleIntegral):
         error = check.mcse / _FINER**0.5 + float(check.missed.sum())
         return Reference(check.finer, error, tuple(messages))
 
+    def search(self, inputs: np.ndarray) -> np.ndarray:
+        if not self.kernel.is_wide:
+            return super().search(inputs)
+        return self.structure.derived(SparseFrames).adapt(inputs, self.warm)
+
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         """For wide rows, as in a mixed logit, Laplace's Hessian guides the search."""
         if not (hessian and self.kernel.is_wide):
             return super().expand(theta, hessian)
-        guide = self.structure.derived(SparseLaplace).expand(theta).hessian
+        guide = self.structure.derived(SparseFrames).laplace.expand(theta).hessian
         return replace(super().expand(theta, False), hessian=guide)
+
+    def exact_hessian(self, theta: np.ndarray) -> np.ndarray | None:
+        """The gradient is exact, so forward differences do, unless a direction is all but flat."""
+        steps = _STEP * np.eye(len(theta))
+        matrix = forward_jacobian(self.gradients, theta, steps) / _STEP
+        found = Hessian(theta, (matrix + matrix.T) / 2, np.zeros(0))
+        is_sound = np.isfinite(matrix).all() and found.is_measurable(~self.structure.is_factor)
+        return found.matrix if is_sound else None
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         """Louis's Hessian has Monte Carlo error, so it only guides the search."""
@@ -180,7 +196,8 @@ class SobolIntegral(RuleIntegral):
         found = self.kernel.differentiate(inputs, frames, self.plan, hessian)
         assert found.cotangents is not None
         with np.errstate(invalid="ignore", over="ignore"):
-            found.scores[...] += self.kernel.frames_vjp(inputs, frames, found.cotangents)
+            source = self.structure.derived(SparseFrames) if self.kernel.is_wide else self.kernel
+            found.scores[...] += source.frames_vjp(inputs, frames, found.cotangents)
         return found, False
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from functools import reduce
 
 import numpy as np
 
-from pgmm.algebra.calculus import derivative, gradient, tangent
+from pgmm.algebra.calculus import gradient, tangent
 from pgmm.algebra.expression import BIG, Expr, add
 from pgmm.algebra.functions import (
     HALF_LOG_2PI,
@@ -41,9 +41,6 @@ from pgmm.kernel.writer import Array, Cell, Int, Writer
 
 MAX_ITERATIONS = 200
 NEAR = 1e-6  # a Newton decrement below which the objective's rounding error may hide the gain
-_UNROLLED = (
-    4  # effects, up to which `frames_vjp` makes two passes with the whole algebra written out
-)
 
 type Objective = Callable[[np.ndarray], Sequence[Expr]]
 
@@ -173,51 +170,8 @@ def through_frame(sweep: Sweep, cotangents: Array | Sequence[Expr]) -> Callable[
     )
 
 
-def _frames_vjp_by_columns(sweep: Sweep) -> None:
-    """With a pass over the rows for each column of the frame, so the code is written for one.
-
-    The compiler's time grows as the square of a stretch of code without a loop, so each derivative
-    is written just before the loop that adds it up.
-    """
-    w, d, width = sweep.writer, sweep.form.dimension, sweep.form.frame
-    columns, pulls = w.scratch(3 * d * d), w.scratch(d)
-
-    def add_gradient(x: Expr, row: Row, scores: Array) -> None:
-        for run in row.runs:
-            slope = w.hold(row.masked(derivative(x, run.leaf)))
-            for at, factor in run.each(w):
-                scores[at] += slope * factor
-
-    for _ in sweep.packs():
-        centre, scale = load_frame(sweep.lanes("frames", width), d)
-        of_centre, of_scale = load_frame(sweep.lanes("cotangents", width), d)
-        store(columns, np.vstack([scale, of_scale, np.tri(d) - 0.5 * np.eye(d)]).T.flat)
-        sweep.bind(sweep.effects, centre)
-        scores = sweep.lanes("scores", sweep.inputs)
-        pulls.fill(d)
-        for j in w.range(d):
-            right, of_column, mask = vector(columns[3 * d * j + i] for i in range(3 * d)).reshape(
-                3, d
-            )
-            left = held(w, scale @ held(w, (scale.T @ of_column) * mask))
-            for row in sweep.rows(adapting=True):
-                x = _along(sweep, _along(sweep, row.varying, left), right)
-                add_gradient(x, row, scores)
-                for i, third in enumerate(gradient(x, sweep.effects)):
-                    with w.when(row.present):
-                        pulls[i] += row.masked(third)
-        sweep.gather(pulls, d)
-        pull = of_centre + vector(pulls[i] for i in range(d))
-        v = held(w, scale @ held(w, scale.T @ pull))
-        for row in sweep.rows(adapting=True):
-            add_gradient(_along(sweep, row.varying, v), row, scores)
-        sweep.gather(scores, sweep.inputs)
-
-
 def frames_vjp(sweep: Sweep) -> None:
     """Each cluster's gradient in the inputs, ``scores``, from the ``cotangents`` of its frame."""
-    if sweep.form.dimension > _UNROLLED:
-        return _frames_vjp_by_columns(sweep)
     for _ in sweep.packs():
         through = through_frame(sweep, sweep.lanes("cotangents", sweep.form.frame))
         scores = sweep.lanes("scores", sweep.inputs)

@@ -9,6 +9,8 @@ from scipy import special, stats
 
 import pgmm
 from pgmm.integrators.sobol import sobol_rules
+from pgmm.structure.concavity import is_concave
+from pgmm.structure.reading import read
 
 
 @given(st.integers(2, 20), st.sampled_from([1, 100, 512]), st.integers(0, 1000))
@@ -49,3 +51,26 @@ def test_draws_of_the_effects_have_the_conditional_moments():
     drawn, mean, sd = (tree[group]["u"] for group in ("posterior", "mean", "sd"))
     assert float(abs((drawn.mean(["chain", "draw"]) - mean) / sd).max()) < 0.1
     assert (drawn.std(["chain", "draw"]) / sd).values == pytest.approx(1, abs=0.08)
+
+
+def test_a_mixed_logit_is_one_concave_term_whose_wide_rows_have_the_exact_gradient():
+    rng, who = np.random.default_rng(0), np.repeat(np.arange(9), 4)
+    x = rng.normal(size=(36, 2, 5))
+    y = (x.sum(axis=-1) + rng.gumbel(size=(36, 2))).argmax(axis=1)
+    with pm.Model() as model:
+        b = pm.Normal("b", pm.Normal("mean", shape=5), pm.HalfNormal("sd"), shape=(9, 5))
+        pm.Categorical("y", logit_p=(x * b[who][:, None]).sum(axis=-1), observed=y)
+    structure = read(model)
+    assert len(structure.terms) == 2  # the choices and the prior
+    assert is_concave(structure, structure.start)
+
+    found = pgmm.log_marginal(model, at={"mean": np.full(5, 0.7), "sd": 0.5})
+    slopes = rng.normal(0.7, 0.5, (200_000, 5))
+    chosen = special.expit(slopes @ ((x[:, 1] - x[:, 0]) * (2 * y - 1)[:, None]).T)
+    expected = np.log(chosen.reshape(-1, 9, 4).prod(axis=2).mean(axis=0)).sum()
+    assert found.value == pytest.approx(expected, abs=0.04)
+
+    integral, theta = pgmm.Collapsed(draws=32).bind(structure), structure.start + 0.1
+    assert integral.kernel.is_wide
+    up, down = (integral.values(theta + h * np.eye(6)).sum(axis=1) for h in (1e-5, -1e-5))
+    assert integral.expand(theta).gradient == pytest.approx((up - down) / 2e-5, abs=1e-6)

@@ -128,7 +128,10 @@ def with_hessian(found: Maximum, tolerance: float = CONVERGED) -> Maximum:
         if optimum.exact or not np.isfinite(optimum.value):
             break
         span = optimum.directions
-        hessian = numerical_hessian(integral.gradients, optimum.theta, span, optimum.hessian)
+        if (whole := integral.exact_hessian(optimum.theta)) is not None:
+            hessian = span.T @ whole @ span
+        else:
+            hessian = numerical_hessian(integral.gradients, optimum.theta, span, optimum.hessian)
         found = replace(found, optimum=replace(optimum, hessian=hessian))
         step = positive_inverse(-hessian) @ optimum.gradient
         if not optimum.converged or step @ optimum.gradient < max(_TRUSTED, tolerance):

@@ -123,6 +123,14 @@ class Restricted(Integral):
             return np.full(thetas.shape, np.nan)
         return self.inner.gradients(thetas) + added.gradient + (thetas - centre) @ added.hessian
 
+    def exact_hessian(self, theta: np.ndarray) -> np.ndarray | None:
+        if (own := self.inner.exact_hessian(theta)) is None:
+            return None
+        try:
+            return own + self.adjustment(theta, is_complete=True).expansion.hessian
+        except LinAlgError:
+            return None
+
     def first_guess(self, restricted: bool = False) -> np.ndarray | None:
         return self.inner.first_guess(restricted=True)
 

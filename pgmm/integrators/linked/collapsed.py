@@ -253,15 +253,15 @@ class CollapsedIntegral(OuterLaplace):
         result.has_uneven_weights = found is None
         if found:
             result.proposal = found.proposal
-            if result.algebra.best is self.algebra.best:
-                result._weights = solved.theta, found.weights
+            result._weights = solved.theta, found.weights
         return result
 
     def _sample(self, solved: Solved, goal: Goal, room: float = 1) -> Sample | None:
         """This integral's draws, and as many more as the ``goal`` needs. None if too uneven."""
         if not self.pairs and not is_direct(self.pattern):
             return None
-        sampler = OuterSampler(self.density, self.best(solved), room)
+        drawing = self if self.pairs else self.with_pairs(1)
+        sampler = OuterSampler(self.density, drawing.best(solved), room)
         known = Sample(self.proposal, self.weights(solved)) if self.pairs else None
         return sampler.sample(goal, known)
 

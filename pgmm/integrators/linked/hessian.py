@@ -10,6 +10,7 @@ import numpy as np
 from pgmm.structure.matrices import exceeds
 
 _LEAST_INFORMATION = 1e-2  # that forward differences are trusted to measure
+_NEGLIGIBLE_SHARE = 2e-3  # of the information, which changes a standard error by 0.1%
 # Distances in standard errors: over which those change by under 1%; over which Newton's steps still
 # converge quickly; and of a step that is among the last.
 _SAME_POINT, _SAME_STEP, _LAST_STEP = 0.03, 0.5, 0.01
@@ -61,3 +62,24 @@ class Hessian:
         """How far adding this to the gradient would move a parameter."""
         shifts = self._covariance @ gradient / np.sqrt(self._covariance.diagonal())
         return float(np.abs(shifts).max(initial=0))
+
+
+@dataclass(frozen=True, eq=False)
+class Bend:
+    """What the log determinant adds to the coefficients' Hessian, and its largest ``share``."""
+
+    theta: np.ndarray
+    matrix: np.ndarray
+    share: float
+
+    @classmethod
+    def of(cls, theta: np.ndarray, matrix: np.ndarray, information: np.ndarray) -> Bend:
+        """The share is of the information in any direction, and this norm bounds it."""
+        try:
+            return cls(theta, matrix, float(np.linalg.norm(np.linalg.solve(information, matrix))))
+        except np.linalg.LinAlgError:
+            return cls(theta, matrix, np.inf)
+
+    def serves(self, here: Hessian) -> bool:
+        """Over a standard error it changes by less than its own size."""
+        return here.is_near(self.theta, min(_NEGLIGIBLE_SHARE / (self.share + 1e-300), 1.0))

@@ -20,7 +20,7 @@ from pgmm.integrators.linked.algebra import Algebra
 from pgmm.integrators.linked.cholesky import Ordered
 from pgmm.integrators.linked.compiled import Compiled
 from pgmm.integrators.linked.density import OuterDensity
-from pgmm.integrators.linked.hessian import Hessian
+from pgmm.integrators.linked.hessian import Bend, Hessian
 from pgmm.integrators.linked.joint import Factorise
 from pgmm.integrators.linked.mode import Mode, find_mode
 from pgmm.integrators.linked.offsets import LinearMap
@@ -99,6 +99,7 @@ class _Memory:
     solved: Solved | None = None
     start: _Start | None = None
     hessian: Hessian | None = None
+    bend: Bend | None = None
     compiled: Mapping[tuple[OuterDensity, Ordered], Compiled] = {}
 
 
@@ -173,7 +174,7 @@ class OuterLaplace(Integral):
         """Let the next search for the mode start from these outer effects and inner frames."""
         self._memory.start = _Start(theta, outer, frames)
 
-    def _search(
+    def search(
         self, map: LinearMap, start: np.ndarray, frames: np.ndarray | None, tolerance: float
     ) -> Mode | None:
         density, quick = self.density, self.algebra.quick
@@ -190,10 +191,10 @@ class OuterLaplace(Integral):
             if (known := self._memory.hessian) is not None:
                 shift = known.drift @ (theta - start.theta)
                 effects = effects + shift / max(1, np.abs(shift).max() / _LONGEST_PREDICTION)
-            if mode := self._search(map, effects, start.frames, tolerance):
+            if mode := self.search(map, effects, start.frames, tolerance):
                 return mode
         cold = self.structure.effects_start
-        return self._search(map, cold[self.pattern.outer], self.frames_at(cold), tolerance)
+        return self.search(map, cold[self.pattern.outer], self.frames_at(cold), tolerance)
 
     def solve(self, theta: np.ndarray, keep: bool = True) -> Solved | None:
         """The mode, if there is one. With ``keep`` the next search starts from it."""
@@ -283,6 +284,15 @@ class OuterLaplace(Integral):
         return found.total
 
     @np.errstate(all="ignore")
+    def exact_hessian(self, theta: np.ndarray) -> np.ndarray | None:
+        found = self._evaluate(theta)
+        with suppress(LinAlgError):
+            if np.isfinite(found.total.value) and (solved := self.solve(theta)):
+                matrix, is_exact = self._hessian(solved, found, is_last=True)
+                return matrix if is_exact else None
+        return None
+
+    @np.errstate(all="ignore")
     def mcse(self, theta: np.ndarray) -> float:
         if (known := self._correction_at(theta)) is not None:
             return known.mcse
@@ -306,7 +316,9 @@ class OuterLaplace(Integral):
         own = jacobian[self.density.layout.designed][:, which]
         return -own.T @ solved.profile[1] @ own
 
-    def _hessian(self, solved: Solved, found: _Evaluated) -> tuple[np.ndarray, bool]:
+    def _hessian(
+        self, solved: Solved, found: _Evaluated, is_last: bool = False
+    ) -> tuple[np.ndarray, bool]:
         """The Hessian, and whether it is exact.
 
         The log determinant hardly bends in the regression coefficients. So their columns are those
@@ -318,7 +330,7 @@ class OuterLaplace(Integral):
         if known is None or not (
             known.is_near(solved.theta, _SAME_DIGITS)
             if self.is_quick
-            else known.serves(solved.theta, found.total.gradient)
+            else known.serves(solved.theta, found.total.gradient * (not is_last))
         ):
             own = jacobian[self.density.layout.designed]
             drift, matrix = solved.profile[0] @ own, own.T @ solved.profile[1] @ own
@@ -335,7 +347,9 @@ class OuterLaplace(Integral):
             gap, metric = found.values - laplace_values(solved.mode), known.metric / radius**2
             self._correction = _Correction(found.theta, gap, added, metric, self.best_mcse(solved))
         is_cheap = is_linear.sum() <= (~is_linear).sum()
-        is_near = decrement < (_CLOSE if is_cheap else _AT_MAXIMUM) or not is_linear.any()
+        is_near = (
+            is_last or decrement < (_CLOSE if is_cheap else _AT_MAXIMUM) or not is_linear.any()
+        )
         is_measured = known.is_near(solved.theta) and known.is_measurable(~self.structure.is_factor)
         is_exact = bool(is_near and is_measured)
         if is_exact and not known.is_complete:
@@ -374,7 +388,10 @@ class OuterLaplace(Integral):
             moved = np.reshape([self._moved(solved, x, drift @ x)[0] for x in steps], steps.shape)
             return (gradient - moved)[:, is_linear] * lengths / _STEP
 
-        matrix[own] = -corrected(-matrix[own], times)
+        if not ((bend := self._memory.bend) and bend.serves(guide)):
+            added = -corrected(-matrix[own], times) - matrix[own]
+            bend = self._memory.bend = Bend.of(guide.theta, added, -matrix[own])
+        matrix[own] += bend.matrix
         self._memory.hessian = result = replace(guide, matrix=matrix, is_complete=True)
         return result
 
@@ -394,7 +411,7 @@ class OuterLaplace(Integral):
         if drift is None:
             change = density.slope(map, here.effects, here.placed.frames) - here.slope
             drift = solved.mode.factor.solve(change[:, None] / _STEP)[:, 0]
-        there = self._search(map, here.effects + _STEP * drift, here.placed.frames, np.inf)
+        there = self.search(map, here.effects + _STEP * drift, here.placed.frames, np.inf)
         if there is None:
             raise LinAlgError
         return there.laplace_scores(density).sum(axis=0) @ inputs.jacobian(theta), drift
