@@ -13,10 +13,12 @@ from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.control import STEEP_NODES, allowance, climb, ladder
 from pgmm.integrators.graph import inputs_graph
 from pgmm.integrators.linked.algebra import (
+    COSTLY,
     Algebra,
     choose_algebra,
     factor_for_draws,
     is_direct,
+    largest_block,
     sparse_order,
 )
 from pgmm.integrators.linked.density import OuterDensity
@@ -55,6 +57,7 @@ _RULES_SHARE = (0.1, 0.1, 1, 3, 3)
 _CELLS = 1e7  # rows times nodes, beyond which rules are refined no further than `_NODES`
 _NODES = 64
 _ROOM = 1.5  # by which a choice that was made before may miss, since the measurements are noisy
+_LARGE_ROOM = 0.3  # for uneven weights in a large field, whose rare large ones the draws would miss
 _PART = 0.1  # of an error, within which it is measured
 _EXPANSION_PAIRS = 4
 _MANY_INNER = 3  # effects in a cluster, whose rules cost a hundred times what Laplace does
@@ -260,6 +263,7 @@ class CollapsedIntegral(OuterLaplace):
         """This integral's draws, and as many more as the ``goal`` needs. None if too uneven."""
         if not self.pairs and not is_direct(self.pattern):
             return None
+        room *= _LARGE_ROOM if largest_block(self.pattern) > COSTLY else 1
         drawing = self if self.pairs else self.with_pairs(1)
         sampler = OuterSampler(self.density, drawing.best(solved), room)
         known = Sample(self.proposal, self.weights(solved)) if self.pairs else None
