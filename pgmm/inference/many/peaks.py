@@ -144,7 +144,13 @@ def _starts(likelihoods: Likelihoods, points: Points) -> Iterator[tuple[np.ndarr
             wide = np.minimum(wide, rivals.WIDE_FOR_LINK)
         start = _with(theta, factor, np.maximum(wide, 3 * largest), shape)
         yield due.wide, _own_regressions(likelihoods, due.wide, start, number)
-        yield due.narrow, _with(theta, factor, np.minimum(largest / 20, least), shape)
+        narrow = _with(theta, factor, np.minimum(largest / 20, least), shape)
+        is_attenuated = due.narrow & (largest > rivals.ATTENUATING)
+        if is_attenuated.any() and not structure.derived(is_quadratic):
+            narrow[is_attenuated] = _with_best_coefficients(
+                likelihoods.take(np.flatnonzero(is_attenuated)), narrow[is_attenuated]
+            )
+        yield due.narrow, narrow
         for direction in rivals.directions(size) if due.turned.any() else ():
             root = singular.triangular(direction[:, None]) + 0.02 * shape
             yield due.turned, _with(theta, factor, np.maximum(largest, noise / 2), root)
@@ -162,6 +168,14 @@ def _with(theta: np.ndarray, factor: np.ndarray, sizes: np.ndarray, root: np.nda
     other = theta.copy()
     other[:, factor[factor >= 0]] = sizes[:, None] * root[..., factor >= 0]
     return other
+
+
+def _with_best_coefficients(likelihoods: Likelihoods, theta: np.ndarray) -> np.ndarray:
+    structure, members = likelihoods.structure, np.arange(len(theta))
+    is_held = is_aliased(structure, len(theta)) | ~structure.is_coefficient
+    points = Points(theta, likelihoods.expand(members, theta), is_held)
+    climb(likelihoods.expand, structure, points, members, CLEAR_DROP)
+    return points.theta
 
 
 def _own_regressions(
