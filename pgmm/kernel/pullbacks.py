@@ -85,9 +85,9 @@ def _pull_through_frame(nodes: Nodes, x: _AtNode, rates: Array, has_volume: bool
     sweep.gather(rates, nodes.count * d)
     rule, cells = Rule(sweep), [Cell(w) for _ in range(sweep.form.frame)]
     for k in w.range(nodes.count):
-        rate = vector(rates[k * d + j] for j in range(d))
+        at_node = vector(rates[k * d + j] for j in range(d))
         for cell, part in zip(
-            cells, [*rate, *triangle(np.outer(rate, rule.point(k)))], strict=True
+            cells, [*at_node, *triangle(np.outer(at_node, rule.point(k)))], strict=True
         ):
             cell.add(part)
     cotangents = vector(cell.get() for cell in cells)

@@ -13,7 +13,7 @@ from pgmm.integrators.linked.algebra import Algebra, choose_algebra, sparse_orde
 from pgmm.integrators.linked.cholesky import Ordered
 from pgmm.integrators.linked.density import OuterDensity
 from pgmm.integrators.linked.fields import make_offsets
-from pgmm.integrators.linked.joint import Elimination, JointGaussian
+from pgmm.integrators.linked.joint import Elimination, Factorise, JointGaussian
 from pgmm.integrators.linked.outer import OuterLaplace, repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Pattern, find_inner, no_clusters, split_pattern
 from pgmm.integrators.linked.total import compiled_graph
@@ -31,6 +31,8 @@ class Joint:
             self.split = Pattern(structure, inner)
         self.density = OuterDensity(make_offsets(structure, self.whole))
         outer = self.split.derived(choose_algebra)
+        best: Factorise
+        quick: Factorise
         if isinstance(outer.quick, Ordered):
             best = quick = self.after_inner(outer.quick.triangle.order)
         else:

@@ -122,7 +122,8 @@ class _Total:
             sums = constant(run, np.ones(pattern.blocks))
             steps.add(self.total, steps.first_order(found.rows))
         else:
-            is_drawn = is_drawn if points.levels is None else 1.0 - points.levels.is_inner
+            if points.levels is not None:
+                is_drawn[points.levels.is_inner] = 0
             sums = self._sum_over(points, self._laplace(1 - is_drawn), of_factor, of_mode)
             run.add(values, elementwise(run, LOG, sums))
             run.add(values, constant(run, np.full(pattern.blocks, points.typical)))
