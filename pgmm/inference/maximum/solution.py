@@ -22,9 +22,9 @@ from pgmm.structure.checks import explain_infinite
 from pgmm.structure.structure import Structure
 
 _QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact
-# Steps toward the exact maximum must each halve the last, from at most `_MOST_SES` standard
-# errors. One that is as short as `_LAST_STEP` leaves about a hundredth of one.
-_CHORDS, _MOST_SES, _LAST_STEP = 4, 4.0, 0.15
+# Steps toward the exact maximum must each halve the last. The first is short in standard errors or
+# in theta. The last is short in standard errors, or a small share of the first.
+_CHORDS, _MOST_SES, _NEARLY_QUADRATIC, _LAST_STEP, _LAST_SHARE = 4, 2.0, 0.25, 0.15, 0.05
 _PART_OF_SE = 0.3  # a step that is short enough for an error to change in proportion
 _STEEPEST = 100.0  # the slope of a rule's error in theta, relative to that error
 MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
@@ -184,7 +184,8 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
 def _step_to_exact(solution: Solution, exact: Integral) -> np.ndarray | None:
     """The way to the exact maximum by the method's own Hessian, if that soon gets there."""
     found, space = solution.maximum.optimum, solution.space
-    inverse, theta, last = positive_inverse(-found.hessian), found.theta, _MOST_SES**2
+    inverse, theta, last = positive_inverse(-found.hessian), found.theta, np.inf
+    enough = _LAST_STEP**2
     for count in range(_CHORDS):
         gradient = exact.expand(theta, False).gradient @ found.directions
         along = inverse @ gradient
@@ -193,9 +194,13 @@ def _step_to_exact(solution: Solution, exact: Integral) -> np.ndarray | None:
         decrement, theta = along @ gradient, theta + found.directions @ along
         if not count and (largest < _QUADRATIC or decrement < (MATTERS / 2) ** 2):
             return step
+        if not count:
+            if not (decrement < _MOST_SES**2 or largest < _NEARLY_QUADRATIC):
+                return None
+            enough = max(enough, _LAST_SHARE**2 * decrement)
         if not decrement < last / 4:
             return None
-        if decrement < _LAST_STEP**2:
+        if decrement < enough:
             own = space.to_own(theta, solution.maximum.least_se) if space.factors else theta
             return None if own is None else own - solution.theta
         last = decrement

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Self
 
@@ -26,6 +26,8 @@ _COSTLY = 250  # inner nodes
 _WIDE = 20.0  # the reach, in sds, of an outer rule for an integrand that may have several modes
 _STENCIL = 0.25  # of the differences that find the outer mode, in sds
 _MOVES = 16
+# Changes in a parameter, and in the value for one inner cluster, that leave the errors as they are.
+_SAME_THETA, _SAME_VALUE = 1e-2, 5e-2
 _ASIDE = 0.3  # how far a rule may lie from that mode, in sds, and its width from theirs, in log
 
 
@@ -57,6 +59,7 @@ class NestedControlled(Nested):
         self.rule, self.level = self.rules[0], 0
         self.plan = Plan(ladder(self.kernel.form.dimension), self.plan.levels)
         self._checked: tuple[np.ndarray, Reference] | None = None
+        self._checked_values = np.zeros(0)
 
     def refined(self, theta: np.ndarray) -> Self:
         return self._check(theta)[0]
@@ -68,12 +71,27 @@ class NestedControlled(Nested):
         """The integral with good rules at ``theta``, and its best values there."""
         if (checked := self._checked) and np.array_equal(checked[0], theta):
             return self, checked[1]
+        if (reference := self._nearby_reference(theta)) is not None:
+            return self, reference
         other = copy(self)
         other.shift, other.stretch = self.shift.copy(), self.stretch.copy()
         has_changed, reference = other._choose_rules(theta)
         result = other if has_changed or other.is_inaccurate != self.is_inaccurate else self
         result._checked = theta.copy(), reference
+        result._checked_values = result.values(theta[None])[0]
         return result, reference
+
+    def _nearby_reference(self, theta: np.ndarray) -> Reference | None:
+        """If every cluster's integrand is all but the one whose error was measured."""
+        if (
+            not (checked := self._checked)
+            or np.abs(theta - checked[0]).max(initial=0) > _SAME_THETA
+        ):
+            return None
+        changes = self.values(theta[None])[0] - self._checked_values
+        if not (np.abs(changes) < _SAME_VALUE * np.bincount(self.levels.parent) ** 0.5).all():
+            return None
+        return replace(checked[1], values=checked[1].values + changes)
 
     def _choose_rules(self, theta: np.ndarray) -> tuple[bool, Reference]:
         """On a copy that no one else holds yet. It returns whether the rules have changed."""
