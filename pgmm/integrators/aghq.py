@@ -12,7 +12,10 @@ from pgmm.arguments import check_choice, check_count
 from pgmm.integrators import sobol
 from pgmm.integrators.base import Integral, Integrator, Method, Reference, check_independent
 from pgmm.integrators.control import (
+    MANY_CLUSTERS,
     MAX_NODES,
+    SAME_THETA,
+    SAME_VALUE,
     STEEP_NODES,
     Climb,
     allowance,
@@ -34,10 +37,7 @@ from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4
 _COARSE = 0.1  # the tolerance of an integral that only explores
-_MANY_CLUSTERS = 5000  # from which a check of another method is worth making cheaper
 MAX_RULE = 1000  # nodes along one axis
-# Changes in a parameter, and in a cluster's value, that leave the errors within their margin.
-_SAME_THETA, _SAME_VALUE = 1e-2, 5e-2
 
 
 @dataclass(frozen=True, repr=False)
@@ -161,7 +161,7 @@ class Controlled(RuleIntegral):
     def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
         """On a large data set, it need be no better than a tenth of the other's error."""
         exact = Controlled(self.structure, self.tol, other.start_for_others())
-        is_large = self.structure.cluster_count > _MANY_CLUSTERS
+        is_large = self.structure.cluster_count > MANY_CLUSTERS
         # The first rules show a Gaussian approximation's error, but not that of a finer rule.
         if theta is None or not is_large or isinstance(other, RuleIntegral):
             return exact
@@ -197,10 +197,10 @@ class Controlled(RuleIntegral):
 
     def _still_holds(self, check: _Check, theta: np.ndarray) -> bool:
         """Whether every cluster's integrand is all but the one whose error was measured."""
-        if np.abs(theta - check.theta).max(initial=0) > _SAME_THETA:
+        if np.abs(theta - check.theta).max(initial=0) > SAME_THETA:
             return False
         values = self.values(theta[None])
-        return np.allclose(values, check.found.values, rtol=0, atol=_SAME_VALUE)
+        return np.allclose(values, check.found.values, rtol=0, atol=SAME_VALUE)
 
     def _check(self, theta: np.ndarray) -> tuple[Self, _Check]:
         """The integral with good rules at ``theta``, and the measurement that shows it."""

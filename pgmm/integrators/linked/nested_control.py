@@ -10,8 +10,18 @@ from typing import Self
 
 import numpy as np
 
-from pgmm.integrators.base import Reference
-from pgmm.integrators.control import STEEP_NODES, Climb, allowance, climb, ladder
+from pgmm.integrators.base import Integral, Reference
+from pgmm.integrators.control import (
+    MANY_CLUSTERS,
+    SAME_THETA,
+    SAME_VALUE,
+    STEEP_NODES,
+    Climb,
+    allowance,
+    climb,
+    ladder,
+)
+from pgmm.integrators.linked.laplace import SparseLaplace
 from pgmm.integrators.linked.levels import Outer
 from pgmm.integrators.linked.nested import Nested
 from pgmm.integrators.modes import find_other_modes
@@ -26,8 +36,6 @@ _COSTLY = 250  # inner nodes
 _WIDE = 20.0  # the reach, in sds, of an outer rule for an integrand that may have several modes
 _STENCIL = 0.25  # of the differences that find the outer mode, in sds
 _MOVES = 16
-# Changes in a parameter, and in the value for one inner cluster, that leave the errors as they are.
-_SAME_THETA, _SAME_VALUE = 1e-2, 5e-2
 _ASIDE = 0.3  # how far a rule may lie from that mode, in sds, and its width from theirs, in log
 
 
@@ -61,6 +69,18 @@ class NestedControlled(Nested):
         self._checked: tuple[np.ndarray, Reference] | None = None
         self._checked_values = np.zeros(0)
 
+    def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
+        """On a large data set, it need be no better than a hundredth of Laplace's error."""
+        is_large = self.packs.count > MANY_CLUSTERS
+        if theta is None or not is_large or not isinstance(other, SparseLaplace):
+            return self
+        gap = np.nan_to_num(
+            abs((self.values(theta[None]) - other.values(theta[None])).sum()), posinf=0
+        )
+        rough = copy(self)
+        rough.budget = max(self.budget, gap / 100)
+        return rough
+
     def refined(self, theta: np.ndarray) -> Self:
         return self._check(theta)[0]
 
@@ -83,13 +103,10 @@ class NestedControlled(Nested):
 
     def _nearby_reference(self, theta: np.ndarray) -> Reference | None:
         """If every cluster's integrand is all but the one whose error was measured."""
-        if (
-            not (checked := self._checked)
-            or np.abs(theta - checked[0]).max(initial=0) > _SAME_THETA
-        ):
+        if not (checked := self._checked) or np.abs(theta - checked[0]).max(initial=0) > SAME_THETA:
             return None
         changes = self.values(theta[None])[0] - self._checked_values
-        if not (np.abs(changes) < _SAME_VALUE * np.bincount(self.levels.parent) ** 0.5).all():
+        if not (np.abs(changes) < SAME_VALUE * np.bincount(self.levels.parent) ** 0.5).all():
             return None
         return replace(checked[1], values=checked[1].values + changes)
 
