@@ -89,7 +89,7 @@ def ascend(w: Writer, start: np.ndarray, objective: Objective) -> tuple[np.ndarr
         wanted = held(w, newton * stride.get() + at_saddle)
         shrink = w.hold(minimum(1, radius.get() / sqrt(wanted @ wanted + 1e-300)))
         # Where no point so far has had a finite value, look further out on either side.
-        lost = w.hold(_all(active, 1 - taken, apply("eq", height, -math.inf)))
+        lost = w.hold(_all(active, 1 - taken, less(height, -BIG / 2)))
         radius.set(switch(lost, 4, radius.get()))
         for i in range(size):
             search = switch(count.get(), -1.6 * old[i] + 0.1, 0)
