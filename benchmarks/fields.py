@@ -8,6 +8,7 @@ import argparse
 import json
 import sys
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -76,6 +77,7 @@ if __name__ == "__main__":
     parser.add_argument("--posteriors", action="store_true")
     arguments = parser.parse_args()
     one_thread()
+    warnings.simplefilter("ignore")
     table(["binary slopes", "method", "error", "pgmm, s", "glmm Laplace, s", "ratio"], slopes())
     print()
     table(["model", "method", "status", "mcse", "fit, s"], fits())

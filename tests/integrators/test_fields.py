@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import sparse, special, stats
 
 import pgmm
+from pgmm.integrators.joint.clusters import ClusterDensity
 from pgmm.structure import icar
 from pgmm.structure.reading import read
 
@@ -208,3 +209,11 @@ def test_a_large_icar_prior_is_sparse_whatever_the_order_of_its_areas(seed, monk
     mass = (N - 1) * np.log(2 * np.pi) / 2 - np.linalg.slogdet(precision)[1] / 2 - np.log(0.01 * N)
     expected = closed_form(np.linalg.inv(precision)) + mass
     assert pgmm.log_marginal(model, at=AT).value == pytest.approx(expected, abs=1e-7)
+
+    # A sampler's draws of the effects are turned back into the sums.
+    structure, sums = read(model), np.random.default_rng(seed).normal(size=(3, N + 9))
+    theta = structure.start
+    drawn = {n: structure.evaluate(x, theta, sums) for n, x in structure.unconstrained.items()}
+    np.testing.assert_allclose(
+        ClusterDensity(structure, theta).standardise(drawn)[0], sums, atol=1e-9
+    )
