@@ -15,8 +15,11 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from common import FORMULA, best, simulate, table
 from pgmm.models import glmm
+from scipy.signal import lfilter
+from scipy.special import expit
 
 import pgmm
 from pgmm.quadrature import simpson
@@ -53,6 +56,77 @@ def fits(rows):
         "fit, correlated slopes": fit(structured, formula="y ~ a + b + (1 + a | g)"),
         "fit, nested": fit(structured, formula="y ~ a + b + (1 | school) + (1 | g)"),
         "fit, crossed": fit(structured, formula="y ~ a + b + (1 | item) + (1 | g)"),
+    }
+
+
+def families(rows):
+    """The families and structures whose data need more than a count or a positive number."""
+    rng = np.random.default_rng(2)
+    frame = simulate(rows, "nb2")
+    codes = frame["g"].factorize()[0]
+    eta = 0.5 * frame["a"] + 0.7 * rng.normal(size=rows)[codes]
+    lifetime = np.exp(eta) * rng.weibull(1.5, rows)
+    share = rng.beta(8 * expit(eta), 8 * expit(-eta))
+    frame = frame.assign(
+        above_zero=frame["y"] + 1,
+        inflated=frame["y"] * (rng.random(rows) > 0.2),
+        heavy=eta + rng.standard_t(5, rows),
+        time=lifetime.clip(upper=2),
+        event=lifetime < 2,
+        amount=lifetime * (frame["y"] > 0),
+        share=share,
+        successes=rng.binomial(12, share),
+        label=np.argmax(np.outer(eta, [0, 1, -1]) + rng.gumbel(size=(rows, 3)), axis=1).astype(str),
+    )
+    noise = lfilter([1], [1, -0.6], rng.normal(size=(rows // 5, 5))).ravel()
+    visits = pd.DataFrame({"g": np.arange(rows) // 5, "visit": np.arange(rows) % 5, "y": noise})
+    visits = visits.sample(frac=0.9, random_state=rng)
+
+    def fit(formula, family, data=frame, **parts):
+        return lambda: pgmm.fit(glmm(formula, data, family, **parts), progressbar=False)
+
+    responses = {
+        "nb1": "y",
+        "hurdle_nb2": "y",
+        "truncated_nb2": "above_zero",
+        "hurdle_gamma": "amount",
+        "student": "heavy",
+        "lognormal": "Surv(time, event)",
+        "weibull": "Surv(time, event)",
+        "beta": "share",
+        "betabinomial": "cbind(successes, 12 - successes)",
+        "categorical": "label",
+    }
+    work = {f"fit, {name}": fit(y + FORMULA[1:], name) for name, y in responses.items()}
+    work["fit, nb2 with `zero=`"] = fit("inflated" + FORMULA[1:], "nb2", zero="~ 1")
+    work["fit, nb2 with `dispersion=`"] = fit(FORMULA, "nb2", dispersion="~ b")
+    for name in ("ar1", "cs", "us"):
+        formula = f"y ~ visit + {name}(0 + factor(visit) | g)"
+        work[f"fit, repeated measures, `{name}`"] = fit(
+            formula, "gaussian", visits, dispersion="~ 0"
+        )
+    return work
+
+
+def tests(rows):
+    """Term tests, means and refits, with a factor that varies between clusters and one within."""
+    rng = np.random.default_rng(3)
+    frame = simulate(rows, "bernoulli")
+    codes = frame["g"].factorize()[0]
+    frame = frame.assign(arm=(codes % 3).astype(str), dose=rng.choice(list("lmh"), rows))
+    frame["score"] = frame["y"] + rng.normal(size=rows)[codes] + rng.normal(size=rows)
+    model = glmm("y ~ arm * dose + a + (1 | g)", frame, "bernoulli")
+    fit = pgmm.fit(model, progressbar=False)
+    linear = glmm("score ~ arm * dose + a + (1 | g)", frame, "gaussian")
+    responses = rng.binomial(1, expit(rng.normal(size=(codes.max() + 1, 20))[codes]))
+    return {
+        "Fit.anova": fit.anova,
+        "Fit.means": partial(fit.means, "arm"),
+        "Fit.means, over the population": partial(fit.means, "arm", cluster="population"),
+        "Fit.contrasts": partial(fit.contrasts, "arm", by="dose"),
+        "Fit.summary, robust": partial(fit.summary, robust=True),
+        "fit and Kenward and Roger's anova": lambda: pgmm.fit(linear).anova(ddf="kenward-roger"),
+        "fit_many, 20 responses": partial(pgmm.fit_many, model, responses, progressbar=False),
     }
 
 
@@ -112,7 +186,9 @@ if __name__ == "__main__":
     plt.switch_backend("Agg")
     sizes = (2000, int(sys.argv[1]) if sys.argv[1:] else 100_000)
     with tempfile.TemporaryDirectory() as folder:
-        small, large = (fits(rows) | verbs(rows, Path(folder)) for rows in sizes)
+        small, large = (
+            fits(rows) | families(rows) | tests(rows) | verbs(rows, Path(folder)) for rows in sizes
+        )
         rows = ([name, best(small[name], 2)[0], best(large[name], 2)[0]] for name in small)
         model = glmm(FORMULA, simulate(sizes[0], "bernoulli"), "bernoulli")
         joint = (

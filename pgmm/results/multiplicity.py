@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
 from typing import Literal, get_args
 
 import numpy as np
-import scipy  # whose submodules load on first use
 
+from pgmm.results import tukey
 from pgmm.results.progress import track
 from pgmm.results.wald import t_quantile, t_tails
 
 Adjust = Literal["tukey", "sidak", "bonferroni", "holm", "none"]
 ADJUSTMENTS: tuple[Adjust, ...] = get_args(Adjust)
-_EXACT = 6  # distinct degrees of freedom for which Tukey's quantile, which is slow, is computed
-_NEGLIGIBLE = 1e-9  # a p-value below the accuracy of SciPy's integral for Tukey's distribution
 
 
 def adjusted(
@@ -27,7 +26,7 @@ def adjusted(
     if adjust == "none" or (means == 2 if adjust == "tukey" else count == 1):
         return p, t_quantile(prob, df)
     if adjust == "tukey":
-        return _tukey_tails(t, df, means), _tukey_quantile(prob, df, means)
+        return _tukey(t, df, means, prob)
     if adjust == "sidak":
         with np.errstate(divide="ignore"):
             return -np.expm1(count * np.log1p(-p)), t_quantile(prob ** (1 / count), df)
@@ -39,26 +38,9 @@ def adjusted(
     return np.minimum(p, 1), half
 
 
-def _tukey_tails(t: np.ndarray, df: np.ndarray, means: int) -> np.ndarray:
-    """Where SciPy's integral has no digits left, Bonferroni's upper bound is given."""
-    p = np.minimum(t_tails(t, df) * means * (means - 1) / 2, 1)
-    for i in track(np.flatnonzero(p > _NEGLIGIBLE), "Tukey's p-values"):
-        p[i] = min(p[i], scipy.stats.studentized_range.sf(np.sqrt(2) * abs(t[i]), means, df[i]))
-    return p
-
-
-def _tukey_quantile(prob: float, df: np.ndarray, means: int) -> np.ndarray:
-    """For many different ``df``, it is a smooth multiple of t's quantile, and is interpolated."""
-    known = np.isfinite(1 / df)
-    inverse, place = np.unique((1 / df[known]).round(7), return_inverse=True)
-    nodes = inverse
-    if len(inverse) > _EXACT:
-        nodes = np.linspace(inverse[0], inverse[-1], _EXACT)
-    with np.errstate(divide="ignore"):
-        exact = scipy.stats.studentized_range.ppf(prob, means, 1 / nodes) / np.sqrt(2)
-        ratios = exact / t_quantile(prob, 1 / nodes)
-    if len(inverse) > _EXACT:
-        ratios = scipy.interpolate.CubicSpline(nodes, ratios)(inverse)
-    half = np.full(len(df), np.nan)
-    half[known] = ratios[place] * t_quantile(prob, df[known])
-    return half
+def _tukey(t: np.ndarray, df: np.ndarray, means: int, prob: float) -> tuple[np.ndarray, np.ndarray]:
+    p, half = np.full((2, len(t)), np.nan)
+    quantile = cache(partial(tukey.quantile, prob, means=means))
+    for i in track(np.flatnonzero(df > 0), "Tukey's adjustment"):
+        p[i], half[i] = tukey.tail(t[i], df[i], means), quantile(df[i])
+    return p, half
