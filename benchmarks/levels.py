@@ -42,6 +42,10 @@ def simulate(family, levels, rows):
         "bernoulli": 1 * (rng.logistic(eta) > 0),
         "poisson": rng.poisson(np.exp(eta)),
     }
+    # Each level gets a failure and a success, or some level of so many would be separated.
+    by_level = np.argsort(level, stable=True)
+    firsts = np.searchsorted(level[by_level], np.arange(levels))
+    y["bernoulli"][by_level[firsts]], y["bernoulli"][by_level[firsts + 1]] = 0, 1
     return pd.DataFrame({"y": y[family], "x": x, "level": pd.Categorical(level), "g": g, "h": h})
 
 
