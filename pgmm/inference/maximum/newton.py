@@ -182,6 +182,8 @@ def maximise(
         if by_bfgs:
             definite = positive_inverse(positive_inverse(information))
             information = _bfgs(definite, span.T @ moved, change)
+    else:  # the objective's own noise can hold the decrement just above the tolerance
+        converged = last_decrement < 10 * tolerance
     if here.exact and here.hessian is not None:
         information = -chain(span.T, here.hessian, span)
     return Optimum(theta, here.value, span, slope, -information, here.exact, converged, here)

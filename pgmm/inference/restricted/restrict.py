@@ -38,9 +38,9 @@ _SAMPLE_ROWS, _SAMPLE_CLUSTERS, _SAMPLE_PER_COEFFICIENT = 20_000, 200, 5
 _SHARP = 0.05  # a standard error of a log sd, below which no small set of clusters determines it
 _NOISY = 3e-4  # a relative error in a Hessian, which second differences magnify ten thousand times
 _NO_MAXIMUM = (
-    "The restricted likelihood has no maximum, as when there are hardly more clusters than "
-    "cluster-level terms. The estimates and their errors are by maximum likelihood, and the tests "
-    "may reject too often. Use posterior(), whose priors allow for that."
+    "No maximum of the restricted likelihood was found, as when there are hardly more clusters "
+    "than cluster-level terms. The estimates and their errors are by maximum likelihood, and the "
+    "tests may reject too often. Use posterior(), whose priors allow for that."
 )
 
 
