@@ -23,6 +23,7 @@ def commands(rscript, published):
     return sections | {
         "gaussian": ["gaussian.py", "--seed", "27", *with_folder, *with_r],
         "crossed": ["crossed.py", "--all", "--seed", "27", *with_r],
+        "fields": ["fields.py"],
         "families": ["families.py", "--rows", "100000", *with_r],
         "levels": ["levels.py"],
         "many": ["many.py", "peers", "workers", "memory"],

@@ -121,7 +121,8 @@ class Tracer:
             if (node := x.owner) is None:
                 known[x] = _array(_held(x))
                 continue
-            needs = node.inputs[:1] if _is_check(type(node.op)) else node.inputs
+            kind: type = type(node.op)
+            needs = node.inputs[:1] if _is_check(kind) else node.inputs
             args = [known.get(i, i) for i in needs]
             if missing := [i for i, a in zip(needs, args, strict=True) if isinstance(a, Variable)]:
                 stack += [x, *missing]
