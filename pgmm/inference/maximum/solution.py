@@ -168,7 +168,8 @@ def _exact_verdict(solution: Solution, exact: Integral) -> tuple[Verdict, np.nda
     if verdict.status == "converged" and not is_vague:
         found = solution.maximum.optimum
         gaps = exact.values(found.theta[None]) - solution.maximum.integral.values(found.theta[None])
-        if _STEEPEST * np.abs(gaps).sum() * covariance.max(initial=0) ** 0.5 < MATTERS / 2:
+        most = _STEEPEST * np.abs(gaps).sum() * covariance.max(initial=0) ** 0.5
+        if solution.method.has_likelihood and most < MATTERS / 2:
             return verdict, solution.se
         if (step := _step_to_exact(solution, exact)) is not None:
             return replace(verdict, values=solution.estimands(theta + step)), solution.se

@@ -12,6 +12,7 @@ from pymc.distributions.transforms import Ordered
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.inference.maximum.search import free_directions
 from pgmm.integrators.gaussian.reading import is_linear_gaussian, mean_coefficients
+from pgmm.structure.blocks import Block
 from pgmm.structure.matrices import chain
 from pgmm.structure.responses import is_mean_parameter
 from pgmm.structure.sparsity import least_squares, side_by_side
@@ -88,20 +89,23 @@ def absorbed(structure: Structure) -> list[int]:
 
     That is so with one cluster in each arm. The restricted likelihood then says nothing of them.
     """
-    rng, found = np.random.default_rng(0), []
+    found = []
     for number, factor in structure.factors.items():
-        block = structure.blocks[number]
-        if len(block.effects) > structure.is_coefficient.sum() + 1:
-            continue
-        effects = rng.normal(size=(len(block.effects), len(factor)))
-        if all(
-            _is_spanned(
-                (use.covariates * effects[use.level]).sum(axis=1), structure.terms[use.term]
-            )
-            for use in block.uses
-        ):
+        entries = set(structure.blocks[number].entries.flat) - {-1}
+        sharing = [block for block in structure.blocks if entries & set(block.entries.flat)]
+        levels = sum(len(block.effects) for block in sharing)
+        is_few = levels < len(structure.start) and levels <= Coefficients.of(structure).count
+        if is_few and all(_is_mimicked(block, structure) for block in sharing):
             found += factor[factor >= 0].tolist()
     return found
+
+
+def _is_mimicked(block: Block, structure: Structure) -> bool:
+    effects = np.random.default_rng(0).normal(size=(len(block.effects), len(block.entries)))
+    return all(
+        _is_spanned((use.covariates * effects[use.level]).sum(axis=1), structure.terms[use.term])
+        for use in block.uses
+    )
 
 
 def _is_spanned(column: np.ndarray, term: Term) -> bool:
