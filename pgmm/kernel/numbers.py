@@ -14,6 +14,7 @@ from pgmm.algebra.expression import (
     Symbol,
     add,
     constant,
+    factors,
     intercept,
     summands,
     variable,
@@ -26,6 +27,10 @@ _STRUCTURAL = (0.0, 0.5, 1.0, math.inf)
 
 def number_symbol(index: int) -> Expr:
     return variable(Symbol("number", index, (TINY, BIG)))
+
+
+def _is_linear(term: Expr) -> bool:
+    return all(base.op == "symbol" and power == 1 for base, power in factors(term))
 
 
 class Numbers:
@@ -44,14 +49,16 @@ class Numbers:
             if x.op == "constant":
                 done[x] = self._symbol(x.value)
             elif x.op == "sum":
-                terms = [self._symbol(c) * done[term] for term, c in summands(x)]
+                terms = [self._symbol(c, _is_linear(t)) * done[t] for t, c in summands(x)]
                 done[x] = add(*terms, self._symbol(intercept(x)))
             else:
                 done[x] = rebuild(x, [done[a] for a in x.args])
         return done[density]
 
-    def _symbol(self, value: float) -> Expr:
-        if abs(value) in _STRUCTURAL or math.isnan(value):
+    def _symbol(self, value: float, is_slope: bool = False) -> Expr:
+        """A slope of one half is the user's own number, such as one over a scale of 2."""
+        is_own = is_slope and abs(value) == 0.5
+        if (abs(value) in _STRUCTURAL and not is_own) or math.isnan(value):
             return constant(value)
         size = self._symbols.setdefault(abs(value), number_symbol(len(self._symbols)))
         return size if value > 0 else -size
