@@ -111,13 +111,16 @@ def test_a_node_that_fails_a_check_spoils_only_its_own_cluster(engine):
 @pytest.mark.parametrize("method", [RULE, pgmm.Laplace(engine="pytensor")], ids=repr)
 def test_the_verbs_give_the_kernels_answers(method):
     model, twin = d.centred(), pgmm.AGHQ(nodes=getattr(method, "nodes", 1))
-    for reml in (False, True):
+    for reml in (None, False, True):
         plain, kernel = (pgmm.fit(model, m, reml=reml, **QUIET) for m in (method, twin))
         assert plain.status == kernel.status == "converged"
         assert plain.log_marginal.value == pytest.approx(kernel.log_marginal.value, abs=1e-8)
         for part in ("estimates", "se"):
-            expected = getattr(kernel, part).to_dataarray().values
-            assert getattr(plain, part).to_dataarray().values == pytest.approx(expected, abs=2e-3)
+            found, expected = (getattr(fit, part) for fit in (plain, kernel))
+            if reml is None and part == "se":  # an sd's error then rests on each engine's quadratic
+                found, expected = found.drop_vars("sigma"), expected.drop_vars("sigma")
+            expected = expected.to_dataarray().values
+            assert found.to_dataarray().values == pytest.approx(expected, abs=2e-3)
     plain, kernel = (
         pgmm.conditional(model, m, at=AT, random_seed=1, **QUIET) for m in (method, twin)
     )

@@ -121,9 +121,8 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
         return replace(solution, verdict=Verdict(values, jacobian, other.status, messages)), exact
     with np.errstate(invalid="ignore", divide="ignore"):
         shifts = np.nan_to_num(np.abs(other.values - own.values) / se, nan=0, posinf=0)
-    shifts[np.isclose(other.values, own.values, rtol=1e-9, atol=0)] = (
-        0  # as a correlation's diagonal
-    )
+    # Some values are the same in every fit, such as the diagonal of a correlation matrix.
+    shifts[np.isclose(other.values, own.values, rtol=1e-9, atol=0)] = 0
     if shifts.max(initial=0) < MATTERS:
         return _with_remaining_error(solution, exact), exact
     i = int(shifts.argmax())
@@ -193,9 +192,9 @@ def _step_to_exact(solution: Solution, exact: Integral) -> np.ndarray | None:
         step = solution.optimum.directions @ along
         largest = max(np.abs(step).max(initial=0), solution.covariance.max(initial=0) ** 0.5)
         decrement, theta = along @ gradient, theta + found.directions @ along
-        if not count and (largest < _QUADRATIC or decrement < (MATTERS / 2) ** 2):
-            return step
-        if not count:
+        if count == 0:
+            if largest < _QUADRATIC or decrement < (MATTERS / 2) ** 2:
+                return step
             if not (decrement < _MOST_SES**2 or largest < _NEARLY_QUADRATIC):
                 return None
             enough = max(enough, _LAST_SHARE**2 * decrement)
