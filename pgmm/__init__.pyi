@@ -32,3 +32,5 @@ from .loading import load as load
 from .results.estimate import Estimate as Estimate
 from .structure.errors import StructureError as StructureError
 from .study.many import fit_many as fit_many
+
+__version__: str
