@@ -2,6 +2,6 @@
 
 from .builder import Formula, formula_of, glmm
 from .examples import cbpp, epil, load, toenail
-from .files import read
+from .files.reader import read
 
 __all__ = ["Formula", "cbpp", "epil", "formula_of", "glmm", "load", "read", "toenail"]

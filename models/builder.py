@@ -13,13 +13,13 @@ from pytensor.tensor import TensorVariable
 
 from pgmm.frames import as_frame
 
-from .contents import Contents, arrays, tagged
-from .declaration import declare
-from .design import Design, Encoder
-from .families import FAMILIES, choose_family
-from .fixed import FixedPart
-from .syntax import Syntax, parse
-from .weights import choose_meaning
+from .declare.contents import Contents, arrays, tagged
+from .declare.declaration import declare
+from .declare.design import Design, Encoder
+from .declare.fixed_terms import FixedPart
+from .families.family import FAMILIES, choose_family
+from .families.weights import choose_meaning
+from .formula.syntax import Syntax, parse
 
 
 @dataclass(frozen=True, eq=False)

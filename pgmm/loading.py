@@ -13,7 +13,7 @@ from pgmm.results.storage import PathLike, read_groups
 if TYPE_CHECKING:
     from pgmm.comparison import Comparison
     from pgmm.inference.many.fits import Fits
-    from pgmm.structure.entry import Model
+    from pgmm.structure.pymc.entry import Model
 
 
 def load(

@@ -28,7 +28,7 @@ from pgmm.integrators.linked.pattern import split_pattern
 from pgmm.kernel.kernel import Kernel
 from pgmm.results.progress import track
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
 
 SHOWN = 12  # clusters whose shapes are kept
 POINTS = 121  # along each shape

@@ -30,12 +30,12 @@ from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.kernel import Kernel
 from pgmm.results.progress import track
 from pgmm.results.storage import from_frame
-from pgmm.structure.checks import explain_infinite
-from pgmm.structure.entry import Model, as_pymc
+from pgmm.structure.checks.data import explain_infinite
 from pgmm.structure.errors import StructureError
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
+from pgmm.structure.pymc.entry import Model, as_pymc
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.reading import read
-from pgmm.structure.roles import quote
 from pgmm.structure.structure import Structure
 
 type Level = Literal["conditional", "fit", "posterior"]

@@ -15,7 +15,7 @@ from pgmm.inference.fitted.elements import MAX_DERIVED
 from pgmm.integrators.base import Method
 from pgmm.integrators.sampler import Sampler
 from pgmm.structure.errors import StructureError
-from pgmm.structure.roles import find_roles
+from pgmm.structure.pymc.roles import find_roles
 from pgmm.structure.variables import Labels
 
 

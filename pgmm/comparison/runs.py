@@ -28,9 +28,9 @@ from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
-from pgmm.structure.arrays import Traced
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.structure import Structure
+from pgmm.structure.tracing.arrays import Traced
 from pgmm.structure.variables import Labels
 
 NO_LIKELIHOOD = Estimate(np.nan, np.nan, np.nan)

@@ -14,7 +14,7 @@ import xarray as xr
 from pgmm.comparison import verdict
 from pgmm.comparison.moments import STATISTICS
 from pgmm.comparison.runs import Run
-from pgmm.structure.arrays import Traced
+from pgmm.structure.tracing.arrays import Traced
 from pgmm.structure.variables import Labels
 
 SOUND = ("ok", "boundary")

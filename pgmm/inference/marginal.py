@@ -16,11 +16,11 @@ from pgmm.integrators.choice import find_reference, resolve
 from pgmm.integrators.sampler import Sampler
 from pgmm.results.estimate import Estimate
 from pgmm.results.progress import progress
-from pgmm.structure.arrays import Traced
-from pgmm.structure.checks import explain_infinite
-from pgmm.structure.point import encode
+from pgmm.structure.checks.data import explain_infinite
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
+from pgmm.structure.tracing.arrays import Traced
 
 if TYPE_CHECKING:
     from pgmm.inference.maximum.solution import Solution

@@ -14,7 +14,7 @@ from pgmm.inference.bayes.evidence import improper
 from pgmm.integrators.joint.clusters import ClusterDensity
 from pgmm.integrators.joint.runs import Run
 from pgmm.integrators.sampler import Draws, Request, Sampler
-from pgmm.structure.roles import find_roles
+from pgmm.structure.pymc.roles import find_roles
 from pgmm.structure.structure import Structure
 
 

@@ -16,13 +16,13 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.type_other import NoneConst
 
 from pgmm.structure.errors import StructureError
-from pgmm.structure.patterns import bare
-from pgmm.structure.predictors import values_behind
-from pgmm.structure.responses import Response, responses
-from pgmm.structure.roles import distribution, quote
-from pgmm.structure.running import is_conversion
+from pgmm.structure.pymc.matching import bare
+from pgmm.structure.pymc.roles import distribution, quote
+from pgmm.structure.responses.predictors import values_behind
+from pgmm.structure.responses.response import Response, responses
 from pgmm.structure.structure import Structure
-from pgmm.structure.trace import Tracer
+from pgmm.structure.tracing.operations import is_conversion
+from pgmm.structure.tracing.tracer import Tracer
 
 MAX_REPEATED = 20_000_000  # rows that frequency weights may stand for
 _REDRAWS = 200  # of effects that leave a row no density

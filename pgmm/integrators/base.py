@@ -17,7 +17,7 @@ from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.graph import total_graph
 from pgmm.pickling import Portable
 from pgmm.structure.errors import StructureError
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
 
 _INFORMATION_STEP = 1e-3  # in a whitened coefficient, which moves the predictors by as much

@@ -12,10 +12,10 @@ import numpy as np
 from pgmm.algebra.calculus import derivative, is_affine, substitute
 from pgmm.algebra.expression import Expr, variable
 from pgmm.kernel.rules import expectation_rule
-from pgmm.structure.arrays import FIELDS_START, Arrays, Rows, Traced, columns
 from pgmm.structure.clusters import Clusters
-from pgmm.structure.fields import Fields
 from pgmm.structure.structure import Structure
+from pgmm.structure.tracing.arrays import FIELDS_START, Arrays, Rows, Traced, columns
+from pgmm.structure.tracing.fields import Fields
 
 _BATCH = 1 << 15  # elements times nodes that are evaluated at once
 

@@ -17,7 +17,7 @@ from pgmm.algebra import stirling
 from pgmm.algebra.expression import Expr, Symbol, factors, intercept, walk
 from pgmm.algebra.functions import ROOT2
 from pgmm.algebra.vectors import Element, VectorFunction
-from pgmm.structure.inputs import Inputs
+from pgmm.structure.terms.inputs import Inputs
 
 if TYPE_CHECKING:
     from pgmm.integrators.base import Integral

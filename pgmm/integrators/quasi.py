@@ -16,12 +16,12 @@ from pgmm.algebra.functions import log
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.laplace import Laplace
-from pgmm.structure.arrays import Column, Rows, evaluate
-from pgmm.structure.builder import TermBuilder
 from pgmm.structure.errors import StructureError
-from pgmm.structure.exponential import ETA, ExponentialRows, exponential_rows
+from pgmm.structure.responses.exponential_family import ETA, ExponentialRows, exponential_rows
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.builder import TermBuilder
+from pgmm.structure.terms.term import Term
+from pgmm.structure.tracing.arrays import Column, Rows, evaluate
 
 MAX_ROUNDS = 200
 _SETTLED = 1e-11  # the weighted sum of the squared changes in the linear predictor

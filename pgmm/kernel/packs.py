@@ -24,7 +24,7 @@ from pgmm.kernel.numbers import Numbers
 from pgmm.kernel.program import fingerprint
 from pgmm.kernel.simd import LANES
 from pgmm.structure.sparsity import Entries
-from pgmm.structure.terms import Design, Term
+from pgmm.structure.terms.term import Design, Term
 from pgmm.threads import by_chunks
 
 LARGE = 256  # rows from which a cluster has its own pack

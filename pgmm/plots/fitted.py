@@ -15,7 +15,7 @@ from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, StrMethodF
 
 from pgmm.inference.fitted.confint import select
 from pgmm.inference.fitted.grid import Names
-from pgmm.models.columns import spell
+from pgmm.models.formula.columns import spell
 from pgmm.plots.canvas import COLOURS, GUIDE, SPARE, legend, panels, short_label
 
 if TYPE_CHECKING:

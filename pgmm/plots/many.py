@@ -12,7 +12,7 @@ from scipy.special import betaincinv
 
 from pgmm.arguments import check_probability
 from pgmm.plots.canvas import COLOURS, GUIDE, legend, panels, short_label
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 
 if TYPE_CHECKING:
     from pgmm.inference.many.fits import Fits

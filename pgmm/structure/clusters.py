@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
 from pgmm.structure.variables import Vector
 
 

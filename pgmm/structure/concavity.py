@@ -7,7 +7,7 @@ import numpy as np
 from pgmm.algebra.calculus import Evaluator, derivative, is_affine, is_smooth
 from pgmm.algebra.expression import Expr, factors, product, summands, symbol
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
 
 _BENDS = {"exp": 1, "softplus": 1, "abs": 1, "log_ndtr": -1, "log_cloglog": -1}
 

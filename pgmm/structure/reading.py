@@ -14,20 +14,33 @@ from pgmm.algebra.calculus import substitute
 from pgmm.algebra.expression import ONE, Expr, symbol, variable
 from pgmm.algebra.functions import switch
 from pgmm.arguments import Effects
-from pgmm.structure import checks
-from pgmm.structure.agreement import check_agreement
-from pgmm.structure.arrays import Arrays, Rows, Traced, Untraceable, columns, is_data, objects
-from pgmm.structure.builder import TermBuilder
-from pgmm.structure.cutting import CuttingTracer, effect_columns, is_too_wide, split_quadratic
-from pgmm.structure.entry import Model, as_pymc
+from pgmm.structure.checks import data as checks
+from pgmm.structure.checks.agreement import check_agreement
+from pgmm.structure.checks.shrinkage import check_guess
 from pgmm.structure.errors import StructureError
-from pgmm.structure.graphs import Graphs
-from pgmm.structure.loadings import linear_parameters
-from pgmm.structure.roles import find_roles, quote
-from pgmm.structure.shrinkage import check_guess
+from pgmm.structure.pymc.entry import Model, as_pymc
+from pgmm.structure.pymc.graphs import Graphs
+from pgmm.structure.pymc.roles import find_roles, quote
 from pgmm.structure.structure import Structure
-from pgmm.structure.summands import split_sum
-from pgmm.structure.trace import BadIndex, Guard, Tracer
+from pgmm.structure.terms.builder import TermBuilder
+from pgmm.structure.terms.loadings import linear_parameters
+from pgmm.structure.tracing.arrays import (
+    Arrays,
+    Rows,
+    Traced,
+    Untraceable,
+    columns,
+    is_data,
+    objects,
+)
+from pgmm.structure.tracing.cutting import (
+    CuttingTracer,
+    effect_columns,
+    is_too_wide,
+    split_quadratic,
+)
+from pgmm.structure.tracing.summands import split_sum
+from pgmm.structure.tracing.tracer import BadIndex, Guard, Tracer
 from pgmm.structure.variables import Labels, Vector
 
 MAX_COEFFICIENTS = 5000

@@ -14,16 +14,16 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.scalar import TrueDiv
 
-from pgmm.structure.arrays import Rows, Traced, Untraceable, evaluate, has_effects, is_data
-from pgmm.structure.blocks import Block
 from pgmm.structure.clusters import Clusters, Nesting, components, find_nesting
-from pgmm.structure.fields import Fields
-from pgmm.structure.graphs import Graphs
-from pgmm.structure.inputs import Inputs
-from pgmm.structure.roles import Roles
-from pgmm.structure.summands import split_sum
-from pgmm.structure.terms import Term
-from pgmm.structure.trace import Tracer
+from pgmm.structure.pymc.graphs import Graphs
+from pgmm.structure.pymc.roles import Roles
+from pgmm.structure.terms.blocks import Block
+from pgmm.structure.terms.inputs import Inputs
+from pgmm.structure.terms.term import Term
+from pgmm.structure.tracing.arrays import Rows, Traced, Untraceable, evaluate, has_effects, is_data
+from pgmm.structure.tracing.fields import Fields
+from pgmm.structure.tracing.summands import split_sum
+from pgmm.structure.tracing.tracer import Tracer
 from pgmm.structure.variables import Labels, Vector
 
 NO_EFFECT = "(no effect)"

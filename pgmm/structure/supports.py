@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pgmm.structure.arrays import Traced, evaluate
+from pgmm.structure.tracing.arrays import Traced, evaluate
 
 # Unconstrained values that are zero, moderate, or so far out that a transform has reached its end.
 _MAGNITUDES = (0, 0, 1, -1, 40, -40, 1e9, -1e9)

@@ -14,7 +14,7 @@ import xarray as xr
 from scipy import sparse
 
 from pgmm.frames import as_frame, is_foreign_frame
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 
 # Numbers read at once. A matrix that is stored by rows takes a whole pass for any of its columns.
 _SLAB = 1 << 22

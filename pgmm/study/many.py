@@ -20,8 +20,8 @@ from pgmm.inference.many.fits import DIM, Fits
 from pgmm.integrators.base import Method
 from pgmm.integrators.choice import resolve
 from pgmm.models import formula_of
-from pgmm.structure.copies import snapshot
-from pgmm.structure.entry import Model, as_pymc
+from pgmm.structure.pymc.copies import snapshot
+from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 from pgmm.study.columns import Columns, dense

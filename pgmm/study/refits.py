@@ -23,7 +23,7 @@ from pgmm.integrators.base import Method
 from pgmm.integrators.choice import resolve
 from pgmm.results.facts import Support
 from pgmm.results.wald import t_quantile, t_tails
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import read
 from pgmm.study.averages import average
 from pgmm.study.runner import Cell, Runner

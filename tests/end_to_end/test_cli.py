@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from pgmm.models.families import FAMILIES
+from pgmm.models.families.family import FAMILIES
 
 import pgmm
 from pgmm import cli

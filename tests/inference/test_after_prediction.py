@@ -12,7 +12,7 @@ from test_after import cbpp
 
 import pgmm
 from pgmm.inference.simulate import Simulator
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import bind, read
 
 ROWS = pd.DataFrame({"period": ["p1", "p2"], "herd": [1, 99]}, ["old", "new"])

@@ -14,7 +14,7 @@ import pgmm
 from pgmm.inference.bayes import bias, posterior
 from pgmm.inference.bayes.importance import Target
 from pgmm.integrators.linked import unbiased
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import read
 
 LONG_RUNS = json.loads((DATA / "field_posteriors.json").read_text())

@@ -19,7 +19,7 @@ import pgmm
 from pgmm.inference.bayes import parameters
 from pgmm.inference.bayes.evidence import improper
 from pgmm.inference.bayes.proposal import Proposal
-from pgmm.structure.point import encode_draws
+from pgmm.structure.parameter_values import encode_draws
 from pgmm.structure.reading import read
 
 QUIET = {"random_seed": 1, "progressbar": False}

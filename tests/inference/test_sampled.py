@@ -13,7 +13,7 @@ import pgmm
 from pgmm import ADVI, GVA, NUTS
 from pgmm.inference import sampled
 from pgmm.integrators.joint.clusters import ClusterDensity
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import read
 
 QUIET = {"random_seed": 1, "progressbar": False}

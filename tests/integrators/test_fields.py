@@ -11,7 +11,7 @@ from scipy import sparse, special, stats
 
 import pgmm
 from pgmm.integrators.joint.clusters import ClusterDensity
-from pgmm.structure import icar
+from pgmm.structure.pymc import icar
 from pgmm.structure.reading import read
 
 N = 12

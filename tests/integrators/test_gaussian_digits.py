@@ -13,7 +13,7 @@ from pgmm.models import glmm
 from scipy import stats
 
 import pgmm
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import read
 
 DESIGNS = {

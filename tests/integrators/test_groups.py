@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 
 import pgmm
 from pgmm import AGHQ, GHQ, GVA, Laplace, StructureError
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import read
 
 NESTED, CROSSED = "y ~ x + (1 | a) + (1 | b)", "y ~ x + (1 | a) + (1 | c)"

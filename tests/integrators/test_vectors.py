@@ -9,7 +9,7 @@ import pytest
 from scipy import optimize, stats
 
 import pgmm
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import read
 
 M, ROWS = 12, 8

@@ -21,8 +21,8 @@ from pgmm.integrators.graph import inputs_graph
 from pgmm.kernel import ops
 from pgmm.kernel.kernel import TIGHT, Kernel
 from pgmm.quadrature import legendre
-from pgmm.structure.inputs import Inputs
 from pgmm.structure.reading import read
+from pgmm.structure.terms.inputs import Inputs
 
 PYTHON = pytensor.Mode(linker="py", optimizer="fast_compile")
 RAW = np.array([-0.4, 0.8, np.log(1.5)])  # the declarations' reference point

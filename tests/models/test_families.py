@@ -12,10 +12,10 @@ from scipy import special, stats
 
 import pgmm
 from pgmm.inference.simulate import Simulator
-from pgmm.structure.distributions import PositiveCount
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
+from pgmm.structure.pymc.distributions import PositiveCount
 from pgmm.structure.reading import read
-from pgmm.structure.responses import is_mean_parameter, responses
+from pgmm.structure.responses.response import is_mean_parameter, responses
 
 FOLDER = Path(__file__).parents[1] / "data"
 R = json.loads((FOLDER / "families.json").read_text())

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pgmm.models import cells, glmm, read
+from pgmm.models import glmm, read
+from pgmm.models.files import cells
 
 FORMULA = "cured ~ `durée totale` + (1 | site)"
 TEXT = "site,durée totale,cured\n1,0.5,yes\n01,1.25,no\n1.0,-3,no\nZürich,4e2,yes\n"

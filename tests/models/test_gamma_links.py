@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import pgmm
-from pgmm.structure.point import encode
+from pgmm.structure.parameter_values import encode
 
 
 def test_new_effects_are_those_that_leave_the_mean_positive():

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from pgmm.models import glmm
-from pgmm.models.design import Encoder
-from pgmm.models.functions import FUNCTIONS, STATEFUL
-from pgmm.models.syntax import parse
+from pgmm.models.declare.design import Encoder
+from pgmm.models.formula.functions import FUNCTIONS, STATEFUL
+from pgmm.models.formula.syntax import parse
 
 FOLDER = Path(__file__).parents[1] / "data"
 R = json.loads((FOLDER / "families.json").read_text())

@@ -11,7 +11,7 @@ from scipy import linalg, sparse, special, stats
 import pgmm
 from pgmm.differences import corrected
 from pgmm.structure.reading import read
-from pgmm.structure.whitening import sparse_root
+from pgmm.structure.terms.whitening import sparse_root
 
 LEVELS, ROWS = 70, 900
 FORMULA = "y ~ x + level + (1 | g)"

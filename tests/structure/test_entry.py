@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import pgmm
-from pgmm.structure.entry import as_pymc
+from pgmm.structure.pymc.entry import as_pymc
 from pgmm.structure.reading import read
 
 GROUP, DAY = np.divmod(np.arange(120), 10)

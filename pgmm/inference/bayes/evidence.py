@@ -11,7 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pgmm.arguments import Effects
 from pgmm.compat import default_transform, has_same_bounds
 from pgmm.structure.errors import StructureError
-from pgmm.structure.roles import find_roles, quote
+from pgmm.structure.pymc.roles import find_roles, quote
 
 _FLAT = {"flat", "half_flat", "icar"}
 _POSITIVE = (transforms.LogTransform, transforms.LogExpM1)

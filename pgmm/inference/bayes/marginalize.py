@@ -17,10 +17,10 @@ from pgmm.inference.bayes.mode import approximate
 from pgmm.integrators.base import Integral, Integrator, Method
 from pgmm.integrators.choice import resolve
 from pgmm.results.progress import progress
-from pgmm.structure.copies import copy_into, snapshot
-from pgmm.structure.entry import Model, as_pymc
+from pgmm.structure.pymc.copies import copy_into, snapshot
+from pgmm.structure.pymc.entry import Model, as_pymc
+from pgmm.structure.pymc.roles import find_roles, quote
 from pgmm.structure.reading import read
-from pgmm.structure.roles import find_roles, quote
 
 
 class MarginalModel(pm.Model):

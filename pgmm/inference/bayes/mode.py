@@ -9,7 +9,7 @@ import numpy as np
 from pgmm.differences import quadratic
 from pgmm.inference.maximum.newton import maximise, numerical_hessian, spectrum
 from pgmm.integrators.base import Expansion, Integral
-from pgmm.structure.checks import explain_infinite
+from pgmm.structure.checks.data import explain_infinite
 from pgmm.structure.structure import Structure
 
 TAIL = 3.0  # standard deviations from the mode at which the rules are checked too

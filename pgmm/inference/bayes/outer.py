@@ -13,7 +13,7 @@ from pgmm.integrators.base import Integral
 from pgmm.integrators.joint.density import with_gradient
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.unbiased import GivenOuter
-from pgmm.structure.fields import FlatGraph
+from pgmm.structure.tracing.fields import FlatGraph
 from pgmm.structure.variables import Vector
 
 _NOTHING = np.zeros(0)

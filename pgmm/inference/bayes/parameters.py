@@ -9,7 +9,7 @@ import numpy as np
 
 from pgmm.inference.bayes.importance import Density, Importance, Target, Weighted, extremes
 from pgmm.results.progress import track
-from pgmm.structure.point import encode_draws
+from pgmm.structure.parameter_values import encode_draws
 
 FEWEST = 2000  # proposals, however few draws are asked for, so that the checks have power
 MAX_PROPOSED = 150  # parameters; with more, NUTS is used at once

@@ -20,9 +20,9 @@ from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel.program import compile_seconds
 from pgmm.results.estimate import Estimate
-from pgmm.structure.entry import Model, as_pymc
 from pgmm.structure.errors import DataError
-from pgmm.structure.point import encode_draws
+from pgmm.structure.parameter_values import encode_draws
+from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 

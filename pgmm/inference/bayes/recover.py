@@ -16,8 +16,8 @@ from pgmm.inference.bayes.marginalize import MarginalModel
 from pgmm.inference.bayes.parameters import Draws
 from pgmm.inference.maximum.solution import MATTERS
 from pgmm.integrators.base import Method
-from pgmm.structure.point import encode_draws
-from pgmm.structure.roles import quote
+from pgmm.structure.parameter_values import encode_draws
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
 
 _HARMLESS = 0.02  # an error in log_marginal that changes the weight of a draw by 2%

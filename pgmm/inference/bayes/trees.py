@@ -15,9 +15,9 @@ from pgmm.arguments import Effects
 from pgmm.inference.bayes.importance import Target
 from pgmm.inference.bayes.parameters import Draws
 from pgmm.integrators.joint.tree import LEAD, build_tree
-from pgmm.structure.arrays import Traced, has_effects
-from pgmm.structure.roles import find_roles
+from pgmm.structure.pymc.roles import find_roles
 from pgmm.structure.structure import Structure
+from pgmm.structure.tracing.arrays import Traced, has_effects
 
 MAX_BYTES = 4e9  # for the draws that are kept
 _CHUNK = 1 << 18  # numbers computed at once, which stay in the cache

@@ -20,7 +20,7 @@ from pgmm.inference.simulate import Simulator
 from pgmm.results.facts import Estimates
 from pgmm.results.progress import track
 from pgmm.results.ratio import Calibration
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 
 
 def select(table: pd.DataFrame, names: str | Sequence[str] | None) -> list[str]:

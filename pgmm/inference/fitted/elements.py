@@ -11,9 +11,9 @@ import pandas as pd
 from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.results.facts import Estimates
-from pgmm.structure.arrays import evaluate
 from pgmm.structure.structure import Structure
 from pgmm.structure.supports import supports
+from pgmm.structure.tracing.arrays import evaluate
 
 MAX_DERIVED = 100  # elements of a Deterministic that is listed; more is a value for each row
 

@@ -24,10 +24,10 @@ from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import has_exact, resolve
 from pgmm.results.estimate import Estimate
 from pgmm.results.progress import progress
-from pgmm.structure.bounded import is_within_bounds, without_bounds
-from pgmm.structure.copies import snapshot
-from pgmm.structure.entry import Model, as_pymc
+from pgmm.structure.bounded_coefficients import is_within_bounds, without_bounds
 from pgmm.structure.errors import StructureError
+from pgmm.structure.pymc.copies import snapshot
+from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from pgmm.models import Formula
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 
 MAX_CELLS = 100_000_000  # rows of the grid times coefficients
 

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from pgmm.models import formula_of
-from pgmm.structure.means import trials_of
-from pgmm.structure.responses import responses
+from pgmm.structure.responses.means import trials_of
+from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
-from pgmm.structure.trace import Tracer
+from pgmm.structure.tracing.tracer import Tracer
 
 
 def scattered_effects(structure: Structure) -> np.ndarray:

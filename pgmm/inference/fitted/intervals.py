@@ -16,11 +16,11 @@ from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.simulate import Simulator
 from pgmm.results.wald import t_quantile
-from pgmm.structure.arrays import Traced
 from pgmm.structure.errors import StructureError
+from pgmm.structure.pymc.roles import distribution
 from pgmm.structure.reading import bind
-from pgmm.structure.roles import distribution
 from pgmm.structure.structure import Structure
+from pgmm.structure.tracing.arrays import Traced
 
 Kind = Literal["naive", "adjusted", "mixture", "propagated"]
 KINDS: tuple[Kind, ...] = get_args(Kind)

@@ -11,9 +11,9 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pgmm.inference.simulate import numbers
 from pgmm.structure.errors import StructureError
-from pgmm.structure.predictors import find_predictor, values_behind
-from pgmm.structure.responses import responses
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
+from pgmm.structure.responses.predictors import find_predictor, values_behind
+from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
 
 

@@ -23,7 +23,7 @@ from pgmm.inference.fitted.prediction import Prediction, Scale
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.results.multiplicity import ADJUSTMENTS, Adjust, adjusted
 from pgmm.results.wald import t_quantile
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 
 Over = Literal["zero", "population"]
 MAX_CONTRASTS = 20_000

@@ -14,10 +14,10 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pgmm.frames import as_frame, is_foreign_frame
 from pgmm.inference.fitted.link import Link
 from pgmm.models import Formula
-from pgmm.structure.arrays import Rows, Traced
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
-from pgmm.structure.trace import BadIndex, Tracer
+from pgmm.structure.tracing.arrays import Rows, Traced
+from pgmm.structure.tracing.tracer import BadIndex, Tracer
 
 _HINT = "For a new cluster, use cluster='new' with the index of any fitted one."
 

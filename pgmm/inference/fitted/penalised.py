@@ -18,7 +18,7 @@ from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.results.facts import Support
-from pgmm.structure.arrays import Arrays
+from pgmm.structure.tracing.arrays import Arrays
 
 _CURVED = 40  # coordinates up to which an element's curvature is worth computing
 

@@ -15,9 +15,9 @@ from pgmm.inference.fitted.prediction import Cluster, Prediction, Scale
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.models import Formula, formula_of
 from pgmm.structure.errors import StructureError
-from pgmm.structure.roles import distribution
+from pgmm.structure.pymc.roles import distribution
 from pgmm.structure.structure import Structure
-from pgmm.structure.trace import Tracer
+from pgmm.structure.tracing.tracer import Tracer
 
 
 def predict(

@@ -18,10 +18,10 @@ from pgmm.inference.restricted.errors import Errors
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.results.facts import Support
 from pgmm.results.wald import t_quantile
-from pgmm.structure.arrays import Traced, has_effects
-from pgmm.structure.predictors import is_linear
+from pgmm.structure.responses.predictors import is_linear
 from pgmm.structure.structure import Structure
-from pgmm.structure.trace import Tracer
+from pgmm.structure.tracing.arrays import Traced, has_effects
+from pgmm.structure.tracing.tracer import Tracer
 
 Scale = Literal["response", "link"]
 Cluster = Literal["known", "new", "either", "population", "zero"]

@@ -17,8 +17,8 @@ from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.simulate import Replicate, Simulator
 from pgmm.models import formula_of
 from pgmm.results.progress import track
-from pgmm.structure.responses import responses
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
+from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
 
 MAX_VALUES = 250_000_000  # simulated responses held at once

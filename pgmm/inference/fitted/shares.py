@@ -12,11 +12,11 @@ from pgmm.inference.fitted.identity import scattered_effects
 from pgmm.inference.fitted.link import Link, find_link
 from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.structure.arrays import has_effects
 from pgmm.structure.errors import StructureError
-from pgmm.structure.responses import responses
-from pgmm.structure.roles import distribution
+from pgmm.structure.pymc.roles import distribution
+from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
+from pgmm.structure.tracing.arrays import has_effects
 
 # Links with their inverses, and the variance of the latent error that each implies.
 _LATENT = (

@@ -11,8 +11,8 @@ from pytensor.graph.replace import graph_replace
 
 from pgmm.differences import jacobian
 from pgmm.structure.errors import StructureError
-from pgmm.structure.graphs import Graphs
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.graphs import Graphs
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
 
 _NO_SLOPE = 5e-6  # a rate of change of a correlation that is only the differences' error

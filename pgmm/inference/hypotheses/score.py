@@ -16,12 +16,12 @@ from pgmm.algebra.calculus import Evaluator, derivative, substitute
 from pgmm.algebra.expression import ZERO, Expr, Symbol, symbol, variable
 from pgmm.differences import RELATIVE_STEP, jacobian
 from pgmm.inference.maximum.newton import Optimum
-from pgmm.structure.arrays import Rows, columns
 from pgmm.structure.errors import StructureError
-from pgmm.structure.exponential import ETA, ExponentialRows, exponential_rows
-from pgmm.structure.responses import responses
+from pgmm.structure.responses.exponential_family import ETA, ExponentialRows, exponential_rows
+from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
+from pgmm.structure.tracing.arrays import Rows, columns
 from pgmm.threads import CHUNK
 
 _IDENTIFIED = 1e-4  # the share of the variance that must be left by the other parameters

@@ -22,7 +22,7 @@ from scipy import sparse
 from pgmm.algebra.calculus import Evaluator, derivative, is_affine, substitute
 from pgmm.algebra.expression import ZERO, Expr, add, symbol, variable
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
 
 
 @dataclass(frozen=True)

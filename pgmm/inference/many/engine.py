@@ -20,7 +20,7 @@ from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.restricted.restrict import restrict
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.gaussian.proof import is_linear_gaussian
-from pgmm.structure.bounded import without_bounds
+from pgmm.structure.bounded_coefficients import without_bounds
 from pgmm.structure.structure import Structure
 
 OVERHEAD = 5_000  # what a fit costs however small it is, in rows

@@ -12,10 +12,10 @@ from pytensor.graph.traversal import toposort
 from pgmm.algebra.calculus import Evaluator
 from pgmm.algebra.expression import BIG, Expr, variable
 from pgmm.inference.many.swap import Swap
-from pgmm.structure.arrays import Rows, Untraceable
 from pgmm.structure.reading import bind
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import CONSTANT, FreeColumn, Term
+from pgmm.structure.terms.term import CONSTANT, FreeColumn, Term
+from pgmm.structure.tracing.arrays import Rows, Untraceable
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from pgmm.kernel.repeat import Call, addresses, repeat
 from pgmm.kernel.rules import Plan
 from pgmm.kernel.simd import LANES
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import CONSTANT
+from pgmm.structure.terms.term import CONSTANT
 
 # Cells are numbered from here. All clusters' totals are then past the range by which lanes are
 # sorted, so that the numbers have no say in the layout.

@@ -13,11 +13,11 @@ from pytensor.graph.traversal import ancestors
 from pgmm.inference.simulate import holder_of
 from pgmm.models import formula_of
 from pgmm.structure.errors import StructureError
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.reading import bind
-from pgmm.structure.responses import responses
-from pgmm.structure.roles import quote
+from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
-from pgmm.structure.trace import Tracer
+from pgmm.structure.tracing.tracer import Tracer
 from pgmm.structure.variables import Vector
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from pymc.distributions.transforms import CholeskyCorrTransform, CholeskyCovPacked
 
 from pgmm.differences import RELATIVE_STEP, jacobian
-from pgmm.structure.arrays import evaluate
 from pgmm.structure.structure import Structure
 from pgmm.structure.supports import supports
+from pgmm.structure.tracing.arrays import evaluate
 from pgmm.structure.variables import Vector
 
 

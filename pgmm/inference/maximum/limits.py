@@ -14,7 +14,7 @@ from pgmm.inference.maximum.records import CLEAR_DROP, NEGLIGIBLE_DROP, Limit, M
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.singular import lower_rank
 from pgmm.inference.maximum.unbounded import exact_fit, magnified, outer_runaway, runaway
-from pgmm.structure.matrices import chain, exceeds
+from pgmm.structure.terms.dense_products import chain, exceeds
 
 VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
 FLAT = 1e-4  # the information on a unit change in the predictor

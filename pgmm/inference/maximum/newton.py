@@ -11,7 +11,7 @@ from scipy.linalg import lapack
 
 from pgmm.differences import MANY_DIRECTIONS, corrected, jacobian
 from pgmm.integrators.base import Expansion
-from pgmm.structure.matrices import chain, exceeds
+from pgmm.structure.terms.dense_products import chain, exceeds
 
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors

@@ -18,7 +18,7 @@ from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Status, Verdict, jud
 from pgmm.integrators.base import Integral
 from pgmm.integrators.choice import default_method, exact_integral
 from pgmm.integrators.quasi import Quasi
-from pgmm.structure.checks import explain_infinite
+from pgmm.structure.checks.data import explain_infinite
 from pgmm.structure.structure import Structure
 
 _QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact

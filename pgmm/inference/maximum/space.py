@@ -16,9 +16,9 @@ from scipy.sparse.csgraph import connected_components
 
 from pgmm.algebra.expression import symbol
 from pgmm.differences import Batched, jacobian
-from pgmm.structure.blocks import Block
-from pgmm.structure.inputs import Inputs
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms.blocks import Block
+from pgmm.structure.terms.inputs import Inputs
 
 # What stands in for a zero on a factor's diagonal, in standard errors. A model's own arithmetic
 # loses digits near a singular covariance, as sqrt(1 - rho**2) does, and may need a later size.

@@ -12,11 +12,11 @@ import numpy as np
 from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.newton import Optimum
 from pgmm.inference.maximum.records import Limit
-from pgmm.structure.blocks import Block
-from pgmm.structure.matrices import exceeds
-from pgmm.structure.responses import is_mean_parameter
-from pgmm.structure.roles import quote
-from pgmm.structure.whitening import inverse_of_upper
+from pgmm.structure.pymc.roles import quote
+from pgmm.structure.responses.response import is_mean_parameter
+from pgmm.structure.terms.blocks import Block
+from pgmm.structure.terms.dense_products import exceeds
+from pgmm.structure.terms.whitening import inverse_of_upper
 
 type Status = Literal["converged", "boundary", "diverged", "unidentified", "failed"]
 

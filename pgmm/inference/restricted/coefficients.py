@@ -12,12 +12,12 @@ from pymc.distributions.transforms import Ordered
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.inference.maximum.search import free_directions
 from pgmm.integrators.gaussian.reading import is_linear_gaussian, mean_coefficients
-from pgmm.structure.blocks import Block
-from pgmm.structure.matrices import chain
-from pgmm.structure.responses import is_mean_parameter
+from pgmm.structure.responses.response import is_mean_parameter
 from pgmm.structure.sparsity import least_squares, side_by_side
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.blocks import Block
+from pgmm.structure.terms.dense_products import chain
+from pgmm.structure.terms.term import Term
 
 OWN_SHARE = 1e-3  # less is the search's error, as when only a probability of zero runs off
 _SPANNED = 1e-7  # what is left of a column that is a combination of others

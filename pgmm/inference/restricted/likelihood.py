@@ -21,8 +21,8 @@ from pgmm.inference.restricted.singular import Partial
 from pgmm.integrators.aghq import Controlled
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.structure.matrices import chain
-from pgmm.structure.whitening import inverse_of_upper
+from pgmm.structure.terms.dense_products import chain
+from pgmm.structure.terms.whitening import inverse_of_upper
 
 _NEAR = 1e-2  # a Newton decrement from which one step takes the coefficients to their best
 _MAX_STEPS = 6

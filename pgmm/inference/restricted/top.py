@@ -19,8 +19,8 @@ from pgmm.inference.restricted.likelihood import Adjustment, Modelled, Restricte
 from pgmm.inference.restricted.singular import singular_slopes
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.gaussian.reading import is_linear_gaussian
-from pgmm.structure.matrices import chain, exceeds
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
+from pgmm.structure.terms.dense_products import chain, exceeds
 
 # One Newton step from the unrestricted maximum is enough if it is this short, in standard errors,
 # and changes the coefficients' variances by less than this share. What is left is its square.

@@ -10,7 +10,7 @@ import numpy as np
 from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Changes, Directions, Gradient
 from pgmm.integrators.gaussian.reading import LinearModel
-from pgmm.structure.inputs import Inputs
+from pgmm.structure.terms.inputs import Inputs
 
 
 def variance_coordinates(model: LinearModel, jacobian: np.ndarray) -> list[np.ndarray]:

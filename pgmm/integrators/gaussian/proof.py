@@ -23,7 +23,7 @@ from pgmm.algebra.expression import (
 )
 from pgmm.algebra.functions import log
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
 
 _RESIDUAL = symbol("residual", 0)
 _POINTS = 6

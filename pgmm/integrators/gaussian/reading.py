@@ -25,10 +25,10 @@ from pgmm.integrators.gaussian.proof import (
 from pgmm.integrators.gaussian.reduction import Design, Regression
 from pgmm.integrators.gaussian.units import Loadings, Rows
 from pgmm.integrators.gaussian.variances import Variances
-from pgmm.structure.blocks import Block
 from pgmm.structure.sparsity import side_by_side
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.blocks import Block
+from pgmm.structure.terms.term import Term
 
 __all__ = ["LinearModel", "is_linear_gaussian", "linear_model", "mean_coefficients"]
 

@@ -13,7 +13,7 @@ from pgmm.algebra.expression import Expr, variable
 from pgmm.integrators.gaussian.proof import parameter_symbols
 from pgmm.integrators.gaussian.units import distinct
 from pgmm.structure.sparsity import Entries
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
 
 _NO_EFFECTS = np.zeros(0)
 

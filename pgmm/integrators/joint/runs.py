@@ -14,7 +14,7 @@ from pgmm.integrators.joint import advi, bridge
 from pgmm.integrators.joint.clusters import ClusterDensity
 from pgmm.integrators.sampler import Sampler
 from pgmm.results.estimate import Estimate
-from pgmm.structure.arrays import Traced
+from pgmm.structure.tracing.arrays import Traced
 
 
 class Run(ABC):

@@ -18,7 +18,7 @@ from pgmm.algebra.expression import (
     symbol,
     variable,
 )
-from pgmm.structure.terms import Design, Term
+from pgmm.structure.terms.term import Design, Term
 
 
 def by_kinds(term: Term, is_inner: np.ndarray) -> list[Term]:

@@ -21,9 +21,9 @@ from pgmm.integrators.linked.offsets import LinearMap, Offsets
 from pgmm.integrators.linked.pattern import Pattern
 from pgmm.structure.clusters import Clusters
 from pgmm.structure.errors import StructureError
-from pgmm.structure.fields import Affine
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
+from pgmm.structure.tracing.fields import Affine
 from pgmm.structure.variables import Vector
 
 MAX_CELLS = 20_000_000  # of the matrix T, of which a few copies are kept for each parameter

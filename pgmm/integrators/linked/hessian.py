@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pgmm.structure.matrices import exceeds
+from pgmm.structure.terms.dense_products import exceeds
 
 _LEAST_INFORMATION = 1e-2  # that forward differences are trusted to measure
 _NEGLIGIBLE_SHARE = 2e-3  # of the information, which changes a standard error by 0.1%

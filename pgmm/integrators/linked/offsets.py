@@ -27,7 +27,7 @@ from pgmm.kernel.simd import LANES
 from pgmm.kernel.triplets import Pairs, Triplets, sampled_products
 from pgmm.structure.sparsity import dense
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
 
 
 class ClusterSums:

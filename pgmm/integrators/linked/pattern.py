@@ -20,7 +20,7 @@ from scipy import sparse
 from pgmm.kernel.links import Links
 from pgmm.structure.clusters import Clusters, components
 from pgmm.structure.structure import Structure
-from pgmm.structure.terms import Term
+from pgmm.structure.terms.term import Term
 
 MAX_INNER = 4  # effects in a cluster that a product rule integrates
 

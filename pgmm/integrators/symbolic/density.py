@@ -23,7 +23,7 @@ from pytensor.xtensor.type import XTensorType, as_xtensor
 from pgmm.integrators.symbolic.interpreter import compiled
 from pgmm.integrators.symbolic.quadrature import LogJoint
 from pgmm.structure.errors import StructureError
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
 
 _NUDGES = (0.01, np.nan)  # of a cluster's effects. A NaN also shows through a factor of zero.

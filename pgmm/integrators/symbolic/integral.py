@@ -23,7 +23,7 @@ from pgmm.integrators.symbolic.quadrature import (
     adaptive_hermite,
 )
 from pgmm.structure.errors import StructureError
-from pgmm.structure.roles import quote
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
 from pgmm.threads import PerThread
 

@@ -1,0 +1,1 @@
+"""From a formula's design to a plain PyMC model."""

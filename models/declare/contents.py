@@ -1,0 +1,202 @@
+"""The numbers, labels and names that a formula's model holds."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import issparse
+
+from pgmm.structure.sparsity import Entries
+
+from ..families import priors
+from ..families.family import LINKS
+from ..formula.columns import spell
+from ..formula.covariances import COVARIANCES
+from ..formula.random_terms import Block
+from ..formula.syntax import Syntax, function_of
+from . import scales
+from .design import Design, Encoder
+
+
+@dataclass(frozen=True)
+class Group:
+    """A block of ``size`` effects for each cluster, whose variables' names end in ``suffix``."""
+
+    part: str
+    name: str
+    suffix: str
+    size: int
+    covariance: str
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All that the model's graph depends on. Other data with this outline give the same graph.
+
+    ``dims`` and ``containers`` pair each role with its name, and ``types`` follow the containers.
+    ``copies`` counts the mean's predictors.
+    """
+
+    family: str
+    link: str
+    response: str
+    parts: tuple[str, ...]
+    copies: int
+    groups: tuple[Group, ...]
+    dims: tuple[tuple[str, str], ...]
+    containers: tuple[tuple[str, str], ...]
+    types: tuple[tuple[np.dtype, int], ...]
+
+
+def tagged(name: str, part: str) -> str:
+    """``beta`` for the mean's predictor, and ``beta_zero`` or ``beta_dispersion`` for another."""
+    return name if part == "mean" else f"{name}_{part}"
+
+
+class Contents:
+    """``coords`` and ``values`` by name, under names that no column can clash with.
+
+    The values are the rows, and the scales of the default priors of all parameters but ``own``.
+    ``rows`` names the former by role, and ``clusters`` each effect's index.
+    """
+
+    def __init__(self, design: Design, encoder: Encoder, link: str, own: Collection[str]) -> None:
+        self.design, self.own, self.family = design, own, encoder.family
+        self.frequencies = design.weights if encoder.weights_are == "frequency" else None
+        self.typical = scales.Typical(design, encoder.family, link, self.frequencies)
+        self.coords: dict[str, tuple] = {}
+        self.values: dict[str, np.ndarray] = {}
+        self._dims: dict[str, str] = {}
+        self._containers: dict[str, str] = {}
+        blocks, parts = list(_blocks(design)), tuple(design.predictors)
+        # The documented names come first, then the user's, then those of the data.
+        self._taken = {"chain", "draw", *(x.name for x in self.family.parameters)}
+        self._taken |= {tagged(name, part) for name in ("beta", "term") for part in parts}
+        self._taken |= {
+            f"{p}_{suffix}" for p in ("u", "sd", "corr", "chol") for *_, suffix in blocks
+        }
+        self._taken |= {"cutpoints"} if self.family.has_cutpoints else set()
+        for group, labels in encoder.groups.clusters.items():
+            self._dim(f"levels of {group}", _labels(labels), group)
+        name = unique(_response_name(encoder.syntax), self._taken)
+        for role, values in arrays(design, encoder.weights_are).items():
+            self._hold(role, values)
+        self.rows = dict(self._containers)
+        self._levels = [spell(x) for x in np.asarray(design.response.levels).ravel().tolist()]
+        if self.family.has_predictor_for_each_level:
+            self._dim("level", self._levels[1:])
+        for part in (part for part, linear in design.predictors.items() if linear.names):
+            self._beta(part)
+        groups = tuple(self._group(*each) for each in blocks)
+        self.clusters = {f"u_{g.suffix}": self.rows[f"index_{g.name}"] for g in groups}
+        self._parameters(encoder.syntax, link)
+        dims, containers = tuple(self._dims.items()), tuple(self._containers.items())
+        types = tuple((x.dtype, x.ndim) for x in self.values.values())
+        self.outline = Outline(
+            encoder.family_name, link, name, parts, encoder.copies, groups, dims, containers, types
+        )
+
+    def _dim(self, role: str, labels: list, name: str | None = None) -> None:
+        self._dims[role] = unique(name or role, self._taken)
+        self.coords[self._dims[role]] = tuple(labels)
+
+    def _hold(self, role: str, values: Any) -> None:
+        self._containers[role] = unique(role, self._taken)
+        self.values[self._containers[role]] = np.asarray(values)
+
+    def _beta(self, part: str) -> None:
+        linear, dim, beta = self.design.predictors[part], tagged("term", part), tagged("beta", part)
+        self._dims[dim], self.coords[dim] = dim, tuple(linear.names)
+        mean, spread = scales.moments(linear.matrix, self.frequencies)
+        if beta not in self.own:
+            centre = 0 * mean if self.family.has_cutpoints else mean
+            root, constant = scales.orthogonalise(centre, spread)
+            scale = self.typical.predictor(part)
+            self._hold(f"{beta}_mean", np.multiply.outer(scale.location, constant))
+            self._hold(f"{beta}_root", root / (priors.WIDTH * scale.unit))
+        if self.family.has_cutpoints:
+            self._hold("X_mean", mean)
+
+    def _group(self, part: str, block: Block, suffix: str) -> Group:
+        covariance, effects = COVARIANCES[block.covariance], block.effects
+        sds = self.typical.predictor(part).unit * scales.effect_scales(block, self.frequencies)
+        if self.family.has_predictor_for_each_level:
+            effects = [f"{level}: {name}" for level, name in product(self._levels[1:], effects)]
+            sds = np.resize(sds, len(effects))
+        if len(effects) > 1:
+            self._dim(f"effect_{suffix}", effects)
+        if f"sd_{suffix}" not in self.own:
+            is_scalar = len(effects) == 1 or covariance.has_one_sd
+            self._hold(f"sd_{suffix}_scale", sds.mean() if is_scalar else sds)
+        if covariance.is_correlated and not covariance.pattern:
+            self._dim(f"other_effect_{suffix}", effects)
+        return Group(part, block.group, suffix, len(effects), block.covariance)
+
+    def _parameters(self, syntax: Syntax, link: str) -> None:
+        dispersion = syntax.predictors.get("dispersion")
+        for parameter in self.family.parameters[dispersion is not None :]:
+            if parameter.name not in self.own:
+                self._hold(f"{parameter.name}_scale", self.typical.parameter(parameter))
+        if dispersion and dispersion.is_empty:
+            self._hold("sigma_floor", self.typical.negligible_sd())
+        if self.family.has_cutpoints:
+            self._dim("cutpoint", [f"{a}|{b}" for a, b in pairwise(self._levels)])
+            counts = np.bincount(self.design.response.y, self.frequencies) + 0.5
+            start = LINKS[link].forward(counts.cumsum()[:-1] / counts.sum())
+            self._hold("cutpoints_start", start + self.typical.offset("mean"))
+
+
+def arrays(design: Design, weights_are: str | None) -> dict[str, np.ndarray]:
+    """Everything that has a value for each row, by its role."""
+    found: dict[str, Any] = {}
+    for part, linear in design.predictors.items():
+        found[tagged("X", part)] = linear.matrix if linear.names else None
+        if issparse(linear.matrix):
+            found[tagged("X", part)], found[tagged("X_columns", part)] = Entries.of(linear.matrix)
+        found[tagged("offset", part)] = linear.offset
+    response = design.response
+    found |= {"observed": response.y, "trials": response.trials, "limit": response.limit}
+    found["precision" if weights_are == "precision" else "weights"] = design.weights
+    for _, block, suffix in _blocks(design):
+        found[f"index_{block.group}"] = block.index
+        if (slopes := block.matrix) is not None:
+            found[f"Z_{suffix}"] = slopes[:, 0] if len(block.effects) == 1 else slopes
+    return {role: values for role, values in found.items() if values is not None}
+
+
+def unique(name: str, taken: set[str]) -> str:
+    """Take a name that is not yet taken. Neither PyMC nor netCDF allows '/' or '::' in one."""
+    stem = name = name.replace("/", "_").replace("::", "_").strip()
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}_{number}"
+    taken.add(name)
+    return name
+
+
+def _blocks(design: Design) -> Iterator[tuple[str, Block, str]]:
+    """Each block, after its predictor and before the suffix of its variables' names."""
+    taken: set[str] = set()
+    for part, linear in design.predictors.items():
+        for block in linear.blocks:
+            stem = block.group if part == "mean" else f"{part}_{block.group}"
+            yield part, block, unique(stem, taken)
+
+
+def _response_name(syntax: Syntax) -> str:
+    is_pair = function_of(syntax.response) in ("cbind", "Surv")
+    return syntax.columns([syntax.response])[0] if is_pair else syntax.response.label
+
+
+def _labels(clusters: pd.Index) -> list:
+    """Cluster labels as coordinates. Those of an interaction are joined by colons."""
+    if isinstance(clusters, pd.MultiIndex):
+        taken: set[str] = set()
+        return [unique(":".join(map(spell, labels)), taken) for labels in clusters]
+    if clusters.dtype.kind == "f" and (abs(clusters) < 2**53).all() and not any(clusters % 1):
+        clusters = clusters.astype(int)
+    return clusters.tolist()

@@ -1,0 +1,1 @@
+"""The response families: their values, links, weights and default priors."""

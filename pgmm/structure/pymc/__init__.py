@@ -1,0 +1,1 @@
+"""The PyMC model as it was declared: its variables' roles, and the graphs of its densities."""

@@ -1,0 +1,1 @@
+"""Each response's distribution, mean and linear predictor."""

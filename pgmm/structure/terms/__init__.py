@@ -1,0 +1,1 @@
+"""From traced densities to terms: predictors, blocks of effects, and whitened inputs."""

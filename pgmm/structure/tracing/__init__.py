@@ -1,0 +1,1 @@
+"""Follow a PyTensor graph element by element, to find which effects reach which rows."""
