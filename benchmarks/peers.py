@@ -229,8 +229,8 @@ def waiting():
 def floor():
     from pgmm.algebra.expression import symbol
     from pgmm.algebra.functions import softplus
-    from pgmm.kernel.packs import aligned
-    from pgmm.kernel.program import build, words
+    from pgmm.kernel.codegen.program import build, words
+    from pgmm.kernel.rows.packs import aligned
     from pgmm.structure.reading import read
 
     def write(w):

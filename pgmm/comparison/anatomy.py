@@ -23,9 +23,9 @@ from pgmm.integrators.classical import Quadrature, Windowed
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.ghq import GHQ
 from pgmm.integrators.laplace import Laplace
-from pgmm.integrators.linked.cut import by_kinds
+from pgmm.integrators.linked.offsets.cut import by_kinds
 from pgmm.integrators.linked.pattern import split_pattern
-from pgmm.kernel.kernel import Kernel
+from pgmm.kernel.rows.kernel import Kernel
 from pgmm.results.progress import track
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.term import Term

@@ -27,7 +27,7 @@ from pgmm.integrators.gva import GVA
 from pgmm.integrators.laplace import Laplace
 from pgmm.integrators.nuts import MIN_BRIDGE_DRAWS, NUTS
 from pgmm.integrators.sampler import Sampler
-from pgmm.kernel.kernel import Kernel
+from pgmm.kernel.rows.kernel import Kernel
 from pgmm.results.progress import track
 from pgmm.results.storage import from_frame
 from pgmm.structure.checks.data import explain_infinite

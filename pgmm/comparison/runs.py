@@ -26,7 +26,7 @@ from pgmm.integrators.base import Method
 from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.sampler import Sampler
-from pgmm.kernel.program import compile_seconds
+from pgmm.kernel.codegen.program import compile_seconds
 from pgmm.results.estimate import Estimate
 from pgmm.structure.parameter_values import encode
 from pgmm.structure.structure import Structure

@@ -9,9 +9,9 @@ from typing import Self
 import numpy as np
 
 from pgmm.arguments import check_choice, check_count
-from pgmm.integrators import sobol
 from pgmm.integrators.base import Integral, Integrator, Method, Reference, check_independent
-from pgmm.integrators.control import (
+from pgmm.integrators.clusters import sobol
+from pgmm.integrators.clusters.control import (
     MANY_CLUSTERS,
     MAX_NODES,
     SAME_THETA,
@@ -23,14 +23,14 @@ from pgmm.integrators.control import (
     jittered,
     ladder,
 )
-from pgmm.integrators.framed import RuleIntegral
+from pgmm.integrators.clusters.framed import RuleIntegral
+from pgmm.integrators.clusters.other_modes import find_other_modes
 from pgmm.integrators.gaussian.integral import has_closed_form
 from pgmm.integrators.laplace import ENGINES, Engine, Laplace, check_symbolic, symbolic
-from pgmm.integrators.linked.nested import Nested, is_nested
-from pgmm.integrators.linked.nested_control import NestedControlled
-from pgmm.integrators.modes import find_other_modes
-from pgmm.kernel.kernel import LOOSE, ROUGH, TIGHT
-from pgmm.kernel.rules import Plan, hermite_rule
+from pgmm.integrators.linked.nested.quadrature import Nested, is_nested
+from pgmm.integrators.linked.nested.refinement import NestedControlled
+from pgmm.kernel.rows.kernel import LOOSE, ROUGH, TIGHT
+from pgmm.kernel.rows.rules import Plan, hermite_rule
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure

@@ -9,9 +9,9 @@ import numpy as np
 
 from pgmm.integrators.aghq import check_rule
 from pgmm.integrators.base import Integral, Integrator
-from pgmm.integrators.framed import OnNodes
-from pgmm.kernel.kernel import scale_order
-from pgmm.kernel.rules import tensor_rule
+from pgmm.integrators.clusters.framed import OnNodes
+from pgmm.kernel.rows.kernel import scale_order
+from pgmm.kernel.rows.rules import tensor_rule
 from pgmm.quadrature import Rule
 from pgmm.structure.structure import Structure
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pgmm.arguments import check_count
-from pgmm.integrators import sobol
 from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
 from pgmm.integrators.base import Integral, Integrator, has_small_clusters
-from pgmm.integrators.linked.algebra import MAX_DENSE, largest_block
+from pgmm.integrators.clusters import sobol
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
-from pgmm.integrators.linked.fields import check_fields
+from pgmm.integrators.linked.factors.selection import MAX_DENSE, largest_block
+from pgmm.integrators.linked.offsets.fields import check_fields
 from pgmm.integrators.linked.pattern import split_pattern
 from pgmm.integrators.linked.unbiased import UnbiasedIntegral
 from pgmm.structure.errors import StructureError

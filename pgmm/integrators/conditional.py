@@ -11,7 +11,7 @@ import numpy as np
 
 from pgmm.algebra.calculus import derivative, is_affine, substitute
 from pgmm.algebra.expression import Expr, variable
-from pgmm.kernel.rules import expectation_rule
+from pgmm.kernel.rows.rules import expectation_rule
 from pgmm.structure.clusters import Clusters
 from pgmm.structure.structure import Structure
 from pgmm.structure.tracing.arrays import FIELDS_START, Arrays, Rows, Traced, columns

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from pgmm.arguments import check_count
 from pgmm.integrators.aghq import MAX_RULE, check_rule
 from pgmm.integrators.base import Integral, Integrator
-from pgmm.integrators.framed import OnNodes
-from pgmm.kernel.rules import hermite_rule
+from pgmm.integrators.clusters.framed import OnNodes
+from pgmm.kernel.rows.rules import hermite_rule
 from pgmm.structure.structure import Structure
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from pytensor.gradient import disconnected_grad
 
 from pgmm.integrators.base import Integral, Integrator, check_independent
-from pgmm.integrators.control import MAX_NODES, Ladder, allowance, climb
-from pgmm.integrators.framed import Framed
-from pgmm.kernel.kernel import Derivatives
-from pgmm.kernel.rules import Plan, expectation_rule
-from pgmm.kernel.variational import is_single_index
+from pgmm.integrators.clusters.control import MAX_NODES, Ladder, allowance, climb
+from pgmm.integrators.clusters.framed import Framed
+from pgmm.kernel.rows.kernel import Derivatives
+from pgmm.kernel.rows.rules import Plan, expectation_rule
+from pgmm.kernel.rows.variational import is_single_index
 from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 6

@@ -9,11 +9,11 @@ import numpy as np
 
 from pgmm.arguments import check_choice
 from pgmm.integrators.base import Integral, Integrator, check_independent, has_small_clusters
-from pgmm.integrators.framed import Framed
+from pgmm.integrators.clusters.framed import Framed
 from pgmm.integrators.gaussian.integral import GaussianIntegral, has_closed_form
-from pgmm.integrators.linked.fields import check_fields
-from pgmm.integrators.linked.laplace import SparseLaplace
-from pgmm.kernel.kernel import Derivatives
+from pgmm.integrators.linked.offsets.fields import check_fields
+from pgmm.integrators.linked.sparse_laplace import SparseLaplace
+from pgmm.kernel.rows.kernel import Derivatives
 from pgmm.structure.structure import Structure
 
 MAX_DIMENSION = 4

@@ -24,13 +24,13 @@ from pytensor.graph import Apply, Op, node_rewriter
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor.rewriting.basic import register_specialize
 
-from pgmm.kernel import mode, nodes, variational
-from pgmm.kernel.kernel import Kernel, program
-from pgmm.kernel.packs import Form
-from pgmm.kernel.program import Program, standalone
-from pgmm.kernel.routine import FIRST_CODE, MEMORY, TABLE, WORK, Place, Routine, start
-from pgmm.kernel.simd import LANES
-from pgmm.kernel.sweep import Sweep
+from pgmm.kernel.codegen.program import Program, standalone
+from pgmm.kernel.codegen.routine import FIRST_CODE, MEMORY, TABLE, WORK, Place, Routine, start
+from pgmm.kernel.codegen.simd import LANES
+from pgmm.kernel.rows import mode, nodes, variational
+from pgmm.kernel.rows.kernel import Kernel, program
+from pgmm.kernel.rows.packs import Form
+from pgmm.kernel.rows.sweep import Sweep
 
 # What a table's entry is counted from: nothing, or the start of one of three arrays.
 _NUMBER, _MEMORY, _WORK, _INPUTS = range(4)

@@ -15,7 +15,8 @@ from scipy import optimize, special, stats
 
 import pgmm
 from pgmm import AGHQ, Collapsed, Laplace
-from pgmm.integrators.linked import algebra, collapsed
+from pgmm.integrators.linked import collapsed
+from pgmm.integrators.linked.factors.dense import selection
 from pgmm.structure.reading import read
 
 STORED = Path(__file__).parents[1] / "data" / "crossed"
@@ -196,10 +197,10 @@ def test_uneven_weights_leave_an_error_that_is_measured_and_reported(rng):
 def test_a_design_too_large_to_factor_is_fitted_within_its_stated_error(method, monkeypatch):
     model = glmm(crossed(80, 60, 10))
     dense = pgmm.fit(model, method, reml=False)
-    monkeypatch.setattr(algebra, "COSTLY", 20)
-    monkeypatch.setattr(algebra, "ROUTINE_BLOCK", 20)
+    monkeypatch.setattr(selection, "COSTLY", 20)
+    monkeypatch.setattr(selection, "ROUTINE_BLOCK", 20)
     searched_roughly = pgmm.fit(model, method, reml=False)
-    monkeypatch.setattr(algebra, "MAX_DENSE", 40)
+    monkeypatch.setattr(selection, "MAX_DENSE", 40)
     probed = pgmm.fit(model, method, reml=False)
     value, se = dense.log_marginal.value, flat(dense.se)
     assert searched_roughly.log_marginal.value == pytest.approx(value, abs=1e-4)

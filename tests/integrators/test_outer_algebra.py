@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pgmm
-from pgmm.integrators.linked.cholesky import Ordered
-from pgmm.integrators.linked.factors import Dense
-from pgmm.integrators.linked.joint import Elimination
-from pgmm.integrators.linked.lanczos import Probed, Rough
+from pgmm.integrators.linked.factors.dense import Dense
+from pgmm.integrators.linked.factors.elimination import Elimination
+from pgmm.integrators.linked.factors.lanczos import Probed, Rough
+from pgmm.integrators.linked.factors.sparse import Ordered
 from pgmm.integrators.linked.pattern import Curvature, Pattern, no_clusters, split_pattern
 from pgmm.structure.reading import read
 

@@ -19,11 +19,12 @@ from scipy import stats
 import pgmm
 from pgmm.integrators.aghq import check_rule
 from pgmm.integrators.base import Integrator
-from pgmm.integrators.framed import RuleIntegral
+from pgmm.integrators.clusters.framed import RuleIntegral
 from pgmm.integrators.joint.tree import build_tree
 from pgmm.integrators.sampler import Sampler
-from pgmm.kernel import ops, program
-from pgmm.kernel.rules import sinh_rule
+from pgmm.kernel import ops
+from pgmm.kernel.codegen import program
+from pgmm.kernel.rows.rules import sinh_rule
 from pgmm.structure.reading import read
 
 AT = {"beta0": -0.4, "beta1": 0.8, "sigma": 1.5}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import pgmm
-from pgmm.integrators.sobol import sobol_rules
+from pgmm.integrators.clusters.sobol import sobol_rules
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.reading import read
 

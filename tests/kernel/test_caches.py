@@ -11,7 +11,8 @@ import pytest
 from scipy import stats
 
 import pgmm
-from pgmm.kernel import kernel, program
+from pgmm.kernel.codegen import program
+from pgmm.kernel.rows import kernel
 
 
 def test_new_constants_compile_nothing_and_give_their_own_likelihood():

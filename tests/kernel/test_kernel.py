@@ -18,7 +18,7 @@ import pgmm
 from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import symbol
 from pgmm.algebra.functions import apply
-from pgmm.kernel.program import build, fingerprint, words
+from pgmm.kernel.codegen.program import build, fingerprint, words
 from pgmm.structure.reading import read
 
 X = symbol("x", 0)

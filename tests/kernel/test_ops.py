@@ -19,7 +19,7 @@ from pgmm.algebra.expression import node, symbol
 from pgmm.algebra.functions import FUNCTIONS
 from pgmm.integrators.graph import inputs_graph
 from pgmm.kernel import ops
-from pgmm.kernel.kernel import TIGHT, Kernel
+from pgmm.kernel.rows.kernel import TIGHT, Kernel
 from pgmm.quadrature import legendre
 from pgmm.structure.reading import read
 from pgmm.structure.terms.inputs import Inputs

@@ -7,8 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from pgmm.kernel.kernel import Kernel
-from pgmm.kernel.separable import find_splits
+from pgmm.kernel.rows.kernel import Kernel
+from pgmm.kernel.rows.separable import find_splits
 from pgmm.structure.reading import read
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 import pgmm
-from pgmm.kernel.program import compile_seconds
+from pgmm.kernel.codegen.program import compile_seconds
 from pgmm.study import coverage, recovery, runner
 
 small = partial(coverage, [8, 12], [6], replicates=8, random_seed=1, n_jobs=1)

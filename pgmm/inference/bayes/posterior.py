@@ -18,7 +18,7 @@ from pgmm.inference.bayes.parameters import ACCURACY, FEWEST, draw_parameters
 from pgmm.integrators.base import Integrator, Method
 from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.sampler import Sampler
-from pgmm.kernel.program import compile_seconds
+from pgmm.kernel.codegen.program import compile_seconds
 from pgmm.results.estimate import Estimate
 from pgmm.structure.errors import DataError
 from pgmm.structure.parameter_values import encode_draws

@@ -30,10 +30,10 @@ from pgmm.inference.restricted.restrict import CLOSE, FEW_ROWS, ROUGH, ROUNDS
 from pgmm.inference.restricted.singular import singular_slopes
 from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
 from pgmm.integrators.base import Method, has_small_clusters
-from pgmm.integrators.control import allowance, ladder
-from pgmm.integrators.gaussian.proof import is_linear_gaussian
+from pgmm.integrators.clusters.control import allowance, ladder
+from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
-from pgmm.kernel.rules import hermite_rule
+from pgmm.kernel.rows.rules import hermite_rule
 from pgmm.results.wald import satterthwaite
 from pgmm.structure.concavity import is_concave, is_quadratic
 

@@ -19,7 +19,7 @@ from pgmm.inference.maximum.solution import solve
 from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.restricted.restrict import restrict
 from pgmm.integrators.base import Integral, Method
-from pgmm.integrators.gaussian.proof import is_linear_gaussian
+from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
 from pgmm.structure.bounded_coefficients import without_bounds
 from pgmm.structure.structure import Structure
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from pgmm.inference.many.free import Free
 from pgmm.inference.many.tables import Table, Tabled
-from pgmm.integrators import control
-from pgmm.kernel import mode, nodes
-from pgmm.kernel.kernel import LOOSE, TIGHT, Kernel, program
-from pgmm.kernel.packs import aligned
-from pgmm.kernel.program import words
-from pgmm.kernel.repeat import Call, addresses, repeat
-from pgmm.kernel.rules import Plan
-from pgmm.kernel.simd import LANES
+from pgmm.integrators.clusters import control
+from pgmm.kernel.codegen.program import words
+from pgmm.kernel.codegen.repeat import Call, addresses, repeat
+from pgmm.kernel.codegen.simd import LANES
+from pgmm.kernel.rows import mode, nodes
+from pgmm.kernel.rows.kernel import LOOSE, TIGHT, Kernel, program
+from pgmm.kernel.rows.packs import aligned
+from pgmm.kernel.rows.rules import Plan
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.term import CONSTANT
 

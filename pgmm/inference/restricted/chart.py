@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pgmm.inference.restricted.stacks import widened
-from pgmm.integrators.gaussian.reading import is_linear_gaussian
+from pgmm.integrators.gaussian.linear_model import is_linear_gaussian
 from pgmm.structure.structure import Structure
 
 # A step in a covariance is this share of the variance of one level's own estimates. One in another

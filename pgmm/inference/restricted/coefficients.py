@@ -11,7 +11,7 @@ from pymc.distributions.transforms import Ordered
 
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.inference.maximum.search import free_directions
-from pgmm.integrators.gaussian.reading import is_linear_gaussian, mean_coefficients
+from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, mean_coefficients
 from pgmm.structure.responses.response import is_mean_parameter
 from pgmm.structure.sparsity import least_squares, side_by_side
 from pgmm.structure.structure import Structure

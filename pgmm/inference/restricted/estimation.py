@@ -10,7 +10,7 @@ import numpy as np
 from pgmm.inference.maximum.solution import Solution, solve
 from pgmm.inference.restricted.errors import Errors, axes_of
 from pgmm.integrators.gaussian.kenward_roger import kenward_roger
-from pgmm.integrators.gaussian.reading import is_linear_gaussian, mean_coefficients
+from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, mean_coefficients
 from pgmm.results.wald import Wald
 
 _MANY_ROWS = 20_000  # from which the restricted maximum is the best start for the unrestricted one

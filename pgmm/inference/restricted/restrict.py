@@ -24,8 +24,8 @@ from pgmm.inference.restricted.local import FAR, NEAR, NEAR_LINEAR, Local
 from pgmm.inference.restricted.top import Top, with_hessian
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.choice import exact_integral, has_exact
-from pgmm.integrators.framed import RuleIntegral
-from pgmm.integrators.gaussian.reading import is_linear_gaussian
+from pgmm.integrators.clusters.framed import RuleIntegral
+from pgmm.integrators.gaussian.linear_model import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
 
 # Newton decrements at which to stop, where passes over the rows are dear and where they are cheap.

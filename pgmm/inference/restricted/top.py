@@ -18,7 +18,7 @@ from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Adjustment, Modelled, Restricted, axes
 from pgmm.inference.restricted.singular import singular_slopes
 from pgmm.integrators.base import Expansion, Integral
-from pgmm.integrators.gaussian.reading import is_linear_gaussian
+from pgmm.integrators.gaussian.linear_model import is_linear_gaussian
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.terms.dense_products import chain, exceeds
 

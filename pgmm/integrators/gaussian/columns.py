@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmm.integrators.gaussian.outer import Outer, times
+from pgmm.integrators.gaussian.outer_effects import Outer, times
 from pgmm.integrators.gaussian.units import Index, Rotation, Units, distinct, select
 
 _EQUAL = 1e-14  # the rounding between the covariates of two units with one design

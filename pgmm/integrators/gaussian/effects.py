@@ -8,9 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from pgmm.integrators.gaussian.covariance import Covariance, Residuals, whiten
-from pgmm.integrators.gaussian.linked import LinkedCovariance
-from pgmm.integrators.gaussian.outer import in_bins
-from pgmm.integrators.gaussian.reading import LinearModel
+from pgmm.integrators.gaussian.linear_model import LinearModel
+from pgmm.integrators.gaussian.linked_covariance import LinkedCovariance
+from pgmm.integrators.gaussian.outer_effects import in_bins
 
 _CHUNK = 1 << 22  # numbers in a temporary dense array
 

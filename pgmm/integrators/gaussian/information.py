@@ -11,7 +11,7 @@ from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Products
 
 if TYPE_CHECKING:
-    from pgmm.integrators.gaussian.point import Point
+    from pgmm.integrators.gaussian.variance_point import Point
 
 
 class Information:

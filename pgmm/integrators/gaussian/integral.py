@@ -15,15 +15,15 @@ from scipy.linalg import LinAlgError
 
 from pgmm.integrators.base import Expansion, Integral, Reference
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.integrators.gaussian.clusters import Shares
+from pgmm.integrators.gaussian.cluster_shares import Shares
 from pgmm.integrators.gaussian.covariance import Covariance, Residuals
 from pgmm.integrators.gaussian.effects import Conditional
 from pgmm.integrators.gaussian.information import Information
-from pgmm.integrators.gaussian.linked import LinkedCovariance
-from pgmm.integrators.gaussian.point import Point, variance_coordinates
-from pgmm.integrators.gaussian.proof import mean_coefficients
-from pgmm.integrators.gaussian.reading import LinearModel, linear_model
+from pgmm.integrators.gaussian.linear_model import LinearModel, linear_model
+from pgmm.integrators.gaussian.linked_covariance import LinkedCovariance
+from pgmm.integrators.gaussian.normal_form import mean_coefficients
 from pgmm.integrators.gaussian.starts import Starts
+from pgmm.integrators.gaussian.variance_point import Point, variance_coordinates
 from pgmm.structure.structure import Structure
 
 _BATCH = 1 << 20  # numbers in the arrays for a batch of parameters

@@ -19,8 +19,8 @@ from scipy.linalg import block_diag, pinvh
 from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Directions
 from pgmm.integrators.gaussian.integral import GaussianIntegral
-from pgmm.integrators.gaussian.point import Point
-from pgmm.integrators.gaussian.reading import MAX_OUTER, is_linear_gaussian, linear_model
+from pgmm.integrators.gaussian.linear_model import MAX_OUTER, is_linear_gaussian, linear_model
+from pgmm.integrators.gaussian.variance_point import Point
 from pgmm.structure.structure import Structure
 
 _ROUNDING = 1e-9  # a singular value, beside the largest, that adds no dimension to a span

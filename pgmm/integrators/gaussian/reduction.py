@@ -11,8 +11,8 @@ from scipy.linalg import lstsq
 
 from pgmm.integrators.gaussian.columns import Columns, Matrix, pooled
 from pgmm.integrators.gaussian.covariance import Covariance
-from pgmm.integrators.gaussian.linked import LinkedCovariance
-from pgmm.integrators.gaussian.outer import Layout, Outer
+from pgmm.integrators.gaussian.linked_covariance import LinkedCovariance
+from pgmm.integrators.gaussian.outer_effects import Layout, Outer
 from pgmm.integrators.gaussian.units import Loadings, Rotation, Rows, Units
 
 _VAGUE = 1e4  # an effects' sd, over the residual sd, at which they are all but fixed effects

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pgmm.integrators.gaussian.scoring import Guess, Scoring
-from pgmm.integrators.gaussian.survey import survey
+from pgmm.integrators.gaussian.fisher_scoring import Guess, Scoring
+from pgmm.integrators.gaussian.grid_search import survey
 
 if TYPE_CHECKING:
     from pgmm.integrators.gaussian.integral import GaussianIntegral

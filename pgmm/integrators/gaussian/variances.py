@@ -10,7 +10,7 @@ import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import Expr, variable
-from pgmm.integrators.gaussian.proof import parameter_symbols
+from pgmm.integrators.gaussian.normal_form import parameter_symbols
 from pgmm.integrators.gaussian.units import distinct
 from pgmm.structure.sparsity import Entries
 from pgmm.structure.terms.term import Term

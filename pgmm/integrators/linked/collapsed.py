@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from pgmm.integrators.base import Integral, Reference
+from pgmm.integrators.clusters.control import STEEP_NODES, allowance, climb, ladder
+from pgmm.integrators.clusters.other_modes import find_other_modes
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.integrators.control import STEEP_NODES, allowance, climb, ladder
 from pgmm.integrators.graph import inputs_graph
-from pgmm.integrators.linked.algebra import (
+from pgmm.integrators.linked.factors.selection import (
     COSTLY,
     Algebra,
     choose_algebra,
@@ -21,10 +22,12 @@ from pgmm.integrators.linked.algebra import (
     largest_block,
     sparse_order,
 )
-from pgmm.integrators.linked.density import OuterDensity
-from pgmm.integrators.linked.effects import conditional_distribution, draw_effects
-from pgmm.integrators.linked.fields import make_offsets
-from pgmm.integrators.linked.importance import (
+from pgmm.integrators.linked.offsets.fields import make_offsets
+from pgmm.integrators.linked.offsets.linear_map import Offsets
+from pgmm.integrators.linked.outer.density import OuterDensity
+from pgmm.integrators.linked.outer.distribution import conditional_distribution, draw_effects
+from pgmm.integrators.linked.outer.draw_count import UNEVEN, Goal, OuterSampler, Sample, most_pairs
+from pgmm.integrators.linked.outer.importance import (
     GAUSSIAN,
     Draws,
     Proposal,
@@ -32,10 +35,8 @@ from pgmm.integrators.linked.importance import (
     block_sums,
     fixed_noise,
 )
-from pgmm.integrators.linked.laplace import SparseLaplace
-from pgmm.integrators.linked.mode import Mode
-from pgmm.integrators.linked.offsets import Offsets
-from pgmm.integrators.linked.outer import (
+from pgmm.integrators.linked.outer.newton import Mode
+from pgmm.integrators.linked.outer.outer_laplace import (
     OuterLaplace,
     Solved,
     laplace_values,
@@ -43,10 +44,9 @@ from pgmm.integrators.linked.outer import (
     unknown_distribution,
 )
 from pgmm.integrators.linked.pattern import split_pattern
-from pgmm.integrators.linked.sampling import UNEVEN, Goal, OuterSampler, Sample, most_pairs
-from pgmm.integrators.linked.total import Points, compiled_graph
-from pgmm.integrators.modes import find_other_modes
-from pgmm.kernel.rules import Plan
+from pgmm.integrators.linked.routine_graph import Points, compiled_graph
+from pgmm.integrators.linked.sparse_laplace import SparseLaplace
+from pgmm.kernel.rows.rules import Plan
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 

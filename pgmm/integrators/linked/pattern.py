@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pgmm.kernel.links import Links
+from pgmm.kernel.sparse.links import Links
 from pgmm.structure.clusters import Clusters, components
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.term import Term

@@ -15,13 +15,19 @@ import numpy as np
 from scipy.linalg import LinAlgError
 from scipy.special import logsumexp
 
-from pgmm.integrators.linked.algebra import SMALL, largest_block
-from pgmm.integrators.linked.cholesky import Cholesky
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
-from pgmm.integrators.linked.effects import with_inner
-from pgmm.integrators.linked.importance import Draws, Proposal, Weights, fixed_noise, opposite_pairs
-from pgmm.integrators.linked.mode import Mode
-from pgmm.integrators.linked.outer import laplace_values, repeats, skew
+from pgmm.integrators.linked.factors.selection import SMALL, largest_block
+from pgmm.integrators.linked.factors.sparse import Cholesky
+from pgmm.integrators.linked.outer.distribution import with_inner
+from pgmm.integrators.linked.outer.importance import (
+    Draws,
+    Proposal,
+    Weights,
+    fixed_noise,
+    opposite_pairs,
+)
+from pgmm.integrators.linked.outer.newton import Mode
+from pgmm.integrators.linked.outer.outer_laplace import laplace_values, repeats, skew
 from pgmm.structure.structure import Structure
 
 # Variances of a log estimate, which costs a share 1 - exp(-variance) of the parameters' draws.

@@ -13,7 +13,7 @@ from pytensor.graph.replace import vectorize_graph
 from pgmm.differences import jacobian
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.integrators.linked.outer import repeats
+from pgmm.integrators.linked.outer.outer_laplace import repeats
 from pgmm.integrators.metropolis import chain_ends
 from pgmm.integrators.symbolic.density import log_joint, start_by_cluster
 from pgmm.integrators.symbolic.interpreter import compiled

@@ -1,0 +1,1 @@
+"""Independent clusters, each integrated by a rule in its own frame."""

@@ -1,0 +1,279 @@
+"""Integrals over independent clusters, each in a frame: a centre and a scale."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any, ClassVar
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+
+from pgmm.integrators.base import Expansion, Integral
+from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.graph import inputs_graph
+from pgmm.kernel.rows.kernel import TIGHT, Derivatives, Kernel, scale_order
+from pgmm.kernel.rows.rules import Plan
+from pgmm.structure.structure import Structure
+
+_BATCH = 1 << 20  # clusters times parameter values at once, which bounds the work space
+# Louis's Hessian is exact once moving the frames no longer moves the value. Up to this mean rate
+# for a cluster, it gives standard errors to about 0.1%.
+NEGLIGIBLE_FRAME_RATE = 3e-5
+_LOST = 0.3  # from this rate on, Laplace's Hessian is the better guide
+
+
+def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
+    """How fast the value moves with each number of a frame, in units of the frame's own scale.
+
+    Louis's Hessian is a difference of two terms that grow as a frame narrows, so a narrow frame's
+    rates count for more.
+    """
+    scales = frames.take(_own_scales(d), axis=2)
+    return np.abs(cotangents) * np.maximum(scales, 0.3 / scales)
+
+
+@cache
+def _own_scales(d: int) -> np.ndarray:
+    """For each number of a frame, the place of the diagonal entry in its row."""
+    rows = np.concatenate([np.arange(d), scale_order(d)[0]])
+    return d + rows * (rows + 3) // 2
+
+
+def _once(inputs: np.ndarray) -> np.ndarray:
+    """One row for a batch whose rows are all the same, as they are at fixed parameters."""
+    return inputs[:1] if (inputs == inputs[0]).all() else inputs
+
+
+class Framed(Integral):
+    """The frames and their warm start. As it stands, the effects are the frames' Gaussians.
+
+    Parameters
+    ----------
+    rule
+        The nodes for every cluster, as `kernel.rules` lays them out. By default, a single one.
+    start
+        Frames from which the first search for the modes starts.
+    """
+
+    tolerance = TIGHT
+    batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
+    options: ClassVar[dict[str, Any]] = {}  # for the programs that find the frames
+
+    def __init__(
+        self, structure: Structure, rule: np.ndarray | None = None, start: np.ndarray | None = None
+    ) -> None:
+        super().__init__(structure)
+        self.kernel = structure.derived(Kernel.of)
+        self.packs = self.kernel.packs
+        packs = len(self.packs.cluster)
+        self.plan = self.kernel.hermite(1) if rule is None else Plan.uniform(rule, packs)
+        self.warm = self._initial_frames() if start is None else start
+        self.known: tuple[np.ndarray, np.ndarray] | None = None  # a theta and its values
+        self._last: tuple[np.ndarray, np.ndarray] | None = None  # inputs and their frames
+
+    def _initial_frames(self) -> np.ndarray:
+        clusters, start = self.structure.clusters, self.structure.effects_start
+        centres = np.zeros((1, self.packs.count, self.kernel.form.dimension))
+        if start.any():
+            centres[0, clusters.of, clusters.slot] = start
+        return self.kernel.frames(centres)
+
+    def search(self, inputs: np.ndarray) -> np.ndarray:
+        """The frames for a batch of inputs."""
+        tolerance = max(self.tolerance, self.batch_tolerance * (len(inputs) > 1))
+        return self.kernel.adapt(inputs, self.warm, tolerance, **self.options)
+
+    def frames(self, inputs: np.ndarray) -> np.ndarray:
+        if (last := self._last) and last[1] is self.warm and np.array_equal(inputs, last[0]):
+            return last[1]
+        frames = self.search(inputs)
+        if len(frames) == 1 and np.isfinite(frames.sum()):
+            self.warm, self._last = frames, (inputs, frames)
+        return frames
+
+    @abstractmethod
+    def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        """The values (batch, cluster) in these frames."""
+
+    @abstractmethod
+    def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
+        """The derivatives, and whether their Hessian is exact. That needs one row of inputs."""
+
+    def batches(self, thetas: np.ndarray, width: int = 1) -> Iterator[np.ndarray]:
+        step = max(1, _BATCH // self.packs.count // width)
+        for start in range(0, len(thetas), step):
+            yield self.structure.inputs(thetas[start : start + step])
+
+    def values(self, thetas: np.ndarray) -> np.ndarray:
+        if (known := self.known) is not None and np.array_equal(thetas, known[0]):
+            return known[1]
+        values = np.vstack([self.integrate(x, self.frames(x)) for x in self.batches(thetas)])
+        if len(thetas) == 1:
+            self.known = thetas.copy(), values
+        return values
+
+    def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
+        inputs = self.structure.inputs
+        found, exact = self.derive(inputs(theta[None]), hessian)
+        self.known = theta[None].copy(), found.values
+        with np.errstate(invalid="ignore", over="ignore"):
+            gradient = self.kernel.gradient(found.scores)[0]
+            slope, matrix = inputs.pull_back(theta, gradient, found.hessian if hessian else None)
+        return Expansion(float(found.values.sum()), slope, matrix, exact and hessian)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def gradients(self, thetas: np.ndarray) -> np.ndarray:
+        inputs = self.structure.inputs
+        found = (self.derive(x, False)[0] for x in self.batches(thetas, 1 + inputs.size))
+        slopes = np.vstack([self.kernel.gradient(each.scores) for each in found])
+        return np.array([g @ inputs.jacobian(x) for g, x in zip(slopes, thetas, strict=True)])
+
+    def scores(self, theta: np.ndarray) -> np.ndarray:
+        inputs = self.structure.inputs
+        found, _ = self.derive(inputs(theta[None]), hessian=False)
+        return self.packs.collect(found.scores)[0] @ inputs.jacobian(theta)
+
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
+        centres, scales = self.kernel.unpack(self.frames(self.structure.inputs(theta[None])))
+        return ConditionalDistribution.from_frames(self.structure.clusters, centres[0], scales[0])
+
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Values (batch or 1, cluster) and effects (batch, cluster, slot)."""
+        frames = self.frames(once := _once(inputs))
+        centres, scales = self.kernel.unpack(frames)
+        noise = rng.standard_normal((len(inputs), *centres.shape[1:]))
+        return self.integrate(once, frames), centres + np.einsum("bcij,bcj->bci", scales, noise)
+
+    def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        clusters, d = self.structure.clusters, self.kernel.form.dimension
+        values = np.empty((len(thetas), self.packs.count))
+        effects, done = np.empty((len(thetas), len(clusters.of))), 0
+        for inputs in self.batches(thetas):
+            at = slice(done, done := done + len(inputs))
+            values[at], drawn = self.draw(inputs, rng)
+            drawn.reshape(len(inputs), -1).take(
+                clusters.of * d + clusters.slot, 1, effects[at], "clip"
+            )
+        return values, effects
+
+    def start_for_others(self) -> np.ndarray | None:
+        return self.warm
+
+    def graph(self, raw: Any) -> Any:
+        """Each cluster's value, by Ops that compile under Numba and hold a copy of the rules."""
+        from pgmm.kernel import ops  # which loads Numba
+
+        options = self.options | self.plan.arguments | {"tolerance": np.array([self.tolerance])}
+        layout, memory = ops.freeze(self.kernel, self.structure.inputs.size, options)
+        inputs = inputs_graph(self.structure.inputs, raw)
+        # Arrays are shared variables, so that other data of the same structure compile nothing.
+        start = pytensor.shared(self.packs.collect(self.warm)[0])
+        modes = ops.Mode(layout)(memory, inputs, start)
+        values = self.values_graph(layout, memory, inputs, modes)[:, 0]
+        values += pytensor.shared(self.packs.constants)
+        return pt.switch(pt.isnan(values), -np.inf, values)
+
+    def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
+        """`integrate` as an Op, given the frames at the modes."""
+        from pgmm.kernel import ops
+
+        return ops.Integrate(layout)(memory, inputs, frames)
+
+
+class RuleIntegral(Framed):
+    """A rule's sum in each frame. The effects have their exact conditional distribution."""
+
+    window: np.ndarray | None = None  # a linear map of each frame: (pack, frame, frame, lane)
+
+    def placed(self, frames: np.ndarray) -> np.ndarray:
+        return frames if self.window is None else np.einsum("pijl,bpjl->bpil", self.window, frames)
+
+    def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        return self.kernel.integrate(inputs, self.placed(frames), self.plan)[0]
+
+    def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
+        if (window := self.window) is not None:
+            maps = self.packs.collect(window.reshape(len(window), -1, window.shape[-1]))
+            maps = pytensor.shared(maps.reshape(-1, *window.shape[1:3]))
+            frames = (maps * frames[:, None, :]).sum(axis=-1)
+        return super().values_graph(layout, memory, inputs, frames)
+
+    def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
+        frames = self.frames(inputs)
+        found = self.kernel.differentiate(inputs, self.placed(frames), self.plan, hessian)
+        cotangents = found.cotangents
+        assert cotangents is not None
+        if self.window is not None:
+            cotangents = np.einsum("pijl,bpil->bpjl", self.window, cotangents)
+        with np.errstate(invalid="ignore", over="ignore"):
+            found.scores[...] += self.kernel.frames_vjp(inputs, frames, cotangents, **self.options)
+            if not hessian:
+                return found, False
+            rate = frame_rates(self.kernel.form.dimension, frames, cotangents).mean()
+        if rate > _LOST and not self.options:
+            found = replace(found, hessian=self.kernel.laplace(inputs, frames).hessian)
+        return found, bool(rate < NEGLIGIBLE_FRAME_RATE)
+
+    def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
+        inputs, clusters = self.structure.inputs(theta[None]), self.structure.clusters
+        frames, plan = self.placed(self.frames(inputs)), self.plan
+        _, moments = self.kernel.integrate(inputs, frames, plan, "moments")
+
+        def nodes() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            shares = self.packs.collect(self.kernel.integrate(inputs, frames, plan, "shares")[1])[0]
+            (centres,), (scales,) = self.kernel.unpack(frames)
+            first, count = plan.arguments["spans"][self.packs.pack_of].T
+            for k in range(plan.most):
+                points = plan.arguments["rules"][
+                    first + np.minimum(k, count - 1), : centres.shape[1]
+                ]
+                effects = centres + np.einsum("cij,cj->ci", scales, points)
+                yield effects[clusters.of, clusters.slot], shares[clusters.of, k]
+
+        (centres,), (scales,) = self.kernel.unpack(moments)
+        return ConditionalDistribution.from_frames(clusters, centres, scales, nodes)
+
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        once = _once(inputs)
+        values, moments = self.kernel.integrate(once, self.frames(once), self.plan, "moments")
+        return values, self.kernel.draw(inputs, moments, rng)
+
+    def draw_nodes(
+        self, inputs: np.ndarray, plan: Plan, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `draw`, by picking a node of each cluster's rule in proportion to its share."""
+        pairs = [
+            self.pick_nodes(part, self.placed(self.frames(part)), plan, len(part), rng)
+            for part in np.array_split(inputs, min(len(inputs), 1 + plan.most // 4))
+        ]
+        values, effects = map(np.concatenate, zip(*pairs, strict=True))
+        return values, effects
+
+    def pick_nodes(
+        self,
+        inputs: np.ndarray,
+        frames: np.ndarray,
+        plan: Plan,
+        size: int,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and ``size`` nodes of each cluster. There are as many inputs, or one."""
+        values, shares = self.kernel.integrate(inputs, frames, plan, "shares")
+        cumulative = self.packs.collect(shares).clip(0).cumsum(axis=-1)
+        chances = rng.random((size, self.packs.count)) * cumulative[..., -1]
+        centres, scales = self.kernel.unpack(frames)
+        first = plan.arguments["spans"][self.packs.pack_of, 0]
+        picked = first + (cumulative < chances[..., None]).sum(axis=-1)
+        points = plan.arguments["rules"][picked, : centres.shape[-1]]
+        return values, centres + (scales @ points[..., None])[..., 0]
+
+
+class OnNodes(RuleIntegral):
+    """A rule whose effects take the values of its nodes, so that a poor rule shows in its draws."""
+
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        return self.draw_nodes(inputs, self.plan, rng)

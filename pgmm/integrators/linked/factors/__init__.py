@@ -1,0 +1,1 @@
+"""Factors of the outer effects' curvature: dense, sparse or iterative."""

@@ -1,0 +1,1 @@
+"""Adaptive quadrature at both of two nested levels."""

@@ -1,0 +1,288 @@
+"""Outer effects and coefficients reach a row through a few linear *offsets*.
+
+A row's log density is cut into a function of its offsets, which is compiled, and the linear map
+``offsets = X coefficients + Z effects``, which is sparse algebra. So one program serves a family
+whatever the random terms are. The entries of ``Z`` are the *loadings*; they depend on the inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pgmm.algebra.calculus import Evaluator, derivative
+from pgmm.algebra.expression import ZERO, Symbol, variable
+from pgmm.integrators.linked.offsets.cut import Cut, KernelTerms, Slot, by_kinds, leaves
+from pgmm.integrators.linked.pattern import Pattern
+from pgmm.kernel.codegen.simd import LANES
+from pgmm.kernel.rows.offsets import OffsetKernel
+from pgmm.kernel.rows.packs import Packs
+from pgmm.kernel.sparse.links import LinkSums
+from pgmm.kernel.sparse.triplets import Pairs, Triplets, sampled_products
+from pgmm.structure.sparsity import dense
+from pgmm.structure.structure import Structure
+from pgmm.structure.terms.term import Term
+
+
+class ClusterSums:
+    """Sums of rows within the structure's clusters, of which crossed effects make just one."""
+
+    def __init__(self, owners: np.ndarray, count: int) -> None:
+        self.owners, self.count, self._rows = owners, count, np.arange(len(owners))
+
+    def __call__(self, weights: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """(cluster, n), from (row,) times (row, n)."""
+        if self.count == 1:
+            return (weights @ x)[None]
+        if not sparse.issparse(x):
+            return Triplets(weights, self.owners, self._rows, self.count) @ x
+        arrays = weights, self.owners, np.arange(len(weights) + 1)
+        return dense(sparse.csc_array(arrays, (self.count, len(weights))) @ x)
+
+
+def _transposed_sum(parts: list[tuple[Any, np.ndarray, Any]], shape: tuple[int, int]) -> Any:
+    """(input, offset), from matrices (row, input), each with its first input and its offsets."""
+    if not any(sparse.issparse(matrix) for *_, matrix in parts):
+        total = np.zeros(shape)
+        for start, offsets, matrix in parts:
+            total[start : start + matrix.shape[1], offsets] += matrix.T
+        return total
+    total = sparse.csr_array(shape)
+    for start, offsets, matrix in parts:
+        own = sparse.coo_array(matrix)
+        total += sparse.csr_array((own.data, (start + own.col, offsets[own.row])), shape)
+    return total
+
+
+class TermLoadings:
+    """The loadings of one term's rows, which lie slot after slot from ``first`` on."""
+
+    def __init__(self, term: Term, slots: list[Slot], first: int, sums: ClusterSums) -> None:
+        self.term, self.sums = term, sums
+        self.places = slice(first, first + len(slots) * term.size)
+        slopes = {
+            (j, leaf): slope
+            for j, slot in enumerate(slots)
+            for leaf in leaves(slot.loading, "input", "predictor")
+            if (slope := derivative(slot.loading, variable(leaf))) is not ZERO
+        }
+        self.expressions = [slot.loading for slot in slots]
+        self._values = Evaluator(self.expressions)
+        self._slopes, self._keys = Evaluator([*slopes.values()]), [*slopes]
+        # What each symbol is, as a matrix times a run of the inputs.
+        self.matrices = {
+            leaf: term.designs[leaf.index].matrix
+            if leaf.kind == "predictor"
+            else np.ones((term.size, 1))
+            for _, leaf in slopes
+        }
+
+    def _evaluate(self, evaluator: Evaluator, inputs: np.ndarray) -> list[np.ndarray]:
+        def value(leaf: Symbol) -> np.ndarray:
+            if leaf.kind == "column":
+                return self.term.columns[leaf.index]
+            own = inputs[self.term.inputs_of(leaf)]
+            return self.matrices[leaf] @ own if leaf.kind == "predictor" else own
+
+        return evaluator(value)
+
+    def fill(self, inputs: np.ndarray, loadings: np.ndarray) -> None:
+        rows = loadings[self.places].reshape(-1, self.term.size)
+        for row, values in zip(rows, self._evaluate(self._values, inputs), strict=True):
+            row[:] = values
+
+    def add_scores(self, inputs: np.ndarray, of_loadings: np.ndarray, scores: np.ndarray) -> None:
+        rows = of_loadings[self.places].reshape(-1, self.term.size)
+        for (j, leaf), slope in zip(self._keys, self._evaluate(self._slopes, inputs), strict=True):
+            scores[:, self.term.inputs_of(leaf)] += self.sums(rows[j] * slope, self.matrices[leaf])
+
+
+class Offsets:
+    """The packed rows and the map to their offsets, for one choice of inner effects.
+
+    Attributes
+    ----------
+    parent
+        For each cluster of the kernel, that of the structure. The inner clusters come first. Then
+        each of the structure's has one for its rows without an inner effect.
+    owner : (offset,)
+        The kernel's cluster that it belongs to.
+    read, designed
+        The inputs that the kernel reads, and those that ``X`` multiplies.
+    is_linear : (input,)
+        Whether it reaches the rows through ``X`` alone.
+    design : (designed input, offset)
+        The matrix ``X'``, which is sparse if any of its parts is.
+    offset, effect : (loading,)
+        Where each loading lies in ``Z``.
+    """
+
+    def __init__(self, structure: Structure, pattern: Pattern) -> None:
+        self.pattern, self.count = pattern, structure.cluster_count
+        inner, is_inner = pattern.inner, pattern.inner.of >= 0
+        cuts = [Cut(part, is_inner) for t in structure.terms for part in by_kinds(t, is_inner)]
+        ends = np.cumsum([cut.term.size for cut in cuts])
+        own = KernelTerms.of(cuts, np.split(np.arange(ends[-1]), ends[:-1]))
+        owners = [
+            inner.of[term.effects[0]]
+            if term.effects
+            else inner.count + structure.cluster_of(cut.term)
+            for term, cut in zip(own.terms, cuts, strict=True)
+        ]
+        self.parent = np.concatenate([np.zeros(inner.count, int), np.arange(self.count)])
+        self.parent[inner.of[is_inner]] = structure.clusters.of[is_inner]
+        filled = np.zeros((len(self.parent), inner.dimension), bool)
+        filled[inner.of[is_inner], inner.slot[is_inner]] = True
+        packs = Packs(own.terms, owners, inner.slot.clip(0), filled, own.scalars)
+        self.kernel, self.read = OffsetKernel(packs), own.inputs
+        firsts = np.split(self.kernel.first_offsets(ends[-1]), ends[:-1])
+        self.owner = np.zeros(self.kernel.size, int)
+        for cut, first, owner in zip(cuts, firsts, owners, strict=True):
+            self.owner[first + LANES * np.arange(len(cut.offsets))[:, None]] = owner
+        self.offset_sums = ClusterSums(self.parent[self.owner], self.count)
+        self._lay_design(cuts, firsts, structure.inputs.size)
+        self._lay_loadings(cuts, firsts)
+        self.is_linear[self.read] = False
+        for part in self.parts:
+            for leaf in part.matrices:
+                self.is_linear[part.term.inputs_of(leaf)] = False
+
+    def _lay_design(self, cuts: list[Cut], firsts: list[np.ndarray], inputs: int) -> None:
+        self.is_linear = np.zeros(inputs, bool)
+        for _, _, design in (each for cut in cuts for each in cut.designs()):
+            self.is_linear[design.start : design.start + design.width] = True
+        self.designed = np.flatnonzero(self.is_linear)
+        parts = [
+            (
+                np.searchsorted(self.designed, design.start),
+                first + k * LANES,
+                weight * design.matrix,
+            )
+            for cut, first in zip(cuts, firsts, strict=True)
+            for k, weight, design in cut.designs()
+        ]
+        self.design = _transposed_sum(parts, (len(self.designed), self.kernel.size))
+
+    def _lay_loadings(self, cuts: list[Cut], firsts: list[np.ndarray]) -> None:
+        self.parts: list[TermLoadings] = []
+        offsets, effects = [], []
+        pairs: list = []
+        for cut, first in zip(cuts, firsts, strict=True):
+            if slots := list(cut.slots()):
+                start = self.parts[-1].places.stop if self.parts else 0
+                sums = ClusterSums(self.offset_sums.owners[first], self.count)
+                self.parts.append(TermLoadings(cut.term, slots, start, sums))
+                offsets += [first + slot.offset * LANES for slot in slots]
+                effects += [self.pattern.place[slot.effects] for slot in slots]
+                pairs += self._pairs_of(slots, start, first)
+        self.offset, self.effect = np.concatenate(offsets), np.concatenate(effects)
+        a, b, second = np.hstack(pairs)
+        # An effect that has two loadings in a row gets their mixed derivative twice.
+        sign = np.where((self.effect[a] == self.effect[b]) & (a != b), -2.0, -1.0)
+        self.pairs = Pairs(a, b, self.pattern.find(self.effect[a], self.effect[b]), second, sign)
+        # The loadings in rows that hold an inner effect, in the order of their offsets.
+        linking = np.flatnonzero(self.offset < self.kernel.inner_size)
+        self.linking = linking[np.argsort(self.offset[linking], stable=True)]
+        places = self.offset[self.linking]
+        links = self.pattern.find_link(self.owner[places], self.effect[self.linking])
+        self.link_sums = LinkSums(places, links, len(self.pattern.link_cluster))
+
+    def _pairs_of(
+        self, slots: list[Slot], start: int, first: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        rows = start + np.arange(len(first))
+        for i, j in combinations_with_replacement(range(len(slots)), 2):
+            second = self.kernel.second_of(first, slots[j].offset, slots[i].offset)
+            yield rows + j * len(first), rows + i * len(first), second
+
+    def at(self, inputs: np.ndarray) -> LinearMap:
+        """The map for one row of inputs: (input,)."""
+        loadings = np.empty(len(self.offset))
+        for part in self.parts:
+            part.fill(inputs, loadings)
+        return LinearMap(self, inputs, loadings)
+
+    def by_cluster(self, x: np.ndarray) -> np.ndarray:
+        """Sums along the first axis, from the kernel's clusters to the structure's."""
+        return x.sum(axis=0)[None] if self.count == 1 else self._to_parent @ x
+
+    @cached_property
+    def _to_parent(self) -> sparse.csr_array:
+        each = np.arange(len(self.parent))
+        return sparse.csr_array((np.ones(len(each)), (self.parent, each)))
+
+
+@dataclass(frozen=True, eq=False)
+class LinearMap:
+    """``offsets = X coefficients + Z effects`` at some inputs."""
+
+    layout: Offsets
+    inputs: np.ndarray
+    loadings: np.ndarray
+
+    @cached_property
+    def kernel_inputs(self) -> np.ndarray:
+        return self.inputs[None, self.layout.read]
+
+    @cached_property
+    def fixed(self) -> np.ndarray:
+        return self.inputs[self.layout.designed] @ self.layout.design
+
+    @property
+    def z(self) -> Triplets:
+        own = self.layout
+        return Triplets(self.loadings, own.offset, own.effect, own.kernel.size)
+
+    @property
+    def z_transposed(self) -> Triplets:
+        own = self.layout
+        return Triplets(self.loadings, own.effect, own.offset, own.pattern.size)
+
+    def z_vjp(self, of_offsets: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """The loadings' cotangent in ``Z effects``, summed over a leading batch axis."""
+        return sampled_products(of_offsets, self.layout.offset, effects, self.layout.effect)
+
+    @cached_property
+    def _linking(self) -> np.ndarray:
+        return self.loadings[self.layout.linking]
+
+    def links(self, deviations: np.ndarray) -> np.ndarray:
+        """``Y`` (link, node), from the inner rows' ``deviations``."""
+        return self.layout.link_sums(self._linking, deviations)
+
+    def links_vjp(
+        self, deviations: np.ndarray, of_links: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cotangents of the ``deviations`` and of the loadings."""
+        own, of_loadings = self.layout, np.zeros(len(self.loadings))
+        of_deviations, of_linking = own.link_sums.vjp(self._linking, deviations, of_links)
+        of_loadings[own.linking] = of_linking
+        return of_deviations, of_loadings
+
+    def entries(self, seconds: np.ndarray) -> np.ndarray:
+        """``B = -Z' seconds Z`` on its pattern."""
+        return self.layout.pairs.entries(self.loadings, seconds, len(self.layout.pattern.row))
+
+    def entries_vjp(
+        self, seconds: np.ndarray, of_entries: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cotangents of the ``seconds`` and of the loadings."""
+        return self.layout.pairs.entries_vjp(self.loadings, seconds, of_entries)
+
+    def scores(
+        self, of_offsets: np.ndarray, of_loadings: np.ndarray, direct: np.ndarray
+    ) -> np.ndarray:
+        """(cluster, input), from the cotangents and the kernel's ``direct`` scores."""
+        own = self.layout
+        scores = np.zeros((own.count, len(self.inputs)))
+        scores[:, own.designed] = own.offset_sums(of_offsets, own.design.T)
+        np.add.at(scores.T, own.read, own.by_cluster(direct).T)
+        for part in own.parts:
+            part.add_scores(self.inputs, of_loadings, scores)
+        return scores

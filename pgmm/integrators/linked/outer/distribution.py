@@ -1,0 +1,143 @@
+"""The effects' conditional distribution under the collapsed method: its moments, and draws.
+
+The outer effects are draws from a ``proposal``, corrected by importance weights. Without one they
+are Laplace's Gaussian, moved by the leading term of the skew. Given them, the inner ones are exact.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.linked.factors.elimination import JointGaussian
+from pgmm.integrators.linked.outer.density import OuterDensity
+from pgmm.integrators.linked.outer.importance import Draws, Proposal, Weights, fixed_noise
+from pgmm.integrators.linked.outer.newton import Mode
+from pgmm.integrators.linked.outer.outer_laplace import skew
+from pgmm.kernel.rows.offsets import Placed
+
+_STORED = 1 << 22  # draws times effects, from which the moments are found
+_FEWEST_PAIRS = 8
+_BURN_IN, _THINNING = 16, 2  # of the Metropolis chain, which forgets its state at each move
+_BATCH = 1 << 18  # offsets times draws at once
+
+
+def _moments(density: OuterDensity, placed: Placed) -> np.ndarray:
+    """Frames that hold each inner cluster's mean and the factor of its covariance."""
+    kernel = density.layout.kernel
+    assert placed.frames is not None and placed.plan is not None
+    given = kernel.given(placed.offsets)
+    return kernel.integrate(placed.inputs, placed.frames, placed.plan, "moments", **given)[1]
+
+
+def _inner_moments(density: OuterDensity, placed: Placed) -> tuple[np.ndarray, np.ndarray]:
+    """Means (batch, cluster, slot) and covariance factors (batch, cluster, slot, slot)."""
+    count, batch = density.layout.pattern.inner.count, len(placed.offsets)
+    if not count:
+        return np.zeros((batch, 0, 0)), np.zeros((batch, 0, 0, 0))
+    means, scales = density.layout.kernel.unpack(_moments(density, placed))
+    return means[:, :count], scales[:, :count]
+
+
+def _joined(density: OuterDensity, inner: np.ndarray, outer: np.ndarray) -> np.ndarray:
+    """(batch, effect) from (batch, cluster, slot) and (batch, outer effect)."""
+    pattern = density.layout.pattern
+    effects, own = np.empty((len(outer), len(pattern.place))), pattern.place < 0
+    effects[:, own] = inner[:, pattern.inner.of[own], pattern.inner.slot[own]]
+    effects[:, pattern.outer] = outer
+    return effects
+
+
+def _gaussian(density: OuterDensity, mode: Mode) -> JointGaussian:
+    """The inner effects with their covariance at the mode, and means linear in the outer ones."""
+    point, pattern, kernel = mode.point, density.layout.pattern, density.layout.kernel
+    (means,), (scales,) = _inner_moments(density, point.placed)
+    links, placed, count = point.curvature.links, point.placed, pattern.inner.count
+    if (plan := placed.plan) is not None:
+        assert placed.frames is not None and placed.shares is not None
+        centres, widths = (x[0, :count] for x in kernel.unpack(placed.frames))
+        first, nodes = plan.arguments["spans"][kernel.packs.pack_of[:count]].T
+        at = first[:, None] + np.minimum(np.arange(plan.most), nodes[:, None] - 1)
+        points = centres[:, None] + plan.arguments["rules"][at, :-2] @ widths.mT
+        roots = np.sqrt(kernel.packs.collect(placed.shares)[0, :count, :, None])
+        standard = roots * ((points - means[:, None]) @ np.linalg.inv(scales).mT)
+        # A mean's derivative in an outer effect is its covariance with the slope in that effect.
+        links = -np.einsum("lk,lki->li", links[:, : plan.most], standard[pattern.link_cluster])
+    return JointGaussian(pattern, scales.mT, links, mode.factor)
+
+
+def conditional_distribution(
+    density: OuterDensity, mode: Mode, pairs: int, proposal: Proposal | None
+) -> ConditionalDistribution:
+    """The moments. Those of `_gaussian` are known, so the draws need only measure the rest."""
+    pattern, gaussian = density.layout.pattern, _gaussian(density, mode)
+    size, of, slot = len(pattern.place), pattern.inner.of, pattern.inner.slot
+    noise = fixed_noise(pattern.size, max(_FEWEST_PAIRS, min(pairs, _STORED // (2 * size))))
+    draws = Draws(density, mode, noise, proposal or Proposal(skew(density, mode)))
+    logs, parts, covariances = [], [], []
+    for run in draws.runs():
+        means, scales = _inner_moments(density, run.placed)
+        logs.append(run.log_weights if proposal else np.zeros(run.log_weights.shape))
+        parts.append(_joined(density, means, run.effects))
+        covariances.append(scales @ scales.mT)
+    shares = Weights(np.vstack(logs)).ratios / noise.shape[1]
+    block = np.empty(size, int)
+    block[pattern.outer], block[of >= 0] = pattern.block, density.layout.parent[of[of >= 0]]
+    points = np.where(shares[:, block] > 0, np.vstack(parts), 0)
+    mean = np.einsum("de,de->e", shares[:, block], points)
+    gaps = np.sqrt(shares[:, block]) * (points - mean)
+    linear = gaussian.inner_means(mode.factor.correlate(noise)).T / np.sqrt(noise.shape[1])
+    inner_shares = shares[:, density.layout.parent[: pattern.inner.count]]
+    within = np.einsum("dc,dcij->cij", inner_shares, np.nan_to_num(np.concatenate(covariances)))
+    within -= gaussian.roots.mT @ gaussian.roots
+
+    def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        rest = sum(x[a] * x[b] - y[a] * y[b] for x, y in zip(gaps, linear, strict=True))
+        result = gaussian.covariance(a, b) + rest * (block[a] == block[b])
+        same = (of[a] == of[b]) & (of[a] >= 0)
+        result[same] += within[of[a[same]], slot[a[same]], slot[b[same]]]
+        return result
+
+    return ConditionalDistribution(mean, covariance)
+
+
+def draw_effects(
+    density: OuterDensity,
+    mode: Mode,
+    count: int,
+    proposal: Proposal | None,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """(draw, effect). With weights, the outer effects are an independence Metropolis chain."""
+    pattern = density.layout.pattern
+    if proposal is None:
+        steps = mode.factor.correlate(rng.standard_normal((pattern.size, count)))
+        return with_inner(density, mode, mode.point.effects + skew(density, mode) + steps.T, rng)
+    draws = Draws(
+        density, mode, rng.standard_normal((pattern.size, _BURN_IN + _THINNING * count)), proposal
+    )
+    logs = draws.weights().logs
+    states, height = np.zeros(logs.shape, int), np.full(pattern.blocks, -np.inf)
+    for i, bid in enumerate(logs + rng.standard_exponential(logs.shape)):
+        moves = bid > height
+        states[i], height = np.where(moves, i, states[i - 1]), np.where(moves, logs[i], height)
+    return with_inner(density, mode, draws.chosen(states[_BURN_IN::_THINNING]), rng)
+
+
+def with_inner(
+    density: OuterDensity, mode: Mode, outer: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """All effects (draw, effect), with the inner ones drawn given each row of ``outer`` ones."""
+    kernel, point, parts = density.layout.kernel, mode.point, []
+    if density.plan is None:
+        return outer
+    length = max(1, _BATCH // kernel.size)
+    for run in np.split(outer, range(length, len(outer), length)):
+        placed, _ = density.place(point.map, run, point.placed.frames)
+        given = kernel.given(placed.offsets)
+        parts.append(
+            _joined(
+                density, kernel.draw(placed.inputs, _moments(density, placed), rng, **given), run
+            )
+        )
+    return np.vstack(parts)

@@ -1,0 +1,1 @@
+"""Write, compile, cache and call machine code. Nothing here knows of a model."""

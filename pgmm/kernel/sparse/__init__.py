@@ -1,0 +1,1 @@
+"""Programs for sparse matrices: products, a Cholesky factor, and a search by blocks."""
