@@ -13,7 +13,7 @@ from pytensor.tensor import TensorVariable
 
 from pgmm.frames import as_frame
 
-from .declare.contents import Contents, arrays, tagged
+from .declare.contents import Contents, PlacedTerm, arrays, tagged
 from .declare.declaration import declare
 from .declare.design import Design, Encoder
 from .declare.fixed_terms import FixedPart
@@ -42,6 +42,8 @@ class Formula:
         The levels that the codes 0, 1, ... of an ordinal or two-level response stand for.
     clusters : dict
         For each effect's name, the name of the data that hold each row's cluster.
+    terms : tuple
+        The smooths, fields and series, in the formula's order.
     """
 
     text: str
@@ -56,6 +58,7 @@ class Formula:
     response: TensorVariable = field(repr=False)
     levels: pd.Index | None = field(repr=False)
     clusters: dict[str, str] = field(repr=False)
+    terms: tuple[PlacedTerm, ...] = field(repr=False)
     _encoder: Encoder = field(repr=False)
     _names: dict[str, str] = field(repr=False)
     _notes: tuple[str | None, ...] = field(repr=False)
@@ -64,6 +67,11 @@ class Formula:
     def notes(self) -> tuple[str, ...]:
         """Rows that were dropped, which level is the success, and labels that may be misspelt."""
         return tuple(filter(None, (*self._notes, *self._encoder.doubts())))
+
+    @property
+    def shared(self) -> tuple[str, ...]:
+        """The names of the effects that are part of the mean, as a smooth's are."""
+        return tuple(each.effects for each in self.terms if not each.term.group)
 
     @property
     def containers(self) -> dict[str, str]:
@@ -207,6 +215,7 @@ def glmm(
         response=response,
         levels=design.response.levels,
         clusters=contents.clusters,
+        terms=tuple(contents.terms),
         _encoder=encoder,
         _names=contents.rows,
         _notes=(*dropped, design.response.note),
@@ -224,7 +233,8 @@ def _parse(
     if zero is None and FAMILIES[family].needs_zero:
         zero = "~ 1"
     columns = tuple(name for name in data.columns if isinstance(name, str))
-    syntax = parse(formula, columns, zero, dispersion)
+    factors = tuple(x for x, dtype in data.dtypes.items() if x in columns and dtype.kind == "O")
+    syntax = parse(formula, columns, zero, dispersion, factors)
     if syntax.predictors["mean"].is_empty:
         raise ValueError(f"The formula {formula!r} has no terms. Write '~ 1' for an intercept.")
     if zero is not None and syntax.predictors["zero"].is_empty:  # as glmmTMB's default, ~ 0

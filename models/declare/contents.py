@@ -17,8 +17,11 @@ from ..formula.columns import spell
 from ..formula.covariances import COVARIANCES
 from ..formula.random_terms import Block
 from ..formula.syntax import Syntax, function_of
+from ..terms.contract import PenalisedTerm, Penalty, TermDesign
 from . import scales
 from .design import Design, Encoder
+from .moments import moments
+from .penalised import Learnt
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,39 @@ class Group:
     suffix: str
     size: int
     covariance: str
+
+
+@dataclass(frozen=True)
+class Penalised:
+    """A penalised term, whose data's roles end in ``suffix``.
+
+    ``copies`` end the names of its variables: there is one copy for each predictor of its part.
+    """
+
+    part: str
+    suffix: str
+    copies: tuple[str, ...]
+    penalty: Penalty
+
+
+@dataclass(frozen=True)
+class PlacedTerm:
+    """A penalised term, and the names that it has in one predictor of a model."""
+
+    part: str
+    label: str
+    term: PenalisedTerm
+    suffix: str  # of the roles of its data
+    name: str  # the end of the names of its variables
+    has_coefficients: bool
+
+    @property
+    def effects(self) -> str:
+        return f"u_{self.name}"
+
+    @property
+    def coefficients(self) -> str | None:
+        return f"beta_{self.name}" if self.has_coefficients else None
 
 
 @dataclass(frozen=True)
@@ -46,6 +82,7 @@ class Outline:
     parts: tuple[str, ...]
     copies: int
     groups: tuple[Group, ...]
+    penalised: tuple[Penalised, ...]
     dims: tuple[tuple[str, str], ...]
     containers: tuple[tuple[str, str], ...]
     types: tuple[tuple[np.dtype, int], ...]
@@ -60,7 +97,7 @@ class Contents:
     """``coords`` and ``values`` by name, under names that no column can clash with.
 
     The values are the rows, and the scales of the default priors of all parameters but ``own``.
-    ``rows`` names the former by role, and ``clusters`` each effect's index.
+    ``rows`` names the former by role, and ``clusters`` the index of each effect that has clusters.
     """
 
     def __init__(self, design: Design, encoder: Encoder, link: str, own: Collection[str]) -> None:
@@ -78,6 +115,7 @@ class Contents:
         self._taken |= {
             f"{p}_{suffix}" for p in ("u", "sd", "corr", "chol") for *_, suffix in blocks
         }
+        self._taken |= {f"{p}_{x[-1]}" for p in ("u", "sd", "beta") for x in _terms(design)}
         self._taken |= {"cutpoints"} if self.family.has_cutpoints else set()
         for group, labels in encoder.groups.clusters.items():
             self._dim(f"levels of {group}", _labels(labels), group)
@@ -92,12 +130,13 @@ class Contents:
             self._beta(part)
         groups = tuple(self._group(*each) for each in blocks)
         self.clusters = {f"u_{g.suffix}": self.rows[f"index_{g.name}"] for g in groups}
+        self.terms: list[PlacedTerm] = []
+        penalised = tuple(self._penalised(*each) for each in _terms(design))
         self._parameters(encoder.syntax, link)
         dims, containers = tuple(self._dims.items()), tuple(self._containers.items())
         types = tuple((x.dtype, x.ndim) for x in self.values.values())
-        self.outline = Outline(
-            encoder.family_name, link, name, parts, encoder.copies, groups, dims, containers, types
-        )
+        about = encoder.family_name, link, name, parts, encoder.copies
+        self.outline = Outline(*about, groups, penalised, dims, containers, types)
 
     def _dim(self, role: str, labels: list, name: str | None = None) -> None:
         self._dims[role] = unique(name or role, self._taken)
@@ -110,7 +149,7 @@ class Contents:
     def _beta(self, part: str) -> None:
         linear, dim, beta = self.design.predictors[part], tagged("term", part), tagged("beta", part)
         self._dims[dim], self.coords[dim] = dim, tuple(linear.names)
-        mean, spread = scales.moments(linear.matrix, self.frequencies)
+        mean, spread = moments(linear.matrix, self.frequencies)
         if beta not in self.own:
             centre = 0 * mean if self.family.has_cutpoints else mean
             root, constant = scales.orthogonalise(centre, spread)
@@ -134,6 +173,34 @@ class Contents:
         if covariance.is_correlated and not covariance.pattern:
             self._dim(f"other_effect_{suffix}", effects)
         return Group(part, block.group, suffix, len(effects), block.covariance)
+
+    def _penalised(self, part: str, learnt: Learnt, design: TermDesign, suffix: str) -> Penalised:
+        term, unit = learnt.term, self.typical.predictor(part).unit
+        label = term.label if part == "mean" else f"{part}: {term.label}"
+        copies = {suffix: label}
+        if self.family.has_predictor_for_each_level:
+            levels = self._levels[1:]
+            copies = {unique(f"{suffix}_{x}", self._taken): f"{x}: {label}" for x in levels}
+        is_by_cluster = design.index is not None and term.group and not len(term.levels)
+        if is_by_cluster:
+            self._dims[f"level_{suffix}"] = self._dims[f"levels of {term.group}"]
+        labels = {"level": term.levels, "column": term.columns, "penalty": term.sd_labels}
+        for role, each in (labels | {"term": learnt.coefficients}).items():
+            if len(each):
+                self._dim(f"{role}_{suffix}", list(each))
+        for key, values in term.constants.items():
+            self._hold(f"{key}_{suffix}", values)
+        if design.unpenalised is not None:
+            size = np.sqrt(np.average(design.unpenalised**2, axis=0, weights=self.frequencies))
+            self._hold(f"beta_{suffix}_scale", priors.WIDTH * unit / size)
+        for name, label in copies.items():
+            if f"sd_{name}" not in self.own:
+                self._hold(f"sd_{name}_scale", unit * term.sd_scale)
+            placed = PlacedTerm(part, label, term, suffix, name, design.unpenalised is not None)
+            self.terms.append(placed)
+            if term.group:
+                self.clusters[placed.effects] = self.rows[f"term_index_{suffix}"]
+        return Penalised(part, suffix, tuple(copies), term.penalty)
 
     def _parameters(self, syntax: Syntax, link: str) -> None:
         dispersion = syntax.predictors.get("dispersion")
@@ -164,6 +231,9 @@ def arrays(design: Design, weights_are: str | None) -> dict[str, np.ndarray]:
         found[f"index_{block.group}"] = block.index
         if (slopes := block.matrix) is not None:
             found[f"Z_{suffix}"] = slopes[:, 0] if len(block.effects) == 1 else slopes
+    for _, _, term, suffix in _terms(design):
+        found[f"term_index_{suffix}"], found[f"Z_{suffix}"] = term.index, term.matrix
+        found[f"X_{suffix}"] = term.unpenalised
     return {role: values for role, values in found.items() if values is not None}
 
 
@@ -185,6 +255,15 @@ def _blocks(design: Design) -> Iterator[tuple[str, Block, str]]:
         for block in linear.blocks:
             stem = block.group if part == "mean" else f"{part}_{block.group}"
             yield part, block, unique(stem, taken)
+
+
+def _terms(design: Design) -> Iterator[tuple[str, Learnt, TermDesign, str]]:
+    """The same for each penalised term."""
+    taken = {suffix for *_, suffix in _blocks(design)} | set(design.predictors)
+    for part, linear in design.predictors.items():
+        for learnt, each in linear.terms:
+            stem = learnt.term.name if part == "mean" else f"{part}_{learnt.term.name}"
+            yield part, learnt, each, unique(stem, taken)
 
 
 def _response_name(syntax: Syntax) -> str:

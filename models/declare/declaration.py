@@ -1,6 +1,7 @@
 """The PyMC variables of a formula."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,7 @@ from ..families.family import (
     ordinal_probabilities,
 )
 from ..formula.covariances import COVARIANCES, Pattern
-from .contents import Contents, Group, Outline, tagged, unique
+from .contents import Contents, Group, Outline, Penalised, tagged, unique
 
 NEGATIVE, ABOVE_ONE = -1e-9, 1 + 1e-9
 
@@ -120,6 +121,7 @@ class _Declaration:
         if (offset := self.data.get(tagged("offset", part))) is not None:
             summands.append(offset[:, None] if "level" in self.dims else offset)
         summands += (self.effects(group) for group in self.outline.groups if group.part == part)
+        summands += (self.penalised(term) for term in self.outline.penalised if term.part == part)
         if not summands:  # an ordinal response with only its cutpoints
             return pt.zeros(self.data["observed"].shape)
         return sum(summands[1:], summands[0])
@@ -148,6 +150,11 @@ class _Declaration:
         if slopes is None:
             return u
         return u * slopes if group.size == 1 else (u * slopes).sum(-1)
+
+    def penalised(self, term: Penalised) -> TensorVariable:
+        """What a penalised term adds to its predictor."""
+        copies = [_Scope(self, term, name).summand() for name in term.copies]
+        return pt.stack(copies, axis=1) if "level" in self.dims else copies[0]
 
     def block(self, group: Group) -> TensorVariable:
         suffix, covariance = group.suffix, COVARIANCES[group.covariance]
@@ -246,6 +253,55 @@ class _Declaration:
         found = mean_of(rv)
         assert found is not None
         return found.mean, rv
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """One copy of a penalised term. It is the `Scope` in which the penalty declares its effects."""
+
+    declaration: _Declaration
+    term: Penalised
+    copy: str
+
+    @property
+    def name(self) -> str:
+        return f"u_{self.copy}"
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self._dim("level"), self._dim("column"))))
+
+    def constant(self, key: str) -> TensorVariable:
+        return self.declaration.data[f"{key}_{self.term.suffix}"]
+
+    def sd(self) -> TensorVariable:
+        return self.declaration.spread(f"sd_{self.copy}", self._dim("penalty"))
+
+    def parameter(
+        self, key: str, default: Callable[[str], TensorVariable], outside: tuple[float, ...] = ()
+    ) -> TensorVariable:
+        own = self.declaration.own(name := f"{key}_{self.copy}", outside=outside)
+        return default(name) if own is None else own
+
+    def summand(self) -> TensorVariable:
+        data, suffix = self.declaration.data, self.term.suffix
+        index, matrix, free = (data.get(f"{x}_{suffix}") for x in ("term_index", "Z", "X"))
+        unpenalised = None if free is None else pt.dot(free, self._coefficients())
+        u = self.term.penalty(self)
+        if index is None:
+            penalised = pt.dot(matrix, u)
+        else:
+            penalised = u[index] if matrix is None else (u[index] * matrix).sum(-1)
+        return penalised if unpenalised is None else unpenalised + penalised
+
+    def _coefficients(self) -> TensorVariable:
+        name, dim = f"beta_{self.copy}", self._dim("term")
+        if (own := self.declaration.own(name, dim)) is not None:
+            return own
+        return pm.Normal(name, 0, self.declaration.data[f"beta_{self.term.suffix}_scale"], dims=dim)
+
+    def _dim(self, role: str) -> str | None:
+        return self.declaration.dims.get(f"{role}_{self.term.suffix}")
 
 
 def _unnamed(distribution: Any) -> TensorVariable:

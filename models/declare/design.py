@@ -29,7 +29,9 @@ from ..formula.functions import evaluate
 from ..formula.matrix import Coding, Layout, TooWide
 from ..formula.parser import Name, Node
 from ..formula.random_terms import Block, Clusters
-from ..formula.syntax import Bar, Syntax, function_of
+from ..formula.syntax import Bar, Syntax, TermCall, function_of
+from ..terms.contract import TermDesign, TermRows
+from .penalised import Learnt, learn_terms
 
 LOGICAL = pd.Index([False, True])
 
@@ -42,6 +44,7 @@ class Linear:
     matrix: Any  # (row, coefficient), sparse if its layout is
     offset: np.ndarray | None
     blocks: list[Block]
+    terms: list[tuple[Learnt, TermDesign]]
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Encoder:
         self.codings: dict[Node, Coding] = {}
         self.layouts: dict[str | Bar, Layout] = {}
         self.groups = Clusters()
+        self.terms: dict[str, list[Learnt]] = {}
         self._first: dict[str, np.ndarray] = {}
 
     @property
@@ -248,8 +252,15 @@ class Encoder:
             if not isinstance(variable, Name):
                 rule = f"The group {variable.label!r} must have a label"
                 check(~pd.isna(labels[variable]), labels[variable], index, rule)
-        groups = dict.fromkeys(bar.group for x in syntax.predictors.values() for bar in x.bars)
+        groups = dict.fromkeys(group for x in syntax.predictors.values() for group in x.groups)
         clusters = {group: self.groups.index(group, labels) for group in groups}
+        frequencies = weights if self.weights_are == "frequency" else None
+
+        def rows_of(call: TermCall) -> TermRows:
+            group, cluster = clusters.get(call.group, (None, None))
+            fitted = self.groups.clusters[group] if group else None
+            return TermRows(values, self.codings, group, fitted, cluster, frequencies)
+
         predictors = {}
         for part, predictor in syntax.predictors.items():
             blocks = [
@@ -259,7 +270,13 @@ class Encoder:
             matrix = self.fixed_matrix(part, values, len(index), self.layouts[part].is_sparse)
             names = self.layouts[part].names[self.hidden_columns(part) :]
             blocks = random_terms.merge(blocks, self.copies)
-            predictors[part] = Linear(names, matrix, self.offset(part, values), blocks)
+            if part in self.terms:
+                terms = [(each, each.design(rows_of(each.call))) for each in self.terms[part]]
+            else:
+                has_cutpoints = bool(self.hidden_columns(part))
+                terms = learn_terms(predictor.calls, rows_of, matrix, has_cutpoints)
+                self.terms[part] = [each for each, _ in terms]
+            predictors[part] = Linear(names, matrix, self.offset(part, values), blocks, terms)
         return Design(predictors, response, None if self.weights_are == "trials" else weights)
 
     def hidden_columns(self, part: str) -> int:

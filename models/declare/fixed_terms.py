@@ -55,8 +55,10 @@ class FixedPart:
 
     @property
     def variables(self) -> dict[str, pd.Index | float]:
-        """Each data column that the terms and offsets read: its levels, or its mean."""
-        names = self._encoder.syntax.columns([*self._layout.codings, *self._offsets])
+        """Each column that the terms, smooths and offsets read: its levels, or its mean."""
+        calls = self._encoder.syntax.predictors[self._part].calls
+        penalised = [x for call in calls if not call.group for x in call.covariates]
+        names = self._encoder.syntax.columns([*self._layout.codings, *self._offsets, *penalised])
         return {name: self._encoder.typical[name] for name in names}
 
     def matrix(self, frame: pd.DataFrame) -> np.ndarray:

@@ -304,27 +304,12 @@ def evaluate(variable: Node, columns: Mapping[str, Values], state: dict[Node, di
     """The variable's value in each row. Text becomes a factor, and a comparison is of type bool."""
     if isinstance(variable, Name):
         return columns[variable.name]
-
-    def value(node: Node) -> Any:
-        if isinstance(node, Name | Literal):
-            return columns[node.name] if isinstance(node, Name) else node.value
-        assert isinstance(node, Call)
-        function = _function(node.function)
-        arguments = [state.setdefault(node, {})] if node.function in STATEFUL else []
-        arguments += map(value, node.arguments)
-        options = {key.replace(".", "_"): value(option) for key, option in node.options}
-        try:
-            return function(*arguments, **options)
-        except TypeError:
-            _check_arguments(node, function, arguments, options)
-            raise
-
     names = Syntax.columns([variable])
     if not names:
         raise ValueError(f"{variable.label!r} in the formula names no column.")
     try:
         with np.errstate(all="ignore"):
-            found = value(variable)
+            found = _value(variable, columns, state)
         if np.shape(found)[:1] != (len(columns[names[0]]),) or np.ndim(found) > 2:
             raise ValueError("it must have a value for each row")
         is_text = isinstance(found, np.ndarray) and found.dtype.kind in "OU"
@@ -335,6 +320,34 @@ def evaluate(variable: Node, columns: Mapping[str, Values], state: dict[Node, di
     except (TypeError, ValueError, AttributeError, LookupError, OverflowError) as error:
         cause = error
     raise ValueError(f"Cannot evaluate {variable.label!r}: {str(cause).rstrip('.')}.")
+
+
+def constant(node: Node, within: str) -> Any:
+    """The value of a setting such as ``k=c(5, 8)``, which is part of the term ``within``."""
+    if names := Syntax.columns([node]):
+        raise ValueError(
+            f"In {within!r}, {names[0]} must be a number, or a text within quotes: a formula "
+            "cannot see the variables of a program."
+        )
+    try:
+        return _value(node, {}, {})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Cannot evaluate {node.label!r} in {within!r}: {error}.") from None
+
+
+def _value(node: Node, columns: Mapping[str, Values], state: dict[Node, dict]) -> Any:
+    if isinstance(node, Name | Literal):
+        return columns[node.name] if isinstance(node, Name) else node.value
+    assert isinstance(node, Call)
+    function = _function(node.function)
+    arguments = [state.setdefault(node, {})] if node.function in STATEFUL else []
+    arguments += (_value(x, columns, state) for x in node.arguments)
+    options = {key.replace(".", "_"): _value(x, columns, state) for key, x in node.options}
+    try:
+        return function(*arguments, **options)
+    except TypeError:
+        _check_arguments(node, function, arguments, options)
+        raise
 
 
 def _function(name: str) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ type Term = tuple[Node, ...]  # a product of variables; the intercept is empty
 
 CONSTANTS = {"pi": math.pi, "T": True, "F": False}  # unless a column has the name
 BARS = ("|", "||")
+PENALISED = ("s", "te", "ti")  # the functions that make a `TermCall`
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,45 @@ class Bar:
 
 
 @dataclass(frozen=True)
+class TermCall:
+    """A penalised term, as in ``s(x, z, by=arm, k=20)`` or ``ou(time | group)``."""
+
+    label: str
+    function: str
+    variables: tuple[Node, ...]
+    group: Term
+    by: Node | None
+    settings: tuple[tuple[str, Node], ...]
+
+    @property
+    def covariates(self) -> tuple[Node, ...]:
+        return self.variables if self.by is None else (*self.variables, self.by)
+
+
+@dataclass(frozen=True)
 class Predictor:
     """The right side of a formula."""
 
     fixed: tuple[Term, ...]
     bars: tuple[Bar, ...]
     offsets: tuple[Node, ...]
+    calls: tuple[TermCall, ...] = ()
+
+    @property
+    def groups(self) -> list[Term]:
+        """Those of the random terms, and of the penalised terms that have one."""
+        groups = [*(bar.group for bar in self.bars), *(call.group for call in self.calls)]
+        return list(dict.fromkeys(filter(None, groups)))
 
     @property
     def is_empty(self) -> bool:
-        return not (self.fixed or self.bars or self.offsets)
+        return not (self.fixed or self.bars or self.offsets or self.calls)
 
     @property
     def covariates(self) -> list[Node]:
-        """The variables in fixed terms, random slopes and offsets."""
+        """The variables in fixed terms, random slopes, offsets and penalised terms."""
         terms = [*self.fixed, *(term for bar in self.bars for term in bar.terms), self.offsets]
+        terms += [call.covariates for call in self.calls]
         return list(dict.fromkeys(variable for term in terms for variable in term))
 
 
@@ -59,8 +84,8 @@ class Syntax:
     @property
     def groups(self) -> list[Node]:
         """The grouping variables."""
-        bars = (bar for part in self.predictors.values() for bar in part.bars)
-        return list(dict.fromkeys(variable for bar in bars for variable in bar.group))
+        groups = (group for part in self.predictors.values() for group in part.groups)
+        return list(dict.fromkeys(variable for group in groups for variable in group))
 
     @property
     def names(self) -> list[str]:
@@ -85,11 +110,13 @@ def parse(
     columns: tuple[str, ...] = (),
     zero: str | None = None,
     dispersion: str | None = None,
+    factors: tuple[str, ...] = (),
 ) -> Syntax:
     """Split ``response ~ fixed + offset(...) + (terms | group)`` into its parts.
 
     ``columns`` are those of the data. A dot stands for all of them but the response's, and in
-    ``zero`` or ``dispersion`` for the mean's own terms.
+    ``zero`` or ``dispersion`` for the mean's own terms. ``factors`` are the columns that hold
+    labels, which tells the group from the slope in ``s(x, g, bs="re")``.
     """
     text = formula
     try:
@@ -97,11 +124,11 @@ def parse(
         response = _Expander(columns, _Sum()).variable(left)
         used = Syntax.columns([response])
         others = _Sum(tuple((Name(name, name),) for name in columns if name not in used))
-        expander = _Expander(columns, others)
+        expander = _Expander(columns, others, factors)
         mean = expander.expand(right)
         predictors = {"mean": expander.predictor(mean)}
         same = [term for term in mean.terms if function_of(term[0]) != "offset"]
-        expander = _Expander(columns, _Sum(tuple(same), mean.intercept))
+        expander = _Expander(columns, _Sum(tuple(same), mean.intercept), factors)
         for part, text in (("zero", zero), ("dispersion", dispersion)):  # type: ignore[assignment]
             if text is not None:
                 predictors[part] = expander.predictor(expander.expand(*_sides(text, 1)))
@@ -143,8 +170,8 @@ class _Sum:
 class _Expander:
     """The algebra of terms, as R's help page "formula" defines it."""
 
-    def __init__(self, columns: tuple[str, ...], dot: _Sum) -> None:
-        self.columns, self.dot = columns, dot
+    def __init__(self, columns: tuple[str, ...], dot: _Sum, factors: tuple[str, ...] = ()) -> None:
+        self.columns, self.dot, self.factors = columns, dot, factors
 
     def expand(self, node: Node) -> _Sum:
         match node:
@@ -244,18 +271,51 @@ class _Expander:
         )
 
     def predictor(self, whole: _Sum) -> Predictor:
-        fixed, bars, offsets = [], [], []
+        fixed, bars, offsets, calls = [], [], [], []
         for term in whole.ordered():
-            special = [x for x in term if _is_bar(x) or function_of(x) == "offset"]
+            special = [x for x in term if _is_special(x)]
             if not special:
                 fixed.append(term)
             elif len(term) > 1:
-                raise Unreadable(f"{special[0].label!r} cannot be part of an interaction")
+                advice = ", but it takes by=" if function_of(special[0]) in PENALISED else ""
+                raise Unreadable(f"{special[0].label!r} cannot be part of an interaction{advice}")
+            elif function_of(special[0]) in PENALISED:
+                calls.append(self.term_call(special[0]))
             elif _is_bar(special[0]):
                 bars += self.bars(special[0])
             else:
                 offsets += special
-        return Predictor(tuple(fixed), tuple(bars), tuple(offsets))
+        return Predictor(tuple(fixed), tuple(bars), tuple(offsets), tuple(calls))
+
+    def term_call(self, node: Node) -> TermCall:
+        assert isinstance(node, Call)
+        variables, settings = node.arguments, dict(node.options)
+        group: Term = ()
+        if len(variables) == 1 and isinstance(bar := variables[0], Call) and bar.function == "|":
+            left, right = map(self.expand, bar.arguments)
+            if len(right.terms) != 1:
+                raise Unreadable(f"{node.label!r} needs one group after its bar")
+            variables, group = sum(left.terms, ()), right.terms[0]
+        elif isinstance(bs := settings.get("bs"), Literal) and bs.value in ("re", "fs"):
+            group = tuple(x for x in variables if self.is_factor(x))
+            if not group and (bs.value == "fs" or len(variables) == 1):
+                group = variables[-1:]
+            variables = tuple(x for x in variables if x not in group)
+        by = settings.pop("by", None)
+        for variable in (*variables, *group, *([by] if by else [])):
+            if not Syntax.columns([variable]):
+                raise Unreadable(
+                    f"in {node.label!r}, {variable.label} is no column. A setting needs its name, "
+                    "as in k=20"
+                )
+            if _is_special(variable):
+                raise Unreadable(f"{variable.label!r} cannot be inside {node.label!r}")
+        return TermCall(node.label, node.function, variables, group, by, tuple(settings.items()))
+
+    def is_factor(self, node: Node) -> bool:
+        if isinstance(node, Name):
+            return node.name in self.factors
+        return function_of(node) in ("factor", "as.factor", "ordered", "interaction", "relevel")
 
     def bars(self, node: Node) -> list[Bar]:
         assert isinstance(node, Call)
@@ -269,7 +329,7 @@ class _Expander:
         if not effects.ordered() or not groups.terms:
             raise Unreadable(f"{node.label!r} needs an effect before its bar and a group after it")
         for variable in sum((*effects.terms, *groups.terms), ()):
-            if _is_bar(variable) or function_of(variable) == "offset":
+            if _is_special(variable):
                 raise Unreadable(f"{variable.label!r} cannot be inside a random term")
         covariance = covariance if node.function == "(" else node.function
         return [
@@ -283,6 +343,11 @@ def _is_bar(node: Node) -> bool:
         return False
     is_bracketed = node.function == "(" and function_of(node.arguments[0]) in BARS
     return is_bracketed or node.function in COVARIANCES
+
+
+def _is_special(node: Node) -> bool:
+    """Whether it is a whole term that is not a fixed one."""
+    return _is_bar(node) or function_of(node) in ("offset", *PENALISED)
 
 
 def _quoted(node: Node) -> Node:

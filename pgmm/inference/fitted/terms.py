@@ -12,7 +12,7 @@ from scipy.linalg import null_space, orth
 from pgmm.inference.maximum.solution import Solution
 from pgmm.models import formula_of
 from pgmm.models.declare.fixed_terms import FixedPart, FixedTerm
-from pgmm.models.declare.scales import moments
+from pgmm.models.declare.moments import moments
 from pgmm.structure.structure import Structure
 
 TYPES = (2, 3)

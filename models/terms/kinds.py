@@ -1,0 +1,5 @@
+"""The kinds of penalised term, by the function that a formula calls."""
+
+from .contract import Learner
+
+LEARNERS: dict[str, Learner] = {}  # `formula.syntax.PENALISED` has the same names
