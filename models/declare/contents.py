@@ -151,7 +151,7 @@ class Contents:
         self._dims[dim], self.coords[dim] = dim, tuple(linear.names)
         mean, spread = moments(linear.matrix, self.frequencies)
         if beta not in self.own:
-            centre = 0 * mean if self.family.has_cutpoints else mean
+            centre = 0 * mean if self.family.is_ordinal else mean
             root, constant = scales.orthogonalise(centre, spread)
             scale = self.typical.predictor(part)
             self._hold(f"{beta}_mean", np.multiply.outer(scale.location, constant))
@@ -210,10 +210,16 @@ class Contents:
         if dispersion and dispersion.is_empty:
             self._hold("sigma_floor", self.typical.negligible_sd())
         if self.family.has_cutpoints:
-            self._dim("cutpoint", [f"{a}|{b}" for a, b in pairwise(self._levels)])
-            counts = np.bincount(self.design.response.y, self.frequencies) + 0.5
-            start = LINKS[link].forward(counts.cumsum()[:-1] / counts.sum())
-            self._hold("cutpoints_start", start + self.typical.offset("mean"))
+            self._cutpoints(link)
+
+    def _cutpoints(self, link: str) -> None:
+        levels, y = self._levels, self.design.response.y
+        if not self.family.is_ordinal:
+            levels, y = ["0", "between", "1"], (y > 0).astype(int) + (y == 1)
+        self._dim("cutpoint", [f"{a}|{b}" for a, b in pairwise(levels)])
+        counts = np.bincount(y, self.frequencies, len(levels)) + 0.5
+        start = LINKS[link].forward(counts.cumsum()[:-1] / counts.sum())
+        self._hold("cutpoints_start", start + self.typical.offset("mean"))
 
 
 def arrays(design: Design, weights_are: str | None) -> dict[str, np.ndarray]:

@@ -197,8 +197,8 @@ class _Declaration:
         elif "dispersion" in self.outline.parts and parameter is self.family.parameters[0]:
             value = pt.exp(self.predictor("dispersion"))
         else:
-            name = parameter.name
-            outside = (NEGATIVE, ABOVE_ONE) if parameter.is_probability else (NEGATIVE,)
+            name, (low, high) = parameter.name, parameter.bounds
+            outside = (low + NEGATIVE, high * ABOVE_ONE) if high < np.inf else (low + NEGATIVE,)
             if (value := self.own(name, outside=outside)) is None:
                 value = parameter.prior(name, self.data[f"{name}_scale"])
         if "precision" in self.data and parameter.precision_power:
@@ -220,19 +220,22 @@ class _Declaration:
             pm.Potential(name, pt.as_tensor(special.gammaln(len(start.get_value()) + 1.0)))
         return cutpoints
 
-    def mean(self, eta: TensorVariable) -> TensorVariable:
+    def location(self, eta: TensorVariable) -> list[TensorVariable]:
+        """The first arguments of the family's distribution, which the predictor sets."""
+        if self.family.is_ordinal:
+            return [ordinal_probabilities(self.outline.link, eta, self.cutpoints())]
         if self.family.has_cutpoints:
-            return ordinal_probabilities(self.outline.link, eta, self.cutpoints())
+            return [eta, self.cutpoints()]
         if self.family.has_predictor_for_each_level:
-            return categorical_probabilities(eta)
-        return LINKS[self.outline.link].inverse(eta)
+            return [categorical_probabilities(eta)]
+        return [LINKS[self.outline.link].inverse(eta)]
 
     def likelihood(self, eta: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
         """Declare the response, and return its mean and its unweighted distribution."""
-        outline, observed, mean = self.outline, self.data["observed"], self.mean(eta)
+        outline, observed, location = self.outline, self.data["observed"], self.location(eta)
         trials = [self.data["trials"]] if self.family.has_trials else []
         parameters = list(map(self.parameter, self.family.parameters))
-        response = self.family.distribution(mean, *trials, *parameters)
+        response = self.family.distribution(*location, *trials, *parameters)
         if "limit" in self.data:
             response = partial(
                 pm.Censored, dist=_unnamed(response), lower=None, upper=self.data["limit"]

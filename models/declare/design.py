@@ -281,7 +281,7 @@ class Encoder:
 
     def hidden_columns(self, part: str) -> int:
         """Cutpoints stand for the intercept, so factors are coded as if there were one."""
-        return int(part == "mean" and self.family.has_cutpoints)
+        return int(part == "mean" and self.family.is_ordinal)
 
     def fixed_matrix(
         self, part: str, values: dict[Node, np.ndarray], rows: int, is_sparse: bool

@@ -41,6 +41,11 @@ class FixedPart:
         """The labels of the coefficients."""
         return tuple(self._layout.names[self._hidden :])
 
+    @property
+    def has_hidden_intercept(self) -> bool:
+        """Whether cutpoints stand for the intercept, as in an ordinal model."""
+        return bool(self._hidden)
+
     @cached_property
     def terms(self) -> dict[str, FixedTerm]:
         """By their names in the formula, without the intercept."""

@@ -14,6 +14,7 @@ from pytensor.tensor import TensorVariable
 from scipy import special
 
 from pgmm.structure.pymc.distributions import PositiveCount
+from pgmm.structure.pymc.semicontinuous import OrderedBeta, Tweedie
 
 from . import observations as read
 from .observations import Given, Observations
@@ -43,7 +44,7 @@ BINARY = ("logit", "probit", "cloglog")
 
 @dataclass(frozen=True)
 class Parameter:
-    """A family's own parameter, which is positive.
+    """A family's own parameter.
 
     Attributes
     ----------
@@ -53,13 +54,15 @@ class Parameter:
         A rough value, from the response's mean and sd.
     precision_power
         The power of a precision weight that multiplies it, if the family takes such weights.
+    bounds
+        The ends of its range.
     """
 
     name: str
     prior: Callable[[str, Any], TensorVariable]
     typical: Callable[[float, float], float]
     precision_power: float | None = None
-    is_probability: bool = False
+    bounds: tuple[float, float] = (0, np.inf)
 
 
 def half_t(name: str, scale: Any, dims: str | None = None) -> TensorVariable:
@@ -74,7 +77,10 @@ GAMMA_ALPHA = Parameter("alpha", pm.HalfCauchy, lambda mean, sd: (mean / sd) ** 
 WEIBULL_ALPHA = Parameter("alpha", pm.HalfCauchy, lambda mean, sd: mean / sd)
 BETA_PHI = Parameter("phi", pm.HalfCauchy, lambda mean, sd: mean * (1 - mean) / sd**2, 1.0)
 TRIALS_PHI = Parameter("phi", pm.HalfCauchy, lambda mean, sd: 10)
-PSI = Parameter("psi", lambda name, _: pm.Beta(name, 1, 1), lambda *_: 0.5, is_probability=True)
+PSI = Parameter("psi", lambda name, _: pm.Beta(name, 1, 1), lambda *_: 0.5, bounds=(0, 1))
+TWEEDIE_PHI = Parameter("phi", pm.HalfCauchy, lambda mean, sd: sd**2 / (mean or 1) ** 1.5, -1.0)
+POWER = Parameter("power", lambda name, _: pm.Uniform(name, 1, 2), lambda *_: 1.5, bounds=(1, 2))
+ENDS_PHI = Parameter("phi", pm.HalfCauchy, lambda mean, sd: 10, 1.0)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class Family:
         The default comes first.
     distribution
         Takes the inverse link of the predictor, then any trials, then the parameters, and gives a
-        PyMC distribution with its arguments.
+        PyMC distribution with its arguments. An ordered beta takes the predictor and its cutpoints.
     parameters
         ``dispersion=`` models the log of the first.
     zeros
@@ -104,19 +110,24 @@ class Family:
 
     @property
     def is_continuous(self) -> bool:
-        return self.read in (read.real, read.positive, read.proportion, read.duration)
+        with_ends = (read.amount, read.proportion_with_ends)
+        return self.read in (read.real, read.positive, read.proportion, read.duration, *with_ends)
 
     @property
     def has_dispersion(self) -> bool:
-        return bool(self.parameters) and not self.parameters[0].is_probability
+        return bool(self.parameters) and self.parameters[0] is not PSI
 
     @property
     def has_trials(self) -> bool:
         return self.read is read.successes
 
     @property
-    def has_cutpoints(self) -> bool:
+    def is_ordinal(self) -> bool:
         return self.read is read.ordered_levels
+
+    @property
+    def has_cutpoints(self) -> bool:
+        return self.is_ordinal or self.read is read.proportion_with_ends
 
     @property
     def has_predictor_for_each_level(self) -> bool:
@@ -211,6 +222,18 @@ FAMILIES = {
         (BETA_PHI,),
         "hurdle",
     ),
+    "tweedie": Family(
+        _LOG,
+        read.amount,
+        lambda mu, phi, power: partial(Tweedie, mu=mu, phi=phi, power=power),
+        (TWEEDIE_PHI, POWER),
+    ),
+    "ordered_beta": Family(
+        ("logit",),
+        read.proportion_with_ends,
+        lambda eta, cutpoints, phi: partial(OrderedBeta, eta=eta, cutpoints=cutpoints, phi=phi),
+        (ENDS_PHI,),
+    ),
     "ordinal": Family(BINARY, read.ordered_levels, _categories),
     "categorical": Family(("logit",), read.unordered_levels, _categories),
 }
@@ -228,6 +251,8 @@ R_NAMES = {
     "zero_inflated_poisson": "zip",
     **dict.fromkeys(("Gamma", "ziGamma"), "gamma"),
     **dict.fromkeys(("beta_family", "Beta"), "beta"),
+    "ordbeta": "ordered_beta",
+    "tw": "tweedie",
     "beta_binomial": "betabinomial",
     "t_family": "student",
     "cumulative": "ordinal",

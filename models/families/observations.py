@@ -85,7 +85,19 @@ def positive(given: Given) -> Observations:
 
 def proportion(given: Given) -> Observations:
     given.above_zero(y := given.numbers(), "above 0")
-    given.check(y < 1, "below 1")
+    advice = " (ones need family='ordered_beta')" if y.max() == 1 else ""
+    given.check(y < 1, "below 1" + advice)
+    return Observations(y)
+
+
+def amount(given: Given) -> Observations:
+    given.check((y := given.numbers()) >= 0, "zero or positive")
+    return Observations(y)
+
+
+def proportion_with_ends(given: Given) -> Observations:
+    y = given.numbers()
+    given.check((y >= 0) & (y <= 1), "from 0 to 1")
     return Observations(y)
 
 

@@ -93,7 +93,7 @@ def _type_two(part: FixedPart, structure: Structure) -> Iterator[tuple[str, np.n
     design = part.fitted_matrix(lambda name: structure.data[structure.model[name]])
     # An ordinal model's cutpoints stand for an intercept, which every term comes after.
     mean, root = moments(design, None)
-    if "cutpoints" not in structure.parameters.shapes:
+    if not part.has_hidden_intercept:
         root = np.vstack([mean, root])
     lengths = np.linalg.norm(root, axis=0).clip(1e-300)
     for name, term in part.terms.items():

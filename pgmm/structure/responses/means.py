@@ -22,6 +22,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pgmm.structure.pymc.distributions import HurdleRV, PositiveCountRV, log_no_count
 from pgmm.structure.pymc.matching import match
 from pgmm.structure.pymc.roles import distribution, untransposed
+from pgmm.structure.pymc.semicontinuous import OrderedBetaRV, TweedieRV
 
 # Where PyMC's arguments were computed from a mean m and another parameter a, the mean is m itself.
 # Computing it back would lose digits, and would seem to depend on a.
@@ -42,7 +43,7 @@ class Mean(NamedTuple):
     """``mean`` is that of the response: for counts out of trials, per trial.
 
     ``location`` is the parameter that a linear predictor sets. The two differ if zeros are added
-    or removed, and for a lognormal or a Weibull response.
+    or removed, and for a lognormal, a Weibull or an ordered beta response.
     """
 
     mean: Any
@@ -63,6 +64,10 @@ def mean_of(rv: Variable) -> Mean | None:
         return Mean(share, share, is_probability=True)
     if (given := _given_mean(family, arguments)) is not None:
         return Mean(given, given)
+    if isinstance(op, TweedieRV):
+        return Mean(arguments[0], arguments[0])
+    if isinstance(op, OrderedBetaRV):
+        return Mean(op.mean(*arguments), pt.sigmoid(arguments[0]), is_probability=True)
     if isinstance(op, CensoredRV):
         return mean_of(arguments[0])
     if isinstance(op, PositiveCountRV):
