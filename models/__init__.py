@@ -6,4 +6,15 @@ from .builder import Formula, formula_of, glmm
 from .examples import cbpp, epil, load, toenail
 from .files.reader import read
 
-__all__ = ["Formula", "OrderedBeta", "Tweedie", "cbpp", "epil", "formula_of", "glmm", "load", "read", "toenail"]
+__all__ = [
+    "Formula",
+    "OrderedBeta",
+    "Tweedie",
+    "cbpp",
+    "epil",
+    "formula_of",
+    "glmm",
+    "load",
+    "read",
+    "toenail",
+]
