@@ -246,7 +246,7 @@ def floor():
     structure = read(pgmm.models.glmm(FORMULA, simulate(10**6, "bernoulli"), "bernoulli"))
     integral = pgmm.AGHQ(nodes=11).bind(structure)
     inputs = structure.inputs(structure.start[None])
-    arguments = inputs, integral.frames(inputs), integral.plan
+    arguments = inputs, integral.frames(inputs), integral.scheme
     rows = [["one `exp` and one `log` alone, as the sweep computes them", 1e9 * alone]]
     rows += [
         ["the same by NumPy, `log1p(exp(x))`", best(lambda: np.log1p(np.exp(x)), 999)[0] / 1024e-9]

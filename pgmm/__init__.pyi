@@ -30,6 +30,7 @@ from .integrators.quasi import MQL as MQL
 from .integrators.quasi import PQL as PQL
 from .loading import load as load
 from .results.estimate import Estimate as Estimate
+from .results.plan import Plan as Plan
 from .structure.errors import StructureError as StructureError
 from .study.many import fit_many as fit_many
 

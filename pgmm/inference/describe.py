@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from textwrap import fill
 
 import numpy as np
 import pymc as pm
 
 from pgmm.arguments import Effects
-from pgmm.integrators.choice import every_method
+from pgmm.integrators.choice import applies, default_method, every_method
+from pgmm.integrators.design import design_of
+from pgmm.integrators.plan import plan_of
+from pgmm.results.plan import Plan
 from pgmm.structure.errors import StructureError
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
@@ -31,6 +35,8 @@ class Description:
         The rows in each cluster.
     methods
         For each method, ``None`` if it applies, or else why it does not.
+    plan
+        Which engine a default `fit` runs, and why. ``None`` if the model is past every limit.
     """
 
     effects: dict[str, tuple[int, ...]]
@@ -41,6 +47,7 @@ class Description:
     dimension: int
     sizes: np.ndarray
     methods: dict[str, str | None]
+    plan: Plan | None
 
     @property
     def rows(self) -> int:
@@ -59,6 +66,8 @@ class Description:
             "Rows in one": f"{low:g} to {high:g}, median {middle:g}",
             "Methods": ", ".join(name for name, why in self.methods.items() if why is None),
         }
+        if self.plan:
+            lines["Plan"] = fill(str(self.plan), 87).replace("\n", "\n" + 13 * " ")
         if not self.effects:
             lines["Effects"] = "none"
             del lines["Clusters"], lines["Rows in one"]
@@ -67,7 +76,7 @@ class Description:
 
 
 def describe(model: pm.Model, *, effects: Effects = None) -> Description:
-    """The effects, parameters and clusters that pgmm finds, and the methods that apply.
+    """The effects, parameters and clusters that pgmm finds, its plan, and the methods that apply.
 
     Examples
     --------
@@ -87,20 +96,18 @@ def describe(model: pm.Model, *, effects: Effects = None) -> Description:
         effects={name: structure.named[name].shape for name in structure.effects.shapes},
         parameters={name: structure.named[name].shape for name in structure.parameters.shapes},
         likelihood=tuple(x.name for x in structure.roles.likelihood),
-        design=_design(structure),
+        design=design_of(structure),
         clusters=structure.clusters.count,
         dimension=structure.clusters.dimension,
         sizes=_sizes(structure),
         methods=methods,
+        plan=_default_plan(structure),
     )
 
 
-def _design(structure: Structure) -> str:
-    if structure.is_independent:
-        return "independent"
-    if structure.fields is not None:
-        return "field"
-    return "nested" if structure.nesting else "crossed"
+def _default_plan(structure: Structure) -> Plan | None:
+    method = default_method(structure)
+    return plan_of(method.bind(structure)) if applies(method, structure) else None
 
 
 def _sizes(structure: Structure) -> np.ndarray:

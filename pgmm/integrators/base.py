@@ -16,8 +16,6 @@ import numpy as np
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.graph import total_graph
 from pgmm.pickling import Portable
-from pgmm.structure.errors import StructureError
-from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
 
 _INFORMATION_STEP = 1e-3  # in a whitened coefficient, which moves the predictors by as much
@@ -72,31 +70,6 @@ class Integrator(Method, ABC):
         return self.bind(structure)
 
 
-def has_small_clusters(structure: Structure, most: int) -> bool:
-    """Whether the sweep can take each cluster by itself, with at most ``most`` effects."""
-    return structure.fields is None and structure.clusters.dimension <= most
-
-
-def check_independent(method: Method, structure: Structure, most: int, instead: str) -> None:
-    """Refuse a model whose clusters hold more than ``most`` effects, and say why they do."""
-    size, names = structure.clusters.dimension, list(structure.effects.shapes)
-    if has_small_clusters(structure, most):
-        return
-    if structure.is_independent:
-        why = f"A cluster has {size} effects in {quote(names)}, and {method!r} takes up to {most}"
-    else:
-        if structure.nesting:
-            link = f"{quote(names)} are nested"
-        elif structure.fields is not None:
-            link = f"Each row sees many elements of {quote(names)}"
-        elif len(names) > 1:
-            link = f"{names[-1]!r} is crossed with {quote(names[:-1])}"
-        else:
-            link = f"The model links {size} elements of {names[0]!r} together"
-        why = f"{link}, so {method!r} has no independent clusters"
-    raise StructureError(f"{why}. Use {instead}.")
-
-
 @dataclass(frozen=True)
 class Expansion:
     """A function near a point. A ``hessian`` that is not ``exact`` only guides the search."""
@@ -125,6 +98,7 @@ class Integral(Portable, ABC):
     ``structure.clusters``. Effects are flat vectors, as `Structure` lays them out.
     """
 
+    engine: ClassVar[str] = "a rule of the method's own"  # its name in a `Plan`
     # Whether it was refined to the rules for a cliff, and whether even the finest fell short.
     is_steep = is_inaccurate = False
     # Whether `weigh` draws some effects afresh, and whether its weights were found too uneven.

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from pgmm.integrators.aghq import check_rule
 from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.clusters.framed import OnNodes
+from pgmm.integrators.design import check_rule
 from pgmm.kernel.rows.kernel import scale_order
 from pgmm.kernel.rows.rules import tensor_rule
 from pgmm.quadrature import Rule

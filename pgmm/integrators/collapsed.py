@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pgmm.arguments import check_count
-from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
-from pgmm.integrators.base import Integral, Integrator, has_small_clusters
-from pgmm.integrators.clusters import sobol
-from pgmm.integrators.linked.collapsed import CollapsedIntegral
-from pgmm.integrators.linked.factors.selection import MAX_DENSE, largest_block
+from pgmm.integrators import plan
+from pgmm.integrators.base import Integral, Integrator
+from pgmm.integrators.linked.factors.dense import Dense
+from pgmm.integrators.linked.factors.selection import MAX_DENSE, factor_for_draws, largest_block
 from pgmm.integrators.linked.offsets.fields import check_fields
 from pgmm.integrators.linked.pattern import split_pattern
-from pgmm.integrators.linked.unbiased import UnbiasedIntegral
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
@@ -64,29 +62,17 @@ class Collapsed(Integrator):
                 f"{self!r} would hold {self.draws * pattern.size:,} draws of single effects, and "
                 f"the limit is {MAX_DRAWN:,}. Use fewer draws, or Collapsed()."
             )
-        if (size := largest_block(pattern)) > MAX_DENSE:
+        if (size := largest_block(pattern)) > MAX_DENSE and factor_for_draws(pattern) is Dense:
             raise StructureError(
-                f"{self!r} would draw {size:,} linked effects at once, and the limit is "
-                f"{MAX_DENSE:,}. Use Collapsed(), which then takes no draws."
+                f"{self!r} would draw {size:,} linked effects at once, and without a sparse "
+                f"factor the limit is {MAX_DENSE:,}. Use Collapsed(), which then takes no draws."
             )
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
-        if has_small_clusters(structure, MAX_DIMENSION):
-            return AGHQ().bind(structure)  # there are no outer effects
-        if _takes_sobol_points(structure) and self.draws != 0:
-            return sobol.SobolIntegral(structure, self.draws)
-        return CollapsedIntegral(structure, self.draws)
+        return plan.collapsed(structure, self.draws)
 
     def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
         if self.draws is not None:
             return self.bind(structure)
-        if has_small_clusters(structure, MAX_DIMENSION):
-            return AGHQ().bind_for_weights(structure, accuracy)
-        if _takes_sobol_points(structure):
-            return sobol.SobolIntegral(structure, target=sobol.TARGET_FOR_WEIGHTS)
-        return UnbiasedIntegral(structure)
-
-
-def _takes_sobol_points(structure: Structure) -> bool:
-    return structure.is_independent and structure.clusters.dimension <= sobol.MAX_DIMENSION
+        return plan.collapsed_for_weights(structure, accuracy)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pgmm.arguments import check_count
-from pgmm.integrators.aghq import MAX_RULE, check_rule
+from pgmm.integrators.aghq import MAX_RULE
 from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.clusters.framed import OnNodes
+from pgmm.integrators.design import check_rule
 from pgmm.kernel.rows.rules import hermite_rule
 from pgmm.structure.structure import Structure
 

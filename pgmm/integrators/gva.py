@@ -10,11 +10,12 @@ from typing import Any, Self
 import numpy as np
 from pytensor.gradient import disconnected_grad
 
-from pgmm.integrators.base import Integral, Integrator, check_independent
+from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.clusters.control import MAX_NODES, Ladder, allowance, climb
 from pgmm.integrators.clusters.framed import Framed
+from pgmm.integrators.design import check_independent
 from pgmm.kernel.rows.kernel import Derivatives
-from pgmm.kernel.rows.rules import Plan, expectation_rule
+from pgmm.kernel.rows.rules import Scheme, expectation_rule
 from pgmm.kernel.rows.variational import is_single_index
 from pgmm.structure.structure import Structure
 
@@ -42,6 +43,7 @@ class GVA(Integrator):
 
 
 class Variational(Framed):
+    engine = "a variational bound in each cluster"
     tolerance = 1e-13
 
     def __init__(self, structure: Structure) -> None:
@@ -50,33 +52,36 @@ class Variational(Framed):
         used = 1 if is_single_index(self.kernel.form) else d
         counts = [k for k in (2, 3, *_NODES)[2 * (used < 4) :] if k**used <= MAX_NODES]
         rules = Ladder([partial(expectation_rule, k, used, d) for k in counts])
-        self.plan = Plan(rules, np.zeros(len(self.packs.cluster), int))
+        self.scheme = Scheme(rules, np.zeros(len(self.packs.cluster), int))
         self._cold = True
 
     def search(self, inputs: np.ndarray) -> np.ndarray:
         """Laplace's Gaussians are the first start, and the second where a warm one has failed."""
         start = super().search(inputs) if self._cold else self.warm
-        frames = self.kernel.maximise_bound(inputs, start, self.plan, self.tolerance)
+        frames = self.kernel.maximise_bound(inputs, start, self.scheme, self.tolerance)
         if not self._cold and not np.isfinite(frames.sum()):
             frames = self.kernel.maximise_bound(
-                inputs, super().search(inputs), self.plan, self.tolerance
+                inputs, super().search(inputs), self.scheme, self.tolerance
             )
         self._cold = False
         return frames
 
-    def _bounds(self, inputs: np.ndarray, frames: np.ndarray, plan: Plan) -> np.ndarray:
-        return self.kernel.bound_values(inputs, frames, plan)[0]
+    def _bounds(self, inputs: np.ndarray, frames: np.ndarray, scheme: Scheme) -> np.ndarray:
+        return self.kernel.bound_values(inputs, frames, scheme)[0]
 
     def refined(self, theta: np.ndarray) -> Self:
         inputs, integral = self.structure.inputs(theta[None]), self
         budget = allowance(_TOL, self.structure.clusters.count)
         while True:
-            plan, evaluate = integral.plan, partial(self._bounds, inputs, integral.frames(inputs))
-            found = climb(evaluate, plan.rules, self.packs, budget, plan.levels)
-            if (found.levels <= plan.levels).all():
+            scheme, evaluate = (
+                integral.scheme,
+                partial(self._bounds, inputs, integral.frames(inputs)),
+            )
+            found = climb(evaluate, scheme.rules, self.packs, budget, scheme.levels)
+            if (found.levels <= scheme.levels).all():
                 return integral
             integral = copy(integral)
-            integral.plan = Plan(plan.rules, np.maximum(plan.levels, found.levels))
+            integral.scheme = Scheme(scheme.rules, np.maximum(scheme.levels, found.levels))
             integral.known = integral._last = None
 
     def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
@@ -86,7 +91,7 @@ class Variational(Framed):
         return ops.Bound(layout)(memory, inputs, best)
 
     def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
-        return self.kernel.bound_values(inputs, frames, self.plan)
+        return self.kernel.bound_values(inputs, frames, self.scheme)
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
-        return self.kernel.bound(inputs, self.frames(inputs), self.plan), True
+        return self.kernel.bound(inputs, self.frames(inputs), self.scheme), True

@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import numpy as np
 
 from pgmm.arguments import check_choice
-from pgmm.integrators.base import Integral, Integrator, check_independent, has_small_clusters
-from pgmm.integrators.clusters.framed import Framed
-from pgmm.integrators.gaussian.integral import GaussianIntegral, has_closed_form
+from pgmm.integrators import plan
+from pgmm.integrators.base import Integral, Integrator
+from pgmm.integrators.design import check_symbolic
 from pgmm.integrators.linked.offsets.fields import check_fields
-from pgmm.integrators.linked.sparse_laplace import SparseLaplace
-from pgmm.kernel.rows.kernel import Derivatives
+from pgmm.integrators.plan import ENGINES, Engine
 from pgmm.structure.structure import Structure
-
-MAX_DIMENSION = 4
-ENGINES = ("kernel", "pytensor")
-
-type Engine = Literal["kernel", "pytensor"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,37 +43,4 @@ class Laplace(Integrator):
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
-        if self.engine == "pytensor":
-            return symbolic(structure, nodes=1)
-        if has_closed_form(structure):
-            return ClosedForm(structure)
-        fits_lanes = has_small_clusters(structure, MAX_DIMENSION)
-        return ClusterLaplace(structure) if fits_lanes else SparseLaplace(structure)
-
-
-def check_symbolic(method: Integrator, structure: Structure) -> None:
-    most = max(MAX_DIMENSION, structure.width)
-    check_independent(method, structure, most, "the default engine")
-
-
-def symbolic(structure: Structure, nodes: int) -> Integral:
-    from pgmm.integrators.symbolic.integral import Symbolic  # which few fits need
-
-    return Symbolic(structure, nodes)
-
-
-class ClusterLaplace(Framed):
-    def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
-        return self.kernel.integrate(inputs, frames, self.plan)[0]
-
-    def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
-        return self.kernel.laplace(inputs, self.frames(inputs)), True
-
-
-class ClosedForm(GaussianIntegral):
-    """A sampler needs a compiled graph, which the other engines have."""
-
-    def graph(self, raw: Any) -> Any:
-        if has_small_clusters(self.structure, MAX_DIMENSION):
-            return ClusterLaplace(self.structure).graph(raw)
-        return SparseLaplace(self.structure).graph(raw)
+        return plan.fixed_rule(structure, 1, self.engine)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from textwrap import fill
 
@@ -26,7 +27,8 @@ class Page:
 
     def text(self) -> str:
         width = max(map(len, self.lines)) + 2
-        lines = [f"{label:<{width}}{value}" for label, value in self.lines.items()]
+        wrap = partial(fill, width=_WIDTH, subsequent_indent=" " * width, break_long_words=False)
+        lines = [wrap(f"{label:<{width}}{value}") for label, value in self.lines.items()]
         tables = [f"{title}\n{_aligned(table)}" for title, table in self.tables.items()]
         notes = "\n".join(fill(message, _WIDTH) for message in self.messages)
         return "\n\n".join(filter(None, ["\n".join([self.title, *lines]), *tables, notes]))

@@ -17,9 +17,9 @@ import pytest
 from scipy import stats
 
 import pgmm
-from pgmm.integrators.aghq import check_rule
 from pgmm.integrators.base import Integrator
 from pgmm.integrators.clusters.framed import RuleIntegral
+from pgmm.integrators.design import check_rule
 from pgmm.integrators.joint.tree import build_tree
 from pgmm.integrators.sampler import Sampler
 from pgmm.kernel import ops

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -42,6 +42,7 @@ from pgmm.inference.maximum.verdict import Status
 from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.sandwich import sandwich
 from pgmm.integrators.base import Method
+from pgmm.integrators.plan import plan_of
 from pgmm.models import formula_of
 from pgmm.pickling import Portable
 from pgmm.results import storage
@@ -49,6 +50,7 @@ from pgmm.results.equations import read_hypothesis
 from pgmm.results.estimate import Estimate
 from pgmm.results.facts import Estimates, Facts
 from pgmm.results.multiplicity import Adjust
+from pgmm.results.plan import Plan
 from pgmm.results.summary import Page, estimator, parameter_tables, sizes
 from pgmm.results.wald import Sandwich, Wald
 
@@ -82,6 +84,22 @@ class Fit(Portable):
     def log_marginal(self) -> Estimate:
         """The maximum of the unrestricted likelihood, with its integration error."""
         return self._log_marginal or highest_value(self.estimation.unrestricted)
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """Which engine ran and why, and whether its likelihood is exact.
+
+        ``None`` for a file from before plans were saved, unless it is loaded with its model.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> pgmm.fit(pgmm.models.cbpp()).plan.accuracy
+        'controlled'
+        """
+        if self._saved and (saved := self._saved["/"].attrs.get("plan")):
+            return Plan(**saved)
+        return plan_of(self.solution.maximum.integral) if self.has_model else None
 
     @property
     def has_model(self) -> bool:
@@ -399,7 +417,8 @@ class Fit(Portable):
 
     def save(self, path: storage.PathLike) -> None:
         """Write a netCDF file for `pgmm.load`. It holds neither the model nor the data."""
-        about = {"status": self.status, "messages": self.messages}
+        plan = asdict(self.plan) if self.plan else None
+        about = {"status": self.status, "messages": self.messages, "plan": plan}
         groups = {
             "/": xr.Dataset(attrs=about | {"method": saving.pack_method(self.method)}),
             "/log_marginal": saving.pack_estimate(self.log_marginal),
@@ -482,7 +501,10 @@ class Fit(Portable):
             remark = f"at these estimates, not a maximum; {remark}"
         elif value.kind == "lower_bound":
             remark = f"a lower bound, {remark}"
-        lines = facts.heading | {"Method": repr(self.method), "Estimates": estimator(facts)}
+        lines = facts.heading | {"Method": repr(self.method)}
+        if self.plan:
+            lines["Plan"] = str(self.plan)
+        lines["Estimates"] = estimator(facts)
         lines["Status"] = self.status
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
         lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({facts.parameters} parameters)"

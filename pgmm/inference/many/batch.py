@@ -28,11 +28,13 @@ from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.restricted.local import FAR, NEAR, NEAR_LINEAR, SAME_RULES
 from pgmm.inference.restricted.restrict import CLOSE, FEW_ROWS, ROUGH, ROUNDS
 from pgmm.inference.restricted.singular import singular_slopes
-from pgmm.integrators.aghq import AGHQ, MAX_DIMENSION
-from pgmm.integrators.base import Method, has_small_clusters
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Method
 from pgmm.integrators.clusters.control import allowance, ladder
+from pgmm.integrators.design import has_small_clusters
 from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.linked.pattern import MAX_INNER
 from pgmm.kernel.rows.rules import hermite_rule
 from pgmm.results.wald import satterthwaite
 from pgmm.structure.concavity import is_concave, is_quadratic
@@ -109,7 +111,7 @@ class Batch:
         structure = swap.structure
         if type(method) not in (AGHQ, Laplace) or method.needs_own_parameters:
             return None
-        most = MAX_DIMENSION if is_quadratic(structure) else _MAX_EFFECTS_BY_RULE
+        most = MAX_INNER if is_quadratic(structure) else _MAX_EFFECTS_BY_RULE
         is_small = has_small_clusters(structure, most) and len(structure.start) <= _MAX_PARAMETERS
         if not (is_small and structure.is_independent):
             return None

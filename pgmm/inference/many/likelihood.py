@@ -18,7 +18,7 @@ from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.rows import mode, nodes
 from pgmm.kernel.rows.kernel import LOOSE, TIGHT, Kernel, program
 from pgmm.kernel.rows.packs import aligned
-from pgmm.kernel.rows.rules import Plan
+from pgmm.kernel.rows.rules import Scheme
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.term import CONSTANT
 
@@ -175,8 +175,8 @@ class Likelihoods:
         entries |= dict.fromkeys(("scores stride", "weight stride", "cotangents stride"), 0)
         stage = mode.laplace
         if self.rules is not None:
-            plan, unused = Plan(self.rules, self.levels[members].ravel()), frames[0].copy()
-            entries |= _plan_words(plan, count) | {"with hessian": 1}
+            scheme, unused = Scheme(self.rules, self.levels[members].ravel()), frames[0].copy()
+            entries |= _scheme_words(scheme, count) | {"with hessian": 1}
             stage, entries["cotangents"] = nodes.differentiate, unused.ctypes.data
         repeat(count, adapt, (program(stage, design.kernel.form), entries))
         if not is_aside:
@@ -199,10 +199,10 @@ class Likelihoods:
         entries, _frames, adapt = self._adapting(members, inputs)
         repeat(count, adapt)
 
-        def evaluate(plan: Plan) -> np.ndarray:
+        def evaluate(scheme: Scheme) -> np.ndarray:
             values = self._lanes(count, 1)
-            own = entries | _plan_words(plan, count) | {"values": addresses(values)}
-            needed = np.flatnonzero((plan.levels.reshape(count, -1) >= 0).any(axis=1))
+            own = entries | _scheme_words(scheme, count) | {"values": addresses(values)}
+            needed = np.flatnonzero((scheme.levels.reshape(count, -1) >= 0).any(axis=1))
             own = {k: x[needed] if isinstance(x, np.ndarray) else x for k, x in own.items()}
             repeat(len(needed), (program(nodes.integrate, design.kernel.form), own))
             return packs.collect(values).ravel()
@@ -217,7 +217,7 @@ class Likelihoods:
         levels = np.maximum(found.levels.reshape(count, -1), self.levels[members])
         has_changed = (levels != self.levels[members]).any(axis=1)
         self.levels[members] = levels
-        most = Plan(rules, levels.max(axis=1)).counts ** (1 / design.kernel.form.dimension)
+        most = Scheme(rules, levels.max(axis=1)).counts ** (1 / design.kernel.form.dimension)
         gaps = (found.finest - found.values).reshape(count, -1).sum(axis=1)
         is_good = (most <= control.STEEP_NODES) & ~found.error.reshape(count, -1).any(axis=1)
         return Refinement(has_changed, np.where(is_good, gaps, np.nan))
@@ -262,5 +262,7 @@ class _Stacked:
     constants: np.ndarray
 
 
-def _plan_words(plan: Plan, count: int) -> dict[str, Any]:
-    return words(plan.arguments) | {"spans": addresses(plan.arguments["spans"].reshape(count, -1))}
+def _scheme_words(scheme: Scheme, count: int) -> dict[str, Any]:
+    return words(scheme.arguments) | {
+        "spans": addresses(scheme.arguments["spans"].reshape(count, -1))
+    }

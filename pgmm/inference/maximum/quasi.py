@@ -25,6 +25,8 @@ class Scored(Integral):
     equations in `scores`, are the working model's.
     """
 
+    engine = "a working linear model"
+
     def __init__(self, model: Linearised) -> None:
         super().__init__(model.structure)
         self.model = model

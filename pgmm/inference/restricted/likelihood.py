@@ -18,8 +18,8 @@ from pgmm.inference.restricted.chart import Chart, Order
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.inference.restricted.local import SAME_RULES, Local
 from pgmm.inference.restricted.singular import Partial
-from pgmm.integrators.aghq import Controlled
 from pgmm.integrators.base import Expansion, Integral
+from pgmm.integrators.clusters.controlled import Controlled
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.structure.terms.dense_products import chain
 from pgmm.structure.terms.whitening import inverse_of_upper

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from pgmm.kernel.rows.rules import Plan, hermite_rule, shifted_sinh_rule, sinh_rule
+from pgmm.kernel.rows.rules import Scheme, hermite_rule, shifted_sinh_rule, sinh_rule
 
 MAX_NODES = 200_000  # for one cluster
 
@@ -56,17 +56,17 @@ def ladder(dimension: int) -> Ladder:
     )
 
 
-def jittered(plan: Plan, dimension: int, rng: np.random.Generator) -> Plan:
-    """Sinh rules at least as fine as the plan's, on a grid that is shifted at random.
+def jittered(scheme: Scheme, dimension: int, rng: np.random.Generator) -> Scheme:
+    """Sinh rules at least as fine as the scheme's, on a grid that is shifted at random.
 
     The integral does not depend on the shift, so a node that is picked by its share is a draw from
-    the integrand itself, whatever its shape. Without sinh rules, the plan stays as it is.
+    the integrand itself, whatever its shape. Without sinh rules, the scheme stays as it is.
     """
     (counts, pairs), shift = _rungs(dimension), rng.random(dimension) - 0.5
     if not pairs:
-        return plan
+        return scheme
     rules = Ladder([cache(partial(shifted_sinh_rule, *pair, shift)) for pair in pairs])
-    return Plan(rules, np.maximum(plan.levels - len(counts), min(1, len(pairs) - 1)))
+    return Scheme(rules, np.maximum(scheme.levels - len(counts), min(1, len(pairs) - 1)))
 
 
 def allowance(tol: float, clusters: int) -> float:
@@ -96,7 +96,7 @@ class Packed(Protocol):
 
 
 def climb(
-    evaluate: Callable[[Plan], np.ndarray],
+    evaluate: Callable[[Scheme], np.ndarray],
     rules: Sequence[np.ndarray],
     packs: Packed,
     budget: float,
@@ -109,7 +109,7 @@ def climb(
     """
     top, owner = len(rules) - 1, packs.pack_of
     levels = np.minimum(lowest, top - 2)
-    values, middle, finest = (evaluate(Plan(rules, levels + k)) for k in range(3))
+    values, middle, finest = (evaluate(Scheme(rules, levels + k)) for k in range(3))
     # Each cluster's share of the budget, and no less than the rounding error of its terms.
     size = np.abs(packs.constants) + np.abs(np.nan_to_num(finest - packs.constants, neginf=0))
     allowed = np.bincount(owner, budget / packs.count + 2e-15 * size)
@@ -131,7 +131,7 @@ def climb(
         if not rising.any():
             return Climb(levels, values, finest, error)
         levels = levels + rising
-        following = evaluate(Plan(rules, np.where(rising, levels + 2, -1)))
+        following = evaluate(Scheme(rules, np.where(rising, levels + 2, -1)))
         values, middle, finest = np.where(
             rising[owner], [middle, finest, following], [values, middle, finest]
         )

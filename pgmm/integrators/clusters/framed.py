@@ -16,7 +16,7 @@ from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.graph import inputs_graph
 from pgmm.kernel.rows.kernel import TIGHT, Derivatives, Kernel, scale_order
-from pgmm.kernel.rows.rules import Plan
+from pgmm.kernel.rows.rules import Scheme
 from pgmm.structure.structure import Structure
 
 _BATCH = 1 << 20  # clusters times parameter values at once, which bounds the work space
@@ -70,7 +70,7 @@ class Framed(Integral):
         self.kernel = structure.derived(Kernel.of)
         self.packs = self.kernel.packs
         packs = len(self.packs.cluster)
-        self.plan = self.kernel.hermite(1) if rule is None else Plan.uniform(rule, packs)
+        self.scheme = self.kernel.hermite(1) if rule is None else Scheme.uniform(rule, packs)
         self.warm = self._initial_frames() if start is None else start
         self.known: tuple[np.ndarray, np.ndarray] | None = None  # a theta and its values
         self._last: tuple[np.ndarray, np.ndarray] | None = None  # inputs and their frames
@@ -167,7 +167,7 @@ class Framed(Integral):
         """Each cluster's value, by Ops that compile under Numba and hold a copy of the rules."""
         from pgmm.kernel import ops  # which loads Numba
 
-        options = self.options | self.plan.arguments | {"tolerance": np.array([self.tolerance])}
+        options = self.options | self.scheme.arguments | {"tolerance": np.array([self.tolerance])}
         layout, memory = ops.freeze(self.kernel, self.structure.inputs.size, options)
         inputs = inputs_graph(self.structure.inputs, raw)
         # Arrays are shared variables, so that other data of the same structure compile nothing.
@@ -184,16 +184,29 @@ class Framed(Integral):
         return ops.Integrate(layout)(memory, inputs, frames)
 
 
+class ClusterLaplace(Framed):
+    """Laplace's approximation in each cluster, with its exact derivatives."""
+
+    engine = "Laplace in each cluster"
+
+    def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        return self.kernel.integrate(inputs, frames, self.scheme)[0]
+
+    def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
+        return self.kernel.laplace(inputs, self.frames(inputs)), True
+
+
 class RuleIntegral(Framed):
     """A rule's sum in each frame. The effects have their exact conditional distribution."""
 
+    engine = "a fixed rule in each cluster"
     window: np.ndarray | None = None  # a linear map of each frame: (pack, frame, frame, lane)
 
     def placed(self, frames: np.ndarray) -> np.ndarray:
         return frames if self.window is None else np.einsum("pijl,bpjl->bpil", self.window, frames)
 
     def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
-        return self.kernel.integrate(inputs, self.placed(frames), self.plan)[0]
+        return self.kernel.integrate(inputs, self.placed(frames), self.scheme)[0]
 
     def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
         if (window := self.window) is not None:
@@ -204,7 +217,7 @@ class RuleIntegral(Framed):
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         frames = self.frames(inputs)
-        found = self.kernel.differentiate(inputs, self.placed(frames), self.plan, hessian)
+        found = self.kernel.differentiate(inputs, self.placed(frames), self.scheme, hessian)
         cotangents = found.cotangents
         assert cotangents is not None
         if self.window is not None:
@@ -220,15 +233,17 @@ class RuleIntegral(Framed):
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         inputs, clusters = self.structure.inputs(theta[None]), self.structure.clusters
-        frames, plan = self.placed(self.frames(inputs)), self.plan
-        _, moments = self.kernel.integrate(inputs, frames, plan, "moments")
+        frames, scheme = self.placed(self.frames(inputs)), self.scheme
+        _, moments = self.kernel.integrate(inputs, frames, scheme, "moments")
 
         def nodes() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            shares = self.packs.collect(self.kernel.integrate(inputs, frames, plan, "shares")[1])[0]
+            shares = self.packs.collect(self.kernel.integrate(inputs, frames, scheme, "shares")[1])[
+                0
+            ]
             (centres,), (scales,) = self.kernel.unpack(frames)
-            first, count = plan.arguments["spans"][self.packs.pack_of].T
-            for k in range(plan.most):
-                points = plan.arguments["rules"][
+            first, count = scheme.arguments["spans"][self.packs.pack_of].T
+            for k in range(scheme.most):
+                points = scheme.arguments["rules"][
                     first + np.minimum(k, count - 1), : centres.shape[1]
                 ]
                 effects = centres + np.einsum("cij,cj->ci", scales, points)
@@ -239,16 +254,16 @@ class RuleIntegral(Framed):
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         once = _once(inputs)
-        values, moments = self.kernel.integrate(once, self.frames(once), self.plan, "moments")
+        values, moments = self.kernel.integrate(once, self.frames(once), self.scheme, "moments")
         return values, self.kernel.draw(inputs, moments, rng)
 
     def draw_nodes(
-        self, inputs: np.ndarray, plan: Plan, rng: np.random.Generator
+        self, inputs: np.ndarray, scheme: Scheme, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `draw`, by picking a node of each cluster's rule in proportion to its share."""
         pairs = [
-            self.pick_nodes(part, self.placed(self.frames(part)), plan, len(part), rng)
-            for part in np.array_split(inputs, min(len(inputs), 1 + plan.most // 4))
+            self.pick_nodes(part, self.placed(self.frames(part)), scheme, len(part), rng)
+            for part in np.array_split(inputs, min(len(inputs), 1 + scheme.most // 4))
         ]
         values, effects = map(np.concatenate, zip(*pairs, strict=True))
         return values, effects
@@ -257,18 +272,18 @@ class RuleIntegral(Framed):
         self,
         inputs: np.ndarray,
         frames: np.ndarray,
-        plan: Plan,
+        scheme: Scheme,
         size: int,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The values, and ``size`` nodes of each cluster. There are as many inputs, or one."""
-        values, shares = self.kernel.integrate(inputs, frames, plan, "shares")
+        values, shares = self.kernel.integrate(inputs, frames, scheme, "shares")
         cumulative = self.packs.collect(shares).clip(0).cumsum(axis=-1)
         chances = rng.random((size, self.packs.count)) * cumulative[..., -1]
         centres, scales = self.kernel.unpack(frames)
-        first = plan.arguments["spans"][self.packs.pack_of, 0]
+        first = scheme.arguments["spans"][self.packs.pack_of, 0]
         picked = first + (cumulative < chances[..., None]).sum(axis=-1)
-        points = plan.arguments["rules"][picked, : centres.shape[-1]]
+        points = scheme.arguments["rules"][picked, : centres.shape[-1]]
         return values, centres + (scales @ points[..., None])[..., 0]
 
 
@@ -276,4 +291,4 @@ class OnNodes(RuleIntegral):
     """A rule whose effects take the values of its nodes, so that a poor rule shows in its draws."""
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        return self.draw_nodes(inputs, self.plan, rng)
+        return self.draw_nodes(inputs, self.scheme, rng)

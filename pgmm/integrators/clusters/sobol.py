@@ -21,7 +21,7 @@ from pgmm.integrators.clusters.other_modes import find_other_modes
 from pgmm.integrators.linked.outer.hessian import Hessian
 from pgmm.integrators.linked.sparse_frames import SparseFrames
 from pgmm.kernel.rows.kernel import Derivatives
-from pgmm.kernel.rows.rules import Plan
+from pgmm.kernel.rows.rules import Scheme
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 
@@ -37,7 +37,7 @@ _STEEP_POINTS = 1024  # which that search needs only where an integrand has a cl
 _TOLERATED = 5  # times the target, beyond which the most points are reported as too few
 _REPLICATES = 7  # other scrambles, from which the error is measured
 _FINER = 8  # times as many points in the rule that they are measured against
-_TABLE = 1 << 17  # points in all the scrambles of one plan
+_TABLE = 1 << 17  # points in all the scrambles of one scheme
 _NEARBY = 0.3  # a change in theta that leaves the error about the same size
 _DRAWS_PER_SCRAMBLE = 64
 _SHARES = 1 << 23  # draws times clusters times points at once, which bounds the work space
@@ -90,20 +90,22 @@ class SobolIntegral(RuleIntegral):
         The Monte Carlo error at which it then aims.
     """
 
+    engine = "importance sampling in each cluster"
+
     def __init__(self, structure: Structure, draws: int | None = None, target: float = TARGET):
         super().__init__(structure)
         self.is_adaptive, self.target = draws is None, target
         self.budget = target * max(1, structure.clusters.count / _MANY_CLUSTERS) ** 0.5
-        self.plan = self._plan(draws or FEWEST_POINTS, np.random.default_rng(0))
+        self.scheme = self._scheme(draws or FEWEST_POINTS, np.random.default_rng(0))
         self._checked: _Check | None = None  # where the points were last found to be enough
         self._measured: _Check | None = None
 
-    def _plan(self, points: int, rng: np.random.Generator) -> Plan:
+    def _scheme(self, points: int, rng: np.random.Generator) -> Scheme:
         """Packs get different scrambles, so that their errors do not add up in one direction."""
         packs = len(self.packs.cluster)
         count = min(packs, max(1, _TABLE // points))
         rules = sobol_rules(points, self.kernel.form.dimension, count, rng)
-        return Plan(list(rules), np.arange(packs) % count)
+        return Scheme(list(rules), np.arange(packs) % count)
 
     def coarse(self) -> Integral | None:
         is_fine = self.is_adaptive and self.target < _ROUGH_TARGET
@@ -111,13 +113,13 @@ class SobolIntegral(RuleIntegral):
 
     def _check(self, theta: np.ndarray) -> _Check:
         inputs, rng = self.structure.inputs(theta[None]), np.random.default_rng(1)
-        frames, points = self.frames(inputs), self.plan.most
-        finest, missed = self._plan(_FINER * points, rng), np.zeros(self.packs.count)
+        frames, points = self.frames(inputs), self.scheme.most
+        finest, missed = self._scheme(_FINER * points, rng), np.zeros(self.packs.count)
         if not is_concave(self.structure, theta):
             frames, _, missed = find_other_modes(self.kernel, inputs, frames, finest.rules[:1])
             self.warm = np.where(np.isfinite(frames), frames, self.warm)
-        plans = [finest, self.plan, *(self._plan(points, rng) for _ in range(_REPLICATES))]
-        finer, *others = (self.kernel.integrate(inputs, frames, plan)[0][0] for plan in plans)
+        schemes = [finest, self.scheme, *(self._scheme(points, rng) for _ in range(_REPLICATES))]
+        finer, *others = (self.kernel.integrate(inputs, frames, scheme)[0][0] for scheme in schemes)
         with np.errstate(invalid="ignore"):
             errors = np.nan_to_num(np.array(others) - finer, posinf=0, neginf=0).sum(axis=1)
         return _Check(theta.copy(), finer, float(np.sqrt(np.mean(errors**2))), missed)
@@ -130,10 +132,10 @@ class SobolIntegral(RuleIntegral):
         # Points that were chosen before get some room, since the measured error is itself noisy.
         result, allowed = self, self.budget * (1 if last is None else 1.5)
         check = self._check(theta)
-        while check.mcse > allowed and result.plan.most < MOST_POINTS:
-            points = min(result.plan.most * (4 if check.mcse > 2.5 * allowed else 2), MOST_POINTS)
+        while check.mcse > allowed and result.scheme.most < MOST_POINTS:
+            points = min(result.scheme.most * (4 if check.mcse > 2.5 * allowed else 2), MOST_POINTS)
             result = copy(self)
-            result.plan, result.known = self._plan(points, np.random.default_rng(0)), None
+            result.scheme, result.known = self._scheme(points, np.random.default_rng(0)), None
             result.is_steep = points >= _STEEP_POINTS
             check = result._check(theta)
         is_inaccurate = check.mcse > _TOLERATED * self.budget
@@ -161,10 +163,10 @@ class SobolIntegral(RuleIntegral):
                 "for the points to cover, so the log marginal likelihood is uncertain by about "
                 f"{check.missed.sum():.2g}. Check it with NUTS()."
             )
-        if self.plan.most >= MOST_POINTS and check.mcse > _TOLERATED * self.budget:
+        if self.scheme.most >= MOST_POINTS and check.mcse > _TOLERATED * self.budget:
             messages.append(
-                f"The clusters' integrands are far from normal: {self.plan.most:,} points leave a "
-                f"Monte Carlo error of {check.mcse:.2g} in the log marginal likelihood. Check it "
+                f"The clusters' integrands are far from normal: {self.scheme.most:,} points leave "
+                f"a Monte Carlo error of {check.mcse:.2g} in the log marginal likelihood. Check it "
                 "with NUTS()."
             )
         error = check.mcse / _FINER**0.5 + float(check.missed.sum())
@@ -193,7 +195,7 @@ class SobolIntegral(RuleIntegral):
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         """Louis's Hessian has Monte Carlo error, so it only guides the search."""
         frames = self.frames(inputs)
-        found = self.kernel.differentiate(inputs, frames, self.plan, hessian)
+        found = self.kernel.differentiate(inputs, frames, self.scheme, hessian)
         assert found.cotangents is not None
         with np.errstate(invalid="ignore", over="ignore"):
             source = self.structure.derived(SparseFrames) if self.kernel.is_wide else self.kernel
@@ -206,16 +208,16 @@ class SobolIntegral(RuleIntegral):
         Those points are placed by the conditional mean and covariance, so a few hundred will do.
         """
         values, effects = [], []
-        points = max(FEWEST_POINTS, self.plan.most // 4)
+        points = max(FEWEST_POINTS, self.scheme.most // 4)
         step = min(_DRAWS_PER_SCRAMBLE, max(1, _SHARES // (points * self.packs.count)))
         for part in np.split(inputs, range(step, len(inputs), step)):
             distinct = part[:1] if (part == part[0]).all() else part
             value, moments = self.kernel.integrate(
-                distinct, self.frames(distinct), self.plan, "moments"
+                distinct, self.frames(distinct), self.scheme, "moments"
             )
-            plan = self._plan(points, rng)
+            scheme = self._scheme(points, rng)
             values.append(np.broadcast_to(value, (len(part), self.packs.count)))
-            effects.append(self.pick_nodes(distinct, moments, plan, len(part), rng)[1])
+            effects.append(self.pick_nodes(distinct, moments, scheme, len(part), rng)[1])
         return np.concatenate(values), np.concatenate(effects)
 
 

@@ -42,6 +42,7 @@ def has_closed_form(structure: Structure) -> bool:
 class GaussianIntegral(Integral):
     """It compiles nothing, and has no error but rounding."""
 
+    engine = "closed form"
     is_closed = True
 
     def __init__(self, structure: Structure) -> None:

@@ -57,7 +57,7 @@ class _Response:
             s.kind == "random" and x.kinds <= {"column"} for s, x in form.random.items()
         )
         if not (is_separable and np.all((weights >= 0) & (weights < np.inf))):
-            raise _NotReducible
+            raise _NotReducible("its effects are multiplied by parameters or by negative weights")
         self._scales = np.sqrt(weights)
 
     def values(self, x: Expr) -> Any:
@@ -110,7 +110,7 @@ class LinearModel:
                 self._responses[i] = _Response(structure, term, form, size)
                 size += term.size
         if not size or structure.fields is not None or not _has_standard_priors(structure):
-            raise _NotReducible
+            raise _NotReducible("its effects have a prior that joins them, or lie behind a field")
         responses = list(self._responses.values())
         terms, variances = [r.term for r in responses], [r.form.variance for r in responses]
         self.variances = Variances(terms, variances, structure.inputs.size)
@@ -145,7 +145,9 @@ class LinearModel:
     def _read(self, structure: Structure, block: Block) -> Effects:
         width, cluster = max(block.entries.shape), structure.clusters.of[block.effects[:, 0]]
         if width > MAX_WIDTH or any(use.term not in self._responses for use in block.uses):
-            raise _NotReducible
+            raise _NotReducible(
+                f"{block.name!r} has too many effects at a level, or reaches another likelihood"
+            )
         responses = [self._responses[use.term] for use in block.uses]
         level = _joined([use.level for use in block.uses])
         parts = [
@@ -159,7 +161,7 @@ class LinearModel:
         is_reached = cluster.take(level) == _joined([response.cluster for response in responses])
         if not is_reached.all():
             if covariates[~is_reached].any():
-                raise _NotReducible
+                raise _NotReducible(f"{block.name!r} reaches rows outside its clusters")
             rows = np.flatnonzero(is_reached) if rows is None else rows[is_reached]
             level, covariates = level[is_reached], covariates[is_reached]
         # A level without rows may be in several blocks. Its effects just keep their prior.
@@ -189,10 +191,10 @@ class LinearModel:
         if self.layout is not None:
             outer = self.layout.bins * self.layout.size**2
             if self.layout.size > MAX_OUTER:
-                raise _NotReducible
+                raise _NotReducible(f"it links more than {MAX_OUTER:,} outer effects")
         for_groups = max(groups, 1) * max(outer, len(self.mean_inputs) ** 2)
         if groups > MAX_GROUPS or max(for_groups, 10 * slots**2 * units) > MAX_NUMBERS:
-            raise _NotReducible
+            raise _NotReducible("it has too many residual variances")
         return slots <= 2 * block.width or slots**3 * units < _QUICK
 
     @cached_property
@@ -225,14 +227,23 @@ class LinearModel:
 
 def linear_model(structure: Structure) -> LinearModel | None:
     """``None`` unless the model is linear Gaussian, with its effects in blocks that fit."""
-    return structure.derived(_linear_model)
+    found = structure.derived(_linear_model)
+    return found if isinstance(found, LinearModel) else None
 
 
-def _linear_model(structure: Structure) -> LinearModel | None:
+def obstacle(structure: Structure) -> str:
+    """What keeps a linear Gaussian model from the closed form. Empty for any other model."""
+    found = structure.derived(_linear_model)
+    if isinstance(found, str):
+        return found
+    return "" if found.is_quick else "its residual sd differs among many rows of a cluster"
+
+
+def _linear_model(structure: Structure) -> LinearModel | str:
     try:
-        return LinearModel(structure) if is_linear_gaussian(structure) else None
-    except _NotReducible:
-        return None
+        return LinearModel(structure) if is_linear_gaussian(structure) else ""
+    except _NotReducible as error:
+        return str(error)
 
 
 def _has_standard_priors(structure: Structure) -> bool:

@@ -46,7 +46,7 @@ from pgmm.integrators.linked.outer.outer_laplace import (
 from pgmm.integrators.linked.pattern import split_pattern
 from pgmm.integrators.linked.routine_graph import Points, compiled_graph
 from pgmm.integrators.linked.sparse_laplace import SparseLaplace
-from pgmm.kernel.rows.rules import Plan
+from pgmm.kernel.rows.rules import Scheme
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 
@@ -89,16 +89,17 @@ class CollapsedIntegral(OuterLaplace):
         The Monte Carlo error at which it then aims.
     """
 
+    engine = "collapsed integration"
     tolerance = 1e-14  # the rules' error makes Newton's last steps slow
 
     def __init__(self, structure: Structure, draws: int | None = None, target: float = TARGET):
         layout = structure.derived(_layout)
         self.kernel, inner = layout.kernel, layout.pattern.inner
-        self.rules, plan = self._affordable_rules(), None
+        self.rules, scheme = self._affordable_rules(), None
         if inner.count:
-            plan = Plan(self.rules, np.full(len(self.kernel.packs.cluster), 1))
+            scheme = Scheme(self.rules, np.full(len(self.kernel.packs.cluster), 1))
         self._undrawn = layout.pattern.derived(choose_algebra)
-        super().__init__(structure, OuterDensity(layout, plan), self._undrawn)
+        super().__init__(structure, OuterDensity(layout, scheme), self._undrawn)
         self.is_adaptive = draws is None
         self._aim_at(target)
         self._set_pairs(-(-(draws or 0) // 2))
@@ -211,17 +212,17 @@ class CollapsedIntegral(OuterLaplace):
 
     def _with_good_rules(self, theta: np.ndarray) -> tuple[Self, _RuleErrors]:
         """Rules only ever get finer, so a search cannot go in circles."""
-        plan, layout, last = self.density.plan, self.density.layout, self._memory.solved
+        scheme, layout, last = self.density.scheme, self.density.layout, self._memory.solved
         if last and self._checked is None and last.density is not self.density:
             other = self._copy()  # a search on the quick values has already chosen rules
             other.density = last.density
             return other._with_good_rules(theta)
-        if plan is None or (solved := self.solve(theta)) is None:
+        if scheme is None or (solved := self.solve(theta)) is None:
             return self, _RuleErrors(*np.zeros((2, layout.count)))
         kernel, placed = self.kernel, solved.mode.point.placed
         given, frames = kernel.given(placed.offsets), placed.frames
         assert frames is not None
-        lowest = plan.levels
+        lowest = scheme.levels
         missed: np.ndarray | float = 0.0
         if not is_concave(self.structure, theta):
             frames, needed, missed = find_other_modes(
@@ -229,21 +230,21 @@ class CollapsedIntegral(OuterLaplace):
             )
             lowest = np.maximum(lowest, needed)
 
-        def evaluate(plan: Plan) -> np.ndarray:
-            return kernel.integrate(placed.inputs, frames, plan, **given)[0][0]
+        def evaluate(scheme: Scheme) -> np.ndarray:
+            return kernel.integrate(placed.inputs, frames, scheme, **given)[0][0]
 
         found = climb(evaluate, self.rules, kernel.packs, 0.8 * self.budget, lowest)
         levels = found.levels
         error = layout.by_cluster(found.error + missed)
         is_inaccurate, result = bool(error.sum() > self.budget), self
-        if is_inaccurate != self.is_inaccurate or (levels != plan.levels).any():
-            result, plan = self.with_pairs(self.pairs), Plan(self.rules, levels)
-            result.density, result.is_inaccurate = OuterDensity(layout, plan), is_inaccurate
+        if is_inaccurate != self.is_inaccurate or (levels != scheme.levels).any():
+            result, scheme = self.with_pairs(self.pairs), Scheme(self.rules, levels)
+            result.density, result.is_inaccurate = OuterDensity(layout, scheme), is_inaccurate
             result.is_steep = (
-                is_inaccurate or plan.most ** (1 / kernel.form.dimension) > STEEP_NODES
+                is_inaccurate or scheme.most ** (1 / kernel.form.dimension) > STEEP_NODES
             )
             self.start_at(theta, solved.mode.point.effects, frames)
-        gap = layout.by_cluster(np.nan_to_num(found.finest - evaluate(plan)))
+        gap = layout.by_cluster(np.nan_to_num(found.finest - evaluate(scheme)))
         return result, _RuleErrors(gap, error)
 
     def _with_enough_draws(self, solved: Solved) -> Self:

@@ -25,7 +25,7 @@ from pgmm.integrators.linked.offsets.linear_map import TermLoadings
 from pgmm.integrators.linked.outer.density import Cotangent, OuterDensity, Point
 from pgmm.integrators.linked.outer.steps import Steps, Sweeps, constant
 from pgmm.kernel.rows import mode, nodes
-from pgmm.kernel.rows.rules import Plan
+from pgmm.kernel.rows.rules import Scheme
 from pgmm.kernel.sparse.block_search import INVERSE, LOG, WEIGHT, elementwise, rows_of, weighted
 from pgmm.kernel.sparse.triplets import Triplets, add_sampled
 from pgmm.structure.sparsity import dense
@@ -42,7 +42,7 @@ class Points:
     Its weight is its density over the mode's, times the exponential of its ``logs`` (point, block).
     The weights' sum multiplies Laplace's value, and is about the exponential of ``typical``.
 
-    With ``levels``, the density is that of their outer effects, whose inner ones the ``plan``
+    With ``levels``, the density is that of their outer effects, whose inner ones the ``scheme``
     integrates out. The mode and the factor are then those of all effects.
     """
 
@@ -51,7 +51,7 @@ class Points:
     shift: np.ndarray | float = 0.0
     typical: np.ndarray | float = 0.0
     levels: Levels | None = None
-    plan: Plan | None = None
+    scheme: Scheme | None = None
 
 
 @dataclass(frozen=True)
@@ -176,12 +176,12 @@ class _Total:
         self, points: Points, of_mode: np.ndarray
     ) -> Callable[[np.ndarray], tuple[np.ndarray, _Slope]]:
         """As `_own`, by the programs that `Nested` runs."""
-        run, levels, plan, count = self.run, points.levels, points.plan, self.count
-        assert levels is not None and plan is not None
+        run, levels, scheme, count = self.run, points.levels, points.scheme, self.count
+        assert levels is not None and scheme is not None
         form, packs = levels.kernel.form, levels.kernel.packs
         inputs = run.zeros(count + form.given)
         Triplets.taking(np.arange(count)).add_to(inputs[:count], self.given, run)
-        sweep = Sweeps(run, levels.kernel, inputs, plan.arguments)
+        sweep = Sweeps(run, levels.kernel, inputs, scheme.arguments)
         scores = self._scores(sweep, sweep.lanes(sweep.size), levels.parent, np.arange(count))
         self.parts.append(scores)
         outer = levels.outer[levels.parent]

@@ -53,6 +53,8 @@ class Joint:
 class SparseLaplace(OuterLaplace):
     """``h(u) - log det(-h''(u) / 2 pi) / 2`` at the mode ``u`` of the joint log density ``h``."""
 
+    engine = "sparse Laplace"
+
     def __init__(self, structure: Structure) -> None:
         self.joint = structure.derived(Joint)
         super().__init__(structure, self.joint.density, self.joint.algebra)

@@ -51,7 +51,7 @@ class UnbiasedIntegral(CollapsedIntegral):
 
     @property
     def _affordable_pairs(self) -> int:
-        nodes = self.density.plan.mean if self.density.plan else 1
+        nodes = self.density.scheme.mean if self.density.scheme else 1
         return int(np.clip(_WORK / (2 * self.kernel.size * nodes), 1, _MOST_PAIRS))
 
     @np.errstate(all="ignore")
@@ -147,7 +147,7 @@ class GivenOuter:
         self, theta: np.ndarray, outer: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         """All the effects, with the inner ones drawn given these outer ones."""
-        if self.density.plan is None:
+        if self.density.scheme is None:
             return outer
         point = replace(self._mode.point, map=self.density.layout.at(self.inputs(theta)))
         return with_inner(self.density, Mode(point, self._mode.factor), outer[None], rng)[0]

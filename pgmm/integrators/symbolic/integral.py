@@ -49,6 +49,8 @@ def _mode_op(structure: Structure) -> ModeAndHessian:
 class Symbolic(Integral):
     """Gauss-Hermite with so many ``nodes``. With one, the effects are Laplace's Gaussian."""
 
+    engine = "a PyTensor graph of a fixed rule"
+
     def __init__(self, structure: Structure, nodes: int) -> None:
         super().__init__(structure)
         self.nodes, self.find_mode = nodes, _mode_op(structure)

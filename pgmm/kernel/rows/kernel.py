@@ -14,7 +14,7 @@ from pgmm.kernel.codegen.program import Program, build, words
 from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.rows import mode, nodes, variational
 from pgmm.kernel.rows.packs import Form, Packs
-from pgmm.kernel.rows.rules import Plan, hermite_rule
+from pgmm.kernel.rows.rules import Scheme, hermite_rule
 from pgmm.kernel.rows.sweep import Sweep
 from pgmm.structure.structure import Structure
 from pgmm.threads import share
@@ -75,9 +75,11 @@ class Kernel:
         """Whether a row has so many predictors that their Hessian takes long to compile."""
         return max(len(term.sparse) for term in self.form.terms) > _MANY_PREDICTORS
 
-    def hermite(self, nodes: int) -> Plan:
+    def hermite(self, nodes: int) -> Scheme:
         """One Gauss-Hermite rule for all packs. A single node gives Laplace's value."""
-        return Plan.uniform(hermite_rule(int(nodes), self.form.dimension), len(self.packs.cluster))
+        return Scheme.uniform(
+            hermite_rule(int(nodes), self.form.dimension), len(self.packs.cluster)
+        )
 
     def frames(self, centres: np.ndarray) -> np.ndarray:
         """Frames with a unit scale at ``centres`` (batch, cluster, dimension)."""
@@ -109,27 +111,27 @@ class Kernel:
         return self._derive(mode.laplace, inputs, {}, 6, options | {"frames": frames})
 
     def integrate(
-        self, inputs: np.ndarray, frames: np.ndarray, plan: Plan, *wanted: str, **options: Any
+        self, inputs: np.ndarray, frames: np.ndarray, scheme: Scheme, *wanted: str, **options: Any
     ) -> tuple[np.ndarray, ...]:
         """The log integrals (batch, cluster), then ``"moments"`` or ``"shares"`` as wanted."""
-        widths = {"moments": self.form.frame, "shares": plan.most}
-        options |= plan.arguments | {"frames": frames}
+        widths = {"moments": self.form.frame, "shares": scheme.most}
+        options |= scheme.arguments | {"frames": frames}
         outputs = {"values": 1} | {name: widths[name] for name in wanted}
-        found = self._run(nodes.integrate, inputs, outputs, plan.mean, options)
+        found = self._run(nodes.integrate, inputs, outputs, scheme.mean, options)
         return self._values(found), *(found[name] for name in wanted)
 
     def differentiate(
         self,
         inputs: np.ndarray,
         frames: np.ndarray,
-        plan: Plan,
+        scheme: Scheme,
         hessian: bool = True,
         **options: Any,
     ) -> Derivatives:
-        options |= plan.arguments | {"frames": frames, "with hessian": int(hessian)}
+        options |= scheme.arguments | {"frames": frames, "with hessian": int(hessian)}
         outputs = {"cotangents": self.form.frame}
         stage = nodes.differentiate if hessian or not self.is_wide else nodes.first_derivatives
-        return self._derive(stage, inputs, outputs, 3 * plan.mean, options)
+        return self._derive(stage, inputs, outputs, 3 * scheme.mean, options)
 
     def draw(
         self, inputs: np.ndarray, moments: np.ndarray, rng: np.random.Generator, **options: Any
@@ -147,27 +149,27 @@ class Kernel:
         )
 
     def maximise_bound(
-        self, inputs: np.ndarray, start: np.ndarray, plan: Plan, tolerance: float = TIGHT
+        self, inputs: np.ndarray, start: np.ndarray, scheme: Scheme, tolerance: float = TIGHT
     ) -> np.ndarray:
-        options = plan.arguments | {"start": start, "tolerance": np.array([tolerance])}
+        options = scheme.arguments | {"start": start, "tolerance": np.array([tolerance])}
         outputs = {"frames": self.form.frame}
-        return self._run(variational.maximise, inputs, outputs, 3 * plan.mean, options)["frames"]
+        return self._run(variational.maximise, inputs, outputs, 3 * scheme.mean, options)["frames"]
 
-    def bound(self, inputs: np.ndarray, frames: np.ndarray, plan: Plan) -> Derivatives:
-        options = plan.arguments | {"frames": frames}
-        return self._derive(variational.bound, inputs, {}, 2 * plan.mean, options)
+    def bound(self, inputs: np.ndarray, frames: np.ndarray, scheme: Scheme) -> Derivatives:
+        options = scheme.arguments | {"frames": frames}
+        return self._derive(variational.bound, inputs, {}, 2 * scheme.mean, options)
 
-    def bound_values(self, inputs: np.ndarray, frames: np.ndarray, plan: Plan) -> np.ndarray:
-        options = plan.arguments | {"frames": frames}
+    def bound_values(self, inputs: np.ndarray, frames: np.ndarray, scheme: Scheme) -> np.ndarray:
+        options = scheme.arguments | {"frames": frames}
         return self._values(
-            self._run(variational.evaluate, inputs, {"values": 1}, plan.mean, options)
+            self._run(variational.evaluate, inputs, {"values": 1}, scheme.mean, options)
         )
 
     def density(self, inputs: np.ndarray, points: np.ndarray, **options: Any) -> np.ndarray:
         """Each cluster's log joint density at ``points`` (batch, cluster, dimension)."""
         point = np.eye(1, self.form.dimension + 2, self.form.dimension + 1)  # zero, of weight one
-        plan = Plan.uniform(point, len(self.packs.cluster))
-        return self.integrate(inputs, self.frames(points), plan, **options)[0]
+        scheme = Scheme.uniform(point, len(self.packs.cluster))
+        return self.integrate(inputs, self.frames(points), scheme, **options)[0]
 
     def gradient(self, scores: np.ndarray) -> np.ndarray:
         """Scores summed over the clusters: (batch, input)."""

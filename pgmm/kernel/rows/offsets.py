@@ -26,7 +26,7 @@ from pgmm.kernel.rows.nodes import Rule
 from pgmm.kernel.rows.packs import Packs
 from pgmm.kernel.rows.pullbacks import curvature_vjp, slope_vjp
 from pgmm.kernel.rows.row_nodes import Gradient, Nodes, has_nodes, most_offsets
-from pgmm.kernel.rows.rules import Plan
+from pgmm.kernel.rows.rules import Scheme
 from pgmm.kernel.rows.sweep import Sweep, offsets_of
 
 
@@ -100,7 +100,7 @@ class Placed:
 
     inputs: np.ndarray
     offsets: np.ndarray
-    plan: Plan | None = None
+    scheme: Scheme | None = None
     frames: np.ndarray | None = None
     shares: np.ndarray | None = None
 
@@ -175,16 +175,16 @@ class OffsetKernel(Kernel):
     def _options(self, at: Placed) -> tuple[float, dict[str, Any]]:
         """The cost of a row, and the options."""
         options = self.given(at.offsets)
-        if at.plan is None:
+        if at.scheme is None:
             return 1, options
-        return at.plan.mean, options | at.plan.arguments | {
+        return at.scheme.mean, options | at.scheme.arguments | {
             "frames": at.frames,
             "shares": at.shares,
         }
 
     def differentiate_rows(self, at: Placed, curvature: bool) -> RowDerivatives:
         """The ``curvature`` is for a batch of one."""
-        (cost, options), nodes = self._options(at), at.plan.most if at.plan else 0
+        (cost, options), nodes = self._options(at), at.scheme.most if at.scheme else 0
         size, inner_size = (self.size, self.inner_size) if curvature else (0, 0)
         slopes, seconds = np.empty(at.offsets.shape), np.zeros((1, size * self.width))
         deviations = np.zeros((1, inner_size // LANES, nodes, LANES))

@@ -74,7 +74,7 @@ def expectation_rule(nodes: int, used: int, dimension: int) -> np.ndarray:
     return np.column_stack([table[:, :used], rest, np.exp(table[:, used])])
 
 
-class Plan:
+class Scheme:
     """A rule for each pack: ``rules[levels[pack]]``. A level of -1 leaves the pack out."""
 
     def __init__(self, rules: Sequence[np.ndarray], levels: np.ndarray) -> None:
@@ -93,5 +93,5 @@ class Plan:
         }
 
     @classmethod
-    def uniform(cls, rule: np.ndarray, packs: int) -> Plan:
+    def uniform(cls, rule: np.ndarray, packs: int) -> Scheme:
         return cls([rule], np.zeros(packs, int))

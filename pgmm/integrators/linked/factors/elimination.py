@@ -175,10 +175,10 @@ class Elimination:
 
 class Eliminated(JointGaussian):
     def __init__(
-        self, plan: Elimination, roots: np.ndarray, links: np.ndarray, outer: Factor
+        self, scheme: Elimination, roots: np.ndarray, links: np.ndarray, outer: Factor
     ) -> None:
-        super().__init__(plan.pattern, roots, links, outer)
-        self._places = plan.places
+        super().__init__(scheme.pattern, roots, links, outer)
+        self._places = scheme.places
 
     def inverse(self, links: np.ndarray) -> Selected:
         return Selected(self.stored_inverse[self._places], links)

@@ -49,6 +49,15 @@ def choose_algebra(pattern: Pattern) -> Algebra:
     return Algebra(best, Dense if largest <= COSTLY else Rough)
 
 
+def describe_factor(pattern: Pattern, factorise: Factorise) -> str:
+    """A factor in words, with the size that decided it."""
+    effects = f"{largest_block(pattern):,} linked effect{'s' * (largest_block(pattern) > 1)}"
+    if factorise in (Probed, Rough):
+        return f"conjugate gradients and a random log determinant, as {effects} cannot be factored"
+    is_sparse = isinstance(factorise, Ordered) and largest_block(pattern) > SMALL
+    return f"a {'sparse' if is_sparse else 'dense'} Cholesky factor of {effects}"
+
+
 def factor_for_draws(pattern: Pattern) -> Factorise:
     """LAPACK is the quicker for many draws at once, unless a large block has a sparse factor."""
     best = pattern.derived(choose_algebra).best

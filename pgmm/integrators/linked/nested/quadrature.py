@@ -21,7 +21,7 @@ from pgmm.integrators.graph import inputs_graph
 from pgmm.integrators.linked.factors.sparse import Ordered
 from pgmm.integrators.linked.nested.levels import Levels, Outer
 from pgmm.integrators.linked.outer.outer_laplace import repeats, unknown_distribution
-from pgmm.integrators.linked.pattern import Selected
+from pgmm.integrators.linked.pattern import MAX_INNER, Selected
 from pgmm.integrators.linked.routine_graph import Points, compiled_graph
 from pgmm.integrators.linked.sparse_laplace import SparseLaplace
 from pgmm.integrators.metropolis import chain_ends
@@ -29,7 +29,6 @@ from pgmm.kernel.rows.kernel import TIGHT
 from pgmm.kernel.rows.rules import hermite_rule
 from pgmm.structure.structure import Structure
 
-MAX_DIMENSION = 4  # of an outer and an inner cluster together
 _DEAD = 1e-30  # a node's share below which its derivatives, which may overflow, are not asked for
 _PROPOSALS = 1 << 21  # proposals times inner clusters that are weighed at once
 
@@ -37,9 +36,7 @@ _PROPOSALS = 1 << 21  # proposals times inner clusters that are weighed at once
 def is_nested(structure: Structure) -> bool:
     """Whether nested quadrature applies."""
     nesting = structure.nesting
-    return (
-        nesting is not None and nesting.outer.dimension + nesting.inner.dimension <= MAX_DIMENSION
-    )
+    return nesting is not None and nesting.outer.dimension + nesting.inner.dimension <= MAX_INNER
 
 
 @dataclass(frozen=True)
@@ -52,11 +49,12 @@ class Sum:
 
 
 class Nested(Integral):
-    """One ``rule`` for the outer clusters, and a ``plan`` for the inner ones.
+    """One ``rule`` for the outer clusters, and a ``scheme`` for the inner ones.
 
     A node ``x`` lies at ``z = shift + stretch * x`` in the outer frame.
     """
 
+    engine = "nested quadrature"
     tolerance = TIGHT
 
     def __init__(self, structure: Structure, nodes: int) -> None:
@@ -66,7 +64,7 @@ class Nested(Integral):
         shape = self.levels.outer.shape
         self.shift, self.stretch = np.zeros(shape), np.ones(shape)
         self.rule = hermite_rule(nodes, shape[1])
-        self.plan = self.kernel.hermite(nodes)
+        self.scheme = self.kernel.hermite(nodes)
         self._outer: Outer | None = None
         self._kept: tuple[Outer, np.ndarray, list] | None = None
 
@@ -91,7 +89,7 @@ class Nested(Integral):
         """log p(y, z), with the inner effects integrated out: (point, cluster)."""
         parts = []
         for at, given, frames in self.runs(outer, z):
-            (values,) = self.kernel.integrate(outer.inputs, frames, self.plan, given=given)
+            (values,) = self.kernel.integrate(outer.inputs, frames, self.scheme, given=given)
             parts.append(self.levels.log_densities(outer, z[at], values))
         return np.concatenate(parts)
 
@@ -143,7 +141,7 @@ class Nested(Integral):
             shares = nodes.shares[at]
             weight = shares[:, levels.parent[self.packs.cluster]][:, :, None]
             found = kernel.differentiate(
-                outer.inputs, frames, self.plan, hessian, given=given, weight=weight
+                outer.inputs, frames, self.scheme, hessian, given=given, weight=weight
             )
             assert found.cotangents is not None
             through = kernel.frames_vjp(outer.inputs, frames, found.cotangents, given=given)
@@ -185,7 +183,7 @@ class Nested(Integral):
         nodes, d = self.outer_sum(outer, self.rule), kernel.form.dimension
         means, within = levels.means(outer, nodes.z), np.zeros((len(levels.inner), d, d))
         for at, given, frames in self.runs(outer, nodes.z):
-            _, moments = kernel.integrate(outer.inputs, frames, self.plan, "moments", given=given)
+            _, moments = kernel.integrate(outer.inputs, frames, self.scheme, "moments", given=given)
             means[at, levels.inner], scales = kernel.unpack(moments)
             shares = nodes.shares[at, levels.parent]
             within += np.einsum("kc,kcij,kclj->cil", shares, scales, scales)
@@ -204,14 +202,14 @@ class Nested(Integral):
 
     def _nodes(self, outer: Outer, nodes: Sum) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Every pair of an outer and an inner node, as `ConditionalDistribution` wants them."""
-        levels, kernel, plan = self.levels, self.kernel, self.plan
-        first, count = plan.arguments["spans"][self.packs.pack_of].T
+        levels, kernel, scheme = self.levels, self.kernel, self.scheme
+        first, count = scheme.arguments["spans"][self.packs.pack_of].T
         for z, above in zip(nodes.z[:, None], nodes.shares, strict=True):
             ((_, given, frames),) = self.runs(outer, z)
-            _, shares = kernel.integrate(outer.inputs, frames, plan, "shares", given=given)
+            _, shares = kernel.integrate(outer.inputs, frames, scheme, "shares", given=given)
             (centres,), (scales,) = kernel.unpack(frames)
             for k, below in enumerate(self.packs.collect(shares)[0].T):
-                points = plan.arguments["rules"][first + np.minimum(k, count - 1), :-2]
+                points = scheme.arguments["rules"][first + np.minimum(k, count - 1), :-2]
                 effects, weights = (
                     levels.means(outer, z)[0],
                     np.full(levels.size + 1, 1.0 * (k == 0)),
@@ -231,7 +229,7 @@ class Nested(Integral):
             z = self._draw_outer(outer, nodes, len(rows), rng)
             for at, given, frames in self.runs(outer, z):
                 _, moments = kernel.integrate(
-                    outer.inputs, frames, self.plan, "moments", given=given
+                    outer.inputs, frames, self.scheme, "moments", given=given
                 )
                 drawn = levels.means(outer, z[at])
                 drawn[:, levels.inner] = kernel.draw(outer.inputs, moments, rng, given=given)
@@ -261,6 +259,6 @@ class Nested(Integral):
         by_slot = np.log(self.stretch) - HALF_LOG_2PI - (levels.outer == levels.size) * z**2 / 2
         typical = self.values(solved.theta[None])[0] - laplace.values_at(solved)
         logs = self.rule[:, -2:-1] + by_slot.sum(axis=2)
-        points = Points(noise[:, :-1], logs, typical=typical, levels=levels, plan=self.plan)
+        points = Points(noise[:, :-1], logs, typical=typical, levels=levels, scheme=self.scheme)
         inputs = inputs_graph(self.structure.inputs, raw)
         return compiled_graph(laplace.density, ordered, solved.mode.point, inputs, points)

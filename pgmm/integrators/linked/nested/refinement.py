@@ -26,7 +26,7 @@ from pgmm.integrators.linked.nested.levels import Outer
 from pgmm.integrators.linked.nested.quadrature import Nested
 from pgmm.integrators.linked.sparse_laplace import SparseLaplace
 from pgmm.kernel.rows.kernel import LOOSE
-from pgmm.kernel.rows.rules import Plan
+from pgmm.kernel.rows.rules import Scheme
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 
@@ -65,7 +65,7 @@ class NestedControlled(Nested):
         d = self.shift.shape[1]
         self.rules = _within(ladder(d), _MOST * d**3)
         self.rule, self.level = self.rules[0], 0
-        self.plan = Plan(ladder(self.kernel.form.dimension), self.plan.levels)
+        self.scheme = Scheme(ladder(self.kernel.form.dimension), self.scheme.levels)
         self._checked: tuple[np.ndarray, Reference] | None = None
         self._checked_values = np.zeros(0)
 
@@ -114,16 +114,16 @@ class NestedControlled(Nested):
         """On a copy that no one else holds yet. It returns whether the rules have changed."""
         if not (outer := self.outer(theta)):
             return False, Reference(np.full(self.levels.count, -np.inf), np.inf)
-        before, missed = (self.level, self.plan.levels), np.zeros(self.levels.count)
+        before, missed = (self.level, self.scheme.levels), np.zeros(self.levels.count)
         # Inner rules that an earlier point needed would now cost too much.
-        if self.is_inaccurate or self.plan.most > _COSTLY:
-            self.plan = Plan(self.plan.rules, 0 * self.plan.levels)
+        if self.is_inaccurate or self.scheme.most > _COSTLY:
+            self.scheme = Scheme(self.scheme.rules, 0 * self.scheme.levels)
         if not is_concave(self.structure, theta):
             missed = self._find_other_modes(outer)
         moved = self._centre(outer)
         while True:
-            inner, levels = self._climb_inner(outer), self.plan.levels
-            self.plan = Plan(self.plan.rules, inner.levels)
+            inner, levels = self._climb_inner(outer), self.scheme.levels
+            self.scheme = Scheme(self.scheme.rules, inner.levels)
             moved |= (inner.levels > levels + 1).any() and self._centre(outer)
             above, level = self._climb_outer(outer), self.level
             self.level, self.rule = above.levels[0], self.rules[above.levels[0]]
@@ -135,10 +135,10 @@ class NestedControlled(Nested):
         reference = Reference(above.finest + rest, float(error.sum()), self._warn(error))
         widths = (
             len(self.rule) ** (1 / self.shift.shape[1]),
-            self.plan.most ** (1 / self.kernel.form.dimension),
+            self.scheme.most ** (1 / self.kernel.form.dimension),
         )
         self.is_steep, self.is_inaccurate = max(widths) > STEEP_NODES, error.sum() > self.budget
-        has_new_rules = self.level != before[0] or (self.plan.levels != before[1]).any()
+        has_new_rules = self.level != before[0] or (self.scheme.levels != before[1]).any()
         return bool(moved or has_new_rules), reference
 
     def _warn(self, error: np.ndarray) -> tuple[str, ...]:
@@ -155,9 +155,9 @@ class NestedControlled(Nested):
         """Widen the rules for further modes, and return the log mass of those left out."""
         ((_, given, frames),) = self.runs(outer, self.shift[None])
         _, needed, missed = find_other_modes(
-            self.kernel, outer.inputs, frames, self.plan.rules, given=given
+            self.kernel, outer.inputs, frames, self.scheme.rules, given=given
         )
-        self.plan = Plan(self.plan.rules, np.maximum(self.plan.levels, needed))
+        self.scheme = Scheme(self.scheme.rules, np.maximum(self.scheme.levels, needed))
         while self.shift.shape[1] == 1 and self.rule[:, 0].max() < _WIDE:
             self.level += 1
             self.rule = self.rules[self.level]
@@ -193,23 +193,23 @@ class NestedControlled(Nested):
         """An inner cluster's error reaches the total as its mean over the outer nodes."""
         nodes = self.outer_sum(outer, self.rule)
 
-        def evaluate(plan: Plan) -> np.ndarray:
+        def evaluate(scheme: Scheme) -> np.ndarray:
             mean = np.zeros(self.packs.count)
             for at, given, frames in self.runs(outer, nodes.z):
-                (values,) = self.kernel.integrate(outer.inputs, frames, plan, given=given)
+                (values,) = self.kernel.integrate(outer.inputs, frames, scheme, given=given)
                 shares = nodes.shares[at, self.levels.parent]
                 mean += (shares * np.where(shares > 0, values, 0)).sum(axis=0)
             return mean
 
         most = _PAIRS * (self.shift.shape[1] * self.kernel.form.dimension) ** 2 / len(self.rule)
-        count = len(_within(self.plan.rules, most))
-        rules = [self.plan.rules[k] for k in range(max(count, self.plan.levels.max() + 1, 3))]
-        return climb(evaluate, rules, self.packs, 0.4 * self.budget, self.plan.levels)
+        count = len(_within(self.scheme.rules, most))
+        rules = [self.scheme.rules[k] for k in range(max(count, self.scheme.levels.max() + 1, 3))]
+        return climb(evaluate, rules, self.packs, 0.4 * self.budget, self.scheme.levels)
 
     def _climb_outer(self, outer: Outer) -> Climb:
         count, constants = self.levels.count, np.bincount(self.levels.parent, self.packs.constants)
         return climb(
-            lambda plan: self.outer_sum(outer, self.rules[plan.levels[0]]).values,
+            lambda scheme: self.outer_sum(outer, self.rules[scheme.levels[0]]).values,
             self.rules,
             _OnePack(count, np.zeros(count, int), constants),
             0.4 * self.budget,

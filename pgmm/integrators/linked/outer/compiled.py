@@ -20,7 +20,7 @@ class Compiled:
     """Two routines that share a work vector, for a density without fields."""
 
     def __init__(self, density: OuterDensity, ordered: Ordered) -> None:
-        self.layout, self.plan, self.ordered = density.layout, density.plan, ordered
+        self.layout, self.scheme, self.ordered = density.layout, density.scheme, ordered
         steps, kernel = Steps(density, ordered), density.layout.kernel
         run, tolerance = steps.run, steps.run.empty(1)
         frames = run.empty(1, len(kernel.packs.cluster), kernel.form.frame, LANES)
@@ -46,13 +46,13 @@ class Compiled:
         x = {name: place.of(work) for name, place in self._places.items()}
         x["fixed"][:], x["loadings"][:], x["inputs"][:] = map.fixed, map.loadings, map.kernel_inputs
         x["effects"][:], x["tolerance"][0] = start, tolerance
-        if self.plan:
+        if self.scheme:
             x["frames"][:] = frames
         self._search(work)
         if not x["is mode"][0]:
             return None
         placed = Placed(
-            map.kernel_inputs, x["offsets"][None], self.plan, x.get("frames"), x.get("shares")
+            map.kernel_inputs, x["offsets"][None], self.scheme, x.get("frames"), x.get("shares")
         )
         scores = self.layout.kernel.packs.collect(x["scores"])
         rows = RowDerivatives(x["values"], x["slopes"][None], scores, x["seconds"], x["deviations"])

@@ -15,7 +15,7 @@ from pgmm.integrators.linked.offsets.linear_map import LinearMap, Offsets
 from pgmm.integrators.linked.pattern import Curvature, Selected
 from pgmm.kernel.rows.kernel import TIGHT
 from pgmm.kernel.rows.offsets import Placed, RowDerivatives
-from pgmm.kernel.rows.rules import Plan
+from pgmm.kernel.rows.rules import Scheme
 from pgmm.structure.sparsity import WIDE, dense
 
 
@@ -53,10 +53,10 @@ class Cotangent:
 
 @dataclass(frozen=True, eq=False)
 class OuterDensity:
-    """``F`` on these rows, with a ``plan`` of rules if there are inner effects."""
+    """``F`` on these rows, with a ``scheme`` of rules if there are inner effects."""
 
     layout: Offsets
-    plan: Plan | None = None
+    scheme: Scheme | None = None
 
     def place(
         self,
@@ -71,13 +71,13 @@ class OuterDensity:
         """
         kernel, inputs = self.layout.kernel, map.kernel_inputs
         offsets = np.add((map.z @ effects.T).T, map.fixed, order="C")
-        if self.plan is None:
+        if self.scheme is None:
             return Placed(inputs, offsets), None
         assert start is not None
         given = kernel.given(offsets)
         frames = kernel.adapt(inputs, start, tolerance, **given)
-        values, shares = kernel.integrate(inputs, frames, self.plan, "shares", **given)
-        return Placed(inputs, offsets, self.plan, frames, shares), values
+        values, shares = kernel.integrate(inputs, frames, self.scheme, "shares", **given)
+        return Placed(inputs, offsets, self.scheme, frames, shares), values
 
     def differentiate(
         self, placed: Placed, integrals: np.ndarray | None, curvature: bool = False
@@ -97,7 +97,7 @@ class OuterDensity:
     def at(self, map: LinearMap, effects: np.ndarray, start: np.ndarray | None) -> Point:
         placed, integrals = self.place(map, effects[None], start)
         values, rows = self.differentiate(placed, integrals, curvature=True)
-        links = np.zeros((0, 0)) if self.plan is None else map.links(rows.deviations)
+        links = np.zeros((0, 0)) if self.scheme is None else map.links(rows.deviations)
         curvature = Curvature(self.layout.pattern, map.entries(rows.seconds), links)
         slope = map.z_transposed @ rows.slopes[0]
         return Point(map, effects, placed, rows, values[0], slope, curvature)
@@ -116,7 +116,7 @@ class OuterDensity:
         of_entries = -0.5 * layout.pattern.multiplicity * matrix.entries
         of_seconds, of_loadings = point.map.entries_vjp(rows.seconds, of_entries)
         of_deviations = rows.deviations
-        if self.plan is not None:
+        if self.scheme is not None:
             of_deviations, through_links = point.map.links_vjp(rows.deviations, matrix.links)
             of_loadings += through_links
         found = layout.kernel.curvature_vjp(point.placed, rows.slopes, of_seconds, of_deviations)

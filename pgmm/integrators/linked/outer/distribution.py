@@ -25,9 +25,9 @@ _BATCH = 1 << 18  # offsets times draws at once
 def _moments(density: OuterDensity, placed: Placed) -> np.ndarray:
     """Frames that hold each inner cluster's mean and the factor of its covariance."""
     kernel = density.layout.kernel
-    assert placed.frames is not None and placed.plan is not None
+    assert placed.frames is not None and placed.scheme is not None
     given = kernel.given(placed.offsets)
-    return kernel.integrate(placed.inputs, placed.frames, placed.plan, "moments", **given)[1]
+    return kernel.integrate(placed.inputs, placed.frames, placed.scheme, "moments", **given)[1]
 
 
 def _inner_moments(density: OuterDensity, placed: Placed) -> tuple[np.ndarray, np.ndarray]:
@@ -53,16 +53,16 @@ def _gaussian(density: OuterDensity, mode: Mode) -> JointGaussian:
     point, pattern, kernel = mode.point, density.layout.pattern, density.layout.kernel
     (means,), (scales,) = _inner_moments(density, point.placed)
     links, placed, count = point.curvature.links, point.placed, pattern.inner.count
-    if (plan := placed.plan) is not None:
+    if (scheme := placed.scheme) is not None:
         assert placed.frames is not None and placed.shares is not None
         centres, widths = (x[0, :count] for x in kernel.unpack(placed.frames))
-        first, nodes = plan.arguments["spans"][kernel.packs.pack_of[:count]].T
-        at = first[:, None] + np.minimum(np.arange(plan.most), nodes[:, None] - 1)
-        points = centres[:, None] + plan.arguments["rules"][at, :-2] @ widths.mT
+        first, nodes = scheme.arguments["spans"][kernel.packs.pack_of[:count]].T
+        at = first[:, None] + np.minimum(np.arange(scheme.most), nodes[:, None] - 1)
+        points = centres[:, None] + scheme.arguments["rules"][at, :-2] @ widths.mT
         roots = np.sqrt(kernel.packs.collect(placed.shares)[0, :count, :, None])
         standard = roots * ((points - means[:, None]) @ np.linalg.inv(scales).mT)
         # A mean's derivative in an outer effect is its covariance with the slope in that effect.
-        links = -np.einsum("lk,lki->li", links[:, : plan.most], standard[pattern.link_cluster])
+        links = -np.einsum("lk,lki->li", links[:, : scheme.most], standard[pattern.link_cluster])
     return JointGaussian(pattern, scales.mT, links, mode.factor)
 
 
@@ -129,7 +129,7 @@ def with_inner(
 ) -> np.ndarray:
     """All effects (draw, effect), with the inner ones drawn given each row of ``outer`` ones."""
     kernel, point, parts = density.layout.kernel, mode.point, []
-    if density.plan is None:
+    if density.scheme is None:
         return outer
     length = max(1, _BATCH // kernel.size)
     for run in np.split(outer, range(length, len(outer), length)):

@@ -26,7 +26,7 @@ type Goal = Callable[[Weights], float]
 
 
 def most_pairs(density: OuterDensity) -> int:
-    nodes = density.plan.mean if density.plan else 1
+    nodes = density.scheme.mean if density.scheme else 1
     affordable = _WORK / (2 * density.layout.kernel.size * nodes)
     return int(np.clip(affordable, FEWEST_PAIRS, MOST_PAIRS))
 

@@ -95,11 +95,11 @@ class Steps:
     def __init__(self, density: OuterDensity, ordered: Ordered, nodes_move: bool = False) -> None:
         self.run = run = Recorder()
         self.layout = layout = density.layout
-        self.plan, self.ordered, self.pattern = density.plan, ordered, layout.pattern
-        self.nodes_move, kernel = nodes_move and self.plan is not None, layout.kernel
+        self.scheme, self.ordered, self.pattern = density.scheme, ordered, layout.pattern
+        self.nodes_move, kernel = nodes_move and self.scheme is not None, layout.kernel
         self.fixed, self.loadings = run.empty(kernel.size), run.empty(len(layout.offset))
         self.inputs = run.empty(len(layout.read))
-        rules = self.plan.arguments if self.plan else {}
+        rules = self.scheme.arguments if self.scheme else {}
         self.sweep = Sweeps(run, kernel, self.inputs, kernel.given(np.zeros((1, 0))) | rules)
         self.z = Triplets(self.loadings, layout.offset, layout.effect, kernel.size)
         self.z_transposed = Triplets(self.loadings, layout.effect, layout.offset, self.pattern.size)
@@ -107,9 +107,9 @@ class Steps:
     def rows(self, effects: np.ndarray, frames: np.ndarray, curvature: bool) -> Rows:
         """The ``frames`` are where the inner modes are searched from, and are replaced by those."""
         run, sweep, kernel = self.run, self.sweep, self.layout.kernel
-        most, values = self.plan.most if self.plan else 0, sweep.lanes(1)
+        most, values = self.scheme.most if self.scheme else 0, sweep.lanes(1)
         arrays = {"offsets": self.z.add_to(run.copy(self.fixed), effects, run)}
-        if self.plan:
+        if self.scheme:
             arrays |= {"frames": frames, "shares": sweep.lanes(most)}
             sweep(mode.adapt, arrays | {"start": frames})
             sweep(nodes.integrate, arrays | {"values": values})
@@ -120,7 +120,10 @@ class Steps:
             "seconds": run.zeros(size * kernel.width),
             "deviations": run.zeros(inner_size // LANES, most, LANES),
         }
-        own = {"values": sweep.lanes(1) if self.plan else values, "with curvature": int(curvature)}
+        own = {
+            "values": sweep.lanes(1) if self.scheme else values,
+            "with curvature": int(curvature),
+        }
         sweep(offsets.differentiate, arrays | own)
         return Rows(effects, sweep.totals(values, self.layout.parent, self.pattern.blocks), arrays)
 
@@ -134,7 +137,7 @@ class Steps:
             seconds, deviations = rows.arrays["seconds"], rows.arrays["deviations"]
             entries = layout.pairs.entries(self.loadings, seconds, len(pattern.row), run)
             links = (
-                layout.link_sums(self._linking, deviations, run) if self.plan else run.empty(0, 0)
+                layout.link_sums(self._linking, deviations, run) if self.scheme else run.empty(0, 0)
             )
             curvature = Curvature(pattern, entries, links)
             factor = self.ordered.factorise(curvature, run)
@@ -186,7 +189,7 @@ class Steps:
         )
         run.add(total.loadings, of_loadings)
         arrays = {"of seconds": of_seconds}
-        if self.plan:
+        if self.scheme:
             arrays["of deviations"], of_linking = layout.link_sums.vjp(
                 self._linking, rows.arrays["deviations"], matrix.links, run
             )
