@@ -16,7 +16,7 @@ from pgmm.algebra.functions import switch
 from pgmm.arguments import Effects
 from pgmm.structure.checks import data as checks
 from pgmm.structure.checks.agreement import check_agreement
-from pgmm.structure.checks.shrinkage import check_guess
+from pgmm.structure.checks.guessed_effects import check_guess
 from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.pymc.graphs import Graphs

@@ -338,7 +338,7 @@ class Structure:
             own = any(((at.start <= each) & (each < at.stop)).any() for each in seen)
             if x.size == z.size and own and self._depends_on_parameters(x):
                 return name, x
-        product, factor = self.roles.scalings[rv]
+        product, factor, _ = self.roles.scalings[rv]
         if (x := self.trace(product)).size == z.size:
             return f"scaled {rv.name}", x
         if (scale := self.trace(factor)).size == 1:

@@ -97,7 +97,7 @@ def test_no_random_effect():
 
 def test_doubtful_effects_are_listed():
     with pm.Model() as model:
-        a, b = pm.Normal("a", shape=M), pm.Normal("b", shape=M)
+        a, b = pm.Normal("a", 1, 5, shape=M), pm.Normal("b", 1, 5, shape=M)
         eta = (pm.Normal("s") * a + pm.Normal("t") * b)[G]
         pm.Bernoulli("y", logit_p=eta, observed=Y)
     with pytest.raises(pgmm.StructureError, match="'a' and 'b'"):

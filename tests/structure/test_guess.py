@@ -1,5 +1,8 @@
 """Which variables are taken for effects, when the user names none."""
 
+import re
+from ast import literal_eval
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -7,6 +10,7 @@ import pytest
 from scipy import optimize, stats
 
 import pgmm
+from pgmm.structure.reading import read
 
 RNG = np.random.default_rng(0)
 GROUP = np.repeat(np.arange(8), 5)
@@ -101,12 +105,116 @@ def test_a_scalar_of_the_population_that_acts_on_all_rows_must_be_named():
         pgmm.describe(model)
 
 
-@pytest.mark.parametrize("names", [("loadings", "scores"), ("scores", "loadings")])
-def test_the_hint_for_a_factor_model_names_the_scores(names):
-    shapes = {"loadings": (4, 2), "scores": (2, 10)}
+PERSON, ITEM = np.repeat(np.arange(30), 4), np.tile(np.arange(4), 30)
+COVARIATE, DESIGN = RNG.normal(size=120), RNG.normal(size=(120, 12))
+
+
+def sd(name="sd", *shape):
+    return pm.HalfNormal(name, shape=shape)
+
+
+def hand_written_factor():
+    lower = pt.eye(3)[np.tril_indices(3, -1)].set(normal("below", 3))
+    return (normal("z", 30, 3) @ (sd("sd", 3)[:, None] * lower).T)[PERSON].sum(1)
+
+
+def joint():
+    chol, _, _ = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.HalfNormal.dist(shape=2))
+    v, c = normal("z", 30, 2) @ chol.T, normal("c", 2)
+    return v[PERSON, 0] + (c[0] + c[1] * COVARIATE + (v @ normal("link", 2))[PERSON]) / sd("k")
+
+
+def centred(name="u", size=30):
+    return pm.Normal(name, 0, sd(f"sd_{name}"), shape=size)
+
+
+# By the effects, ways to write a predictor with them.
+PREDICTORS = {
+    "z": {
+        "loadings on scaled effects": lambda: (
+            normal("link", 4)[ITEM] * (sd() * normal("z", 30))[PERSON]
+        ),
+        "as many loadings as effects": lambda: (
+            normal("link", 4)[ITEM] * (sd() * normal("z", 6))[PERSON % 6]
+        ),
+        "joint model": joint,
+        "one factor": lambda: (normal("z", 30, 1) * normal("loadings", 4)).ravel(),
+        "two factors": lambda: (normal("loadings", 4, 2) @ normal("z", 2, 30)).T.ravel(),
+        "two-parameter items": lambda: (
+            sd("a", 4)[ITEM] * (normal("z", 30)[PERSON] - normal("b", 4)[ITEM])
+        ),
+        "items of either sign": lambda: (
+            normal("a", 4)[ITEM] * (normal("z", 30)[PERSON] - normal("b", 4)[ITEM])
+        ),
+        "slopes and intercepts of items": lambda: (
+            pt.exp(normal("a", 4))[ITEM] * normal("z", 30)[PERSON] + normal("d", 4)[ITEM]
+        ),
+        "one discrimination": lambda: (
+            sd() * (normal("z", 30)[PERSON] - pm.Normal("b", 0, 3, shape=4)[ITEM])
+        ),
+        "latent regression": lambda: (
+            sd("a", 4)[ITEM] * (normal("z", 30)[PERSON] + normal("b") * COVARIATE)
+        ),
+        "an sd for each arm": lambda: (
+            pt.exp(normal("log_sd", 2))[np.arange(30) % 2] * normal("z", 30)
+        )[PERSON],
+        "a factor written by hand": hand_written_factor,
+    },
+    "u": {
+        "loadings on centred effects": lambda: normal("link", 4)[ITEM] * centred()[PERSON],
+        "a scaled predictor": lambda: sd() * (DESIGN @ normal("beta", 12) + centred()[PERSON]),
+        "a scaled factor": lambda: sd() * (normal("alpha", 4)[ITEM] + centred()[PERSON]),
+        "a divided predictor": lambda: (
+            (normal("alpha", 40)[np.arange(120) % 40] + centred()[PERSON]) / sd()
+        ),
+        "amplitudes": lambda: normal("height", 4)[ITEM] * pt.exp(centred()[PERSON]),
+    },
+    "u z": {
+        "twins": lambda: sd() * (0.7 * normal("u", 30)[PERSON] + 0.7 * normal("z", 120)),
+        "a mixture of two": lambda: (
+            sd()
+            * ((share := pm.Beta("share", 1, 1)) * normal("u", 30) + (1 - share) * normal("z", 30))[
+                PERSON
+            ]
+        ),
+        "random items": lambda: (
+            sd("a", 4)[ITEM] * (-centred("u", 4)[ITEM] + normal("z", 30)[PERSON])
+        ),
+        "random sds": lambda: pt.exp(sd() * normal("u", 30))[PERSON] * normal("z", 120),
+    },
+}
+AMBIGUOUS = {
+    "as many loadings as scores": lambda: (
+        normal("u", 30)[PERSON] * normal("z", 40)[np.arange(120) % 40]
+    ),
+    "persons and items alike": lambda: sd() * (normal("z", 30)[PERSON] - normal("u", 4)[ITEM]),
+    "one part without a scale": lambda: sd() * (centred()[PERSON] + normal("z", 120)),
+}
+
+
+def regression(predictor):
     with pm.Model() as model:
-        arrays = {name: normal(name, *shapes[name]) for name in names}
-        mean = arrays["loadings"] @ arrays["scores"]
-        pm.Normal("y", mean, pm.HalfNormal("noise"), observed=Y.reshape(4, 10))
-    with pytest.raises(pgmm.StructureError, match=r"effects=\['scores'\]"):
-        pgmm.describe(model)
+        pm.Normal("y", predictor(), 1, observed=COVARIATE)
+    return model
+
+
+@pytest.mark.parametrize(("effects", "name"), [(e, n) for e in PREDICTORS for n in PREDICTORS[e]])
+def test_scores_are_effects_and_loadings_are_parameters(effects, name):
+    assert list(read(regression(PREDICTORS[effects][name])).effects.shapes) == effects.split()
+
+
+@pytest.mark.parametrize("name", AMBIGUOUS)
+def test_each_choice_that_a_refusal_offers_works(name):
+    model = regression(AMBIGUOUS[name])
+    with pytest.raises(pgmm.StructureError, match="not clear") as refusal:
+        read(model)
+    choices = [literal_eval(x) for x in re.findall(r"effects=(\[.*?\])", str(refusal.value))]
+    assert len(choices) == 2
+    for choice in choices:
+        assert list(read(model, choice).effects.shapes) == choice
+
+
+def test_twins_have_their_exact_likelihood():
+    found = pgmm.log_marginal(regression(PREDICTORS["u z"]["twins"]), at={"sd": 1.3})
+    covariance = 0.49 * 1.3**2 * ((PERSON[:, None] == PERSON) + np.eye(120)) + np.eye(120)
+    assert found.value == pytest.approx(stats.multivariate_normal(cov=covariance).logpdf(COVARIATE))

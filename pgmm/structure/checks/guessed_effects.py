@@ -1,4 +1,4 @@
-"""Tell coefficients that have a shrinkage prior from random effects, by the rows that see them."""
+"""Check the guessed effects against the rows that see them."""
 
 from __future__ import annotations
 
@@ -14,16 +14,38 @@ _SMOOTH = 8  # columns from which a design with one prior sd is taken for the ba
 
 
 def check_guess(structure: Structure) -> None:
-    """Refuse to take regression coefficients with a shrinkage prior for effects, unasked."""
+    """Refuse to take for effects, unasked, what the rows show may as well be coefficients."""
     guessed = structure.roles.effects
-    if slopes := [rv for rv in guessed if _is_coefficients(structure, rv)]:
-        rest = [rv.name for rv in guessed if rv not in slopes]
-        keep = f"effects={rest} to keep it as a parameter, or " if rest else ""
+    doubts = {
+        rv: "acts on all rows alike, as regression coefficients do"
+        for rv in guessed
+        if _is_coefficients(structure, rv)
+    }
+    for pair in structure.roles.scaled_together:
+        fewer, more = sorted(pair, key=lambda rv: np.prod(structure.effects.shapes[rv.name]))
+        if _are_crossed(structure, fewer, more):
+            doubts[fewer] = f"is crossed with {more.name!r}, as the difficulties of items are"
+    if doubts:
+        reasons = "; ".join(f"{rv.name!r} {reason}" for rv, reason in doubts.items())
         raise StructureError(
-            f"It is not clear which of {quote(guessed)} are random effects: {quote(slopes)} acts "
-            f"on all rows alike, as regression coefficients do. Pass {keep}"
-            f"effects={[rv.name for rv in guessed]} to integrate it out."
+            f"It is not clear which of {quote(guessed)} are random effects: {reasons}. Pass "
+            f"effects={[rv.name for rv in guessed if rv not in doubts]} to keep it as a parameter, "
+            f"or effects={[rv.name for rv in guessed]} to integrate it out."
         )
+
+
+def _are_crossed(structure: Structure, fewer: Variable, more: Variable) -> bool:
+    """Whether some element of the larger array meets several of the smaller in the rows."""
+    for term in structure.terms:
+        small, large = (
+            [e for e in term.effects if at.start <= e[0] < at.stop]
+            for at in (structure.effects.slices[rv.name] for rv in (fewer, more))
+        )
+        if small and large:
+            pairs = np.unique([small[0], large[0]], axis=1)
+            if pairs.shape[1] > len(np.unique(large[0])):
+                return True
+    return False
 
 
 def _is_coefficients(structure: Structure, rv: Variable) -> bool:
