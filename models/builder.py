@@ -14,12 +14,16 @@ from pytensor.tensor import TensorVariable
 from pgmm.frames import as_frame
 
 from .declare.contents import Contents, PlacedTerm, arrays, tagged
+from .declare.covariates import Covariates
 from .declare.declaration import declare
 from .declare.design import Design, Encoder
 from .declare.fixed_terms import FixedPart
 from .families.family import FAMILIES, choose_family
 from .families.weights import choose_meaning
+from .formula.functions import evaluate
+from .formula.parser import Node
 from .formula.syntax import Syntax, parse
+from .formula.transforms import Transform, find_transform
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +96,32 @@ class Formula:
         """Each column that any term, slope or offset reads: its levels, or its mean."""
         return dict(self._encoder.typical)
 
+    @cached_property
+    def covariates(self) -> Covariates:
+        """The fitted covariates, from which reference grids are made."""
+        return Covariates(self._encoder)
+
+    @property
+    def response_label(self) -> str:
+        """The response as the formula writes it."""
+        return self._encoder.syntax.response.label
+
+    @cached_property
+    def transform(self) -> Transform | None:
+        """The function that the formula applies to its response, if it can be undone."""
+        return find_transform(self._encoder.syntax.response, self._encoder.state)
+
+    def as_written(self, values: np.ndarray) -> np.ndarray:
+        """What the formula makes of other values of its response's column, as by ``log(y)``."""
+        response = self._encoder.syntax.response
+        name, *others = Syntax.columns([response])
+        if others:
+            raise ValueError(
+                f"The response {response.label!r} reads several columns, so it is not clear which "
+                "one the new values stand for. Compute it as a column."
+            )
+        return np.asarray(evaluate(response, {name: np.asarray(values, float)}, {}), float)
+
     @property
     def is_kept(self) -> np.ndarray:
         """Which rows of the data were fitted."""
@@ -119,17 +149,23 @@ class Formula:
         """A row that can be predicted: the first that was fitted."""
         return self._encoder.first_row
 
-    def is_complete(self, data: pd.DataFrame, with_groups: bool = False) -> np.ndarray:
-        """Which new rows have a value in each of `variables`, and if asked in each group."""
-        return self._encoder.is_complete(data, with_groups)
+    def is_complete(
+        self, data: pd.DataFrame, with_groups: bool = False, with_slopes: bool = True
+    ) -> np.ndarray:
+        """Which new rows have a value for each fixed term, and if asked each group and slope."""
+        variables = self.covariates.fixed + (self.covariates.random if with_slopes else [])
+        return self._encoder.is_complete(data, variables, with_groups)
 
-    def encode(self, data: pd.DataFrame) -> dict[str, np.ndarray]:
+    def encode(
+        self, data: pd.DataFrame, given: Mapping[Node, np.ndarray] | None = None
+    ) -> dict[str, np.ndarray]:
         """The values of the model's ``pm.Data`` for new rows.
 
         A cluster that is absent or was not fitted gets the code -1, which the caller must handle:
         as an index it would pick the last cluster. An absent response is filled with ones.
+        ``given`` has the values of variables that are not to be read from the rows.
         """
-        found = arrays(self._encoder.apply(as_frame(data)), self.weights_are)
+        found = arrays(self._encoder.apply(as_frame(data), given or {}), self.weights_are)
         return {self._names[role]: values for role, values in found.items()}
 
 

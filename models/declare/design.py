@@ -1,6 +1,6 @@
 """From a data frame to arrays, in the same way for the fitted rows and for new ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +63,10 @@ class Encoder:
     ----------
     typical
         For each column that a covariate reads, its levels or its mean.
+    fitted_columns
+        Those columns in the fitted rows.
+    frequencies, trials
+        Each fitted row's frequency weight, and its binomial trials, if it has them.
     """
 
     def __init__(self, syntax: Syntax, family: str, weights_are: Meaning | None) -> None:
@@ -76,6 +80,9 @@ class Encoder:
         self.is_factor: dict[str, bool] = {}
         self.logical: set[str] = set()
         self.typical: dict[str, pd.Index | float] = {}
+        self.fitted_columns: dict[str, Values] = {}
+        self.frequencies: np.ndarray | None = None
+        self.trials: np.ndarray | None = None
         self.codings: dict[Node, Coding] = {}
         self.layouts: dict[str | Bar, Layout] = {}
         self.groups = Clusters()
@@ -125,8 +132,10 @@ class Encoder:
             self.weights_are = "trials"
         response = self._response(given, weights)
         self.response_levels, self.is_censored = response.levels, response.limit is not None
-        design = self._design(columns, index, response, weights)
-        self._learn_typical(columns, weights if self.weights_are == "frequency" else None)
+        design = self._design(columns, index, response, weights, {})
+        self.frequencies = weights if self.weights_are == "frequency" else None
+        self.trials = response.trials
+        self._learn_typical(columns, self.frequencies)
         return design, index, notes
 
     def _rows_to_keep(self, columns: dict[str, Any], weights: Any) -> tuple[Any, list[str]]:
@@ -153,7 +162,7 @@ class Encoder:
         covariates = self.syntax.covariates
         labels = {use.name for use in label_uses(covariates)} | self.logical
         for name in self.syntax.columns(covariates):
-            values = columns[name]
+            values = self.fitted_columns[name] = columns[name].copy()
             if isinstance(values, pd.Categorical):
                 self.typical[name] = drop_unused(values).categories
             elif name in labels:
@@ -167,18 +176,23 @@ class Encoder:
         found = (lookalikes(x.label, each) for x, each in levels.items() if each is not None)
         return list(filter(None, found))
 
-    def is_complete(self, data: pd.DataFrame, with_groups: bool) -> np.ndarray:
-        """Which new rows have all the covariates, and ``with_groups`` the groups that are given."""
-        needed = self.syntax.columns(self.syntax.covariates)
+    def is_complete(
+        self, data: pd.DataFrame, variables: list[Node], with_groups: bool
+    ) -> np.ndarray:
+        """Which new rows have these variables, and ``with_groups`` the groups that are given."""
+        needed = self.syntax.columns(variables)
         require(needed, data.columns)
         if with_groups:
             needed += [name for name in self.syntax.columns(self.syntax.groups) if name in data]
         return data[needed].notna().all(axis=1).to_numpy()
 
-    def apply(self, data: pd.DataFrame) -> Design:
-        """The design of new rows, which need no response, weights or clusters."""
+    def apply(self, data: pd.DataFrame, given: Mapping[Node, np.ndarray]) -> Design:
+        """The design of new rows, which need no response, weights or clusters.
+
+        The values of some variables may be ``given``, in place of those in the rows.
+        """
         syntax, rows = self.syntax, len(data)
-        columns = self.columns(data, syntax.covariates)
+        columns = self.columns(data, (x for x in syntax.covariates if x not in given))
         for name in self.is_factor.keys() - columns.keys():
             column = data[name] if name in data else pd.Series(np.nan, data.index, name=name)
             columns[name] = self._convert(column)
@@ -190,7 +204,7 @@ class Encoder:
             response = self._response(self._given(columns, data.index), weights)
         else:
             response = self._no_response(columns, weights, rows)
-        return self._design(columns, data.index, response, weights)
+        return self._design(columns, data.index, response, weights, given)
 
     def columns(self, data: pd.DataFrame, variables: Iterable[Node]) -> dict[str, Values]:
         """The columns of new rows that these variables read, which must be complete."""
@@ -241,10 +255,16 @@ class Encoder:
         return Observations(y, trials, np.full(rows, np.inf) if self.is_censored else None)
 
     def _design(
-        self, columns: dict[str, Values], index: pd.Index, response: Observations, weights: Any
+        self,
+        columns: dict[str, Values],
+        index: pd.Index,
+        response: Observations,
+        weights: Any,
+        given: Mapping[Node, np.ndarray],
     ) -> Design:
         syntax = self.syntax
-        values = {x: self.covariate(x, columns, index) for x in syntax.covariates}
+        values = {x: self.covariate(x, columns, index) for x in syntax.covariates if x not in given}
+        values |= given
         if not self.layouts:
             self._lay_out()
         labels = {x: evaluate(x, columns, self.state) for x in syntax.groups}

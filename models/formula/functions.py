@@ -309,7 +309,7 @@ def evaluate(variable: Node, columns: Mapping[str, Values], state: dict[Node, di
         raise ValueError(f"{variable.label!r} in the formula names no column.")
     try:
         with np.errstate(all="ignore"):
-            found = _value(variable, columns, state)
+            found = value_of(variable, columns, state)
         if np.shape(found)[:1] != (len(columns[names[0]]),) or np.ndim(found) > 2:
             raise ValueError("it must have a value for each row")
         is_text = isinstance(found, np.ndarray) and found.dtype.kind in "OU"
@@ -330,19 +330,19 @@ def constant(node: Node, within: str) -> Any:
             "cannot see the variables of a program."
         )
     try:
-        return _value(node, {}, {})
+        return value_of(node, {}, {})
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot evaluate {node.label!r} in {within!r}: {error}.") from None
 
 
-def _value(node: Node, columns: Mapping[str, Values], state: dict[Node, dict]) -> Any:
+def value_of(node: Node, columns: Mapping[str, Values], state: dict[Node, dict]) -> Any:
     if isinstance(node, Name | Literal):
         return columns[node.name] if isinstance(node, Name) else node.value
     assert isinstance(node, Call)
     function = _function(node.function)
     arguments = [state.setdefault(node, {})] if node.function in STATEFUL else []
-    arguments += (_value(x, columns, state) for x in node.arguments)
-    options = {key.replace(".", "_"): _value(x, columns, state) for key, x in node.options}
+    arguments += (value_of(x, columns, state) for x in node.arguments)
+    options = {key.replace(".", "_"): value_of(x, columns, state) for key, x in node.options}
     try:
         return function(*arguments, **options)
     except TypeError:
