@@ -378,7 +378,7 @@ class Encoder:
         if len(levels) < 2:
             raise ValueError(f"{variable.label!r} has only the level {levels[0]!r}. Remove it.")
         contrast = self.state.get(variable, {}).get("contrast", "treatment")
-        return replace(coding, levels=levels, contrast=contrast)
+        return replace(coding, levels=levels, contrast=contrast, is_ordered=bool(values.ordered))
 
 
 def _is_share(values: Values, family: Family) -> bool:

@@ -40,6 +40,7 @@ class Coding:
     width: int | None = None
     contrast: str = "treatment"
     is_logical: bool = False
+    is_ordered: bool = False
 
     def size(self, reduced: bool) -> int:
         """Its number of columns. A reduced factor has one less, since a margin spans the rest."""
