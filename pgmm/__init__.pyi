@@ -1,5 +1,6 @@
 from . import models as models  # type: ignore[attr-defined]
 from . import plots as plots
+from . import precision as precision
 from . import quadrature as quadrature
 from . import study as study
 from .comparison.compare import compare as compare
