@@ -79,3 +79,11 @@ def test_a_range_may_end_at_any_number():
     assert found["angle"] == pytest.approx([1 / 3, np.pi], abs=1e-12)
     assert found["share"].tolist() == [0, 1]
     assert (found["sd"].tolist(), found["a"].tolist()) == ([0, np.inf], [-np.inf, np.inf])
+
+
+def test_a_given_cholesky_factor_is_not_factored_again():
+    with pm.Model() as model:
+        root = pm.HalfNormal("sd", shape=2)[:, None] * np.array([[1, 0], [0.6, 0.8]])
+        u = pm.MvNormal("u", np.zeros(2), chol=root, shape=(5, 2))
+        pm.Poisson("y", pm.math.exp(u), observed=np.ones((5, 2)))
+    assert not any("sqrt" in repr(x) for x in read(model).inputs.expressions)

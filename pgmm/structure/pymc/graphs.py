@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.transforms import LogTransform, ZeroSumTransform
 from pymc.initial_point import make_initial_point_expression
+from pytensor.assumptions import LOWER_TRIANGULAR, FactState
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor.elemwise import DimShuffle
@@ -177,10 +178,10 @@ def _standardise(rv: Variable, z: Variable, transform: Any) -> list[Variable] | 
             return icar.by_subtrees(z, adjacency.data, *scales)
     if name == "multivariate_normal":
         location, covariance = arguments
-        factor = _cholesky_factor(covariance)
-        diagonal = pt.diagonal(factor, axis1=-2, axis2=-1)
-        value = location + (factor @ z[..., None])[..., 0]
-        return [value, normal, (pt.log(abs(diagonal)) + 0 * z).sum()]
+        value = location + (_cholesky_factor(covariance) @ z[..., None])[..., 0]
+        # PyMC takes any square root for ``chol``, so the given one's diagonal will not do.
+        diagonal = pt.diagonal(pt.linalg.cholesky(covariance), axis1=-2, axis2=-1)
+        return [value, normal, (pt.log(diagonal) + 0 * z).sum()]
     return None
 
 
@@ -191,7 +192,8 @@ def _cholesky_factor(covariance: Variable) -> Variable:
         square = square.owner.inputs[0]
     if square.owner and isinstance(getattr(square.owner.op, "core_op", square.owner.op), Dot):
         given, transposed = square.owner.inputs
-        is_tagged = getattr(given.tag, "lower_triangular", False)
-        if is_tagged and transposed.owner and transposed.owner.inputs == [given]:
+        facts = dict(getattr(given.owner and given.owner.op, "assumptions", ()))
+        is_lower = facts.get(LOWER_TRIANGULAR) is FactState.TRUE
+        if is_lower and transposed.owner and transposed.owner.inputs == [given]:
             return given
     return pt.linalg.cholesky(covariance)
