@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 
 from pgmm.algebra import stirling
 from pgmm.algebra.expression import (
@@ -31,10 +34,13 @@ from pgmm.algebra.functions import (
     exp,
     minimum,
     sigmoid,
+    sqrt,
     switch,
 )
 from pgmm.algebra.translate import SAME, foreign, numpy_function, partials
 from pgmm.algebra.vectors import Element, VectorFunction
+
+_STEPS = (1e-5, 2e-4, 2e-3, 1e-2)  # of a central difference, by its order
 
 
 def rebuild(x: Expr, args: Sequence[Expr]) -> Expr:
@@ -118,12 +124,53 @@ def _partial(x: Expr, i: int) -> Expr:
         case "log_cloglog":
             capped = minimum(a, 10)  # the slope is exactly zero long before exp overflows
             return exp(capped - exp(capped) - x)
-    template = partials(x.value if x.op == "foreign" else SAME[x.op], len(x.args))[i]
-    if template is None:
-        step = 1e-5 * (1 + absolute(a))
-        up, down = (rebuild(x, [*x.args[:i], a + s, *x.args[i + 1 :]]) for s in (step, -step))
-        return (up - down) / (2 * step)
-    return substitute(template, {symbol("argument", j): b for j, b in enumerate(x.args)})
+    function = x.value if x.op == "foreign" else SAME[x.op]
+    if not isinstance(function, Difference):
+        function = Difference(function, (0,) * len(x.args))
+    return substitute(function.partial(i), dict(zip(function.arguments, x.args, strict=True)))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A derivative of a scalar op that has no closed form, with an order for each argument.
+
+    It is one central difference, whose step suits its whole order. Differences of differences
+    would leave nothing but rounding error by the fourth order, which Laplace's Hessian needs.
+    """
+
+    op: Any
+    orders: tuple[int, ...]
+
+    @property
+    def arguments(self) -> list[Expr]:
+        return [symbol("argument", i) for i in range(len(self.orders))]
+
+    def partial(self, i: int) -> Expr:
+        """Its derivative in one more argument, in closed form if the op's is."""
+        if (closed := partials(self.op, len(self.orders))[i]) is None:
+            orders = tuple(order + (j == i) for j, order in enumerate(self.orders))
+            return foreign(Difference(self.op, orders), self.arguments)
+        for argument, order in zip(self.arguments, self.orders, strict=True):
+            for _ in range(order):
+                closed = derivative(closed, argument)
+        return closed
+
+    def stencil(self, args: Sequence[Expr]) -> Expr:
+        """Its value, as a weighted sum of the op's."""
+        width = _STEPS[min(sum(self.orders), len(_STEPS)) - 1]
+        # A distribution function changes over the square root of its shape, which stays positive.
+        is_shape = isinstance(self.op, ps.BetaInc | ps.GammaInc | ps.GammaIncC)
+        steps = [width * (a / sqrt(1 + a) if is_shape else 1 + absolute(a)) for a in args]
+        terms = []
+        for places in itertools.product(*(range(n + 1) for n in self.orders)):
+            parts = list(zip(args, steps, self.orders, places, strict=True))
+            point = [a + (n / 2 - k) * step for a, step, n, k in parts]
+            weight = math.prod((-1) ** k * math.comb(n, k) for _, _, n, k in parts)
+            terms.append((foreign(self.op, point), float(weight)))
+        return linear(terms) / product(zip(steps, self.orders, strict=True))
+
+    def __call__(self, *values: Any) -> Any:
+        return Evaluator([self.stencil(self.arguments)])(lambda leaf: values[leaf.index])[0]
 
 
 def is_affine(x: Expr, kind: str) -> bool:

@@ -14,6 +14,7 @@ from pytensor.graph import Apply, Op
 from pytensor.tensor.elemwise import Elemwise
 
 from pgmm.algebra import stirling
+from pgmm.algebra.calculus import Difference
 from pgmm.algebra.expression import Expr, Symbol, factors, intercept, walk
 from pgmm.algebra.functions import ROOT2
 from pgmm.algebra.vectors import Element, VectorFunction
@@ -88,6 +89,9 @@ def _operation(x: Expr, args: list[Any]) -> Any:
             return x.value.graph(pt.stack(args))
         case "foreign" if isinstance(x.value, Element):
             return x.value(*args)
+        case "foreign" if isinstance(x.value, Difference):
+            stencil = x.value.stencil(x.value.arguments)
+            return expression_graphs([stencil], lambda leaf: args[leaf.index])[0]
         case "foreign":
             return Elemwise(x.value)(*args).astype("float64")  # type: ignore[union-attr]
     return (_FUNCTIONS.get(x.op) or getattr(pt, x.op))(*args).astype("float64")

@@ -16,6 +16,7 @@ from typing import Any
 import pytensor.scalar as ps
 from llvmlite import ir
 
+from pgmm.algebra.calculus import Difference
 from pgmm.algebra.expression import Expr, Operand, factors, intercept, lift, summands, symbol
 from pgmm.kernel.codegen import simd
 from pgmm.kernel.codegen.lowering import LOWERED, NATIVE
@@ -320,6 +321,8 @@ class Writer:
             return reduce(mul, map(self.emit, bases))
         if x.op in LOWERED:
             return self.emit(LOWERED[x.op](*x.args))
+        if isinstance(x.value, Difference):
+            return self.emit(x.value.stencil(x.args))
         if x.op == "symbol":
             raise KeyError(f"{x} has no value here")
         first, *rest = map(self.emit, x.args)
