@@ -47,6 +47,28 @@ def fork_safe_lock(lock: RLock | None = None) -> RLock:
     return lock
 
 
+class _OneBlasThread:
+    """Holds BLAS to one thread while any thread is inside. The limit is the whole process's."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside = fork_safe_lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._limit = _libraries().limit(limits=1, user_api="blas")
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limit.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()
+
+
 class PerThread[T]:
     """Work space: each thread that reads ``value`` gets its own from ``make``, as does a copy.
 
@@ -105,7 +127,7 @@ def by_chunks[T](work: Callable[[slice], T], rows: int, step: int = CHUNK) -> li
     """NumPy's ``work`` on each run of ``step`` rows, in order."""
     jobs = [slice(start, start + step) for start in range(0, rows, step)]
     # Once woken, BLAS's own threads would spin on the cores that these need.
-    with _libraries().limit(limits=1, user_api="blas") if len(jobs) > 1 else nullcontext():
+    with one_blas_thread if len(jobs) > 1 else nullcontext():
         return share(work, jobs)
 
 

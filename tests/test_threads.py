@@ -1,9 +1,11 @@
 """Work that is shared among threads."""
 
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from pgmm import threads
 
@@ -43,3 +45,17 @@ def test_work_stays_in_the_caller_on_request():
 def test_a_function_of_long_arrays_is_that_of_the_whole(rng, rows):
     x, y = rng.normal(size=(rows, 2)), rng.normal(size=2)
     np.testing.assert_array_equal(threads.elementwise(np.less, [x, y], bool), x < y)
+
+
+def test_blas_gets_its_threads_back_whichever_fit_ends_first():
+    def counts():
+        return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
+
+    first, second = ExitStack(), ExitStack()
+    with threadpool_limits(2):
+        first.enter_context(threads.one_blas_thread)
+        second.enter_context(threads.one_blas_thread)
+        first.close()
+        assert 1 in counts()
+        second.close()
+        assert counts() == {2}

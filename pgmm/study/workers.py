@@ -17,7 +17,6 @@ from uuid import uuid4
 import cloudpickle
 import joblib
 from joblib.parallel import get_active_backend
-from threadpoolctl import threadpool_limits
 
 from pgmm import threads
 from pgmm.results.progress import progress
@@ -75,8 +74,7 @@ class Workers:
         """
         done = {key: x for key in costs if store and (x := store.get(key)) is not None}
         total = sum(cost for key, cost in costs.items() if key not in done)
-        # Workers that are threads restore BLAS's limit out of turn, so it is restored here too.
-        with progress(title, total, self.progressbar) as advance, threadpool_limits(1):
+        with progress(title, total, self.progressbar) as advance:
             attempts_left = _ATTEMPTS
             while missing := [key for key in costs if key not in done]:
                 try:
@@ -144,7 +142,7 @@ def _on_cluster(work: Work, shared: Any, tasks: Iterator[Task], client: Any) -> 
 
 def _do(source: Path | bytes, key: Key, argument: Any) -> tuple[Key, Any]:
     work, shared = _opened(source)
-    with threadpool_limits(1), threads.alone():  # the workers already fill the cores
+    with threads.one_blas_thread, threads.alone():  # the workers already fill the cores
         return key, work(shared, argument)
 
 
