@@ -1,4 +1,4 @@
-"""Every use of a private name of PyMC, PyTensor, nutpie or llvmlite.
+"""Every use of a private name of PyMC, PyTensor, nutpie, llvmlite or pandas.
 
 Each has a test in ``tests/test_compat.py``, and ``pyproject.toml`` allows only the minor versions
 that those tests have passed on.
@@ -63,3 +63,9 @@ def nutpie_target(*arguments: Any, **options: Any) -> Any:
     from nutpie.compiled_pyfunc import from_pyfunc  # nutpie is slow to import
 
     return from_pyfunc(*arguments, **options)
+
+
+def stata_labels(reader: Any) -> list[dict[int, str]]:
+    """Each column's labels, from a ``StataReader``, which gives them only by their set's name."""
+    sets = reader.value_labels()
+    return [sets.get(name, {}) for name in reader._lbllist]

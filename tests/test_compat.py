@@ -68,7 +68,8 @@ def test_nutpie_samples_a_python_density():
 
 
 def test_no_other_module_uses_those_names():
-    names = r"(?<!self)\.(_coords|_dim_lengths|_default_transform|args_fn|jit_fn|compiled_pyfunc)"
+    private = "_coords|_dim_lengths|_default_transform|args_fn|jit_fn|compiled_pyfunc|_lbllist"
+    names = rf"(?<!self)\.({private})"
     root = Path(__file__).parents[1]
     files = [path for folder in ("pgmm", "models") for path in (root / folder).rglob("*.py")]
     assert [path.name for path in files if re.search(names, path.read_text())] == ["compat.py"]

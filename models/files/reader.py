@@ -9,7 +9,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+
+from pgmm.compat import stata_labels
 
 from ..formula.columns import plain_columns
 from ..formula.syntax import parse
@@ -39,11 +42,18 @@ def _sheet(book: pd.ExcelFile, wanted: list[str]) -> bytes:
 
 
 def _stata(path: Path) -> pd.DataFrame:
-    table = pd.read_stata(path)
-    for name, column in table.select_dtypes("category").items():
-        # Numbers of which only a few have labels, as 99 has "refused", are no factor.
-        if column.cat.categories.inferred_type != "string":
-            table[name] = column.astype(object)
+    # pandas's own conversion refuses a label that two codes share.
+    with pd.read_stata(path, convert_categoricals=False, iterator=True) as reader:
+        table = reader.read()
+        for name, labels in zip(table, stata_labels(reader), strict=True):
+            codes = np.sort(table[name].dropna().unique()) if labels else []
+            if not any(code in labels for code in codes):
+                continue
+            table[name] = table[name].map({code: labels.get(code, code) for code in codes})
+            # Numbers of which only a few have labels, as 99 has "refused", are no factor.
+            if all(code in labels for code in codes):
+                levels = list(dict.fromkeys(labels[code] for code in codes))
+                table[name] = pd.Categorical(table[name], levels, ordered=True)
     return table.mask(table.isin([""]))  # Stata's missing text
 
 

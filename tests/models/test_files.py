@@ -188,6 +188,15 @@ def test_other_formats(tmp_path, suffix):
         read(path)
 
 
+def test_stata_labels_may_be_shared_or_few(tmp_path):
+    labels = {"f": {0: "none", 1: "some", 2: "some"}, "age": {99: "refused"}}
+    data = pd.DataFrame({"f": [2, 0, 1], "age": [30, 99, 41]})
+    data.to_stata(tmp_path / "data.dta", write_index=False, value_labels=labels)
+    found = read(tmp_path / "data.dta")
+    assert found.to_dict("list") == {"f": ["some", "none", "some"], "age": [30, "refused", 41]}
+    assert list(found.f.cat.categories) == ["none", "some"]
+
+
 def test_a_missing_reader_is_named(tmp_path, monkeypatch):
     pytest.importorskip("openpyxl")
     workbook(tmp_path / "data.xlsx")
