@@ -132,3 +132,11 @@ def test_past_the_budget_of_nodes(rng):
         pgmm.fit(pgmm.models.glmm("y ~ (a + b + c | g)", frame, "gaussian"), pgmm.AGHQ(nodes=25))
     with pytest.raises(pgmm.StructureError, match=r"5 effects.*Collapsed\(\) or GVA\(\)"):
         pgmm.fit(pgmm.models.glmm("y ~ (a + b + c + e | g)", frame, "gaussian"), pgmm.AGHQ())
+
+
+def test_a_reading_that_cannot_be_checked_is_refused():
+    with pm.Model() as model:
+        u = pm.Normal("u", 0, pm.HalfNormal("sd"), shape=M)
+        pm.Normal("y", u[G], pm.Normal("noise") - 50, observed=X)
+    with pytest.raises(ValueError, match="initval"):
+        pgmm.describe(model)

@@ -9,13 +9,14 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
+from pgmm.structure.checks.data import explain_infinite
 from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.tracing.tracer import Tracer
 
 _ROUNDING = 1e-7  # of the log density, relative to its size
-_SPREADS = 0.2 / 20.0 ** np.arange(8)
+_SPREADS = np.append(0.2 / 20.0 ** np.arange(8), 0)
 _NEAR = 0.1  # a relative change in the log density, within which a point is not in the tails
 _compared: deque[Any] = deque(maxlen=256)  # the latest structures that agreed
 
@@ -48,11 +49,17 @@ def check_agreement(structure: Structure) -> None:
             at_start = structure.log_joint(structure.start, structure.effects_start)
             if spread < _SPREADS[0] and abs(ours - at_start) < _NEAR * (1 + abs(at_start)):
                 break
+    subject = quote(structure.roles.likelihood)
     if gaps:
         raise StructureError(
-            f"pgmm's reading of {quote(structure.roles.likelihood)} differs from PyMC's log "
-            f"density by {min(gaps):.3g}, so it is refused. Use posterior(model, NUTS())."
+            f"pgmm's reading of {subject} differs from PyMC's log density by {min(gaps):.3g}, so "
+            "it is refused. Use posterior(model, NUTS())."
         )
+    explain_infinite(structure)
+    raise StructureError(
+        f"PyMC's log density of {subject} is not finite at or near the initial point, so pgmm "
+        "cannot check its reading. Give the variables an initval at which it is finite."
+    )
 
 
 def _pymc_log_joint(structure: Structure, theta: np.ndarray, effects: np.ndarray) -> float:
