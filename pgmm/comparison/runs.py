@@ -16,6 +16,8 @@ from pgmm.comparison import moments
 from pgmm.comparison.anatomy import View
 from pgmm.inference import sampled
 from pgmm.inference.bayes.posterior import posterior
+from pgmm.inference.errors.options import Options
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted.elements import elements
 from pgmm.inference.fitted.fitting import labelled
 from pgmm.inference.marginal import conditional_tree, effect_variables, estimate
@@ -204,7 +206,7 @@ def at_fit(task: Task, method: Method, rng: np.random.Generator) -> Run:
     with _timed() as clock:
         solution = solve(structure, method)
     solution, exact = against_exact(solution)
-    fit, theta = labelled(solution, exact), solution.theta
+    fit, theta = labelled(Estimation.checked(solution, exact, Options(reml=False))), solution.theta
     if not np.isfinite(fit.log_marginal.value):
         return Run("failed", fit.messages)
     is_sound = fit.status in SOUND

@@ -11,18 +11,10 @@ import pandas as pd
 import xarray as xr
 from scipy.special import expit
 
+from pgmm.results import saved_errors
+from pgmm.results.saved_errors import Rule
 from pgmm.results.storage import from_frame, to_frame
-from pgmm.results.wald import FTest, Sandwich, Wald, t_quantile, t_tails
-
-# The dims of the arrays in a file.
-_DIMS = {
-    "covariance": ("element", "other"),
-    "slopes": ("axis", "element", "other"),
-    "conditional": ("element", "other"),
-    "asymptotic": ("element", "other"),
-    "robust": ("element", "other"),
-    "robust_df": ("element",),
-}
+from pgmm.results.wald import FTest, Wald, t_quantile, t_tails
 
 
 @dataclass(frozen=True)
@@ -72,49 +64,36 @@ class Estimates:
     table
         For each element: its ``role`` (``fixed``, ``random`` or ``other``), ``estimate``, ``se``,
         ``floor``, ``ceiling``, and its ``position`` among all the elements of ``Fit.estimates``.
-    covariance, slopes, conditional
-        Of those elements, as in `Wald`. There are no slopes where the tests are z tests.
-    robust, robust_df
-        The cluster-robust covariance. It takes passes over the rows, so only a saved fit has it.
+    wald, errors, rule
+        The errors of those elements, their name, and the ``ddf`` and ``robust`` that give them.
+    options
+        ``reml``, ``ddf`` and ``robust``, as they were given to the fit.
+    is_linear
+        Whether the model is linear Gaussian.
     reml, log_restricted
-        Whether the estimates are restricted ones; the restricted maximum, or NaN.
+        Whether the estimates are restricted ones; the restricted maximum, if that is at hand.
     """
 
     table: pd.DataFrame
-    covariance: np.ndarray
-    slopes: np.ndarray | None = None
-    conditional: np.ndarray | None = None
-    robust: np.ndarray | None = None
-    robust_df: np.ndarray | None = None
+    wald: Wald
+    errors: str
+    rule: Rule
+    options: tuple[Any, Any, bool]
+    is_linear: bool = False
     reml: bool = False
     log_restricted: float = np.nan
-
-    @property
-    def wald(self) -> Wald:
-        if self.slopes is None:
-            return Wald.known(self.covariance)
-        return Wald(self.covariance, self.slopes, self.conditional)
-
-    @property
-    def sandwich(self) -> Sandwich | None:
-        if self.robust is None:
-            return None
-        df = np.full(len(self.table), np.inf) if self.robust_df is None else self.robust_df
-        return Sandwich(self.robust, df)
 
     @property
     def is_fixed(self) -> np.ndarray:
         return self.table["role"].to_numpy() == "fixed"
 
-    def summary(
-        self, errors: Wald | Sandwich, prob: float = 0.95, exponentiate: bool = False
-    ) -> pd.DataFrame:
+    def summary(self, errors: Wald, prob: float = 0.95, exponentiate: bool = False) -> pd.DataFrame:
         """The table of `Fit.summary`. Intervals are on a scale that keeps both ends in range."""
-        estimate, se, is_fixed = self.table["estimate"].to_numpy(), errors.se, self.is_fixed
+        estimate, is_fixed = self.table["estimate"].to_numpy(), self.is_fixed
+        variance, df = errors.each()
+        half = t_quantile(prob, df) * (se := np.sqrt(variance))
         with np.errstate(divide="ignore", invalid="ignore"):
-            z, df = np.where(is_fixed, [estimate / se, errors.df], np.nan)
-        df[np.isnan(se)] = np.nan
-        half = t_quantile(prob, np.where(is_fixed, df, np.inf)) * se
+            z, df = np.where(is_fixed, [estimate / se, df], np.nan)
         ends = np.array([estimate - half, estimate + half])
         floors, ceilings = self.table["floor"].to_numpy(), self.table["ceiling"].to_numpy()
         for i in np.flatnonzero(~is_fixed):
@@ -164,6 +143,8 @@ class Facts(Estimates):
     identity
         A ``digest`` of names and labels, and the joint log ``density`` at a fixed point. It
         takes a pass over the rows, so only a saved fit has it.
+    saved_errors
+        By each rule that a file keeps.
     """
 
     asymptotic: np.ndarray | None = None
@@ -177,16 +158,19 @@ class Facts(Estimates):
     response: dict[str, Any]
     extent: dict[str, int]
     identity: dict[str, Any] = field(default_factory=dict)
+    saved_errors: dict[Rule, Wald] = field(default_factory=dict)
 
     def to_groups(self) -> dict[str, xr.Dataset]:
         values = {f.name: getattr(self, f.name) for f in fields(self)}
-        table, arrays = values.pop("table"), {name: values.pop(name) for name in _DIMS}
-        present = {name: (_DIMS[name], x) for name, x in arrays.items() if x is not None}
-        return {"/facts": xr.Dataset(present, attrs=values), "/parameters": from_frame(table)}
+        errors = values.pop("saved_errors") | {self.rule: values.pop("wald")}
+        table, asymptotic = from_frame(values.pop("table")), values.pop("asymptotic")
+        arrays = {} if asymptotic is None else {"asymptotic": (("element", "other"), asymptotic)}
+        own = {"/facts": xr.Dataset(arrays, attrs=values), "/parameters": table}
+        return own | saved_errors.to_groups(errors)
 
     @classmethod
-    def from_groups(cls, groups: dict[str, xr.Dataset]) -> Facts:
-        """The defaults make a file without the restricted parts a maximum-likelihood fit."""
-        facts = groups["/facts"]
+    def from_groups(cls, groups: Mapping[str, xr.Dataset]) -> Facts:
+        facts, errors = groups["/facts"], saved_errors.from_groups(groups)
         arrays: dict[str, Any] = {str(name): x.values for name, x in facts.items()}
-        return cls(table=to_frame(groups["/parameters"]), **arrays, **facts.attrs)
+        table, wald = to_frame(groups["/parameters"]), errors[facts.attrs["rule"]]
+        return cls(table=table, wald=wald, saved_errors=errors, **arrays, **facts.attrs)

@@ -21,8 +21,10 @@ import pandas as pd
 import xarray as xr
 
 from pgmm.files import save
+from pgmm.results.migration import from_first_format
 
-FORMAT = 1
+FORMAT = 2
+_READABLE = (1, FORMAT)
 
 Kind = Literal["fit", "fits", "comparison"]
 type PathLike = str | os.PathLike[str]
@@ -59,19 +61,21 @@ def read_groups(path: PathLike) -> tuple[Kind, dict[str, xr.Dataset]]:
         try:
             with xr.open_datatree(file, engine="h5netcdf") as tree:
                 version, kind = tree.attrs.get("pgmm_format"), tree.attrs.get("pgmm_kind")
-                groups = _checked_groups(tree.load()) if version == FORMAT else {}
+                groups = _checked_groups(tree.load()) if version in _READABLE else {}
         except (OSError, ValueError, LookupError, RuntimeError, TypeError) as error:
             raise ValueError(
                 f"{name!r} is not a whole pgmm result: it is truncated, damaged or not netCDF. "
                 "Copy it again, or save the result again."
             ) from error
-    if version is None or (version == FORMAT and kind not in get_args(Kind)):
+    if version is None or (version in _READABLE and kind not in get_args(Kind)):
         raise ValueError(f"{name!r} is netCDF, but not a pgmm result. Try xarray.open_datatree.")
-    if version != FORMAT:
+    if version not in _READABLE:
         raise ValueError(
-            f"{name!r} has format {version}, from a newer pgmm. This one reads format {FORMAT}: "
-            "upgrade pgmm."
+            f"{name!r} has format {version}, from a newer pgmm. This one reads up to format "
+            f"{FORMAT}: upgrade pgmm."
         )
+    if version == 1:
+        groups = from_first_format(str(kind), groups)
     return kind, groups  # type: ignore[return-value]
 
 

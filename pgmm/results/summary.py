@@ -123,14 +123,12 @@ def pvalue(p: float) -> str:
 
 
 def estimator(facts: Facts) -> str:
-    """Where the estimates and their errors come from."""
+    """Where the estimates come from."""
     if facts.reml:
         return (
             f"restricted maximum likelihood (restricted log likelihood {facts.log_restricted:.3f})"
         )
-    if np.isnan(facts.log_restricted):
-        return "unrestricted, with z tests"
-    return "unrestricted; errors and df from the restricted likelihood"
+    return "unrestricted"
 
 
 def sizes(facts: Facts) -> dict[str, str]:

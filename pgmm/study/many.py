@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pgmm.arguments import Effects, check_choice
+from pgmm.arguments import Effects
+from pgmm.inference.errors.options import Ddf, Options
 from pgmm.inference.fitted.fit import Fit
-from pgmm.inference.fitted.fitting import fitted
+from pgmm.inference.fitted.fitting import labelled
 from pgmm.inference.fitted.identity import identity
 from pgmm.inference.many.engine import Refitter
 from pgmm.inference.many.fits import DIM, Fits
@@ -37,6 +38,8 @@ def fit_many(
     method: Method | None = None,
     *,
     reml: bool | None = None,
+    ddf: Ddf | None = None,
+    robust: bool = False,
     effects: Effects = None,
     n_jobs: int = -1,
     folder: Folder = None,
@@ -51,7 +54,10 @@ def fit_many(
     ----------
     responses
         An array, a DataFrame, a SciPy sparse matrix or a Dask array, with a row for each row of
-        the data. It is read a few columns at a time.
+        the data. It is read a few columns at a time. If the formula transforms its response, as
+        ``log(y) ~ x`` does, each column is transformed too.
+    reml, ddf, robust
+        As in `fit`.
     n_jobs
         As joblib takes it. Within ``joblib.parallel_config(backend="dask")`` the cluster works,
         as it does for a Dask array whenever there is a ``distributed.Client``.
@@ -67,10 +73,10 @@ def fit_many(
     (3, 4)
     """
     check_jobs(n_jobs)
-    check_choice("reml", reml, (None, True, False))
+    options = Options(reml, ddf, robust)
     columns, structure = Columns.of(responses), read(snapshot(as_pymc(model)), effects)
     method = resolve(method, structure, "fit")
-    job = _Job.of(structure, method, None if reml is None else bool(reml), columns)
+    job = _Job.of(structure, method, options, columns)
     spans = columns.spans(job.refitter.block_size(len(columns.names)))
     client = cluster(even_if_not_asked=columns.is_dask and n_jobs != 1)
     lazy = dict(zip(spans, columns.lazy(spans), strict=True)) if client and columns.is_dask else {}
@@ -94,7 +100,7 @@ def fit_many(
         "model": "{digest} {density:.10g}".format(**identity(structure)),
         "responses": sha256(b"".join(found.digest for found in checks.values())).hexdigest(),
         "method": repr(method),
-        "reml": reml,
+        **vars(options),
     }
     is_short = len(columns.names) * job.refitter.cost < _WORTH_WORKERS
     workers = Workers(1 if n_jobs == -1 and is_short else n_jobs, client, progressbar)
@@ -112,7 +118,7 @@ def restore(groups: Mapping[str, xr.Dataset], model: Model | None, responses: An
     structure = read(snapshot(as_pymc(model)), fits.settings.effects)
     if not columns.names.equals(fits.names):
         raise ValueError("These are not the responses that were fitted: their names differ.")
-    job = _Job.of(structure, resolve(fits.method, structure, "fit"), fits.settings.reml, columns)
+    job = _Job.of(structure, resolve(fits.method, structure, "fit"), fits.settings.options, columns)
     return replace(fits, _fit=_OneFit(job, columns))
 
 
@@ -144,8 +150,8 @@ class _Job:
     levels: pd.Index | None
 
     @classmethod
-    def of(cls, structure: Structure, method: Method, reml: bool | None, columns: Columns) -> _Job:
-        refitter, formula = Refitter(structure, method, reml), formula_of(structure.model)
+    def of(cls, structure: Structure, method: Method, options: Options, columns: Columns) -> _Job:
+        refitter, formula = Refitter(structure, method, options), formula_of(structure.model)
         shapes = refitter.outcomes.vector.shapes
         if DIM in {*shapes, *(d for x in shapes.items() for d in structure.labels.dims(*x))}:
             raise ValueError(f"The model uses the name {DIM!r}, which the fits need. Rename it.")
@@ -181,17 +187,7 @@ class _Job:
         return self.check(block)._replace(digest=sha256(values).digest())
 
     def fit(self, block: Any) -> np.ndarray:
-        return self.refitter.outcomes_by(self.responses(block), self._record)
-
-    def fit_one(self, response: np.ndarray) -> Fit:
-        refitter, unbounded = self.refitter, self.refitter.unbounded
-        arguments = refitter.swap.bind(response), refitter.method, refitter.reml
-        return fitted(*arguments, lambda _: unbounded.bind(response) if unbounded else None)
-
-    def _record(self, response: np.ndarray) -> tuple:
-        fit = self.fit_one(response)
-        value = fit.log_marginal
-        return self.refitter.outcomes.record(fit.estimation, value.value, value.error)
+        return self.refitter.records(self.responses(block))
 
 
 def _rows(formula: Any, columns: Columns, size: int) -> np.ndarray | None:
@@ -241,4 +237,4 @@ class _OneFit:
 
     def __call__(self, place: int) -> Fit:
         (response,) = self.job.responses(self.columns.read(range(place, place + 1)))
-        return self.job.fit_one(response)
+        return labelled(self.job.refitter.estimate(response))

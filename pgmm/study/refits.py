@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pgmm.arguments import Effects, Seed, check_choice, check_probability
+from pgmm.arguments import Effects, Seed, check_probability
+from pgmm.inference.errors.options import Ddf, Options
 from pgmm.inference.fitted.elements import elements
 from pgmm.inference.fitted.identity import identity
 from pgmm.inference.fitted.intervals import of_effects
@@ -44,6 +45,8 @@ def recovery(
     prob: float = 0.9,
     alpha: float = 0.05,
     reml: bool | None = None,
+    ddf: Ddf | None = None,
+    robust: bool = False,
     effects: Effects = None,
     random_seed: Seed = None,
     n_jobs: int = -1,
@@ -54,7 +57,7 @@ def recovery(
 
     Each replicate draws new effects and responses at the parameters ``at``, with the model's own
     covariates and clusters. Every method fits the same replicates. ``n_jobs`` and ``folder`` are
-    as in `coverage`.
+    as in `coverage`, and ``reml``, ``ddf`` and ``robust`` as in `pgmm.fit`.
 
     Returns
     -------
@@ -75,7 +78,7 @@ def recovery(
     """
     runner = Runner(replicates, random_seed, n_jobs, folder, progressbar)
     check_probability(prob)
-    check_choice("reml", reml, (None, True, False))
+    options = Options(reml, ddf, robust)
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, as 0.05 does, not {alpha!r}.")
     structure = read(model, effects)
@@ -88,7 +91,7 @@ def recovery(
     simulator(theta, np.random.default_rng(0))  # a refusal should not wait for a worker
     raw, listed = structure.inputs.basis @ theta, elements(structure)
     design = design_of(simulator, structure)
-    refitters = tuple(Refitter(design, method, reml) for method in chosen)
+    refitters = tuple(Refitter(design, method, options) for method in chosen)
     rows = len(chosen) * sum(term.size for term in design.terms)
     known = "{digest} {density:.10g}".format(**identity(structure))
     settings: dict[str, Any] = {
@@ -97,7 +100,7 @@ def recovery(
         "at": [f"{x:.9g}" for x in raw.round(12)],
     }
     settings |= {"methods": list(map(repr, chosen)), "prob": float(prob)}
-    settings |= {"alpha": float(alpha), "reml": reml}
+    settings |= {"alpha": float(alpha), **vars(options)}
     study = _Study(simulator, theta, refitters, prob, alpha)
     (found,) = runner.run(settings, {(): Cell(study.replicate, rows, study.score)}).values()
     truths = dict(zip(listed.index, Estimands(structure)(theta)[listed["position"]], strict=True))
@@ -155,13 +158,14 @@ class _Study:
         for row in self.refitters[0].outcomes.table.itertuples():
             estimate, se, df = (refit.record[x][row.position] for x in ("estimate", "se", "df"))
             is_fixed, truth = row.role == "fixed", truths[row.position]
-            half = t_quantile(self.prob, df if is_fixed else np.inf) * se
+            half = t_quantile(self.prob, df) * se
             lower, upper = Support(row.floor, row.ceiling).wald(estimate, half)
             rejects = t_tails(estimate / se, df) < self.alpha if is_fixed else np.nan
             error = estimate - truth
             yield error, error**2, lower <= truth <= upper or abs(error) < 1e-12, rejects
 
     def _of_effects(self, refit: Refit, replicate: Replicate) -> Iterator[tuple[Any, ...]]:
+        assert refit.solution
         intervals = of_effects(refit.solution(), "propagated", self.prob, errors=refit.errors)
         for interval, effect in zip(intervals, replicate.effects.values(), strict=True):
             error = interval.mean - effect

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import joblib
 import numpy as np
 
+import pgmm
 from pgmm.arguments import Seed
 from pgmm.files import replacing
 
@@ -29,7 +29,7 @@ class Store:
         self.folder = None if folder is None else Path(folder).expanduser()
         if self.folder is None:
             return
-        settings |= {"version": version("pgmm"), "random_seed": self.entropy}
+        settings |= {"version": pgmm.__version__, "random_seed": self.entropy}
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (path := self.folder / "study.json").exists():
             with replacing(path) as draft:

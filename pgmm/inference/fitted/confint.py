@@ -9,17 +9,19 @@ from functools import cache, partial
 import numpy as np
 import pandas as pd
 
+from pgmm.inference.errors.options import Options
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted.profile import Profiles
 from pgmm.inference.many.engine import Refitter
 from pgmm.inference.many.simulated import blocks, design_of
 from pgmm.inference.maximum.verdict import SEVERITY
 from pgmm.inference.restricted.coefficients import Coefficients
-from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.restricted.likelihood import Restricted
 from pgmm.inference.simulate import Simulator
 from pgmm.results.facts import Estimates
 from pgmm.results.progress import track
 from pgmm.results.ratio import Calibration
+from pgmm.results.wald import Wald
 from pgmm.structure.pymc.roles import quote
 
 
@@ -37,12 +39,17 @@ def select(table: pd.DataFrame, names: str | Sequence[str] | None) -> list[str]:
 
 
 def profile_ends(
-    estimation: Estimation, estimates: Estimates, names: Sequence[str], prob: float, show: bool
+    estimation: Estimation,
+    estimates: Estimates,
+    errors: Wald | None,
+    names: Sequence[str],
+    prob: float,
+    show: bool,
 ) -> np.ndarray:
     """(element, end): the values that a likelihood-ratio test would not reject.
 
     The restricted likelihood says nothing of the coefficients, so theirs is always the unrestricted
-    ratio, with the cut-off that `likelihood_ratio` would use.
+    ratio, with the cut-off that `likelihood_ratio` would take from these ``errors``.
     """
     solution = estimation.solution
     if not solution.method.has_likelihood:
@@ -63,10 +70,10 @@ def profile_ends(
     for i, name in enumerate(track(names, "Profiling", show)):
         position, calibration = estimates.table.at[name, "position"], None
         is_coefficient = moves[position].any()
-        if is_coefficient and estimation.has_restricted_errors:
+        if is_coefficient and errors:
             row = 1.0 * (estimates.table.index == name)[None]
             asymptotic = np.nan_to_num(estimation.unrestricted_covariance(np.array([position])))
-            calibration = Calibration.of(estimates.wald.of(row), asymptotic)
+            calibration = Calibration.of(errors.of(row), asymptotic)
         z = (calibration or Calibration()).critical_root(prob)
         chosen = profiles(estimation.reml and not is_coefficient)
         ends[i] = chosen.interval(name, position, estimates.support(name), z)
@@ -84,12 +91,12 @@ def bootstrap(
     solution = estimation.solution
     simulator = Simulator(solution.structure)
     design = design_of(simulator, solution.structure)
-    refitter = Refitter(design, solution.method, estimation.reml)
+    refitter = Refitter(design, solution.method, Options(estimation.reml, "asymptotic"))
     raw = solution.structure.inputs.basis @ solution.theta
     # A start at the end of a range could not leave it.
     start = None if solution.limits else np.linalg.solve(design.inputs.basis, raw)
     drawn = blocks(simulator, solution.theta, refitter, replicates, rng, show)
-    found = np.concatenate([refitter.estimates(block, start) for block in drawn])
+    found = np.concatenate([refitter.records(block, start, is_checked=False) for block in drawn])
     draws = found["estimate"][:, np.searchsorted(refitter.outcomes.positions, positions)]
     return np.where(found["status"][:, None] == SEVERITY.index("failed"), np.nan, draws)
 

@@ -7,18 +7,11 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from pgmm.inference.errors.errors import Errors
 from pgmm.inference.fitted.intervals import Interval, Kind, of_effects
 from pgmm.inference.maximum.solution import Solution
-from pgmm.inference.restricted.estimation import Estimation
 from pgmm.results.facts import Facts
 from pgmm.results.wald import t_quantile
-
-
-def is_usable(solution: Solution) -> bool:
-    """Whether the search ended at parameters that describe the data, if only some of them."""
-    status, kinds = solution.verdict.status, {limit.kind for limit in solution.limits}
-    spread_diverged = status == "diverged" and ("separated" not in kinds or "runaway" in kinds)
-    return status != "failed" and not spread_diverged
 
 
 def undetermined(
@@ -38,12 +31,14 @@ def undetermined(
     return moved
 
 
-def effect_table(estimation: Estimation, facts: Facts, interval: Kind, prob: float) -> pd.DataFrame:
+def effect_table(
+    solution: Solution, errors: Errors, facts: Facts, interval: Kind, prob: float
+) -> pd.DataFrame:
     """The table of `Fit.effects`, with the ``df`` from which a saved fit makes other intervals."""
-    solution, structure = estimation.solution, estimation.solution.structure
+    structure = solution.structure
     spread = facts.table["estimate"][facts.table["role"] == "random"]
-    if usable := is_usable(solution) and spread.notna().all():
-        intervals = of_effects(solution, interval, prob, errors=estimation.errors)
+    if usable := solution.is_usable and spread.notna().all():
+        intervals = of_effects(solution, interval, prob, errors=errors)
     else:
         intervals = [
             Interval(*np.full((3, *x.shape), np.nan)) for x in structure.user_effects.values()

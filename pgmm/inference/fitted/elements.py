@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from pgmm.inference.errors.errors import Errors
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.maximum.estimands import Estimands
-from pgmm.inference.restricted.estimation import Estimation
 from pgmm.results.facts import Estimates
+from pgmm.results.wald import Wald
 from pgmm.structure.structure import Structure
 from pgmm.structure.supports import supports
 from pgmm.structure.tracing.arrays import evaluate
@@ -33,18 +36,24 @@ def estimates_of(estimation: Estimation) -> Estimates:
     positions = columns["position"]
     found = {"estimate": solution.verdict.values[positions], "se": errors.se[positions]}
     table = pd.DataFrame({"role": columns["role"]} | found | columns, names)
-    wald = errors.wald(errors.jacobian[positions])
-    np.fill_diagonal(wald.covariance, errors.se[positions] ** 2)  # to the last digit
-    if not estimation.has_restricted_errors:
-        return Estimates(table=table, covariance=wald.covariance)
     return Estimates(
         table=table,
-        covariance=wald.covariance,
-        slopes=wald.slopes,
-        conditional=wald.conditional,
+        wald=listed(errors, positions),
+        errors=errors.name,
+        rule=(estimation.ddf, estimation.options.robust),
+        options=astuple(estimation.options),
+        is_linear=estimation.is_linear,
         reml=estimation.reml,
-        log_restricted=estimation.log_restricted,
+        log_restricted=estimation.log_restricted if estimation.reml else np.nan,
     )
+
+
+def listed(errors: Errors, positions: np.ndarray) -> Wald:
+    """The errors of some of the `Estimands`."""
+    wald, se = errors.of(errors.jacobian[positions]), errors.se[positions]
+    wald.covariance[np.isnan(se)] = wald.covariance[:, np.isnan(se)] = np.nan
+    np.fill_diagonal(wald.covariance, se**2)  # to the last digit
+    return wald
 
 
 def elements(structure: Structure) -> pd.DataFrame:

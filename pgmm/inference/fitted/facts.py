@@ -6,9 +6,9 @@ from dataclasses import fields
 
 import numpy as np
 
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted.identity import describe_response
 from pgmm.inference.fitted.shares import icc
-from pgmm.inference.restricted.estimation import Estimation
 from pgmm.integrators.choice import has_exact
 from pgmm.models import formula_of
 from pgmm.results.facts import Estimates, Facts
@@ -33,7 +33,7 @@ def gather(estimation: Estimation, estimates: Estimates) -> Facts:
     if solution.is_sound and estimation.unrestricted.verdict.status == "diverged":
         notes += ("Only the restricted likelihood has a maximum, so AIC and BIC mean nothing.",)
     asymptotic = None
-    if estimation.has_restricted_errors:
+    if estimation.ddf != "asymptotic":
         asymptotic = estimation.unrestricted_covariance(estimates.table["position"].to_numpy(int))
     return Facts(
         **{f.name: getattr(estimates, f.name) for f in fields(estimates)},

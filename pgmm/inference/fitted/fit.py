@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -17,10 +18,13 @@ from pgmm.arguments import (
     check_count,
     check_probability,
 )
+from pgmm.inference.errors.errors import Errors
+from pgmm.inference.errors.options import Ddf, Options
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted import residuals, saving
 from pgmm.inference.fitted.confint import bootstrap, percentiles, profile_ends, select
-from pgmm.inference.fitted.effects import effect_table, is_usable, with_probability
-from pgmm.inference.fitted.elements import estimates_of
+from pgmm.inference.fitted.effects import effect_table, with_probability
+from pgmm.inference.fitted.elements import estimates_of, listed
 from pgmm.inference.fitted.facts import gather
 from pgmm.inference.fitted.grid import Names, make_grid
 from pgmm.inference.fitted.identity import identity
@@ -36,11 +40,8 @@ from pgmm.inference.fitted.terms import (
     term_hypotheses,
     unpack_hypotheses,
 )
-from pgmm.inference.marginal import highest_value
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.maximum.verdict import Status
-from pgmm.inference.restricted.estimation import Estimation
-from pgmm.inference.restricted.sandwich import sandwich
 from pgmm.integrators.base import Method
 from pgmm.integrators.plan import plan_of
 from pgmm.models import formula_of
@@ -51,10 +52,12 @@ from pgmm.results.estimate import Estimate
 from pgmm.results.facts import Estimates, Facts
 from pgmm.results.multiplicity import Adjust
 from pgmm.results.plan import Plan
+from pgmm.results.sandwich import Listed, Sandwich
+from pgmm.results.saved_errors import Rule
 from pgmm.results.summary import Page, estimator, parameter_tables, sizes
-from pgmm.results.wald import Sandwich, Wald
+from pgmm.results.wald import Wald
+from pgmm.structure.errors import StructureError
 
-Ddf = Literal["satterthwaite", "kenward-roger"]
 _METHODS = (None, "wald", "profile", "bootstrap")
 
 
@@ -83,7 +86,7 @@ class Fit(Portable):
     @cached_property
     def log_marginal(self) -> Estimate:
         """The maximum of the unrestricted likelihood, with its integration error."""
-        return self._log_marginal or highest_value(self.estimation.unrestricted)
+        return self._log_marginal or self.estimation.value
 
     @cached_property
     def plan(self) -> Plan | None:
@@ -130,7 +133,7 @@ class Fit(Portable):
     def facts(self) -> Facts:
         """What can be said without the model."""
         if self._saved:
-            return Facts.from_groups(dict(self._saved))
+            return Facts.from_groups(self._saved)
         return gather(self.estimation, self._estimates)
 
     @cached_property
@@ -145,8 +148,22 @@ class Fit(Portable):
 
     @property
     def log_restricted(self) -> float:
-        """The restricted log likelihood at its maximum, as in lme4. NaN with ``reml=False``."""
-        return self._estimates.log_restricted
+        """The restricted log likelihood at its maximum, as in lme4. NaN with ``reml=False``.
+
+        Unless the fit rests on that maximum, it is found when it is first asked for.
+        """
+        known = self._estimates.log_restricted
+        return self.estimation.log_restricted if np.isnan(known) and self.has_model else known
+
+    @property
+    def ddf(self) -> str:
+        """The rule for the errors and degrees of freedom that every table follows."""
+        return self._estimates.rule[0]
+
+    @property
+    def robust(self) -> bool:
+        """Whether those errors are cluster-robust."""
+        return self._estimates.rule[1]
 
     @property
     def aic(self) -> float:
@@ -172,36 +189,37 @@ class Fit(Portable):
 
     def summary(
         self,
-        robust: bool = False,
+        robust: bool | None = None,
         *,
-        ddf: Ddf = "satterthwaite",
+        ddf: Ddf | None = None,
         prob: float = 0.95,
         exponentiate: bool = False,
     ) -> pd.DataFrame:
         """A row for each parameter, with a Wald interval from ``lower`` to ``upper``.
 
         Only the fixed effects have a test of zero: ``z`` is the estimate over its ``se``, and ``p``
-        refers it to a t distribution on ``df``. ``robust`` is as in `cov`.
+        refers it to a t distribution on ``df``.
 
         Parameters
         ----------
-        ddf
-            ``"kenward-roger"`` is for a restricted fit of a linear Gaussian model.
+        robust, ddf
+            As in `pgmm.fit`. Here and in every other table, the default is the fit's own choice.
         exponentiate
             Gives the fixed effects as odds ratios, rate ratios or the like, with their intervals.
             Their ``se`` is then by the delta method, and ``p`` is still that of a ratio of one.
         """
-        return self._estimates.summary(self._errors(robust, ddf), prob, exponentiate)
+        return self._estimates.summary(self._wald(ddf, robust), prob, exponentiate)
 
-    def cov(self, robust: bool = False) -> pd.DataFrame:
-        """The covariance of the estimates on their natural scale.
-
-        ``robust`` gives the sandwich of the clusters' scores, corrected for their leverage.
-        """
+    def cov(self, robust: bool | None = None, *, ddf: Ddf | None = None) -> pd.DataFrame:
+        """The covariance of the estimates on their natural scale."""
         names = self._estimates.table.index
-        return pd.DataFrame(self._errors(robust).covariance, names, names.rename(None), copy=True)
+        return pd.DataFrame(
+            self._wald(ddf, robust).covariance, names, names.rename(None), copy=True
+        )
 
-    def anova(self, type: Literal[2, 3] = 3, *, ddf: Ddf = "satterthwaite") -> pd.DataFrame:
+    def anova(
+        self, type: Literal[2, 3] = 3, *, ddf: Ddf | None = None, robust: bool | None = None
+    ) -> pd.DataFrame:
         """The F test of each term: ``df``, ``den_df``, ``F`` and ``p``, however factors are coded.
 
         Type 3 averages a term over the levels of the factors that it interacts with. Type 2 takes
@@ -210,9 +228,11 @@ class Fit(Portable):
         """
         check_choice("type", type, TYPES)
         hypotheses = {term: (x, 0) for term, x in self._terms(type).items()}
-        return self._estimates.tests(self._wald(ddf), hypotheses)
+        return self._estimates.tests(self._wald(ddf, robust), hypotheses)
 
-    def test(self, hypothesis: Any, *, ddf: Ddf = "satterthwaite") -> pd.DataFrame:
+    def test(
+        self, hypothesis: Any, *, ddf: Ddf | None = None, robust: bool | None = None
+    ) -> pd.DataFrame:
         """The F test of a linear hypothesis, as one row: ``df``, ``den_df``, ``F`` and ``p``.
 
         Parameters
@@ -225,7 +245,7 @@ class Fit(Portable):
         facts = self._estimates
         matrix, values = read_hypothesis(hypothesis, list(facts.table.index[facts.is_fixed]))
         contrasts = matrix @ np.eye(len(facts.table))[facts.is_fixed]
-        return facts.tests(self._wald(ddf), {"hypothesis": (contrasts, values)})
+        return facts.tests(self._wald(ddf, robust), {"hypothesis": (contrasts, values)})
 
     def means(
         self,
@@ -289,7 +309,8 @@ class Fit(Portable):
         *,
         method: Literal["wald", "profile", "bootstrap"] | None = None,
         prob: float = 0.95,
-        robust: bool = False,
+        ddf: Ddf | None = None,
+        robust: bool | None = None,
         replicates: int = 500,
         random_seed: Seed = None,
         progressbar: bool = True,
@@ -303,14 +324,16 @@ class Fit(Portable):
         method
             By default, Wald for the fixed effects and the profile likelihood for all others.
             ``"bootstrap"`` takes percentiles of fits to ``replicates`` simulated data sets.
-        robust
-            Wald intervals from cluster-robust standard errors.
+        ddf, robust
+            As in `summary`. Robust intervals are all Wald's.
         """
-        facts = self._estimates
+        facts, robust = self._estimates, self.robust if robust is None else robust
+        if method == "bootstrap" and ddf is not None:
+            raise ValueError("A bootstrap's intervals have no degrees of freedom. Leave ddf= out.")
         check_choice("method", method, (None, "wald") if robust else _METHODS)
         table = facts.table.loc[select(facts.table, parameters)]
         how = np.where(robust | (table["role"] == "fixed"), method or "wald", method or "profile")
-        wald = self.summary(robust, prob=prob).loc[table.index]
+        wald = self.summary(robust, ddf=ddf, prob=prob).loc[table.index]
         ends = wald[["lower", "upper"]].to_numpy(copy=True)
         if method == "bootstrap":
             check_count("replicates", replicates)
@@ -320,12 +343,22 @@ class Fit(Portable):
             ends[known] = percentiles(draws[:, known], list(table.index[known]), prob)
         elif "profile" in how:
             names, estimation = list(table.index[how == "profile"]), self._usable("A profile")
-            ends[how == "profile"] = profile_ends(estimation, facts, names, prob, progressbar)
+            errors = self._wald(ddf, robust) if (ddf or self.ddf) != "asymptotic" else None
+            ends[how == "profile"] = profile_ends(
+                estimation, facts, errors, names, prob, progressbar
+            )
         result = table[["estimate"]].assign(lower=ends[:, 0], upper=ends[:, 1], method=how)
         result.attrs = {"prob": prob}
         return result
 
-    def effects(self, interval: Kind = "propagated", prob: float = 0.95) -> pd.DataFrame:
+    def effects(
+        self,
+        interval: Kind = "propagated",
+        prob: float = 0.95,
+        *,
+        ddf: Ddf | None = None,
+        robust: bool | None = None,
+    ) -> pd.DataFrame:
         """A row for each effect and label: ``mean``, ``sd``, and ``lower`` to ``upper``.
 
         Parameters
@@ -338,10 +371,15 @@ class Fit(Portable):
         """
         check_choice("interval", interval, KINDS)
         check_probability(prob)
-        if interval == "propagated":
+        is_own = self._rule(ddf, robust) == self._estimates.rule
+        if not (is_own or interval == "propagated"):
+            raise ValueError(f"The {interval} interval has no use for ddf= or robust=.")
+        if is_own and interval == "propagated":
             table = with_probability(self._propagated, prob)
         else:
-            table = effect_table(self.estimation, self.facts, interval, prob)
+            table = effect_table(
+                self.solution, self._errors(ddf, robust), self.facts, interval, prob
+            )
         return table.drop(columns="df", errors="ignore")
 
     def predict(
@@ -428,59 +466,59 @@ class Fit(Portable):
         }
         for kind in TYPES if self.has_terms else ():
             groups[f"/terms{kind}"] = pack_hypotheses(self._terms(kind))
-        facts = replace(
-            self.facts, identity=self.facts.identity or identity(self.solution.structure)
-        )
-        if robust := self._sandwich:
-            facts = replace(facts, robust=robust.covariance, robust_df=robust.df)
-        storage.write(groups | facts.to_groups(), path, "fit")
+        storage.write(groups | self._facts_to_save().to_groups(), path, "fit")
 
-    @cached_property
-    def _sandwich(self) -> Sandwich | None:
+    def _facts_to_save(self) -> Facts:
+        """With the errors by those other rules that take few passes over the rows."""
         if self._saved:
-            return self.facts.sandwich
-        if not (self.method.has_likelihood and np.isfinite(self.log_marginal.value)):
-            return None
-        found, positions = self.estimation, self._estimates.table["position"].to_numpy(int)
-        return sandwich(
-            self.solution.integral, found.errors, positions, found.has_restricted_errors
-        )
+            return self.facts
+        estimation, errors = self.estimation, dict[Rule, Wald]()
+        structure = estimation.solution.structure
+        quick: list[Ddf | None] = [None, "asymptotic"]
+        quick += ["satterthwaite"] if estimation.solution.maximum.integral.is_closed else []
+        for ddf, robust in [*((ddf, False) for ddf in quick), (None, True)]:
+            with suppress(StructureError):
+                wald = self._wald(ddf, robust)
+                is_large = isinstance(wald, Sandwich)
+                errors[self._rule(ddf, robust)] = (
+                    Listed(wald.covariance, wald.df) if is_large else wald
+                )
+        facts = replace(self.facts, identity=identity(structure), saved_errors=errors)
+        is_quick = structure.is_independent or "satterthwaite" in (self.ddf, *quick)
+        return replace(facts, log_restricted=self.log_restricted) if is_quick else facts
 
     def _terms(self, kind: int) -> Hypotheses:
         if (saved := self._saved.get(f"/terms{kind}")) is not None:
             return unpack_hypotheses(saved)
         return term_hypotheses(self.solution, self._estimates.table, kind)
 
-    @cached_property
-    def _kenward_roger(self) -> Wald:
-        estimation = self._usable("Kenward and Roger's adjustment")
-        return estimation.kenward_roger(self._estimates.table["position"].to_numpy(int))
+    def _errors(self, ddf: Ddf | None = None, robust: bool | None = None) -> Errors:
+        """Those of ``theta``. What is left out is as it was chosen with the fit."""
+        return self.estimation.errors_by(ddf, robust)
 
-    def _wald(self, ddf: Ddf) -> Wald:
-        check_choice("ddf", ddf, get_args(Ddf))
-        return self._estimates.wald if ddf == "satterthwaite" else self._kenward_roger
+    def _wald(self, ddf: Ddf | None, robust: bool | None) -> Wald:
+        """The same for the rows of `summary`, which a file may hold without the model."""
+        estimates, rule = self._estimates, self._rule(ddf, robust)
+        if rule == estimates.rule:
+            return estimates.wald
+        saved = self.facts.saved_errors.get(rule) if self._saved else None
+        if saved and not (self.has_model and isinstance(saved, Listed)):
+            return saved
+        return listed(self._errors(ddf, robust), estimates.table["position"].to_numpy(int))
 
-    def _errors(self, robust: bool, ddf: Ddf = "satterthwaite") -> Wald | Sandwich:
-        if not robust:
-            return self._wald(ddf)
-        if ddf != "satterthwaite":
-            raise ValueError("Robust errors have degrees of freedom of their own. Leave ddf= out.")
-        if self._sandwich is None:
-            raise ValueError(
-                "Cluster-robust standard errors need a likelihood and several independent "
-                "clusters. Crossed effects, a model without effects, PQL and MQL have none. Use "
-                "confint(method='bootstrap')."
-            )
-        return self._sandwich
+    def _rule(self, ddf: Ddf | None, robust: bool | None) -> Rule:
+        estimates = self._estimates
+        options = Options(*estimates.options).overridden(ddf, robust)
+        return options.rule(estimates.is_linear), options.robust
 
     @cached_property
     def _propagated(self) -> pd.DataFrame:
         if self._saved:
             return storage.to_frame(self._saved["/effects"])
-        return effect_table(self.estimation, self.facts, "propagated", 0.95)
+        return effect_table(self.solution, self._errors(), self.facts, "propagated", 0.95)
 
     def _usable(self, subject: str) -> Estimation:
-        if not is_usable(self.solution):
+        if not self.solution.is_usable:
             raise self._refusal(subject)
         return self.estimation
 
@@ -504,7 +542,7 @@ class Fit(Portable):
         lines = facts.heading | {"Method": repr(self.method)}
         if self.plan:
             lines["Plan"] = str(self.plan)
-        lines["Estimates"] = estimator(facts)
+        lines |= {"Estimates": estimator(facts), "Errors": facts.errors}
         lines["Status"] = self.status
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
         lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({facts.parameters} parameters)"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,21 +10,18 @@ import xarray as xr
 
 from pgmm.arguments import (
     Effects,
-    check_choice,
 )
+from pgmm.inference.errors.errors import Errors
+from pgmm.inference.errors.options import Ddf, Options
+from pgmm.inference.estimation import Estimation, estimate
 from pgmm.inference.fitted import saving
 from pgmm.inference.fitted.fit import Fit
 from pgmm.inference.fitted.identity import identity
-from pgmm.inference.marginal import highest_value
-from pgmm.inference.maximum.solution import Solution, against_exact, solve
-from pgmm.inference.restricted.estimation import Estimation
-from pgmm.inference.restricted.linear import restricted_only
-from pgmm.inference.restricted.restrict import restrict
-from pgmm.integrators.base import Integral, Method
-from pgmm.integrators.choice import has_exact, resolve
-from pgmm.results.estimate import Estimate
+from pgmm.integrators.base import Method
+from pgmm.integrators.choice import resolve
+from pgmm.results.facts import Facts
 from pgmm.results.progress import progress
-from pgmm.structure.bounded_coefficients import is_within_bounds, without_bounds
+from pgmm.structure.bounded_coefficients import without_bounds
 from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.copies import snapshot
 from pgmm.structure.pymc.entry import Model, as_pymc
@@ -37,6 +34,8 @@ def fit(
     method: Method | None = None,
     *,
     reml: bool | None = None,
+    ddf: Ddf | None = None,
+    robust: bool = False,
     effects: Effects = None,
     progressbar: bool = True,
 ) -> Fit:
@@ -48,63 +47,38 @@ def fit(
     Parameters
     ----------
     reml
-        By default the errors and the degrees of freedom come from the restricted likelihood, and
-        so do a linear Gaussian model's estimates. ``True`` gives any model restricted estimates.
-        ``False`` is maximum likelihood with z tests, which reject too often with few clusters.
+        By default a linear Gaussian model has restricted estimates, and any other has those of
+        maximum likelihood. ``True`` restricts any model. ``False`` is maximum likelihood, with z
+        tests unless ``ddf`` says otherwise.
+    ddf
+        The errors and the degrees of freedom of every table. The default, ``"small-sample"``, is
+        Kenward and Roger's adjustment: of the model itself if it is linear Gaussian, and otherwise
+        of its working linear model. The others are ``"kenward-roger"`` as in pbkrtest,
+        ``"kenward-roger-observed"`` as in mmrm and SAS, ``"satterthwaite"`` as in lmerTest,
+        ``"between-within"`` and ``"asymptotic"``.
+    robust
+        Cluster-robust errors, corrected for the clusters' leverage.
 
     Examples
     --------
     >>> import pgmm
     >>> round(float(pgmm.fit(pgmm.models.cbpp()).estimates["sd_herd"]), 3)
     0.648
+    >>> pgmm.fit(pgmm.models.cbpp(), ddf="between-within").summary()["df"].iloc[0].item()
+    14.0
     """
-    check_choice("reml", reml, (None, True, False))
+    options = Options(reml, ddf, robust)
     with progress("Fitting", show=progressbar):
         structure = read(snapshot(as_pymc(model)), effects)
-        method = resolve(method, structure, "fit")
-        return fitted(structure, method, None if reml is None else bool(reml))
+        return labelled(estimate(structure, resolve(method, structure, "fit"), options))
 
 
-def fitted(
-    structure: Structure,
-    method: Method,
-    reml: bool | None = None,
-    without_bounds: Callable[[Structure], Structure | None] = without_bounds,
-) -> Fit:
-    """`fit`, for a model that has been read. With other data bound, give ``without_bounds``."""
-    # The restricted likelihood integrates over coefficients, whatever bounds their priors set.
-    if reml is not False and (unbounded := without_bounds(structure)):
-        found = fitted(unbounded, method, reml)
-        if is_within_bounds(structure, found.estimates):
-            return found
-    if reml is not False and (estimation := restricted_only(structure, method)):
-        return _fit(estimation)
-    solution = solve(structure, method)
-    checked, exact = against_exact(solution)
-    remarks = [x for x in checked.verdict.messages if x not in solution.verdict.messages]
-    return labelled(checked, exact, reml, remarks)
-
-
-def labelled(
-    solution: Solution, exact: Integral, reml: bool | None = False, remarks: Sequence[str] = ()
-) -> Fit:
-    """The fit of an unrestricted ``solution``. ``remarks`` hold for restricted estimates too."""
-    verdict, value = solution.verdict, highest_value(solution, exact)
-    warnings = value.messages if solution.is_sound or verdict.status == "failed" else ()
-    # Where no quadrature applies, a message only says that Laplace's error is uncertain.
-    if warnings and solution.is_sound and has_exact(solution.structure):
-        failed = replace(verdict, jacobian=np.nan * verdict.jacobian, status="failed")
-        solution = replace(solution, verdict=failed)
-    return _fit(restrict(solution, reml), value, [*remarks, *warnings])
-
-
-def _fit(estimation: Estimation, value: Estimate | None = None, remarks: Sequence[str] = ()) -> Fit:
+def labelled(estimation: Estimation) -> Fit:
     solution, verdict = estimation.solution, estimation.solution.verdict
-    messages = tuple(dict.fromkeys([*verdict.messages, *remarks, *estimation.messages]))
     split = solution.estimands.vector.split
     estimates = solution.structure.labels.dataset(split(verdict.values.copy()))
     se = estimates.copy(data=split(estimation.errors.se.copy()))
-    return Fit(estimates, se, solution.method, verdict.status, messages, estimation, value)
+    return Fit(estimates, se, solution.method, verdict.status, estimation.messages, estimation)
 
 
 def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: bool) -> Fit:
@@ -138,6 +112,16 @@ def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: 
     if not (is_saved(structure) or is_saved(without_bounds(structure))):
         raise different
     with progress("Restoring the fit", show=progressbar):
-        reml = facts.reml or (False if facts.slopes is None else None)
-        again = fitted(structure, resolve(method, structure, "fit"), reml)
-    return replace(saved, _estimation=again.estimation)
+        again = estimate(structure, resolve(method, structure, "fit"), Options(*facts.options))
+    if about.get("format") == 1:  # whose errors came by another route
+        again.known_errors[facts.rule] = _as_saved(again, facts)
+    return replace(saved, _estimation=again)
+
+
+def _as_saved(estimation: Estimation, facts: Facts) -> Errors:
+    """The saved errors of the listed elements, as errors of ``theta``."""
+    plain = estimation.errors_by("asymptotic")
+    loadings = plain.jacobian[facts.table["position"].to_numpy(int)] @ plain.axes.T
+    scales = np.nan_to_num(1 / facts.wald.se, posinf=0) * np.isfinite(loadings).all(axis=1)
+    back = np.linalg.pinv(np.nan_to_num(loadings) * scales[:, None]) * scales
+    return replace(plain, name=facts.errors, wald=facts.wald.of(back))

@@ -12,8 +12,8 @@ from scipy.special import erf, roots_hermitenorm
 from pgmm.algebra.calculus import Evaluator, derivative, is_affine
 from pgmm.algebra.expression import symbol
 from pgmm.arguments import check_choice, normal_quantile
+from pgmm.inference.errors.errors import Errors, asymptotic
 from pgmm.inference.maximum.solution import Solution
-from pgmm.inference.restricted.errors import Errors
 from pgmm.inference.simulate import Simulator
 from pgmm.results.wald import t_quantile
 from pgmm.structure.errors import StructureError
@@ -129,7 +129,7 @@ def of_effects(
     if kind == "naive":
         return naive(solution, effects, prob)
     if kind == "propagated":
-        return propagated(solution, errors or Errors.asymptotic(solution), effects, prob)
+        return propagated(solution, errors or asymptotic(solution), effects, prob)
     if check:
         check_intercept(structure, kind)
     if check and kind == "mixture":

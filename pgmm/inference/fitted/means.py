@@ -16,11 +16,11 @@ import numpy as np
 import pandas as pd
 
 from pgmm.arguments import check_choice, check_probability
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted.effects import undetermined
 from pgmm.inference.fitted.grid import Grid
 from pgmm.inference.fitted.predict import flat_index, prepare
 from pgmm.inference.fitted.prediction import Prediction, Scale
-from pgmm.inference.restricted.estimation import Estimation
 from pgmm.results.multiplicity import ADJUSTMENTS, Adjust, adjusted
 from pgmm.results.wald import t_quantile
 from pgmm.structure.pymc.roles import quote

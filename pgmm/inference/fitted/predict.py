@@ -9,10 +9,10 @@ import pandas as pd
 
 from pgmm.arguments import check_choice, check_probability
 from pgmm.frames import as_frame
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted.link import find_link
 from pgmm.inference.fitted.new_data import Data, formula_data, given_data, traced
 from pgmm.inference.fitted.prediction import Cluster, Prediction, Scale
-from pgmm.inference.restricted.estimation import Estimation
 from pgmm.models import Formula, formula_of
 from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.roles import distribution

@@ -10,11 +10,11 @@ import numpy as np
 
 from pgmm.algebra.expression import Expr
 from pgmm.algebra.functions import log, log1p
+from pgmm.inference.errors.errors import Errors
 from pgmm.inference.fitted.effects import undetermined
 from pgmm.inference.fitted.link import Link
 from pgmm.inference.fitted.new_data import Data
 from pgmm.inference.maximum.solution import Solution
-from pgmm.inference.restricted.errors import Errors
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.results.facts import Support
 from pgmm.results.wald import t_quantile

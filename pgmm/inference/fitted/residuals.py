@@ -10,10 +10,10 @@ import pandas as pd
 import xarray as xr
 
 from pgmm.arguments import check_choice, check_count
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted.predict import flat_index, prepare, row_index
 from pgmm.inference.fitted.shares import residual_sd
 from pgmm.inference.maximum.solution import Solution
-from pgmm.inference.restricted.estimation import Estimation
 from pgmm.inference.simulate import Replicate, Simulator
 from pgmm.models import formula_of
 from pgmm.results.progress import track

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import orth
 
+from pgmm.inference.errors.options import Options
 from pgmm.inference.fitted.fit import Fit
 from pgmm.inference.fitted.link import find_link
-from pgmm.inference.restricted.restrict import restrict
 from pgmm.results.ratio import Calibration
 from pgmm.structure.errors import StructureError
 
@@ -17,22 +17,22 @@ _SPANNED = 1e-7  # what is left of a whitened column that lies in the span of ot
 
 def calibration(small: Fit, large: Fit, count: int) -> Calibration | None:
     """``None`` unless the fits are seen to differ by ``count`` fixed effects."""
+    facts, ddf = large.facts, Options(*large.facts.options).ddf or "small-sample"
+    if ddf == "asymptotic":
+        return Calibration()
     if large.has_model:
-        estimation = large.estimation
-        if not estimation.has_restricted_errors:
-            estimation = restrict(estimation.unrestricted)
-        contrasts = _by_design(small, large, count)
+        estimation, contrasts = large.estimation, _by_design(small, large, count)
         if contrasts is None and (named := _by_name(small, large, count)) is not None:
-            jacobian = estimation.unrestricted.verdict.jacobian[large.facts.table["position"]]
+            jacobian = estimation.unrestricted.verdict.jacobian[facts.table["position"]]
             contrasts = named @ np.nan_to_num(jacobian)
-        if contrasts is None or not estimation.has_restricted_errors:
+        if contrasts is None or not estimation.solution.is_usable:
             return None
         asymptotic = contrasts @ estimation.unrestricted.covariance @ contrasts.T
-        return Calibration.of(estimation.errors.wald(contrasts), asymptotic)
-    facts, named = large.facts, _by_name(small, large, count)
-    if named is None or facts.asymptotic is None:
+        return Calibration.of(estimation.errors_by(ddf, robust=False).of(contrasts), asymptotic)
+    if (named := _by_name(small, large, count)) is None or facts.asymptotic is None:
         return None
-    return Calibration.of(facts.wald.of(named), named @ np.nan_to_num(facts.asymptotic) @ named.T)
+    asymptotic = named @ np.nan_to_num(facts.asymptotic) @ named.T
+    return Calibration.of(large._wald(None, robust=False).of(named), asymptotic)
 
 
 def _by_name(small: Fit, large: Fit, count: int) -> np.ndarray | None:

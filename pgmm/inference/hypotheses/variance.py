@@ -10,6 +10,7 @@ import pymc as pm
 from scipy.special import chdtrc, ndtr
 
 from pgmm.arguments import Effects, Seed, check_choice, check_count
+from pgmm.inference.errors.options import Options
 from pgmm.inference.hypotheses.null import Null, find_null
 from pgmm.inference.hypotheses.score import standardised_score
 from pgmm.inference.many.engine import Refitter, highest
@@ -101,7 +102,7 @@ def variance_test(
 
     simulator, rng = Simulator(reduced), np.random.default_rng(random_seed)
     designs = design_of(simulator, structure), null.held(design_of(simulator, reduced))
-    with_effect, without = (Refitter(design, method, reml=False) for design in designs)
+    with_effect, without = (Refitter(design, method, Options(reml=False)) for design in designs)
     drawn = blocks(simulator, theta, with_effect, replicates, rng, progressbar)
     ratios = _ratios(np.concatenate([with_effect.maxima(x) - without.maxima(x) for x in drawn]))
     # A failed refit counts as extreme, so failures cannot make the effect look significant.

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmm.inference.errors.errors import Errors
+from pgmm.inference.errors.options import Options
+from pgmm.inference.estimation import Estimation, estimate
 from pgmm.inference.many.batch import Batch, Settled
 from pgmm.inference.many.outcomes import Outcomes
 from pgmm.inference.many.swap import Swap
 from pgmm.inference.maximum.locate import Located, locate
 from pgmm.inference.maximum.newton import Optimum
-from pgmm.inference.maximum.solution import solve
-from pgmm.inference.restricted.errors import Errors
-from pgmm.inference.restricted.restrict import restrict
 from pgmm.integrators.base import Integral, Method
-from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
 from pgmm.structure.bounded_coefficients import without_bounds
+from pgmm.structure.errors import DataError, StructureError
 from pgmm.structure.structure import Structure
 
 OVERHEAD = 5_000  # what a fit costs however small it is, in rows
@@ -40,23 +39,25 @@ class _At(NamedTuple):
 
 
 class Refit(NamedTuple):
-    """One response's record of `Outcomes`, a way to its ``solution``, and its ``errors``."""
+    """One response's record of `Outcomes`, a way to its ``solution``, and its ``errors``.
+
+    A response that could not be fitted has only the record.
+    """
 
     record: Any
-    solution: Callable[[], Any]
-    errors: Errors
+    solution: Callable[[], Any] | None = None
+    errors: Errors | None = None
 
 
 class Refitter:
     """Each response gets what `pgmm.fit` would give it. Threads may share one."""
 
-    def __init__(self, structure: Structure, method: Method, reml: bool | None) -> None:
-        if reml and not (method.has_likelihood or structure.derived(is_linear_gaussian)):
-            raise ValueError(f"{method!r} has no likelihood to restrict. Leave reml= out.")
-        self.structure, self.reml = structure, reml
+    def __init__(self, structure: Structure, method: Method, options: Options) -> None:
+        options.check(structure, method)
+        self.structure, self.options = structure, options
         self.method: Any = method
         # Coefficients with bounded priors are first fitted without the bounds.
-        unbounded = None if reml is False else without_bounds(structure)
+        unbounded = None if options.reml is False else without_bounds(structure)
         self.swap, self.unbounded = Swap(structure), unbounded and Swap(unbounded)
         self.outcomes = Outcomes(unbounded or structure)
 
@@ -68,7 +69,7 @@ class Refitter:
     def batch(self) -> Batch | None:
         if self.unbounded:
             return None
-        return Batch.of(self.swap, self.outcomes, self.method, self.reml)
+        return Batch.of(self.swap, self.outcomes, self.method, self.options)
 
     @property
     def cost(self) -> int:
@@ -83,32 +84,37 @@ class Refitter:
         most = min(_MAX_BLOCK, _MAX_CELLS // self.batch.cells)
         return max(1, min(max(count // _TASKS_IN_BATCH, _LEAST_BLOCK), most))
 
-    def outcomes_by(
-        self, responses: np.ndarray, alone: Callable[[np.ndarray], tuple]
-    ) -> np.ndarray:
-        """The `Outcomes` of (response, row). ``alone`` gives that of one that the batch leaves.
+    def estimate(
+        self, response: np.ndarray, start: np.ndarray | None = None, is_checked: bool = True
+    ) -> Estimation:
+        """One response by itself."""
+        return estimate(
+            self.swap.bind(response),
+            self.method,
+            self.options,
+            start=start,
+            is_checked=is_checked,
+            without_bounds=lambda _: self.unbounded.bind(response) if self.unbounded else None,
+        )
 
-        A response that cannot be fitted at all has failed.
-        """
+    def records(
+        self, responses: np.ndarray, start: np.ndarray | None = None, is_checked: bool = True
+    ) -> np.ndarray:
+        """The `Outcomes` of (response, row)."""
         records, is_left = self.outcomes.failed(len(responses)), np.ones(len(responses), bool)
         if settled := self._settled(responses):
             records[settled.places], is_left[settled.places] = settled.records, False
         for i in np.flatnonzero(is_left):
-            with suppress(ValueError, ArithmeticError):
-                records[i] = alone(responses[i])
+            records[i] = self._refit(responses[i], start, is_checked).record
         return records
 
-    def estimates(self, responses: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
-        """The same, without the dear check of an approximation against the exact likelihood."""
-        return self.outcomes_by(responses, lambda response: self._refit(response, start).record)
-
     def refits(self, responses: np.ndarray) -> Iterator[Refit]:
-        """The same one by one, each with what the intervals of its effects need."""
+        """The same one by one and unchecked, each with what the intervals of its effects need."""
         settled = self._settled(responses)
         known = {place: i for i, place in enumerate(settled.places)} if settled else {}
         for place, response in enumerate(responses):
             if settled is None or (i := known.get(place)) is None:
-                yield self._refit(response)
+                yield self._refit(response, None, is_checked=False)
                 continue
             solution = partial(self._at, response, settled.theta[i])
             yield Refit(settled.records[i], solution, settled.errors(i))
@@ -127,11 +133,14 @@ class Refitter:
         structure = self.swap.bind(response)
         return _At(structure, self.method.at(structure, theta), theta)
 
-    def _refit(self, response: np.ndarray, start: np.ndarray | None = None) -> Refit:
-        estimation = restrict(solve(self.swap.bind(response), self.method, start), self.reml)
-        solution, value = estimation.solution, estimation.unrestricted.optimum.value
-        record = np.array(self.outcomes.record(estimation, value), self.outcomes.dtype)[()]
-        return Refit(record, lambda: solution, estimation.errors)
+    def _refit(self, response: np.ndarray, start: np.ndarray | None, is_checked: bool) -> Refit:
+        """A response whose own values rule out a fit has failed. Any other error is raised."""
+        try:
+            found = self.estimate(response, start, is_checked)
+            record = self.outcomes.record(found, is_checked)[()]
+        except (DataError, StructureError, np.linalg.LinAlgError) as error:
+            return Refit(self.outcomes.failed(1, str(error))[0])
+        return Refit(record, lambda: found.solution, found.errors)
 
 
 def highest(found: Located) -> Optimum:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pgmm.inference.errors.options import Options
 from pgmm.inference.fitted import saving
 from pgmm.inference.fitted.confint import select
 from pgmm.inference.fitted.fit import Fit
@@ -27,10 +28,16 @@ _SAME = 1e-2  # in the log likelihood, between two searches for one maximum
 
 
 class Settings(NamedTuple):
-    """The ``reml`` that was asked for, and the ``effects`` that were integrated out."""
+    """The options that were asked for, and the ``effects`` that were integrated out."""
 
     reml: bool | None
     effects: tuple[str, ...]
+    ddf: Any
+    robust: bool = False
+
+    @property
+    def options(self) -> Options:
+        return Options(self.reml, self.ddf, self.robust)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +51,8 @@ class Fits(Portable):
         for each row.
     log_marginal, error, status
         The maximum of the log likelihood, its integration error, and the status of each fit.
+    reasons
+        Why each fit that diverged, is unidentified or failed did so. It is empty for the others.
     """
 
     estimates: xr.Dataset
@@ -51,6 +60,7 @@ class Fits(Portable):
     log_marginal: xr.DataArray
     error: xr.DataArray
     status: xr.DataArray
+    reasons: xr.DataArray
     method: Method
     settings: Settings
     _terms: pd.DataFrame  # the rows of one fit's summary, as in `Outcomes.table`
@@ -77,8 +87,9 @@ class Fits(Portable):
             array("log_marginal", found["log_marginal"]),
             array("error", found["error"]),
             array("status", np.array(SEVERITY)[found["status"]]),
+            array("reason", np.array([x.decode(errors="ignore") for x in found["reason"]], object)),
             refitter.method,
-            Settings(refitter.reml, tuple(refitter.structure.effects.shapes)),
+            Settings(effects=tuple(refitter.structure.effects.shapes), **vars(refitter.options)),
             outcomes.table,
             found["df"][:, outcomes.table["position"]],
             fit,
@@ -132,10 +143,10 @@ class Fits(Portable):
         terms = self._terms.iloc[at]
         estimate, se = (self._flat(x)[:, terms["position"]] for x in (self.estimates, self.se))
         is_fixed = terms["role"].to_numpy() == "fixed"
+        half = t_quantile(prob, self._df[:, at]) * se
         df = np.where(is_fixed & ~np.isnan(se), self._df[:, at], np.nan)
         with np.errstate(divide="ignore", invalid="ignore"):
             z = np.where(is_fixed, estimate / se, np.nan)
-        half = t_quantile(prob, np.where(is_fixed, df, np.inf)) * se
         lower, upper, p = np.empty(z.shape), np.empty(z.shape), t_tails(z, df)
         for i, support in enumerate(map(Support, terms["floor"], terms["ceiling"])):
             column: Any = estimate[:, i, None], half[:, i, None]
@@ -167,6 +178,7 @@ class Fits(Portable):
     def save(self, path: storage.PathLike) -> None:
         """Write a netCDF file for `pgmm.load`. It holds neither the model nor the data."""
         about = {"log_marginal": self.log_marginal, "error": self.error, "status": self.status}
+        about["reason"] = self.reasons
         groups = {
             "/": xr.Dataset(attrs={"method": saving.pack_method(self.method)}),
             "/fits": xr.Dataset(
@@ -187,6 +199,7 @@ class Fits(Portable):
             about["log_marginal"],
             about["error"],
             about["status"],
+            about["reason"],
             method,
             Settings(**about.attrs),
             storage.to_frame(groups["/terms"]),
@@ -195,9 +208,11 @@ class Fits(Portable):
 
     def _page(self) -> Page:
         counts = self.status.to_series().value_counts()
+        errors = self.settings.options.rule(is_linear=False)
         lines = {
             "Responses": f"{len(self):,}",
             "Method": repr(self.method),
+            "Errors": errors + ", cluster-robust" * self.settings.robust,
             "Status": ", ".join(f"{counts[x]:,} {x}" for x in SEVERITY if x in counts),
         }
         table = self.summary().query("role == 'fixed'")

@@ -222,6 +222,19 @@ class Likelihoods:
         is_good = (most <= control.STEEP_NODES) & ~found.error.reshape(count, -1).any(axis=1)
         return Refinement(has_changed, np.where(is_good, gaps, np.nan))
 
+    def effects(self, thetas: np.ndarray) -> np.ndarray:
+        """Every member's conditional means: (member, effect)."""
+        count, clusters = len(self), self.structure.clusters
+        entries, frames, adapt = self._adapting(np.arange(count), self.structure.inputs(thetas))
+        calls, moments, values = [adapt], frames, self._lanes(count, 1)
+        if self.rules is not None:
+            moments, scheme = np.zeros(frames.shape), Scheme(self.rules, self.levels.ravel())
+            own = {"values": addresses(values), "moments": addresses(moments), "moments stride": 0}
+            own |= entries | _scheme_words(scheme, count)
+            calls.append((program(nodes.integrate, self.design.kernel.form), own))
+        repeat(count, *calls)
+        return self.design.kernel.unpack(moments)[0][:, clusters.of, clusters.slot]
+
     @property
     def is_precise(self) -> np.ndarray:
         """False where the rows pin an effect down so far that the Hessian loses its digits."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pgmm.inference.many.likelihood import Expansions
 from pgmm.inference.maximum.newton import MAX_SHARE, SHORT_STEP, Forecast, max_steps
-from pgmm.inference.restricted.chart import Chart
-from pgmm.inference.restricted.stacks import whiten
+from pgmm.stacks import whiten
 from pgmm.structure.structure import Structure
 
 _MAX_STEPS = 40
@@ -97,26 +96,33 @@ def climb(
     return has_ended[members]
 
 
-def opening_step(chart: Chart, points: Points) -> np.ndarray:
+def opening_step(structure: Structure, points: Points) -> np.ndarray:
     """The end of a step from a poor start: of EM in the covariances, and Newton's in the rest.
 
     Far from its peak the likelihood is nothing like a quadratic in a factor's entries. But by
     Fisher's identity its gradient gives the effects' second moments, which are nearly the answer.
     """
-    structure, hessian = chart.structure, points.here.hessian
+    hessian = points.here.hessian
     step = _steps(structure, replace(points, is_held=points.is_held | structure.is_factor))[0]
     # A sum of squares falls by half its slope on the way to its minimum.
     gradient = points.here.gradient + np.matvec(hessian, step * structure.is_coefficient) / 2
     theta = points.theta + step
-    for triangle in chart.triangles:
-        roots = triangle.read(points.theta)  # which are multiples of the identity
-        rates = roots @ triangle.read(gradient) / triangle.levels
-        moments = np.eye(len(triangle.places)) + rates + np.tril(rates, -1).mT
+    for places, levels in _triangles(structure):
+        roots, slopes = (np.where(places >= 0, x[:, places], 0) for x in (points.theta, gradient))
+        rates = roots @ slopes / levels  # the roots are multiples of the identity
+        moments = np.eye(len(places)) + rates + np.tril(rates, -1).mT
         moved = roots @ moments @ whiten(moments).mT
-        triangle.write(
-            theta, np.where(np.isfinite(moved.sum(axis=(1, 2), keepdims=True)), moved, roots)
-        )
+        moved = np.where(np.isfinite(moved.sum(axis=(1, 2), keepdims=True)), moved, roots)
+        theta[:, places[places >= 0]] = moved[:, places >= 0]
     return np.where(np.isfinite(theta), theta, points.theta)
+
+
+def _triangles(structure: Structure) -> Iterator[tuple[np.ndarray, int]]:
+    """The places in ``theta`` of each Cholesky factor or lone sd, and its number of levels."""
+    for number, factor in structure.factors.items():
+        block, used = structure.blocks[number], factor >= 0
+        lone = factor[used & (used.sum(axis=0) == 1)].reshape(-1, 1, 1)
+        yield from ((x, len(block.effects)) for x in ([factor] if block.is_triangular else lone))
 
 
 def _is_short(structure: Structure, theta: np.ndarray, step: np.ndarray) -> np.ndarray:

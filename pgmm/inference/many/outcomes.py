@@ -6,17 +6,20 @@ from functools import cached_property
 
 import numpy as np
 
+from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted.elements import elements
 from pgmm.inference.maximum.estimands import Estimands
-from pgmm.inference.maximum.verdict import SEVERITY
-from pgmm.inference.restricted.estimation import Estimation
+from pgmm.inference.maximum.verdict import SEVERITY, SOUND
 from pgmm.structure.structure import Structure
 from pgmm.structure.variables import Vector
+
+_TEXT = "S400"  # bytes of UTF-8
 
 
 class Outcomes:
     """A record for each response: ``status``, ``log_marginal`` and its ``error``, and for each
     kept element an ``estimate``, its ``se`` and its ``df``. The status is a place in `SEVERITY`.
+    A fit that is not sound keeps the start of its ``reason``.
 
     The parameters are kept, and the Deterministics that a summary lists. One with a value for each
     row is not.
@@ -37,17 +40,22 @@ class Outcomes:
         self.positions = np.concatenate([np.arange(whole.size)[whole.slices[x]] for x in names])
         self.table = table.assign(position=np.searchsorted(self.positions, table["position"]))
         self.dtype = np.dtype(
-            [("status", np.int8), ("log_marginal", float), ("error", float)]
+            [("status", np.int8), ("log_marginal", float), ("error", float), ("reason", _TEXT)]
             + [(name, float, self.vector.size) for name in ("estimate", "se", "df")]
         )
 
-    def failed(self, count: int) -> np.ndarray:
-        return np.full(count, np.array((SEVERITY.index("failed"), *[np.nan] * 5), self.dtype))
+    def failed(self, count: int, reason: str = "") -> np.ndarray:
+        parts = SEVERITY.index("failed"), np.nan, np.nan, reason.encode(), np.nan, np.nan, np.nan
+        return np.full(count, np.array(parts, self.dtype))
 
-    def record(self, estimation: Estimation, log_marginal: float, error: float = np.nan) -> tuple:
+    def record(self, estimation: Estimation, is_checked: bool) -> np.ndarray:
+        """Unless it ``is_checked``, the likelihood's error is not measured."""
         verdict, errors, at = estimation.solution.verdict, estimation.errors, self.positions
-        status = SEVERITY.index(verdict.status)
-        return status, log_marginal, error, verdict.values[at], errors.se[at], errors.df[at]
+        value = (estimation.value.value, estimation.value.error) if is_checked else (np.nan, np.nan)
+        reason = "" if verdict.status in SOUND else " ".join(estimation.messages)
+        about = SEVERITY.index(verdict.status), *value, reason.encode()
+        df = errors.each(errors.jacobian[at]).df
+        return np.array((*about, verdict.values[at], errors.se[at], df), self.dtype)
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """The kept elements (..., element) from the model's own coordinates (..., parameter)."""

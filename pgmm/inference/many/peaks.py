@@ -16,7 +16,7 @@ from pgmm.inference.many.newton import Points, climb
 from pgmm.inference.maximum import limits, rivals, singular
 from pgmm.inference.maximum.newton import Forecast
 from pgmm.inference.maximum.records import CLEAR_DROP
-from pgmm.inference.restricted.stacks import whiten
+from pgmm.stacks import whiten
 from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.structure import Structure
 

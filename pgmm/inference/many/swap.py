@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 
 from pgmm.inference.simulate import holder_of
 from pgmm.models import formula_of
-from pgmm.structure.errors import StructureError
+from pgmm.structure.errors import DataError, StructureError
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.reading import bind
 from pgmm.structure.responses.response import responses
@@ -74,7 +74,7 @@ class Swap:
         if is_present.all():  # the model's own may hold some parameters still, as a null model does
             return replace(bind(graphs, data), aliased=self.structure.aliased)
         if not is_present.any():
-            raise ValueError("All of its values are missing.")
+            raise DataError("All of its values are missing.")
         graphs, model, formula = (
             copy(graphs),
             self.structure.model,
@@ -91,7 +91,7 @@ class Swap:
         for name, kept in self.layout.split(is_present).items():
             if not kept.all():
                 if not self._is_by_row(name):
-                    raise ValueError(f"A part of the multivariate {name!r} is missing.")
+                    raise DataError(f"A part of the multivariate {name!r} is missing.")
                 densities[name] = densities[name][np.nonzero(kept)]
         graphs.likelihood = list(densities.values())
         return bind(graphs, data)

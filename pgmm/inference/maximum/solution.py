@@ -73,6 +73,13 @@ class Solution(Located):
         """Whether every estimate stands, as it does on the boundary too."""
         return self.verdict.status in SOUND
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether the search ended at parameters that describe the data, if only some of them."""
+        status, kinds = self.verdict.status, {limit.kind for limit in self.limits}
+        spread_diverged = status == "diverged" and ("separated" not in kinds or "runaway" in kinds)
+        return status != "failed" and not spread_diverged
+
     @cached_property
     def covariance(self) -> np.ndarray:
         """Of ``theta``. It is zero along the limits, which are held."""

@@ -1,1 +1,1 @@
-"""The restricted likelihood, and the standard errors and degrees of freedom that it gives."""
+"""The restricted likelihood of any model, and its maximum."""

@@ -49,28 +49,39 @@ class Coefficients:
     @classmethod
     def of(cls, structure: Structure, held: Sequence[np.ndarray] = ()) -> Coefficients:
         """``held`` are the directions in ``theta`` along which the likelihood has no maximum."""
-        which, slope = _of_mean(structure), np.zeros(structure.parameters.size)
-        for rv in structure.roles.parameters:
-            at = structure.parameters.slices[rv.name]
-            is_ordered = isinstance(structure.model.rvs_to_transforms[rv], Ordered)
-            if is_ordered and not structure.is_covariance[at].any():
-                which[at] = True
-                slope[at.start + 1 : at.stop] = 1  # the logs of the gaps between the cutpoints
+        if structure.derived(is_linear_gaussian):
+            which = np.isin(np.arange(structure.parameters.size), mean_coefficients(structure))
+        else:
+            which = structure.derived(moves_mean) & structure.is_untransformed
+        return cls._among(structure, which | structure.derived(_is_cutpoint), held)
+
+    @classmethod
+    def tested(cls, structure: Structure, held: Sequence[np.ndarray] = ()) -> Coefficients:
+        """With those of a zero part or a dispersion, and the bounded parameters of the mean."""
+        return cls._among(structure, structure.derived(moves_mean) | structure.is_coefficient, held)
+
+    @classmethod
+    def _among(
+        cls, structure: Structure, which: np.ndarray, held: Sequence[np.ndarray]
+    ) -> Coefficients:
         is_kept = np.ones(len(which), bool)
         is_kept[list(structure.aliased)] = False
         others, which = is_kept & ~which, is_kept & which
         own = [row[which] for row in held if norm(row[which]) > OWN_SHARE * norm(row)]
         span = free_directions(which.sum(), own)
         log_scale = np.log(np.abs(structure.inputs.basis.diagonal()[which])).sum()
-        return cls(which, others, span, float(log_scale), slope)
+        # All but the first coordinate of some cutpoints are the logs of the gaps between them.
+        is_gap = structure.derived(_is_cutpoint).copy()
+        is_gap[[at.start for at in structure.parameters.slices.values() if at.stop > at.start]] = 0
+        return cls(which, others, span, float(log_scale), 1.0 * is_gap)
 
     @property
     def count(self) -> int:
         return self.span.shape[1]
 
-    def constant(self, theta: np.ndarray) -> float:
+    def constant(self, theta: np.ndarray) -> np.ndarray:
         """``p log(2 pi) / 2``, as in lme4, and the change from ``theta`` to the data's scale."""
-        return float(self.count * HALF_LOG_2PI + self.log_scale + self.log_scale_slope @ theta)
+        return self.count * HALF_LOG_2PI + self.log_scale + theta @ self.log_scale_slope
 
     def covariance(self, information: np.ndarray) -> np.ndarray:
         """The inverse of their information, within `span`."""
@@ -78,10 +89,19 @@ class Coefficients:
         return chain(self.span, inverse, self.span.T)
 
 
-def _of_mean(structure: Structure) -> np.ndarray:
-    if structure.derived(is_linear_gaussian):
-        return np.isin(np.arange(structure.parameters.size), mean_coefficients(structure))
-    return structure.is_coefficient & is_mean_parameter(structure)
+def moves_mean(structure: Structure) -> np.ndarray:
+    """Which coordinates belong to the mean or its cutpoints, and not to the effects' spread."""
+    is_mean = is_mean_parameter(structure) & ~structure.is_covariance
+    return is_mean | structure.derived(_is_cutpoint)
+
+
+def _is_cutpoint(structure: Structure) -> np.ndarray:
+    found = np.zeros(structure.parameters.size, bool)
+    for rv in structure.roles.parameters:
+        at = structure.parameters.slices[rv.name]
+        is_ordered = isinstance(structure.model.rvs_to_transforms[rv], Ordered)
+        found[at] = is_ordered and not structure.is_covariance[at].any()
+    return found
 
 
 def absorbed(structure: Structure) -> list[int]:

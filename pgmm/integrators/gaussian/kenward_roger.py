@@ -1,25 +1,25 @@
-"""Kenward and Roger's adjustment of the coefficients' covariance (Biometrics 53, 1997).
+"""The terms of Kenward and Roger's adjustment (Biometrics 53, 1997), for a linear model.
 
-With ``Phi = (X' V^-1 X)^-1`` and ``V_a`` the derivatives of ``V`` in its parameters,
+With ``V_a`` the derivatives of ``V`` in its parameters, and columns ``X`` for which ``X' V^-1 X``
+is the identity,
 
     P_a = X' V^-1 V_a V^-1 X        Q_ab = X' V^-1 V_a V^-1 V_b V^-1 X
-    adjusted = Phi + 2 Phi (sum of W_ab (Q_ab - P_a Phi P_b)) Phi
 
-``W`` is the inverse of the restricted likelihood's expected information. As in pbkrtest, there is
-no term in the second derivatives of ``V``, so the result does not depend on the parametrisation.
+As in pbkrtest, there is no term in the second derivatives of ``V``, so the adjustment does not
+depend on the parametrisation.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import block_diag, pinvh
+from scipy.linalg import block_diag
 
 from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Directions
 from pgmm.integrators.gaussian.integral import GaussianIntegral
-from pgmm.integrators.gaussian.linear_model import MAX_OUTER, is_linear_gaussian, linear_model
 from pgmm.integrators.gaussian.variance_point import Point
 from pgmm.structure.structure import Structure
 
@@ -27,55 +27,58 @@ _ROUNDING = 1e-9  # a singular value, beside the largest, that adds no dimension
 
 
 @dataclass(frozen=True)
-class KenwardRoger:
-    """Over the mean's coefficients, as ``theta`` holds them.
+class Terms:
+    """Every array may have a further first axis, such as that of many responses.
 
     Attributes
     ----------
-    covariance, adjusted : (coefficient, coefficient)
-    slopes : (variance parameter, coefficient, coefficient)
-        The derivatives of ``covariance``.
-    weights : (variance parameter, variance parameter)
-        The inverse of their expected information.
+    first : (variance parameter, coefficient, coefficient)
+        ``P_a``, which is the slope of the coefficients' covariance.
+    traces, second : (variance parameter, variance parameter)
+        The traces of ``V^-1 V_a V^-1 V_b`` and of ``Q_ab``.
+    inflation
+        Gives the sum of ``W_ab (Q_ab - P_a P_b)``, from the weights ``W``.
     """
 
-    covariance: np.ndarray
-    adjusted: np.ndarray
-    slopes: np.ndarray
-    weights: np.ndarray
+    first: np.ndarray
+    traces: np.ndarray
+    second: np.ndarray
+    inflation: Callable[[np.ndarray], np.ndarray]
+
+    @property
+    def information(self) -> np.ndarray:
+        """The restricted likelihood's expected information."""
+        first = self.first.reshape(*self.first.shape[:-2], self.first.shape[-1] ** 2)
+        return self.traces / 2 - self.second + first @ first.mT / 2
 
 
-def kenward_roger(structure: Structure, theta: np.ndarray) -> KenwardRoger:
-    """At the restricted estimates ``theta``, in time linear in the rows."""
-    if not is_linear_gaussian(structure):
-        raise ValueError(
-            "Kenward and Roger's adjustment is for linear Gaussian models. Use ddf='satterthwaite'."
-        )
-    if linear_model(structure) is None:
-        raise ValueError(
-            "Kenward and Roger's adjustment needs effects that are independent between the levels "
-            f"of a group, at most {MAX_OUTER:,} of them linked beside the largest group's, and "
-            "small clusters if the residual sd differs by row. Use ddf='satterthwaite'."
-        )
+def linear_terms(
+    structure: Structure, theta: np.ndarray, steps: np.ndarray | None = None
+) -> tuple[np.ndarray, Terms]:
+    """The changes in ``theta`` that the columns ``X`` stand for, and the terms.
+
+    The variance parameters are these ``steps`` in ``theta``. By default they span all the ways in
+    which ``V`` can change. The time is linear in the rows.
+    """
     integral = GaussianIntegral(structure)
     point, design = integral.point(theta), integral.design(theta)
     root = np.linalg.inv(np.linalg.cholesky(design @ point.gram @ design.T))
-
-    # In columns whose information is the identity, so that Phi drops out of the formulas.
-    columns = root @ design
-    directions, mixing = _directions(point, integral)
-    changes = point.covariance.changes(directions)
+    if steps is None:
+        directions, mixing = _directions(point, integral)
+    else:
+        directions, mixing = point.directions, steps @ point.placement.T
+    changes, columns = point.covariance.changes(directions), root @ design
     products = point.covariance.products(changes, point.residuals, columns)
-    first = products.first @ columns.T
-    information = point.covariance.traces(changes) / 2 - products.traces()
-    information = mixing @ (information + flat(first) @ flat(first).T / 2) @ mixing.T
-    scales = 1 / np.sqrt(information.diagonal().clip(np.finfo(float).tiny))
-    weights = pinvh(information * scales * scales[:, None], rtol=_ROUNDING)
-    weights, first = weights * scales * scales[:, None], np.tensordot(mixing, first, 1)
-    bias = products.weighted(mixing.T @ weights @ mixing)
-    bias -= (first @ np.tensordot(weights, first, 1)).sum(axis=0)
-    adjusted = np.eye(len(root)) + bias + bias.T
-    return KenwardRoger(root.T @ root, root.T @ adjusted @ root, root.T @ first @ root, weights)
+    first = np.tensordot(mixing, products.first @ columns.T, 1)
+
+    def inflation(weights: np.ndarray) -> np.ndarray:
+        squares = (first @ np.tensordot(weights, first, 1)).sum(axis=0)
+        return products.weighted(mixing.T @ weights @ mixing) - squares
+
+    traces = (mixing @ x @ mixing.T for x in (point.covariance.traces(changes), products.traces()))
+    axes = np.zeros((len(root), len(theta)))
+    axes[:, integral.coefficients] = root
+    return axes, Terms(first, *traces, inflation)
 
 
 def _directions(point: Point, integral: GaussianIntegral) -> tuple[Directions, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Cholesky factors of a stack of small matrices, in which any may be singular or indefinite."""
+"""Factors of a stack of small matrices, in which any may be singular or indefinite."""
 
 from __future__ import annotations
 
@@ -37,13 +37,12 @@ def _whiten_one(matrix: np.ndarray) -> np.ndarray:
     return np.nan * matrix if failure else lapack.dtrtri(root, lower=True)[0]
 
 
-def widened(roots: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """The factors of ``root @ root.T + outer(vector, vector)``. Each column keeps its sign."""
-    roots, rest = roots.copy(), vectors.copy()
-    for j in range(roots.shape[-1]):
-        column = roots[..., j:, j].copy()
-        sign = np.copysign(1, column[..., :1])
-        angle = np.arctan2(sign * rest[..., j, None], np.abs(column[..., :1]))
-        roots[..., j:, j] = np.cos(angle) * column + np.sin(angle) * rest[..., j:]
-        rest[..., j:] = np.cos(angle) * rest[..., j:] - np.sin(angle) * column
-    return roots
+def inverse_roots(matrices: np.ndarray, negligible: float) -> np.ndarray:
+    """Rows that whiten each symmetric matrix, and a row of zeros for each rank that it lacks.
+
+    An eigenvalue is ``negligible`` or not once the diagonal is scaled to one.
+    """
+    diagonals = np.einsum("...ii->...i", matrices)
+    scales = np.where(diagonals > 0, diagonals, np.inf)[..., None, :] ** -0.5
+    values, vectors = np.linalg.eigh(matrices * scales * scales.mT)
+    return np.where(values > negligible, values, np.inf)[..., None] ** -0.5 * vectors.mT * scales

@@ -1,0 +1,322 @@
+"""The linear mixed model that stands for any other near its estimates.
+
+Near the fitted effects, each row's log density is a quadratic in its predictors. That is the log
+density of a working response with the covariance ``V = W^-1 + Z G Z'`` (Breslow and Clayton, 1993).
+Only its cross-products are needed, and those are sums of the rows' second derivatives.
+
+Every array has a first axis of *members*: one for a fit, or many responses on one design.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pgmm.algebra.calculus import Evaluator, derivative, substitute
+from pgmm.algebra.expression import ZERO, Expr, Symbol, symbol, variable
+from pgmm.inference.restricted.coefficients import moves_mean
+from pgmm.stacks import whiten
+from pgmm.structure.responses.response import responses
+from pgmm.structure.sparsity import dense
+from pgmm.structure.structure import Structure
+from pgmm.structure.terms.blocks import Block
+from pgmm.structure.terms.term import Term
+
+_FLAT = 1e-12  # a curvature that is negative only by rounding
+
+type Pair = tuple[Symbol, Symbol]
+type Column = Callable[[Term, int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The ``levels`` of one block of effects, each with ``width`` columns of ``Z``.
+
+    Attributes
+    ----------
+    block
+        ``None`` for a variable whose effects do not enter through a covariance factor.
+    effects : (level,)
+        The first of each level's, in the flat vector.
+    start
+        The first column of ``Z``.
+    """
+
+    block: Block | None
+    effects: np.ndarray
+    width: int
+    start: int
+
+    @property
+    def levels(self) -> int:
+        return len(self.effects)
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + self.levels * self.width)
+
+    def part(self, x: np.ndarray) -> np.ndarray:
+        """(member, level, covariate, ...) from (member, column of Z, ...)."""
+        return x[:, self.columns].reshape(len(x), self.levels, self.width, *x.shape[2:])
+
+
+@dataclass(frozen=True)
+class Working:
+    """The working model, with a column of ``X`` for each axis of the coefficients.
+
+    Attributes
+    ----------
+    groupings
+        Those with the most levels come first.
+    zz, zx, xx
+        ``Z'WZ``, ``Z'WX`` and ``X'WX``. The first is sparse, with a block for each member.
+    variances
+        Of the effects of each grouping that has no block.
+    """
+
+    structure: Structure
+    thetas: np.ndarray
+    groupings: tuple[Grouping, ...]
+    zz: Any
+    zx: np.ndarray
+    xx: np.ndarray
+    variances: dict[int, float]
+
+    @classmethod
+    def at(
+        cls,
+        structure: Structure,
+        thetas: np.ndarray,
+        effects: np.ndarray,
+        axes: np.ndarray,
+        variance_of: Callable[[np.ndarray], np.ndarray] | None = None,
+        column: Column = lambda term, j: term.columns[j],
+    ) -> Working:
+        """At the parameters (member, parameter) and the fitted ``effects`` (member, effect).
+
+        Parameters
+        ----------
+        axes : (member, axis, parameter)
+            The changes in the coefficients that the columns of ``X`` stand for.
+        variance_of
+            The conditional variances of some effects. Only those without a block need them.
+        column
+            A term's column of data, which may have a row for each member.
+        """
+        groupings, inputs = structure.derived(_groupings), structure.inputs(thetas)
+        moves = _jacobians(structure, thetas) @ axes.mT  # (member, input, axis)
+        sums = _Sums(len(thetas), groupings[-1].columns.stop if groupings else 0, moves)
+        for number, term in enumerate(structure.terms):
+            if term.role == "likelihood":
+                designs = dict(_designs(structure, groupings, number, sums))
+                curvatures = _curvatures(term, tuple(designs), inputs, effects, column)
+                sums.add(term, designs, curvatures)
+        variances = {
+            i: _variance(structure, x.effects, effects, variance_of)
+            for i, x in enumerate(groupings)
+            if x.block is None
+        }
+        return cls(structure, thetas, groupings, sums.zz, sums.zx, sums.xx, variances)
+
+    @cached_property
+    def covariances(self) -> list[np.ndarray]:
+        """Each grouping's ``G``: (member, covariate, covariate)."""
+        inputs, ones = self.structure.inputs(self.thetas), np.ones((len(self.thetas), 1, 1))
+        return [
+            (root := x.block.factor(inputs)) @ root.mT if x.block else self.variances[i] * ones
+            for i, x in enumerate(self.groupings)
+        ]
+
+    @cached_property
+    def directions(self) -> list[np.ndarray]:
+        """The ways in which each ``G`` can change: (member, direction, covariate, covariate).
+
+        They are taken where no covariance is singular, so a variance of zero counts as estimated.
+        """
+        structure, count = self.structure, len(self.thetas)
+        thetas = np.where(self.thetas == 0, structure.generic_theta, self.thetas)
+        for number, factor in structure.factors.items():
+            if structure.blocks[number].is_triangular:
+                thetas[:, factor[factor >= 0]] = np.eye(len(factor))[factor >= 0]
+        inputs = structure.inputs(thetas)
+        rates = _jacobians(structure, thetas).mT[:, structure.is_covariance]
+        free = list(self.variances) if rates.shape[1] else []
+        found = []
+        for i, x in enumerate(self.groupings):
+            changes = np.zeros((count, rates.shape[1] + len(free), x.width, x.width))
+            if x.block:
+                half = x.block.factor(rates) @ x.block.factor(inputs).mT[:, None]
+                changes[:, : rates.shape[1]] = half + half.mT
+            elif free:
+                changes[:, rates.shape[1] + free.index(i)] = 1
+            found.append(changes)
+        return found
+
+
+def has_dispersion(structure: Structure) -> bool:
+    """Whether the rows' own variance is estimated, as by a residual sd or a share of zeros."""
+    return bool((~structure.is_covariance & ~structure.derived(moves_mean)).any())
+
+
+def observations(structure: Structure) -> float:
+    """The rows, each counted as often as its frequency weight says."""
+    known = responses(structure).values()
+    return structure.rows + sum(x.rows - x.values.size for x in known)
+
+
+class _Sums:
+    """The cross-products, as each term adds its rows."""
+
+    def __init__(self, members: int, size: int, moves: np.ndarray) -> None:
+        self.members, self.size, self.moves = members, size, moves
+        self.zz = sparse.csr_array((members * size, members * size))
+        self.zx = np.zeros((members, size, moves.shape[-1]))
+        self.xx = np.zeros((members, moves.shape[-1], moves.shape[-1]))
+
+    def stacked(self, columns: np.ndarray, values: np.ndarray) -> Any:
+        """A sparse design with these entries (row, entry), and a block for each member."""
+        indices = columns + self.size * np.arange(self.members)[:, None, None]
+        starts = np.arange(0, indices.size + 1, columns.shape[1])
+        entries = np.broadcast_to(values, indices.shape).ravel()
+        shape = self.members * len(columns), self.members * self.size
+        return sparse.csr_array((entries, indices.ravel(), starts), shape)
+
+    def add(self, term: Term, designs: dict[Symbol, Any], curvatures: dict[Pair, Any]) -> None:
+        for (first, second), weights in curvatures.items():
+            left, right = designs[first], designs[second]
+            if _is_random(first):
+                entries = left.data * weights.ravel().repeat(left.indptr[1])
+                left = sparse.csc_array((entries, left.indices, left.indptr), left.shape[::-1])
+            if _is_random(second):
+                product = left @ right
+                self.zz = self.zz + (product if first is second else product + product.T)
+                continue
+            moves = self.moves[:, term.inputs_of(second)]
+            if _is_random(first):
+                product = dense(left @ _repeated(right, self.members))
+                self.zx += product.reshape(self.members, self.size, -1) @ moves
+                continue
+            product = self.moves[:, term.inputs_of(first)].mT @ _gram(left, weights, right) @ moves
+            self.xx += product if first is second else product + product.mT
+
+
+def _is_random(leaf: Symbol) -> bool:
+    return leaf.kind in ("random", "effect")
+
+
+def _repeated(design: Any, count: int) -> Any:
+    stack = sparse.vstack if sparse.issparse(design) else np.vstack
+    return design if count == 1 else stack([design] * count)
+
+
+def _gram(left: Any, weights: np.ndarray, right: Any) -> np.ndarray:
+    """``left' diag(w) right`` for each member's weights."""
+    if sparse.issparse(left):
+        return np.array([dense((left.T * w) @ right) for w in weights])
+    return np.array([(left.T * w) @ right for w in weights])
+
+
+def _jacobians(structure: Structure, thetas: np.ndarray) -> np.ndarray:
+    """Of the inputs: (member, input, parameter)."""
+    return np.array([structure.inputs.jacobian(theta) for theta in thetas])
+
+
+def _groupings(structure: Structure) -> tuple[Grouping, ...]:
+    found: list[tuple[Block | None, np.ndarray, int]] = [
+        (block, block.effects[:, 0], len(block.entries)) for block in structure.blocks
+    ]
+    loose = {
+        structure.effects.owner(term.effects[leaf.index][0])[0]
+        for term in structure.terms
+        if term.role == "likelihood"
+        for leaf in _loose_effects(structure, term)
+    }
+    slices = (at for name, at in structure.effects.slices.items() if name in loose)
+    found += [(None, np.arange(at.start, at.stop), 1) for at in slices]
+    groupings: list[Grouping] = []
+    for block, effects, width in sorted(found, key=lambda each: -len(each[1])):
+        start = groupings[-1].columns.stop if groupings else 0
+        groupings.append(Grouping(block, effects, width, start))
+    return tuple(groupings)
+
+
+def _loose_effects(structure: Structure, term: Term) -> list[Symbol]:
+    """Those that reach its rows through no block. A field stays as it was fitted."""
+    leaves = (leaf for leaf in (term.outer or term.density).symbols if leaf.kind == "effect")
+    own = (leaf for leaf in leaves if term.effects[leaf.index][0] < structure.effects.size)
+    return sorted(own, key=lambda leaf: leaf.index)
+
+
+def _designs(
+    structure: Structure, groupings: tuple[Grouping, ...], number: int, sums: _Sums
+) -> Iterator[tuple[Symbol, Any]]:
+    """The design behind each symbol of a term: first the effects', and then the coefficients'."""
+    term, entries = structure.terms[number], defaultdict(list)
+    for x in groupings:
+        for use in x.block.uses if x.block else ():
+            if use.term == number:
+                columns = x.start + x.width * use.level[:, None] + np.arange(x.width)
+                entries[symbol("random", use.part).value].append((columns, use.covariates))
+        for leaf in _loose_effects(structure, term) if x.block is None else ():
+            if (own := term.effects[leaf.index])[0] in x.effects:
+                columns = x.start + own[:, None] - x.effects[0]
+                entries[leaf].append((columns, np.ones(columns.shape)))
+    for leaf, parts in entries.items():
+        yield leaf, sums.stacked(*map(np.hstack, zip(*parts, strict=True)))
+    for leaf in sorted((term.outer or term.density).symbols, key=lambda x: (x.kind, x.index)):
+        if sums.moves[:, term.inputs_of(leaf)].any():
+            is_scalar = leaf.kind == "input"
+            yield leaf, np.ones((term.size, 1)) if is_scalar else term.designs[leaf.index].matrix
+
+
+def _curvatures(
+    term: Term, leaves: tuple[Symbol, ...], inputs: np.ndarray, effects: np.ndarray, column: Column
+) -> dict[Pair, np.ndarray]:
+    """Minus the rows' second derivatives, (member, row).
+
+    A row that is not concave in its effects, as an outlier of Student's t is not, has no weight.
+    """
+    pairs, evaluate = _second_derivatives(term.outer or term.density, term.random, leaves)
+    known = term.lookup(inputs, effects)
+    values = evaluate(lambda x: column(term, x.index) if x.kind == "column" else known(x))
+    shape, random = (len(inputs), term.size), [leaf for leaf in leaves if _is_random(leaf)]
+    found = {pair: np.broadcast_to(x, shape) for pair, x in zip(pairs, values, strict=True)}
+    matrices = np.zeros((*shape, len(random), len(random)))
+    for (i, first), (j, second) in combinations_with_replacement(enumerate(random), 2):
+        matrices[..., i, j] = matrices[..., j, i] = found.get((first, second), 0) + _FLAT * (i == j)
+    if len(random) > 1:
+        matrices = whiten(matrices)[..., -1:, -1:]
+    is_kept = (matrices > 0).all(axis=(-2, -1)) & np.isfinite(sum(values, np.zeros(shape)))
+    return found if is_kept.all() else {k: np.where(is_kept, x, 0) for k, x in found.items()}
+
+
+@lru_cache
+def _second_derivatives(
+    outer: Expr, random: tuple[Expr, ...], leaves: tuple[Symbol, ...]
+) -> tuple[list[Pair], Evaluator]:
+    parts = {symbol("random", k): x for k, x in enumerate(random)}
+    found = {
+        (a, b): substitute(-second, parts)
+        for a, b in combinations_with_replacement(leaves, 2)
+        if (second := derivative(derivative(outer, variable(a)), variable(b))) is not ZERO
+    }
+    return list(found), Evaluator(list(found.values()))
+
+
+def _variance(
+    structure: Structure,
+    which: np.ndarray,
+    effects: np.ndarray,
+    variance_of: Callable[[np.ndarray], np.ndarray] | None,
+) -> float:
+    """Of a variable's effects: that of their conditional means, plus their mean variance."""
+    if variance_of is None or structure.is_standard[which].all():
+        return 1.0
+    return float(effects[:, which].var() + variance_of(which).mean())
