@@ -95,7 +95,7 @@ def test_a_truncated_file_is_refused(tmp_path, share):
 
 
 @pytest.mark.parametrize(
-    ("attrs", "message"), [({}, "not a pgmm result"), ({"pgmm_format": 2}, "newer pgmm")]
+    ("attrs", "message"), [({}, "not a pgmm result"), ({"pgmm_format": 3}, "newer pgmm")]
 )
 def test_a_foreign_or_newer_file_is_refused(tmp_path, attrs, message):
     xr.Dataset({"x": ("row", [1])}, attrs=attrs).to_netcdf(tmp_path / "x.nc", engine="h5netcdf")

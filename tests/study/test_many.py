@@ -96,8 +96,8 @@ def test_each_response_gets_what_fit_gives_it(formula, family, method, options):
 @pytest.mark.parametrize("family", ["bernoulli", "gaussian"])
 def test_fits_on_the_boundary_need_no_search_of_their_own(family, monkeypatch):
     y, formula = draw(family, 30, sd=0), f"y ~ arm + x + ({'x' if family == 'gaussian' else 1} | g)"
-    alone = []
-    monkeypatch.setattr("pgmm.study.many._Job.fit_one", lambda _, y: alone.append(y) or 1 / 0)
+    alone, estimate = [], Refitter.estimate
+    monkeypatch.setattr(Refitter, "estimate", lambda *args: alone.append(1) or estimate(*args))
     assert (pgmm.fit_many(glmm(formula, y[:, 0], family), y).status == "boundary").sum() >= 15
     assert len(alone) <= 2
 
@@ -126,7 +126,7 @@ def test_a_sparse_matrix_is_never_dense_as_a_whole(monkeypatch):
     data = pd.concat([design()] * 10).assign(y=np.arange(10 * ROWS) % 3)
     model = pgmm.models.glmm("y ~ arm + x + (1 | g)", data, "poisson")
     wide = sparse.random_array((len(data), 10_000), density=0.01, format="csr", rng=0).astype(bool)
-    monkeypatch.setattr(Refitter, "outcomes_by", lambda self, y, _: self.outcomes.failed(len(y)))
+    monkeypatch.setattr(Refitter, "records", lambda self, y, _: self.outcomes.failed(len(y)))
     tracemalloc.start()
     fits = pgmm.fit_many(model, wide, n_jobs=1)
     peak = tracemalloc.get_traced_memory()[1]
@@ -292,7 +292,7 @@ def test_saved_and_pickled_fits_are_whole(counts, tmp_path):
 
 
 def test_an_interrupted_run_does_only_what_is_missing(counts, tmp_path, monkeypatch):
-    (model, y, fits), fitted, whole = counts, [], Refitter.outcomes_by
+    (model, y, fits), fitted, whole = counts, [], Refitter.records
 
     def counted(self, responses, alone):
         fitted.append(len(responses))
@@ -301,7 +301,7 @@ def test_an_interrupted_run_does_only_what_is_missing(counts, tmp_path, monkeypa
             raise KeyboardInterrupt
         return whole(self, responses, alone)
 
-    monkeypatch.setattr(Refitter, "outcomes_by", counted)
+    monkeypatch.setattr(Refitter, "records", counted)
     with pytest.raises(KeyboardInterrupt):
         pgmm.fit_many(model, y, folder=tmp_path)
     assert_frame_equal(pgmm.fit_many(model, y, folder=tmp_path).summary(), fits.summary())

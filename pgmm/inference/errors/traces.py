@@ -39,12 +39,12 @@ class Precision:
 
     def __call__(self, products: np.ndarray) -> np.ndarray:
         """``Z' V^-1 x`` from ``Z'Wx``."""
-        flat = products.reshape(self.root.shape[0], -1)
+        flat = products.reshape(self.root.shape[0], products.size // self.root.shape[0])
         return (flat - self.loadings @ self._solve(self.root.T @ flat)).reshape(products.shape)
 
     def times(self, effects: np.ndarray) -> np.ndarray:
         """``Z' V^-1 Z effects``."""
-        flat = effects.reshape(self.root.shape[0], -1)
+        flat = effects.reshape(self.root.shape[0], effects.size // self.root.shape[0])
         return self(self.working.zz @ flat).reshape(effects.shape)
 
     def _solve(self, right: np.ndarray) -> np.ndarray:
@@ -91,9 +91,11 @@ class Traces:
 
         def weighted(weights: np.ndarray) -> np.ndarray:
             own = weights[:, :count, :count]
-            left = (own[:, None] @ moved).reshape(members, -1, size)
+            shape = members, moved.shape[1] * count, size
             products = first[:, :count] @ np.einsum("mab,mbij->maij", own, first[:, :count])
-            return left.mT @ solved.reshape(members, -1, size) - products.sum(axis=1)
+            return (own[:, None] @ moved).reshape(shape).mT @ solved.reshape(shape) - products.sum(
+                1
+            )
 
         if has_dispersion(self.working.structure):
             traces = _bordered(traces, self.sums, observations(self.working.structure))
