@@ -16,10 +16,11 @@ from pgmm.frames import as_frame
 from .declare.contents import Contents, PlacedTerm, arrays, tagged
 from .declare.covariates import Covariates
 from .declare.declaration import declare
-from .declare.design import Design, Encoder
+from .declare.design import Encoder
 from .declare.fixed_terms import FixedPart
+from .declare.no_residual import check_without_residual
 from .families.family import FAMILIES, choose_family
-from .families.weights import choose_meaning
+from .families.weights import check_variances, choose_meaning
 from .formula.functions import evaluate
 from .formula.parser import Node
 from .formula.syntax import Syntax, parse
@@ -36,7 +37,7 @@ class Formula:
     zero, dispersion : str or None
         The formulas of the other predictors.
     weights_are : str or None
-        "frequency", "precision" or "trials".
+        "frequency", "precision" or "trials"; or "variances" for known ones.
     index : pandas.Index
         The index of the rows that were kept.
     predictor, mean, response : TensorVariable
@@ -135,12 +136,14 @@ class Formula:
     @property
     def heading(self) -> dict[str, str]:
         """The lines that describe the model above a summary."""
+        is_known = self.weights_are == "variances"
         lines = {
             "Formula": self.text,
             "Zero": self.zero,
             "Dispersion": self.dispersion,
             "Family": f"{self.family} ({self.link} link)",
-            "Weights": self.weights_are,
+            "Weights": None if is_known else self.weights_are,
+            "Residual": "known variances" if is_known else None,
         }
         return {name: text for name, text in lines.items() if text}
 
@@ -186,6 +189,7 @@ def glmm(
     zero: str | None = None,
     dispersion: str | None = None,
     weights_are: Literal["frequency", "precision"] | None = None,
+    variances: Any = None,
 ) -> pm.Model:
     """Declare ``link(E[y]) = X beta + offset + Z u`` with normal effects ``u``, as a PyMC model.
 
@@ -198,7 +202,8 @@ def glmm(
     family : str
         bernoulli, binomial, betabinomial, poisson, nb1, nb2, zip, hurdle_poisson, hurdle_nb2,
         truncated_poisson, truncated_nb2, gaussian, student, gamma, hurdle_gamma, lognormal,
-        weibull, beta, ordinal or categorical; or R's name for one, such as ``"nbinom2"``.
+        weibull, tweedie, beta, ordered_beta, ordinal or categorical; or R's name for one, such as
+        ``"nbinom2"``.
     link : str, optional
         Another than the family's default, such as probit or cloglog.
     weights : str or array, optional
@@ -212,6 +217,9 @@ def glmm(
     weights_are : {"frequency", "precision"}, optional
         Needed with the weights of a continuous response. A frequency multiplies its row's log
         density, and a precision divides its variance.
+    variances : str or array, optional
+        Or their column. The known variance of each row of a Gaussian response, which then has no
+        other residual, as in a meta-analysis.
 
     Returns
     -------
@@ -227,10 +235,15 @@ def glmm(
     family, link = choose_family(family, link)
     data = as_frame(data)
     family, syntax = _parse(formula, data, family, zero, dispersion)
-    encoder = Encoder(syntax, family, choose_meaning(family, weights, weights_are))
+    if variances is not None:
+        check_variances(family, weights, dispersion)
+    meaning = choose_meaning(family, weights, weights_are)
+    if variances is not None:
+        weights, meaning = variances, "variances"
+    encoder = Encoder(syntax, family, meaning)
     design, index, dropped = encoder.learn(data, weights)
     if "dispersion" in syntax.predictors and syntax.predictors["dispersion"].is_empty:
-        _check_without_residual(design, encoder, link, index)
+        check_without_residual(design, encoder, link, index)
     if "zero" in syntax.predictors and design.response.limit is not None:
         raise ValueError("A censored response, Surv(time, event), cannot have zero=.")
     for note in dropped:
@@ -288,38 +301,3 @@ def _parse(
         takers = ", ".join(name for name, each in FAMILIES.items() if each.has_dispersion)
         raise ValueError(f"The {family} family has no dispersion to model. These do: {takers}.")
     return family, syntax
-
-
-def _check_without_residual(design: Design, encoder: Encoder, link: str, index: pd.Index) -> None:
-    """With ``dispersion="~ 0"``, some random term must give each row an effect of its own."""
-    if (encoder.family_name, link) != ("gaussian", "identity") or encoder.weights_are:
-        raise ValueError(
-            "dispersion='~ 0' is for the gaussian family with its identity link and no weights."
-        )
-    repeats = []
-    for block in design.predictors["mean"].blocks:
-        slopes = np.ones((len(index), 1)) if block.matrix is None else block.matrix
-        if (repeat := _first_dependent_row(block.index, slopes)) is None:
-            return
-        repeats.append((len(block.effects), index[repeat], block.group))
-    detail = ""
-    if repeats and max(repeats, key=lambda each: each[0])[0] > 1:
-        _, row, group = max(repeats, key=lambda each: each[0])
-        detail = f" Row {row} has none: its {group!r} has that time twice, or too few effects."
-    raise ValueError(
-        "dispersion='~ 0' leaves no residual, so a random term must give each row an effect of its "
-        f"own, as us(0 + time | subject) does with a factor time.{detail}"
-    )
-
-
-def _first_dependent_row(clusters: np.ndarray, slopes: np.ndarray) -> int | None:
-    """The last row of a cluster whose rows of ``slopes`` are not linearly independent."""
-    order, sizes = np.argsort(clusters, kind="stable"), np.bincount(clusters)
-    starts = sizes.cumsum() - sizes
-    for size in np.unique(sizes):
-        rows = order[starts[sizes == size, None] + np.arange(size)]  # (cluster, row)
-        if size > slopes.shape[1]:
-            return int(rows[0, -1])
-        if (short := np.linalg.matrix_rank(slopes[rows]) < size).any():
-            return int(rows[short.argmax(), -1])
-    return None

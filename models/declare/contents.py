@@ -33,6 +33,9 @@ class Group:
     suffix: str
     size: int
     covariance: str
+    index: str  # the role of the data that hold each row's cluster
+    steps: tuple[int, ...]
+    typical_gap: int
 
 
 @dataclass(frozen=True)
@@ -129,7 +132,7 @@ class Contents:
         for part in (part for part, linear in design.predictors.items() if linear.names):
             self._beta(part)
         groups = tuple(self._group(*each) for each in blocks)
-        self.clusters = {f"u_{g.suffix}": self.rows[f"index_{g.name}"] for g in groups}
+        self.clusters = {f"u_{g.suffix}": self.rows[g.index] for g in groups}
         self.terms: list[PlacedTerm] = []
         penalised = tuple(self._penalised(*each) for each in _terms(design))
         self._parameters(encoder.syntax, link)
@@ -170,9 +173,12 @@ class Contents:
         if f"sd_{suffix}" not in self.own:
             is_scalar = len(effects) == 1 or covariance.has_one_sd
             self._hold(f"sd_{suffix}_scale", sds.mean() if is_scalar else sds)
-        if covariance.is_correlated and not covariance.pattern:
+        if covariance.correlations == "free":
             self._dim(f"other_effect_{suffix}", effects)
-        return Group(part, block.group, suffix, len(effects), block.covariance)
+        if covariance.correlations == "toeplitz":
+            self._dim(f"lag_{suffix}", list(block.steps[1:]))
+        times = _index_role(block, suffix), block.steps, block.typical_gap
+        return Group(part, block.group, suffix, len(effects), block.covariance, *times)
 
     def _penalised(self, part: str, learnt: Learnt, design: TermDesign, suffix: str) -> Penalised:
         term, unit = learnt.term, self.typical.predictor(part).unit
@@ -203,6 +209,8 @@ class Contents:
         return Penalised(part, suffix, tuple(copies), term.penalty)
 
     def _parameters(self, syntax: Syntax, link: str) -> None:
+        if "variances" in self.rows:
+            return
         dispersion = syntax.predictors.get("dispersion")
         for parameter in self.family.parameters[dispersion is not None :]:
             if parameter.name not in self.own:
@@ -232,9 +240,9 @@ def arrays(design: Design, weights_are: str | None) -> dict[str, np.ndarray]:
         found[tagged("offset", part)] = linear.offset
     response = design.response
     found |= {"observed": response.y, "trials": response.trials, "limit": response.limit}
-    found["precision" if weights_are == "precision" else "weights"] = design.weights
+    found[weights_are if weights_are in ("precision", "variances") else "weights"] = design.weights
     for _, block, suffix in _blocks(design):
-        found[f"index_{block.group}"] = block.index
+        found[_index_role(block, suffix)], found[f"is_in_{block.group}"] = block.index, block.is_own
         if (slopes := block.matrix) is not None:
             found[f"Z_{suffix}"] = slopes[:, 0] if len(block.effects) == 1 else slopes
     for _, _, term, suffix in _terms(design):
@@ -261,6 +269,11 @@ def _blocks(design: Design) -> Iterator[tuple[str, Block, str]]:
         for block in linear.blocks:
             stem = block.group if part == "mean" else f"{part}_{block.group}"
             yield part, block, unique(stem, taken)
+
+
+def _index_role(block: Block, suffix: str) -> str:
+    """A group's blocks share their index, but one with times may point it at a new time."""
+    return f"series_index_{suffix}" if block.steps else f"index_{block.group}"
 
 
 def _terms(design: Design) -> Iterator[tuple[str, Learnt, TermDesign, str]]:

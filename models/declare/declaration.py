@@ -29,7 +29,8 @@ from ..families.family import (
     half_t,
     ordinal_probabilities,
 )
-from ..formula.covariances import COVARIANCES, Pattern
+from ..formula import covariances
+from ..formula.covariances import COVARIANCES
 from .contents import Contents, Group, Outline, Penalised, tagged, unique
 
 NEGATIVE, ABOVE_ONE = -1e-9, 1 + 1e-9
@@ -142,7 +143,13 @@ class _Declaration:
 
     def effects(self, group: Group) -> TensorVariable:
         """What a block of effects adds to its predictor."""
-        u = self.block(group)[self.data[f"index_{group.name}"]]
+        summand = self.times_slopes(group, self.block(group)[self.data[group.index]])
+        if (is_own := self.data.get(f"is_in_{group.name}")) is None:
+            return summand
+        rows = is_own.nonzero()  # a product with zero would still tie the other rows to a cluster
+        return pt.zeros_like(summand)[rows].set(summand[rows])
+
+    def times_slopes(self, group: Group, u: TensorVariable) -> TensorVariable:
         slopes = self.data.get(f"Z_{group.suffix}")
         if "level" in self.dims:
             u = u.reshape((u.shape[0], self.outline.copies, -1))
@@ -160,23 +167,40 @@ class _Declaration:
         suffix, covariance = group.suffix, COVARIANCES[group.covariance]
         levels, effect = self.dims[f"levels of {group.name}"], self.dims.get(f"effect_{suffix}")
         sd = self.spread(f"sd_{suffix}", None if covariance.has_one_sd else effect)
-        if effect is None or not covariance.is_correlated:
+        if effect is None or covariance.correlations == "none":
             return pm.Normal(f"u_{suffix}", 0, sd, dims=tuple(filter(None, (levels, effect))))
-        if covariance.pattern:
-            factor = self.patterned_correlation(group, covariance.pattern)
+        if covariance.has_times:
+            factor = self.along_times(group)
+        elif covariance.correlations == "exchangeable":
+            factor = self.exchangeable(group)
         else:
             factor = self.correlation(group, effect)
         chol = sd[..., None] * factor
         return pm.MvNormal(f"u_{suffix}", np.zeros(group.size), chol=chol, dims=(levels, effect))
 
-    def patterned_correlation(self, group: Group, pattern: Pattern) -> TensorVariable:
-        """The Cholesky factor of a correlation matrix with one parameter."""
-        name, lowest = f"corr_{group.suffix}", pattern.lowest(group.size)
+    def exchangeable(self, group: Group) -> TensorVariable:
+        """This and the next two give the Cholesky factor of the correlation matrix."""
+        name, lowest = f"corr_{group.suffix}", -1 / (group.size - 1)
         corr = self.own(name, outside=(lowest + NEGATIVE, ABOVE_ONE))
-        return pattern.factor(pm.Uniform(name, lowest, 1) if corr is None else corr, group.size)
+        corr = pm.Uniform(name, lowest, 1) if corr is None else corr
+        return covariances.exchangeable_factor(corr, group.size)
+
+    def along_times(self, group: Group) -> TensorVariable:
+        """A categorical response has a series for each of its predictors."""
+        name, size, outside = f"corr_{group.suffix}", len(group.steps), (-ABOVE_ONE, ABOVE_ONE)
+        if lag := self.dims.get(f"lag_{group.suffix}"):
+            if (partial := self.own(f"partial_{name}", lag, outside=outside)) is None:
+                partial = pm.Uniform(f"partial_{name}", -1, 1, dims=lag)
+            factor = covariances.toeplitz_factor(partial, size)
+            pm.Deterministic(name, factor[1:, 0], dims=lag)
+        else:
+            if (corr := self.own(name, outside=outside)) is None:
+                corr = defaults.step_correlation(name, group.typical_gap)
+            factor = covariances.autoregressive_factor(corr, group.steps)
+        return covariances.independent_copies(factor, size, self.outline.copies)
 
     def correlation(self, group: Group, effect: str) -> TensorVariable:
-        """The Cholesky factor of the correlation matrix, which is what pm.LKJCorr draws."""
+        """With free correlations, the factor is what pm.LKJCorr draws."""
         name, size = f"corr_{group.suffix}", group.size
         dims = (effect, self.dims[f"other_effect_{group.suffix}"])
         self.parameters.append(name)
@@ -192,7 +216,9 @@ class _Declaration:
 
     def parameter(self, parameter: Parameter) -> TensorVariable:
         """One of the family's own, in each row."""
-        if "sigma_floor" in self.data:
+        if "variances" in self.data:
+            value = pt.sqrt(self.data["variances"])
+        elif "sigma_floor" in self.data:
             value = self.data["sigma_floor"]
         elif "dispersion" in self.outline.parts and parameter is self.family.parameters[0]:
             value = pt.exp(self.predictor("dispersion"))
@@ -294,7 +320,8 @@ class _Scope:
         if index is None:
             penalised = pt.dot(matrix, u)
         else:
-            penalised = u[index] if matrix is None else (u[index] * matrix).sum(-1)
+            penalised = u[index] if matrix is None else u[index] * matrix
+            penalised = penalised.sum(-1) if penalised.ndim > 1 else penalised
         return penalised if unpenalised is None else unpenalised + penalised
 
     def _coefficients(self) -> TensorVariable:

@@ -1,6 +1,6 @@
 """From a data frame to arrays, in the same way for the fitted rows and for new ones."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from pgmm.structure.reading import MAX_COEFFICIENTS
 
 from ..families.family import FAMILIES, Family
 from ..families.observations import Given, Observations, shares_of_trials
-from ..families.weights import Meaning, read_weights
+from ..families.weights import Meaning, argument_of, read_weights
 from ..formula import random_terms
 from ..formula.columns import (
     Values,
@@ -25,11 +25,13 @@ from ..formula.columns import (
     recode,
     require,
 )
+from ..formula.covariances import MOST_EFFECTS
 from ..formula.functions import evaluate
 from ..formula.matrix import Coding, Layout, TooWide
-from ..formula.parser import Name, Node
-from ..formula.random_terms import Block, Clusters
-from ..formula.syntax import Bar, Syntax, TermCall, function_of
+from ..formula.parser import Call, Name, Node
+from ..formula.random_terms import Block, Clusters, Members
+from ..formula.syntax import TIME, Bar, Syntax, Term, TermCall, function_of
+from ..formula.times import Clock
 from ..terms.contract import TermDesign, TermRows
 from .penalised import Learnt, learn_terms
 
@@ -84,6 +86,8 @@ class Encoder:
         self.frequencies: np.ndarray | None = None
         self.trials: np.ndarray | None = None
         self.codings: dict[Node, Coding] = {}
+        self.clocks: dict[Node, Clock] = {}
+        self.categoricals: set[str] = set()  # the columns that were given as such
         self.layouts: dict[str | Bar, Layout] = {}
         self.groups = Clusters()
         self.terms: dict[str, list[Learnt]] = {}
@@ -116,8 +120,9 @@ class Encoder:
         }
         self.is_factor = {name: not isinstance(v, np.ndarray) for name, v in columns.items()}
         self.logical = {name for name in plain if is_logical(data[name])}
+        self.categoricals = {x for x in syntax.names if data[x].dtype.name == "category"}
         self.weights_column = weights if isinstance(weights, str) else None
-        weights = None if weights is None else read_weights(weights, data)
+        weights = None if weights is None else read_weights(weights, data, self.weights_are)
         keep, notes = self._rows_to_keep(columns, weights)
         index, self.is_kept = data.index, np.broadcast_to(keep, len(data))
         if notes:
@@ -141,7 +146,9 @@ class Encoder:
     def _rows_to_keep(self, columns: dict[str, Any], weights: Any) -> tuple[Any, list[str]]:
         missing = {name: np.asarray(pd.isna(values)) for name, values in columns.items()}
         if weights is not None:
-            missing[self.weights_column or "the weights"] = np.isnan(weights)
+            missing[self.weights_column or f"the {argument_of(self.weights_are)}"] = np.isnan(
+                weights
+            )
         missing = {name: rows for name, rows in missing.items() if rows.any()}
         keep, notes = np.True_, []
         if missing:
@@ -160,7 +167,9 @@ class Encoder:
 
     def _learn_typical(self, columns: dict[str, Values], frequencies: np.ndarray | None) -> None:
         covariates = self.syntax.covariates
-        labels = {use.name for use in label_uses(covariates)} | self.logical
+        labels = {
+            use.name for use in label_uses(x for x in covariates if x not in self.clocks)
+        } | self.logical
         for name in self.syntax.columns(covariates):
             values = self.fitted_columns[name] = columns[name].copy()
             if isinstance(values, pd.Categorical):
@@ -198,7 +207,9 @@ class Encoder:
             columns[name] = self._convert(column)
         weights = None if self.weights_are is None else np.ones(rows)
         if self.weights_column in data:
-            weights = np.nan_to_num(read_weights(self.weights_column, data), nan=1)
+            weights = np.nan_to_num(
+                read_weights(self.weights_column, data, self.weights_are), nan=1
+            )
         has_response = not any(pd.isna(columns[x]).any() for x in syntax.columns([syntax.response]))
         if has_response and (self.weights_are != "trials" or self.weights_column in data):
             response = self._response(self._given(columns, data.index), weights)
@@ -265,8 +276,6 @@ class Encoder:
         syntax = self.syntax
         values = {x: self.covariate(x, columns, index) for x in syntax.covariates if x not in given}
         values |= given
-        if not self.layouts:
-            self._lay_out()
         labels = {x: evaluate(x, columns, self.state) for x in syntax.groups}
         for variable in labels.keys() - self.groups.labels.keys():  # not yet fitted
             if not isinstance(variable, Name):
@@ -274,19 +283,19 @@ class Encoder:
                 check(~pd.isna(labels[variable]), labels[variable], index, rule)
         groups = dict.fromkeys(group for x in syntax.predictors.values() for group in x.groups)
         clusters = {group: self.groups.index(group, labels) for group in groups}
+        if not self.layouts:
+            self._choose_series(clusters)
+            self._lay_out()
         frequencies = weights if self.weights_are == "frequency" else None
 
         def rows_of(call: TermCall) -> TermRows:
-            group, cluster = clusters.get(call.group, (None, None))
+            group, cluster, _ = clusters.get(call.group, (None, None, None))
             fitted = self.groups.clusters[group] if group else None
-            return TermRows(values, self.codings, group, fitted, cluster, frequencies)
+            return TermRows(values, self.codings, group, fitted, cluster, frequencies, self.clocks)
 
         predictors = {}
-        for part, predictor in syntax.predictors.items():
-            blocks = [
-                random_terms.block_of(bar, self.layouts[bar], values, *clusters[bar.group])
-                for bar in predictor.bars
-            ]
+        for part, predictor in self.syntax.predictors.items():
+            blocks = [x for bar in predictor.bars for x in self._blocks(bar, values, clusters)]
             matrix = self.fixed_matrix(part, values, len(index), self.layouts[part].is_sparse)
             names = self.layouts[part].names[self.hidden_columns(part) :]
             blocks = random_terms.merge(blocks, self.copies)
@@ -298,6 +307,44 @@ class Encoder:
                 self.terms[part] = [each for each, _ in terms]
             predictors[part] = Linear(names, matrix, self.offset(part, values), blocks, terms)
         return Design(predictors, response, None if self.weights_are == "trials" else weights)
+
+    def _choose_series(self, clusters: Mapping[Term, Members]) -> None:
+        """An ``ar1`` with too many times for a dense covariance, or one cluster, is a sparse term.
+
+        Only a series may have one cluster.
+        """
+        predictors = {}
+        for part, predictor in self.syntax.predictors.items():
+            long = [
+                bar
+                for bar in predictor.bars
+                if bar.covariance == "ar1"
+                and (
+                    len(self.clocks[bar.terms[0][0]].times) * self.copies
+                    > MOST_EFFECTS["autoregressive"]
+                    or len(self.groups.clusters[clusters[bar.group].group]) == 1
+                )
+            ]
+            predictors[part] = predictor = predictor.with_series(long)
+            others = [call for call in predictor.calls if call.function not in ("ar1", "ou")]
+            for group in filter(None, (term.group for term in (*predictor.bars, *others))):
+                self.groups.check_several(clusters[group].group)
+        self.syntax = replace(self.syntax, predictors=predictors)
+
+    def _blocks(
+        self, bar: Bar, values: Mapping[Node, np.ndarray], clusters: Mapping[Term, Members]
+    ) -> Iterator[Block]:
+        """A random term's block, or one for each level of its ``by``."""
+        groups = [clusters[bar.group]]
+        if bar.by:
+            groups = self.groups.split(groups[0], self.codings[bar.by], values[bar.by])
+        for rows in groups:
+            if bar.time:
+                count, clock = len(self.groups.clusters[rows.group]), self.clocks[bar.time]
+                times = values[bar.time]
+                yield random_terms.block_of_times(bar, clock, times, rows, count, self.copies)
+            else:
+                yield random_terms.block_of(bar, self.layouts[bar], values, rows)
 
     def hidden_columns(self, part: str) -> int:
         """Cutpoints stand for the intercept, so factors are coded as if there were one."""
@@ -335,8 +382,10 @@ class Encoder:
                     f"group, as in (1 | {name})."
                 ) from None
             for bar in predictor.bars:
-                random_terms.check_times(bar, self.codings)
                 most = random_terms.most_effects(bar) or MAX_COEFFICIENTS
+                if bar.time:
+                    random_terms.check_times(bar, len(self.clocks[bar.time].times) * self.copies)
+                    continue
                 try:
                     self.layouts[bar] = Layout(bar.terms, self.codings, most // self.copies)
                 except TooWide as error:
@@ -350,6 +399,8 @@ class Encoder:
 
     def covariate(self, variable: Node, columns: dict[str, Values], index: pd.Index) -> np.ndarray:
         """A variable's numbers, or the codes of its levels."""
+        if function_of(variable) == TIME:
+            return self._times(variable, columns, index)
         values, label = evaluate(variable, columns, self.state), variable.label
         if isinstance(values, pd.Categorical):
             check(values.codes >= 0, values, index, f"{label!r} must have a level")
@@ -365,6 +416,18 @@ class Encoder:
             rule = f"{label!r} must be one of the fitted levels {levels.tolist()}"
             check(codes >= 0, values, index, rule)
         return codes
+
+    def _times(self, variable: Node, columns: dict[str, Values], index: pd.Index) -> np.ndarray:
+        assert isinstance(variable, Call)
+        values = evaluate(variable.arguments[0], columns, self.state)
+        if variable not in self.clocks:
+            check(~pd.isna(values), values, index, f"{variable.label!r} must have a value")
+            self.clocks[variable] = Clock.of(variable, values, self.categoricals)
+            self.codings[variable] = Coding(variable.label)
+        times = self.clocks[variable].read(values)
+        rule = f"{variable.label!r} must be a time like {self.clocks[variable].labels[0]}"
+        check(np.isfinite(times), values, index, rule)
+        return times
 
     def _coding(self, variable: Node, values: Values) -> Coding:
         coding = Coding(variable.label)

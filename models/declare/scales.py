@@ -119,7 +119,8 @@ def effect_scales(block: Block, weights: np.ndarray | None) -> np.ndarray:
     """The size of each effect that moves the linear predictor by about 1."""
     if block.matrix is None:
         return np.ones(1)
-    if COVARIANCES[block.covariance].pattern and set(np.unique(block.matrix)) <= {0, 1}:
+    has_pattern = COVARIANCES[block.covariance].correlations not in ("none", "free")
+    if has_pattern and set(np.unique(block.matrix)) <= {0, 1}:
         return np.ones(len(block.effects))  # each is that of one occasion
     mean, spread = moments(block.matrix, weights)
     if block.covariance == "us":

@@ -122,6 +122,22 @@ class SortedNormal(_NormalImage):
 _default_transform.register(SortedNormalRV, lambda op, rv: ordered)
 
 
+def step_correlation(name: str, typical_gap: int) -> TensorVariable:
+    """That of two times one step apart. It is uniform if most rows are.
+
+    With months counted in days, a uniform prior would all but rule out any correlation between the
+    rows, and a search would start where the likelihood is flat. So its mean is 1 - 1 / gap.
+    """
+    if typical_gap == 1:
+        return pm.Uniform(name, -1, 1)
+    inside = pm.distributions.transforms.Interval(-1, 1)
+    return pm.CustomDist(name, 2.0 * typical_gap - 1, dist=_stretched_beta, transform=inside)
+
+
+def _stretched_beta(alpha: Any, size: Any) -> TensorVariable:
+    return 2 * pm.Beta.dist(alpha, 1, size=size) - 1
+
+
 def adopt(name: str, prior: Any, shape: tuple[int, ...], outside: tuple[float, ...] = ()) -> Any:
     """A copy of the user's prior in the parameter's shape. It must have no density `outside`."""
     op = prior.owner.op if isinstance(prior, TensorVariable) and prior.owner else None

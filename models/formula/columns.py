@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from .parser import Call, Name, Node
-from .syntax import Syntax
+from .syntax import TIME, Syntax
 
 type Values = np.ndarray | pd.Categorical
 
@@ -41,6 +41,7 @@ COMMON = 0.2  # a grade has at least this share of the rows of a typical one, an
 # The arguments that each of these functions takes for labels.
 LABELS = {
     **dict.fromkeys(("factor", "as.factor", "ordered", "C", "relevel", "dummy"), slice(1)),
+    TIME: slice(1),
     "interaction": slice(None),
     "ave": slice(1, None),
 }

@@ -1,7 +1,7 @@
 """Take an lme4 formula apart into its response, fixed terms, offsets and random terms."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -14,6 +14,7 @@ type Term = tuple[Node, ...]  # a product of variables; the intercept is empty
 
 CONSTANTS = {"pi": math.pi, "T": True, "F": False}  # unless a column has the name
 BARS = ("|", "||")
+TIME = "time of"  # a function that no formula can call, round the time of a series
 PENALISED = ("s", "te", "ti")  # the functions that make a `TermCall`
 
 
@@ -25,6 +26,12 @@ class Bar:
     terms: tuple[Term, ...]
     group: Term
     covariance: str
+    by: Node | None = None
+
+    @property
+    def time(self) -> Node | None:
+        """The only variable of a structure that runs along times."""
+        return self.terms[0][0] if COVARIANCES[self.covariance].has_times else None
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,16 @@ class Predictor:
     offsets: tuple[Node, ...]
     calls: tuple[TermCall, ...] = ()
 
+    def with_series(self, bars: Collection[Bar]) -> "Predictor":
+        """With these of its random terms as penalised ones, which may have any number of times."""
+        series = (
+            TermCall(bar.label, bar.covariance, bar.terms[0], bar.group, bar.by, ())
+            for bar in self.bars
+            if bar in bars
+        )
+        rest = tuple(bar for bar in self.bars if bar not in bars)
+        return replace(self, bars=rest, calls=(*self.calls, *series))
+
     @property
     def groups(self) -> list[Term]:
         """Those of the random terms, and of the penalised terms that have one."""
@@ -66,6 +83,7 @@ class Predictor:
     def covariates(self) -> list[Node]:
         """The variables in fixed terms, random slopes, offsets and penalised terms."""
         terms = [*self.fixed, *(term for bar in self.bars for term in bar.terms), self.offsets]
+        terms += [(bar.by,) for bar in self.bars if bar.by]
         terms += [call.covariates for call in self.calls]
         return list(dict.fromkeys(variable for term in terms for variable in term))
 
@@ -310,6 +328,9 @@ class _Expander:
                 )
             if _is_special(variable):
                 raise Unreadable(f"{variable.label!r} cannot be inside {node.label!r}")
+        if node.function == "ou":
+            variables = tuple(map(time_of, variables))
+            by = _as_factor(by)
         return TermCall(node.label, node.function, variables, group, by, tuple(settings.items()))
 
     def is_factor(self, node: Node) -> bool:
@@ -320,22 +341,44 @@ class _Expander:
     def bars(self, node: Node) -> list[Bar]:
         assert isinstance(node, Call)
         inner, *rest = node.arguments or [node]
-        if rest or node.options or not isinstance(inner, Call) or inner.function not in BARS:
-            raise Unreadable(f"{node.label!r} must hold one random term, as in (0 + time | g)")
+        options = dict(node.options)
+        by = options.pop("by", None)
+        if rest or options or not isinstance(inner, Call) or inner.function not in BARS:
+            raise Unreadable(
+                f"{node.label!r} must hold one random term, as in us(0 + time | g) or "
+                "us(0 + time | g, by = arm)"
+            )
         if node.function != "(" and inner.function == "||":
             raise Unreadable(f"{node.label!r} has its own covariance, so it takes a single bar")
         covariance = {"|": "us", "||": "diag"}[inner.function]
         effects, groups = map(self.expand, inner.arguments)
         if not effects.ordered() or not groups.terms:
             raise Unreadable(f"{node.label!r} needs an effect before its bar and a group after it")
-        for variable in sum((*effects.terms, *groups.terms), ()):
+        for variable in sum((*effects.terms, *groups.terms), (by,) if by else ()):
             if _is_special(variable):
                 raise Unreadable(f"{variable.label!r} cannot be inside a random term")
         covariance = covariance if node.function == "(" else node.function
-        return [
-            Bar(node.label, effects.ordered(), group, covariance)
-            for group in sorted(groups.terms, key=len)
-        ]
+        terms = effects.ordered()
+        if COVARIANCES[covariance].has_times:
+            if len(terms) > 1 or len(terms[0]) != 1:
+                time = effects.terms[0][0].label if effects.terms else "time"
+                raise Unreadable(
+                    f"{node.label!r} needs one factor for the times and no intercept, as in "
+                    f"{covariance}(0 + {time} | {inner.arguments[1].label})"
+                )
+            terms = ((time_of(terms[0][0]),),)
+        groupings = sorted(groups.terms, key=len)
+        return [Bar(node.label, terms, group, covariance, _as_factor(by)) for group in groupings]
+
+
+def _as_factor(by: Node | None) -> Node | None:
+    """A ``by=`` whose numbers are labels too."""
+    return by and Call(by.label, "factor", (by,))
+
+
+def time_of(variable: Node) -> Node:
+    """The variable as the time of a series, which is a number whatever its labels are."""
+    return Call(variable.label, TIME, (variable,))
 
 
 def _is_bar(node: Node) -> bool:

@@ -16,12 +16,13 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 from pytensor.tensor import TensorVariable
-from scipy import sparse
 
 from ..formula.functions import constant
 from ..formula.matrix import Coding
 from ..formula.parser import Node
 from ..formula.syntax import TermCall
+from ..formula.timeline import NewLevels
+from ..formula.times import Clock
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class TermRows:
         which is -1 in a new cluster.
     frequencies
         How many times each row counts, if not once.
+    clocks
+        Those of the variables that are times.
     """
 
     values: Mapping[Node, np.ndarray]
@@ -45,6 +48,7 @@ class TermRows:
     clusters: pd.Index | None = None
     cluster: np.ndarray | None = None
     frequencies: np.ndarray | None = None
+    clocks: Mapping[Node, Clock] = field(default_factory=dict)
 
     def numbers(self, variable: Node, call: TermCall) -> np.ndarray:
         """One column of numbers."""
@@ -52,11 +56,6 @@ class TermRows:
         if coding.levels is not None or coding.width:
             raise ValueError(f"In {call.label!r}, {variable.label!r} must be a column of numbers.")
         return np.asarray(self.values[variable], float)
-
-
-# The values of a term's parameters, by their keys, give the mean of each new level as a matrix
-# (new level, fitted level), and its variance given the fitted ones.
-type NewLevels = Callable[[Mapping[str, np.ndarray]], tuple[sparse.csr_array, np.ndarray]]
 
 
 @dataclass(frozen=True)
