@@ -53,7 +53,7 @@ def declare(contents: Contents, priors: Mapping[str, TensorVariable]) -> Declare
     PyMC takes longer to declare a small model than pgmm takes to fit it. So one with the default
     priors is a copy of a blank one with the same outline.
     """
-    if priors:
+    if priors or any(each.term.holds_data for each in contents.terms):
         return _Declaration(contents.outline, contents.coords, contents.values, priors).declared
     blank, parts = kept(contents.outline, partial(_blank, contents.outline))
     model = FormulaModel(model=None)

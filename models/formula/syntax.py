@@ -15,7 +15,7 @@ type Term = tuple[Node, ...]  # a product of variables; the intercept is empty
 CONSTANTS = {"pi": math.pi, "T": True, "F": False}  # unless a column has the name
 BARS = ("|", "||")
 TIME = "time of"  # a function that no formula can call, round the time of a series
-PENALISED = ("s", "te", "ti")  # the functions that make a `TermCall`
+PENALISED = ("s", "te", "ti", "matern", "ou")  # the functions that make a `TermCall`
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,8 @@ class PenalisedTerm(ABC):
         Those of its sds if it has several, and the sd that moves the predictor by about 1.
     group
         The name of the clusters that own the effects. Without one, they are part of the mean.
+    holds_data
+        Whether the penalty has arrays of its own, so that its graph serves no other model.
     """
 
     label: str
@@ -131,6 +133,7 @@ class PenalisedTerm(ABC):
     sd_labels: Sequence[str] = ()
     sd_scale: float | np.ndarray = 1.0
     group: str | None = None
+    holds_data: bool = False
 
     @abstractmethod
     def design(self, rows: TermRows) -> TermDesign:

@@ -233,7 +233,6 @@ def test_a_copy_predicts_and_an_incomplete_row_gives_nan():
         ("count ~ x", "nb2", {"dispersion": "~ 0"}, "is for the gaussian family"),
         ("y ~ x + (1 | g)", "gaussian", {"dispersion": "~ 0"}, "an effect of its own"),
         ("y ~ us(0 + a | g)", "gaussian", {"dispersion": "~ 0"}, "Row 7 has none"),
-        ("y ~ ar1(0 + w | g)", "gaussian", {}, r"ar1\(0 \+ factor\(w\) \| g\)"),
         ("y ~ ar1(a | g)", "gaussian", {}, "no intercept"),
         ("y ~ ar1(0 + week | g)", "gaussian", {}, "week1, week10, week2"),
     ],

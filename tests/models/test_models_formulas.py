@@ -185,7 +185,7 @@ def test_the_model_does_not_share_memory_with_the_data():
         ({"y": 0.5, "family": "poisson"}, "whole and not negative"),
         ({"formula": "cbind(k, 5 - k) ~ (1 | g)", "family": "binomial"}, "row 1"),
         ({"family": "gamma"}, "must be positive"),
-        ({"family": "tweedie"}, "no family 'tweedie'"),
+        ({"family": "compois"}, "no family 'compois'"),
     ],
 )
 def test_bad_formula_or_data(arguments, message):

@@ -1,0 +1,155 @@
+"""``matern(x, y)``: a Gaussian field with Matérn's correlation, at each distinct place."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, special
+
+from pgmm.precision.fields import ExactField, Places, VecchiaField
+
+from ..formula.columns import spell
+from ..formula.syntax import TermCall
+from .contract import PenalisedTerm, TermDesign, TermRows, settings_of
+from .correlated import Correlated, range_prior
+
+NEIGHBOURS = {1: 10, 2: 15, 3: 20}  # by the number of coordinates
+MOST_EXACT = 500  # places in a copy whose correlations are not approximated
+_MOST_EXACT_PAIRS = 1_000_000  # in all copies
+MOST_NEIGHBOURS = 100
+MOST_PLACES = 200_000
+LARGEST_NU = 5.0  # a smoother field's correlations are singular in floating point
+
+
+def matern(nu: float, distances: np.ndarray, length: float) -> tuple[np.ndarray, np.ndarray]:
+    """The correlation at ``a = sqrt(2 nu) distance / range``, and its slope in the range."""
+    a = np.sqrt(2 * nu) / length * distances
+    if nu in (0.5, 1.5, 2.5):
+        decay = np.exp(-a)
+        if nu == 0.5:
+            return decay, a * decay / length
+        if nu == 1.5:
+            return (1 + a) * decay, a**2 * decay / length
+        return (1 + a + a**2 / 3) * decay, a**2 * (1 + a) * decay / (3 * length)
+    a = a.clip(1e-50, 1e3)
+    power = 2 ** (1 - nu) / special.gamma(nu) * a**nu
+    correlation = np.where(distances > 0, power * special.kv(nu, a), 1)
+    return correlation, np.where(distances > 0, power * a * special.kv(nu - 1, a) / length, 0)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Matern(PenalisedTerm):
+    """A factor in ``by=`` gives independent copies with the same parameters; a number, a slope."""
+
+    call: TermCall
+    field: ExactField | VecchiaField
+
+    def design(self, rows: TermRows) -> TermDesign:
+        fitted, keys = self.field.places, _keys(self.call, rows)
+        known = pd.MultiIndex.from_arrays([fitted.copy.astype(float), *fitted.coordinates.T])
+        index = known.get_indexer(pd.MultiIndex.from_arrays(list(keys.T)))
+        if not (is_new := index < 0).any():
+            return TermDesign(index, _slopes(self.call, rows))
+        new, codes = _places(keys[is_new])
+        index[is_new] = len(fitted) + codes
+        new_levels = partial(_new_places, self.field.kriging(new))
+        return TermDesign(index, _slopes(self.call, rows), new_levels=new_levels)
+
+
+def learn_matern(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, TermDesign]]:
+    if call.group or not 1 <= len(call.variables) <= 3:
+        raise ValueError(
+            f"{call.label!r} needs one to three coordinates, as in matern(x, y). For a copy of "
+            "the field in each group, write matern(x, y, by = group)."
+        )
+    nu, neighbours = _settings(call)
+    places, index = _places(_keys(call, rows))
+    sizes = np.bincount(places.copy)
+    if sizes.max() < 3 or len(places) > MOST_PLACES:
+        raise ValueError(
+            f"{call.label!r} has {len(places):,} distinct places, and needs from 3 in a copy to "
+            f"{MOST_PLACES:,} in all." + " Round the coordinates." * (len(places) > MOST_PLACES)
+        )
+    is_small = sizes.max() <= MOST_EXACT and (sizes**2).sum() <= _MOST_EXACT_PAIRS
+    count = min(neighbours or NEIGHBOURS[len(call.variables)], sizes.max() - 1)
+    field: ExactField | VecchiaField
+    if neighbours is None and is_small and count < sizes.max() - 1:
+        field = ExactField(places, partial(matern, nu))
+    else:
+        field = VecchiaField(places, partial(matern, nu), int(count))
+    across = float(np.linalg.norm(np.ptp(places.coordinates, axis=0)))
+    spacing = across / sizes.max() ** (1 / len(call.variables))
+    slopes = _slopes(call, rows)
+    term = Matern(
+        label=call.label,
+        name="matern",
+        penalty=Correlated(
+            field, "range", partial(range_prior, shortest=spacing, longest=across / 4)
+        ),
+        levels=_labels(call, rows, places),
+        sd_scale=1.0 if slopes is None else 1 / (np.sqrt(np.mean(slopes**2)) or 1.0),
+        holds_data=True,
+        call=call,
+        field=field,
+    )
+    return [(term, TermDesign(index, slopes))]
+
+
+def _settings(call: TermCall) -> tuple[float, int | None]:
+    settings = settings_of(call, ("nu", "neighbours"))
+    nu, neighbours = settings.get("nu", 1.5), settings.get("neighbours")
+    if not isinstance(nu, float) or not 0 < nu <= LARGEST_NU:
+        raise ValueError(
+            f"In {call.label!r}, nu must be a number above 0 and up to {LARGEST_NU:g}."
+        )
+    if neighbours is not None and (
+        not isinstance(neighbours, float) or neighbours not in range(1, MOST_NEIGHBOURS + 1)
+    ):
+        raise ValueError(
+            f"In {call.label!r}, neighbours must be a whole number from 1 to {MOST_NEIGHBOURS}."
+        )
+    return nu, None if neighbours is None else int(neighbours)
+
+
+def _copies(call: TermCall, rows: TermRows) -> pd.Index | None:
+    return rows.codings[call.by].levels if call.by else None
+
+
+def _slopes(call: TermCall, rows: TermRows) -> np.ndarray | None:
+    return rows.numbers(call.by, call) if call.by and _copies(call, rows) is None else None
+
+
+def _keys(call: TermCall, rows: TermRows) -> np.ndarray:
+    """Each row's copy, and then its coordinates."""
+    coordinates = [rows.numbers(variable, call) for variable in call.variables]
+    has_copies = call.by and _copies(call, rows) is not None
+    copy = rows.values[call.by] if call.by and has_copies else np.zeros(len(coordinates[0]))
+    return np.column_stack([copy, *coordinates]) + 0.0  # -0.0 and 0.0 are one place
+
+
+def _places(keys: np.ndarray) -> tuple[Places, np.ndarray]:
+    """The distinct ones, and each row's position among them."""
+    order = np.lexsort(keys.T[::-1])
+    is_first = np.append(True, np.diff(keys[order], axis=0).any(axis=1))
+    index, distinct = np.empty(len(keys), int), keys[order[is_first]]
+    index[order] = is_first.cumsum() - 1
+    return Places(distinct[:, 1:], distinct[:, 0].astype(int)), index
+
+
+def _new_places(
+    kriging: Callable[[float], tuple[sparse.csr_array, np.ndarray]],
+    values: Mapping[str, np.ndarray],
+) -> tuple[sparse.csr_array, np.ndarray]:
+    weights, variances = kriging(float(values["range"]))
+    return weights, values["sd"] ** 2 * variances
+
+
+def _labels(call: TermCall, rows: TermRows, places: Places) -> list[str]:
+    """Such as "3.5, 12", or with copies "2020: 3.5, 12"."""
+    labels = [", ".join(map(spell, place)) for place in places.coordinates.tolist()]
+    if (copies := _copies(call, rows)) is None:
+        return labels
+    names = list(map(spell, copies.tolist()))
+    return [f"{names[copy]}: {label}" for copy, label in zip(places.copy, labels, strict=True)]
