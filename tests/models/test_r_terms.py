@@ -104,7 +104,7 @@ def test_a_sum_of_hundreds_of_columns_is_read():
 @pytest.mark.parametrize(
     ("terms", "named"),
     [
-        ("s(x)", "'s' is not known"),
+        ("lo(x)", "'lo' is not known"),
         ("pmaxx(x, 0)", "did you mean 'pmax'"),
         ("d$x", "'$'"),
         ("x %o% z", "'%o%'"),
@@ -112,7 +112,7 @@ def test_a_sum_of_hundreds_of_columns_is_read():
         ("C(a, contr.odd)", "the contrasts are"),
         ("factor(a, levels = c('p', 'q'))", "'r' is not among its levels"),
         ("x > 0 + (1 | g)", "comparison beside '(1 | g)'"),
-        ("toep(0 + a | g)", "'toep' is not known"),
+        ("rr(0 + a | g)", "'rr' is not known"),
         ("__import__('os')", "names no column"),
         ("(" * 500 + "x" + ")" * 500, "within one another"),
     ],
