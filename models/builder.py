@@ -22,9 +22,11 @@ from .declare.no_residual import check_without_residual
 from .families.family import FAMILIES, choose_family
 from .families.weights import check_variances, choose_meaning
 from .formula.functions import evaluate
+from .formula.known import KnownCovariance, known_covariances
 from .formula.parser import Node
 from .formula.syntax import Syntax, parse
 from .formula.transforms import Transform, find_transform
+from .terms.smooths import Smooth
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,10 @@ class Formula:
     def shared(self) -> tuple[str, ...]:
         """The names of the effects that are part of the mean, as a smooth's are."""
         return tuple(each.effects for each in self.terms if not each.term.group)
+
+    @property
+    def has_smooths(self) -> bool:
+        return any(isinstance(each.term, Smooth) for each in self.terms)
 
     @property
     def containers(self) -> dict[str, str]:
@@ -189,6 +195,7 @@ def glmm(
     zero: str | None = None,
     dispersion: str | None = None,
     weights_are: Literal["frequency", "precision"] | None = None,
+    covariance: Mapping[str, pd.DataFrame | KnownCovariance] | None = None,
     variances: Any = None,
 ) -> pm.Model:
     """Declare ``link(E[y]) = X beta + offset + Z u`` with normal effects ``u``, as a PyMC model.
@@ -196,7 +203,8 @@ def glmm(
     Parameters
     ----------
     formula : str
-        As in lme4, such as ``"cbind(cases, size - cases) ~ period + (1 | herd)"``.
+        As in lme4, such as ``"cbind(cases, size - cases) ~ period + (1 | herd)"``, and with
+        mgcv's smooths, such as ``s(age)``.
     data : DataFrame
         Incomplete rows are dropped, with a warning.
     family : str
@@ -217,6 +225,9 @@ def glmm(
     weights_are : {"frequency", "precision"}, optional
         Needed with the weights of a continuous response. A frequency multiplies its row's log
         density, and a precision divides its variance.
+    covariance : dict, optional
+        For a group, the known covariance between its levels: a DataFrame with their labels on both
+        axes, or a `pedigree`, a `tree` or `neighbours`. Levels without rows get effects too.
     variances : str or array, optional
         Or their column. The known variance of each row of a Gaussian response, which then has no
         other residual, as in a meta-analysis.
@@ -240,13 +251,14 @@ def glmm(
     meaning = choose_meaning(family, weights, weights_are)
     if variances is not None:
         weights, meaning = variances, "variances"
-    encoder = Encoder(syntax, family, meaning)
+    known = {} if covariance is None else known_covariances(covariance, syntax)
+    encoder = Encoder(syntax, family, meaning, known)
     design, index, dropped = encoder.learn(data, weights)
     if "dispersion" in syntax.predictors and syntax.predictors["dispersion"].is_empty:
         check_without_residual(design, encoder, link, index)
     if "zero" in syntax.predictors and design.response.limit is not None:
         raise ValueError("A censored response, Surv(time, event), cannot have zero=.")
-    for note in dropped:
+    for note in filter(None, (*dropped, *encoder.groups.notes)):
         warnings.warn(note, stacklevel=2)
 
     contents = Contents(design, encoder, link, own=priors or ())
@@ -267,7 +279,7 @@ def glmm(
         terms=tuple(contents.terms),
         _encoder=encoder,
         _names=contents.rows,
-        _notes=(*dropped, design.response.note),
+        _notes=(*dropped, *encoder.groups.notes, design.response.note),
     )
     return model
 

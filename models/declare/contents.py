@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import issparse
 
+from pgmm.precision.base import Precision
 from pgmm.structure.sparsity import Entries
 
 from ..families import priors
@@ -33,6 +34,7 @@ class Group:
     suffix: str
     size: int
     covariance: str
+    precision: Precision | None  # between the clusters, if they are related
     index: str  # the role of the data that hold each row's cluster
     steps: tuple[int, ...]
     typical_gap: int
@@ -60,7 +62,7 @@ class PlacedTerm:
     term: PenalisedTerm
     suffix: str  # of the roles of its data
     name: str  # the end of the names of its variables
-    has_coefficients: bool
+    is_own: np.ndarray  # which of its unpenalised columns no earlier term holds
 
     @property
     def effects(self) -> str:
@@ -68,7 +70,7 @@ class PlacedTerm:
 
     @property
     def coefficients(self) -> str | None:
-        return f"beta_{self.name}" if self.has_coefficients else None
+        return f"beta_{self.name}" if self.is_own.any() else None
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class Contents:
         self.design, self.own, self.family = design, own, encoder.family
         self.frequencies = design.weights if encoder.weights_are == "frequency" else None
         self.typical = scales.Typical(design, encoder.family, link, self.frequencies)
+        self._known = encoder.groups.known
         self.coords: dict[str, tuple] = {}
         self.values: dict[str, np.ndarray] = {}
         self._dims: dict[str, str] = {}
@@ -141,6 +144,11 @@ class Contents:
         about = encoder.family_name, link, name, parts, encoder.copies
         self.outline = Outline(*about, groups, penalised, dims, containers, types)
 
+    @property
+    def holds_data(self) -> bool:
+        """Whether the graph itself holds some of the data, and so serves no other model."""
+        return bool(self._known) or any(each.term.holds_data for each in self.terms)
+
     def _dim(self, role: str, labels: list, name: str | None = None) -> None:
         self._dims[role] = unique(name or role, self._taken)
         self.coords[self._dims[role]] = tuple(labels)
@@ -165,6 +173,8 @@ class Contents:
     def _group(self, part: str, block: Block, suffix: str) -> Group:
         covariance, effects = COVARIANCES[block.covariance], block.effects
         sds = self.typical.predictor(part).unit * scales.effect_scales(block, self.frequencies)
+        if known := self._known.get(block.group):
+            sds = sds / np.sqrt(known.typical_variance)
         if self.family.has_predictor_for_each_level:
             effects = [f"{level}: {name}" for level, name in product(self._levels[1:], effects)]
             sds = np.resize(sds, len(effects))
@@ -178,7 +188,8 @@ class Contents:
         if covariance.correlations == "toeplitz":
             self._dim(f"lag_{suffix}", list(block.steps[1:]))
         times = _index_role(block, suffix), block.steps, block.typical_gap
-        return Group(part, block.group, suffix, len(effects), block.covariance, *times)
+        precision = known.precision if known else None
+        return Group(part, block.group, suffix, len(effects), block.covariance, precision, *times)
 
     def _penalised(self, part: str, learnt: Learnt, design: TermDesign, suffix: str) -> Penalised:
         term, unit = learnt.term, self.typical.predictor(part).unit
@@ -202,7 +213,7 @@ class Contents:
         for name, label in copies.items():
             if f"sd_{name}" not in self.own:
                 self._hold(f"sd_{name}_scale", unit * term.sd_scale)
-            placed = PlacedTerm(part, label, term, suffix, name, design.unpenalised is not None)
+            placed = PlacedTerm(part, label, term, suffix, name, learnt.is_own)
             self.terms.append(placed)
             if term.group:
                 self.clusters[placed.effects] = self.rows[f"term_index_{suffix}"]

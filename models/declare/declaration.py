@@ -15,6 +15,7 @@ from pytensor.tensor.random.type import RandomType
 from scipy import special
 
 from pgmm.compat import set_coords
+from pgmm.precision import StructuredNormal
 from pgmm.structure.pymc.copies import copy_into, snapshot
 from pgmm.structure.pymc.distributions import Hurdle, Weighted
 from pgmm.structure.pymc.templates import kept
@@ -53,7 +54,7 @@ def declare(contents: Contents, priors: Mapping[str, TensorVariable]) -> Declare
     PyMC takes longer to declare a small model than pgmm takes to fit it. So one with the default
     priors is a copy of a blank one with the same outline.
     """
-    if priors or any(each.term.holds_data for each in contents.terms):
+    if priors or contents.holds_data:
         return _Declaration(contents.outline, contents.coords, contents.values, priors).declared
     blank, parts = kept(contents.outline, partial(_blank, contents.outline))
     model = FormulaModel(model=None)
@@ -167,8 +168,12 @@ class _Declaration:
         suffix, covariance = group.suffix, COVARIANCES[group.covariance]
         levels, effect = self.dims[f"levels of {group.name}"], self.dims.get(f"effect_{suffix}")
         sd = self.spread(f"sd_{suffix}", None if covariance.has_one_sd else effect)
+        name, dims = f"u_{suffix}", tuple(filter(None, (levels, effect)))
         if effect is None or covariance.correlations == "none":
-            return pm.Normal(f"u_{suffix}", 0, sd, dims=tuple(filter(None, (levels, effect))))
+            if group.precision is None:
+                return pm.Normal(name, 0, sd, dims=dims)
+            sd = sd if effect is None else sd * np.ones(group.size)
+            return StructuredNormal(name, group.precision, sd=sd, dims=dims)
         if covariance.has_times:
             factor = self.along_times(group)
         elif covariance.correlations == "exchangeable":
@@ -176,7 +181,9 @@ class _Declaration:
         else:
             factor = self.correlation(group, effect)
         chol = sd[..., None] * factor
-        return pm.MvNormal(f"u_{suffix}", np.zeros(group.size), chol=chol, dims=(levels, effect))
+        if group.precision is None:
+            return pm.MvNormal(name, np.zeros(group.size), chol=chol, dims=dims)
+        return StructuredNormal(name, group.precision, chol=chol, dims=dims)
 
     def exchangeable(self, group: Group) -> TensorVariable:
         """This and the next two give the Cholesky factor of the correlation matrix."""

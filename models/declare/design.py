@@ -27,9 +27,10 @@ from ..formula.columns import (
 )
 from ..formula.covariances import MOST_EFFECTS
 from ..formula.functions import evaluate
+from ..formula.known import KnownCovariance, RelatedClusters
 from ..formula.matrix import Coding, Layout, TooWide
 from ..formula.parser import Call, Name, Node
-from ..formula.random_terms import Block, Clusters, Members
+from ..formula.random_terms import Block, Members
 from ..formula.syntax import TIME, Bar, Syntax, Term, TermCall, function_of
 from ..formula.times import Clock
 from ..terms.contract import TermDesign, TermRows
@@ -71,7 +72,13 @@ class Encoder:
         Each fitted row's frequency weight, and its binomial trials, if it has them.
     """
 
-    def __init__(self, syntax: Syntax, family: str, weights_are: Meaning | None) -> None:
+    def __init__(
+        self,
+        syntax: Syntax,
+        family: str,
+        weights_are: Meaning | None,
+        known: Mapping[str, KnownCovariance],
+    ) -> None:
         self.syntax, self.family_name, self.weights_are = syntax, family, weights_are
         self.weights_column: str | None = None
         self.response_levels: pd.Index | None = None
@@ -89,7 +96,7 @@ class Encoder:
         self.clocks: dict[Node, Clock] = {}
         self.categoricals: set[str] = set()  # the columns that were given as such
         self.layouts: dict[str | Bar, Layout] = {}
-        self.groups = Clusters()
+        self.groups = RelatedClusters(known)
         self.terms: dict[str, list[Learnt]] = {}
         self._first: dict[str, np.ndarray] = {}
 
@@ -326,6 +333,7 @@ class Encoder:
                 )
             ]
             predictors[part] = predictor = predictor.with_series(long)
+            self.groups.check_terms(predictor)
             others = [call for call in predictor.calls if call.function not in ("ar1", "ou")]
             for group in filter(None, (term.group for term in (*predictor.bars, *others))):
                 self.groups.check_several(clusters[group].group)
