@@ -14,6 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from pgmm.integrators.gaussian.columns import Columns, combine, flat
+from pgmm.integrators.gaussian.entry_sums import EntryProducts, pair_traces
 from pgmm.integrators.gaussian.units import Units
 
 
@@ -139,8 +140,17 @@ class Covariance:
             variances += self.within_counts / self.variances
         return Gradient([inner], variances)
 
+    @cached_property
+    def unit_information(self) -> np.ndarray:
+        """Each unit's ``Z' V^-1 Z``: (unit, covariate, covariate)."""
+        by_unit = np.ascontiguousarray(self.covariates.transpose(2, 0, 1))
+        return by_unit.mT @ by_unit
+
     def changes(self, directions: Directions) -> Changes:
-        """The directions in the whitened rows."""
+        return Changes(self, directions, directions.variances / self.variances, directions.outer)
+
+    def whitened_changes(self, directions: Directions) -> np.ndarray:
+        """(direction, slot, slot, unit)."""
         between = np.zeros((len(directions.inner), *self.whitener.shape))
         for i in flat(directions.inner).any(axis=1).nonzero()[0]:
             moved = directions.inner[i] @ self.covariates
@@ -148,17 +158,28 @@ class Covariance:
         for i in directions.variances.any(axis=1).nonzero()[0]:
             moved = self.whitener * self.by_slot(directions.variances[i], 0.0)
             between[i] += np.einsum("sku,tku->stu", self.whitener, moved)
-        return Changes(between, directions.variances / self.variances, directions.outer)
+        return between
 
     def traces(self, changes: Changes) -> np.ndarray:
         """``tr(V^-1 V_a V^-1 V_b)``: twice the expected information."""
+        if changes.are_many:
+            weighted = self.unit_information * self.units.multiplicity[:, None, None]
+            return pair_traces(changes.directions.inner, self.unit_information, weighted)
         shape = len(changes.between), self.whitener.size
         weighted = (changes.between * self.units.multiplicity).reshape(shape)
         within = changes.within * self.units.within_counts @ changes.within.T
         return weighted @ changes.between.reshape(shape).T + within
 
-    def products(self, changes: Changes, residuals: Residuals, weights: np.ndarray) -> Products:
+    def products(
+        self, changes: Changes, residuals: Residuals, weights: np.ndarray
+    ) -> Products | EntryProducts:
         """With the columns ``W`` of ``residuals``, and ``U = W @ weights.T``."""
+        if changes.are_many:
+            left, right = (
+                np.ascontiguousarray(x.T) for x in (self.covariates, residuals.columns.between)
+            )
+            scores, inner = left @ right, changes.directions.inner
+            return EntryProducts(inner, self.unit_information, scores, scores @ weights.T)
         chosen = residuals.combined(weights)
         moved = np.einsum("astu,ctu->acsu", changes.between, chosen.columns.between)
         rates = changes.within[:, self.within_groups]
@@ -185,9 +206,20 @@ class Covariance:
 class Changes:
     """`Directions` in whitened rows: (direction, slot, slot, unit), and (direction, group)."""
 
-    between: np.ndarray
+    covariance: Covariance
+    directions: Directions
     within: np.ndarray
     outer: Sequence[np.ndarray]
+
+    @cached_property
+    def between(self) -> np.ndarray:
+        return self.covariance.whitened_changes(self.directions)
+
+    @cached_property
+    def are_many(self) -> bool:
+        """Whether they move only the units' ``G``, in more ways than it has rows."""
+        count, width, _ = self.directions.inner.shape
+        return count > width and not self.outer and not self.within.any()
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from pgmm.integrators.gaussian.units import Units
 _MAX_STEPS = 5
 _SETTLED = 0.1  # a change after which Newton's method is the quicker
 _LEAST_SHARE = 0.01  # of a level's sampling variance, in the least eigenvalue of a covariance
+_ABOVE_FLOOR = 1e5  # an sd beside which the floor is nothing
 _SAMPLE = 4000  # units that are enough for a start
 
 
@@ -43,28 +44,38 @@ class Scoring:
         For each block, the entries of its covariance that are free.
     chosen : (coefficient, column)
         The combinations of the columns whose coefficients are free.
+    floor
+        The negligible residual variance of a model that has no parameter for one.
     """
 
     def __init__(
-        self, regression: Regression, patterns: Sequence[np.ndarray], chosen: np.ndarray
+        self,
+        regression: Regression,
+        patterns: Sequence[np.ndarray],
+        chosen: np.ndarray,
+        floor: float | None = None,
     ) -> None:
         self.regression, self.design, self.chosen = regression, regression.design, chosen
         self.bases = [_basis(pattern) for pattern in patterns]
-        inner = np.concatenate([np.zeros((1, *patterns[0].shape)), self.bases[0]])
-        self.directions = Directions(inner, np.eye(len(inner), 1), self.bases[1:])
-        ends = np.cumsum([1, *map(len, self.bases)])
+        self.floor, self.free = floor, int(floor is None)  # the residual's direction comes first
+        inner = np.concatenate([np.zeros((self.free, *patterns[0].shape)), self.bases[0]])
+        self.directions = Directions(inner, self.free * np.eye(len(inner), 1), self.bases[1:])
+        ends = np.cumsum([self.free, *map(len, self.bases)])
         self.spans = list(map(slice, ends[:-1], ends[1:]))
-        self.is_scalar = np.concatenate([[False], *([b.size == 1] * len(b) for b in self.bases)])
+        self.is_scalar = np.repeat(
+            [False, *(b.size == 1 for b in self.bases)], np.diff(ends, prepend=0)
+        )
 
     def first(self, is_dear: bool, restricted: bool) -> Guess:
         """From no start at all. If a step ``is_dear``, it is better not to take one."""
         widths, zeros = self.design.widths, np.zeros(len(self.chosen))
-        if is_dear and max(widths) == 1 and (found := _moments(self.regression)):
+        if is_dear and self.free and max(widths) == 1 and (found := _moments(self.regression)):
             return Guess(*found, zeros)
         units, columns = self.regression.units, self.regression.pooled
         if self.design.outer is None:
             units, columns = _sample(units, columns)
-        guess = Guess([np.eye(width) / width**0.5 for width in widths], 1.0, zeros)
+        sd = 1.0 if self.floor is None else _ABOVE_FLOOR * self.floor**0.5
+        guess = Guess([sd * np.eye(x) / x**0.5 for x in widths], self.floor or 1.0, zeros)
         for _ in range(_MAX_STEPS):
             covariance = self.design.covariance(guess.factors, np.array([guess.variance]), units)
             residuals = covariance.residuals(columns)
@@ -92,10 +103,12 @@ class Scoring:
         residual = residuals.combined(weights)
         slopes = covariance.gradient(residual, determinant=False)
         pairs = zip(self.bases, slopes.blocks, strict=True)
-        squares = -np.concatenate([slopes.variances, *(flat(b) @ x.ravel() for b, x in pairs)])
+        squares = -np.concatenate(
+            [slopes.variances[: self.free], *(flat(b) @ x.ravel() for b, x in pairs)]
+        )
         end = self._solve(information, squares)
 
-        variance = end[0]
+        variance = self.floor or end[0]
         if not variance > 0:
             variance = here.variance * covariance.gram(residual)[0, 0] / self.design.rows / 10
         factors = [self._factor(i, end[span], variance) for i, span in enumerate(self.spans)]
@@ -119,7 +132,7 @@ class Scoring:
             return np.sqrt(matrix)
         values, vectors = np.linalg.eigh(matrix)
         least = _LEAST_SHARE * variance * self.design.levels[block] / self.design.rows
-        least = max(least, 1e-12 * values[-1])
+        least = max(least, (1e-12 if self.free else 1e-6) * values[-1])
         return np.linalg.cholesky(vectors * values.clip(least) @ vectors.T)
 
 

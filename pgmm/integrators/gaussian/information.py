@@ -9,6 +9,7 @@ import numpy as np
 
 from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Products
+from pgmm.integrators.gaussian.entry_sums import EntryProducts
 
 if TYPE_CHECKING:
     from pgmm.integrators.gaussian.variance_point import Point
@@ -33,7 +34,7 @@ class Information:
         self.gradient = self._in_inputs @ point.jacobian
 
     @cached_property
-    def _products(self) -> Products:
+    def _products(self) -> Products | EntryProducts:
         return self.point.covariance.products(self.point.changes, self.point.residuals, self.white)
 
     @cached_property

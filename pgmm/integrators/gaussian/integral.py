@@ -190,7 +190,9 @@ class GaussianIntegral(Integral):
 
     @np.errstate(all="ignore")
     def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
-        if restricted and (self.is_dear or min(self.model.design.levels) > _MANY_LEVELS):
+        design = self.model.design
+        has_many_levels = min(design.levels) > _MANY_LEVELS * max(design.widths)
+        if restricted and (self.is_dear or has_many_levels):
             return None  # the two maxima are so close that Newton's step is as good
         with suppress(LinAlgError):
             return self._starts.step(theta, restricted) if self._starts else None

@@ -1,4 +1,4 @@
-"""Starts for a search whose coordinates are the entries of the factors and one residual sd."""
+"""Starts for a search whose coordinates are the entries of the factors and any residual sd."""
 
 from __future__ import annotations
 
@@ -18,11 +18,15 @@ _MAX_STEPS = 20
 class Starts:
     """Turns the guesses of `scoring` and `survey` into ``theta``."""
 
-    def __init__(self, integral: GaussianIntegral, places: list[np.ndarray], residual: int) -> None:
+    def __init__(
+        self, integral: GaussianIntegral, places: list[np.ndarray], residual: int | None
+    ) -> None:
         self.integral, self.model, self.inputs = integral, integral.model, integral.structure.inputs
         self.places, self.residual = places, residual
         self.chosen = integral.design(integral.structure.start)
-        self.scoring = Scoring(self.model.regression, [p >= 0 for p in places], self.chosen)
+        variance = self.model.variances(self.inputs(integral.structure.start))[0]
+        floor = float(variance) if residual is None else None
+        self.scoring = Scoring(self.model.regression, [p >= 0 for p in places], self.chosen, floor)
         self._inverse = np.linalg.pinv(self.chosen[:, :-1])
 
     @classmethod
@@ -40,12 +44,16 @@ class Starts:
             *structure.aliased,
         }
         is_whole = len(set(taken)) == sum((block.entries >= 0).sum() for block in model.blocks)
-        if not (is_whole and model.design.levels[0] and len(others) == model.rows.groups == 1):
+        if not (is_whole and model.design.levels[0] and model.rows.groups == 1):
+            return None
+        # Repeated measures have no residual sd: each row has an effect of its own.
+        has_no_residual = not others and not len(model.design.rotation.within_groups)
+        if len(others) != 1 and not (has_no_residual and model.design.widths[0] > 1):
             return None
         # The free entries must be those of a Cholesky factor, or of several along the diagonal.
         if not all(np.array_equal(np.tril((p >= 0) @ (p >= 0).T), p >= 0) for p in places):
             return None
-        return cls(integral, places, others.pop())
+        return cls(integral, places, others.pop() if others else None)
 
     def first(self, restricted: bool) -> np.ndarray | None:
         guess = self.scoring.first(self.integral.is_dear, restricted)
@@ -59,6 +67,8 @@ class Starts:
         )
 
     def other_peaks(self, theta: np.ndarray, restricted: bool) -> list[np.ndarray] | None:
+        if self.residual is None:
+            return None
         sd = self.model.variances(self.inputs(theta))[0] ** 0.5
         known = np.abs([theta[place[0, 0]] for place in self.places]) / sd
         if (guesses := survey(self.model.regression, self.chosen, known, restricted)) is None:
