@@ -147,10 +147,13 @@ class Simulator:
         seeds = rng.integers(2**63, size=len(self._streams))
         tracer.known.update(zip(self._streams, map(np.random.default_rng, seeds), strict=True))
         flat = np.empty(structure.effects.size) if effects is None else np.asarray(effects, float)
+        priors = {prior.name: prior for prior in structure.priors}
         for rv, graph in self._effects.items():
             name, form = str(rv.name), structure.graphs.standard[rv]
             at = structure.effects.slices[name]
-            if effects is None:
+            if effects is None and name in priors and form.is_standard:
+                flat[priors[name].effects] = priors[name].draw(structure.inputs(theta), rng)
+            elif effects is None:
                 flat[at] = _draw(tracer, name, graph).ravel()
             value: Any = form.value
             if form.variable is not value:  # traced, since a singular covariance has no factor

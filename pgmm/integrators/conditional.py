@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from pgmm.algebra.calculus import derivative, is_affine, substitute
 from pgmm.algebra.expression import Expr, variable
@@ -149,3 +150,21 @@ class ConditionalDistribution:
             effects = means + np.moveaxis(root @ nodes[:, :count].T, -1, 0)
             values = evaluate(piece, effects.reshape(len(nodes), -1))
             yield from zip(values, nodes[:, -1], strict=True)
+
+
+def effect_slopes(structure: Structure, x: Traced, theta: np.ndarray) -> sparse.csr_array:
+    """The derivative of an array that is affine in the effects: (flat element, effect)."""
+    x, shape = Arrays().rows(x), (x.size, structure.effects.size)
+    total, raw = sparse.csr_array(shape), structure.inputs.basis @ theta
+    for i, piece in enumerate(x.pieces):
+        at = x.positions(i)
+        for leaf in (c for c in columns(piece) if c.kind == "effect"):
+            slope = Rows((len(at),), (derivative(piece, variable(leaf)),))
+            values = structure.evaluate(slope, theta, structure.effects_start)
+            if (field := leaf.matrix) is None:
+                total += sparse.csr_array((values, (at, leaf.array)), shape)
+                continue
+            rows = field.at(raw[field.parameters]).matrix[leaf.array - FIELDS_START]
+            places = np.repeat(at, rows.shape[1]), np.tile(field.sources, len(at))
+            total += sparse.csr_array(((values[:, None] * rows).ravel(), places), shape)
+    return total

@@ -18,7 +18,7 @@ from pgmm.structure.structure import Structure
 def design_of(structure: Structure) -> Literal["independent", "nested", "field", "crossed"]:
     if structure.is_independent:
         return "independent"
-    if structure.fields is not None:
+    if not structure.is_row_wise:
         return "field"
     return "nested" if structure.nesting or _is_hierarchy(structure) else "crossed"
 
@@ -46,6 +46,8 @@ def describe_design(structure: Structure) -> str:
         case "independent":
             effects = "one effect" if size == 1 else f"up to {size} effects"
             return f"the clusters of {quote(names)} are independent, with {effects} each"
+        case "field" if structure.fields is None:
+            return f"a sparse precision joins {quote([x.name for x in structure.priors])}"
         case "field":
             return f"each row sees many elements of {quote(names)}"
         case "nested":
@@ -57,7 +59,7 @@ def describe_design(structure: Structure) -> str:
 
 def has_small_clusters(structure: Structure, most: int = MAX_INNER) -> bool:
     """Whether the sweep can take each cluster by itself, with at most ``most`` effects."""
-    return structure.fields is None and structure.clusters.dimension <= most
+    return structure.is_row_wise and structure.clusters.dimension <= most
 
 
 def check_independent(method: Method, structure: Structure, most: int, instead: str) -> None:

@@ -148,11 +148,14 @@ def _working_structure(structure: Structure, predictors: list[np.ndarray]) -> St
     for response, eta in zip(structure.derived(exponential_rows), predictors, strict=True):
         density = _working_density(response, eta)
         builder.add(response.name, "likelihood", density, response.size, None)
+    for prior in structure.priors:
+        parameters = [structure.inputs.expressions[j] for j in prior.inputs]
+        builder.add_prior(prior.name, prior.precision, prior.effects, parameters)
     found = builder.finish(structure.inputs.basis)
     priors: list[Term] = [term for term in structure.terms if term.role == "prior"]
     terms = (*found.terms, *priors)
-    model = replace(structure, terms=terms, inputs=found.inputs, blocks=found.blocks)
-    return model
+    parts = {name: getattr(found, name) for name in ("inputs", "blocks", "fields", "priors")}
+    return replace(structure, terms=terms, **parts)
 
 
 def _precision(response: ExponentialRows) -> Expr:

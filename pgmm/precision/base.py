@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pgmm.precision.cholesky import Analysis, analyse
+
 
 class Symmetric:
     """The pattern of a symmetric matrix: each entry of its lower triangle once, row by row.
@@ -70,6 +72,10 @@ class Precision(ABC):
     @property
     def levels(self) -> int:
         return self.rank if self.basis is None else self.basis.shape[0]
+
+    @cached_property
+    def analysis(self) -> Analysis:
+        return analyse(self.pattern.rows, self.pattern.columns, self.rank)
 
     def at(self, parameters: Any = ()) -> Evaluated:
         """Raises `LinAlgError` where it is not positive definite."""

@@ -67,28 +67,36 @@ class Draws(_PrecisionOp):
         return [z if basis is None else basis @ z]
 
 
-class LogDensity(_PrecisionOp):
-    """That of each column, then its gradients in the values and in the parameters."""
+class CoordinateLogDensity(_PrecisionOp):
+    """That of each column of coordinates, then its gradients in them and in the parameters."""
 
     def outputs_like(self, x: TensorVariable, *others: TensorVariable) -> list[TensorVariable]:
         return [pt.dvector(), pt.dmatrix(), pt.dmatrix()]
 
-    def run(self, values: np.ndarray, parameters: np.ndarray) -> list[np.ndarray]:
-        z, copies = self.precision.coordinates(values), values.shape[1]
+    def run(self, z: np.ndarray, parameters: np.ndarray) -> list[np.ndarray]:
+        copies = z.shape[1]
         try:
             here = self.precision.at(parameters)
         except LinAlgError:
-            return [np.full(copies, -np.inf), 0 * values, np.zeros((len(parameters), copies))]
+            return [np.full(copies, -np.inf), 0 * z, np.zeros((len(parameters), copies))]
         pull = here.times(z)
         twice = here.log_pivots.sum() - len(z) * LOG_2PI - (z * pull).sum(axis=0)
         slopes = here.log_pivot_slopes.sum(axis=1)[:, None] - (z * here.slopes_times(z)).sum(axis=1)
-        return [twice / 2, -self.precision.level_gradient(pull), slopes / 2]
+        return [twice / 2, -pull, slopes / 2]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
         if not all(isinstance(x.type, DisconnectedType) for x in cotangents[1:]):
             return [grad_not_implemented(self, i, x) for i, x in enumerate(inputs)]
         slopes = outputs[1] * cotangents[0], outputs[2] @ cotangents[0]
         return [pt.specify_shape(g, x.type.shape) for g, x in zip(slopes, inputs, strict=True)]
+
+
+class LogDensity(CoordinateLogDensity):
+    """The same for the levels' values."""
+
+    def run(self, values: np.ndarray, parameters: np.ndarray) -> list[np.ndarray]:
+        each, gradient, slopes = super().run(self.precision.coordinates(values), parameters)
+        return [each, self.precision.level_gradient(gradient), slopes]
 
 
 def _tell_numba() -> None:
@@ -102,6 +110,10 @@ def _tell_numba() -> None:
 
 
 _tell_numba()
+
+
+def _vector(scalars: Sequence[Any]) -> TensorVariable:
+    return pt.stack(scalars).astype("float64") if scalars else pt.as_tensor(np.zeros(0))
 
 
 def _by_columns(op: Op, x: Any, axis: int, length: int, *others: Any) -> TensorVariable:
@@ -235,8 +247,7 @@ class StructuredNormal(Continuous):
             raise ValueError(
                 f"The precision has {precision.count} parameters, and {len(scalars)} were given."
             )
-        vector = pt.stack(scalars).astype("float64") if scalars else pt.as_tensor(np.zeros(0))
-        return super().dist([vector, scale], precision=precision, **kwargs)
+        return super().dist([_vector(scalars), scale], precision=precision, **kwargs)
 
 
 @_support_point.register(StructuredNormalRV)
@@ -257,14 +268,25 @@ def log_scale(scale: Any, core_ndim: int) -> TensorVariable:
     return pt.log(abs(pt.diagonal(scale) if core_ndim == 2 else scale)).sum()
 
 
+def _each_vector(op: Op, x: Any, parameters: Any, axis: int) -> TensorVariable:
+    lines = pt.moveaxis(x, axis, 0)
+    each, *_ = op(lines.reshape((lines.shape[0], -1)), parameters)
+    return each.reshape(lines.shape[1:], ndim=x.ndim - 1)
+
+
+def standard_log_density(
+    precision: Precision, z: Any, parameters: Sequence[Any], axis: int
+) -> TensorVariable:
+    """That of each vector of a precision's coordinates along an ``axis``."""
+    return _each_vector(CoordinateLogDensity(precision), z, _vector(parameters), axis)
+
+
 @_logprob.register(StructuredNormalRV)
 def _logp(
     op: StructuredNormalRV, values: Any, rng: Any, size: Any, parameters: Any, scale: Any, **_: Any
 ) -> TensorVariable:
     (value,), axis = values, op.level_axis
     z = value @ pt.linalg.inv(scale).T if op.scale_ndim == 2 else value / scale
-    lines = pt.moveaxis(z, axis, 0)
-    each, *_slopes = LogDensity(op.precision)(lines.reshape((lines.shape[0], -1)), parameters)
-    each = each.reshape(lines.shape[1:], ndim=z.ndim - 1)
+    each = _each_vector(LogDensity(op.precision), z, parameters, axis)
     total = each.sum(axis=-1) if op.scale_ndim else each
     return total - op.precision.rank * log_scale(scale, op.scale_ndim)

@@ -11,7 +11,7 @@ from scipy.linalg import LinAlgError
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from pgmm.precision.base import Evaluated, Precision, Symmetric
-from pgmm.precision.cholesky import Analysis, Factor, analyse
+from pgmm.precision.cholesky import Factor, analyse
 
 MAX_DENSE = 10_000  # levels of a dense covariance, whose eigenvectors then take some minutes
 _ROUNDING = 1e-10  # beside a matrix's largest entry or eigenvalue
@@ -62,10 +62,6 @@ class Penalties(Precision):
                     "The precision is not positive definite. If its rows sum to zero, pass "
                     "sum_to_zero=True. Otherwise make its null space ordinary coefficients."
                 ) from None
-
-    @cached_property
-    def analysis(self) -> Analysis:
-        return analyse(self.pattern.rows, self.pattern.columns, self.rank)
 
     def _evaluate(self, parameters: np.ndarray) -> _WeightedSum:
         return _WeightedSum(self, parameters if self.count else np.ones(1))

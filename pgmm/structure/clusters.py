@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from pgmm.structure.terms.prior import Prior
 from pgmm.structure.terms.term import Term
 from pgmm.structure.variables import Vector
 
@@ -48,10 +49,13 @@ class Nesting:
     inner: Clusters
 
 
-def components(terms: Sequence[Term], included: np.ndarray) -> Clusters:
-    """The included effects, joined wherever two of them meet in a row."""
+def components(
+    terms: Sequence[Term], included: np.ndarray, priors: Sequence[Prior] = ()
+) -> Clusters:
+    """The included effects, joined wherever two of them meet in a row or in a precision."""
     size = len(included)
     links = [pair for term in terms for pair in combinations(term.effects, 2)]
+    links += [(a.ravel(), b.ravel()) for a, b in map(Prior.links, priors)]
     if not links and included.all():
         return Clusters(np.arange(size), np.zeros(size, int), size, 1)
     a, b = np.hstack([np.zeros((2, 0), int), *map(np.array, links)])

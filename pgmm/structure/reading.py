@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ from pgmm.structure.checks.agreement import check_agreement
 from pgmm.structure.checks.guessed_effects import check_guess
 from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.entry import Model, as_pymc
-from pgmm.structure.pymc.graphs import Graphs
+from pgmm.structure.pymc.graphs import Graphs, Standard
+from pgmm.structure.pymc.precisions import Structured
 from pgmm.structure.pymc.roles import find_roles, quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.builder import TermBuilder
@@ -30,12 +32,14 @@ from pgmm.structure.tracing.arrays import (
     Traced,
     Untraceable,
     columns,
+    has_effects,
     is_data,
     objects,
 )
 from pgmm.structure.tracing.cutting import (
     CuttingTracer,
     effect_columns,
+    has_general_field,
     is_too_wide,
     split_quadratic,
 )
@@ -105,14 +109,23 @@ def bind(
             (x.name, "likelihood", g)
             for x, g in zip(roles.likelihood, graphs.likelihood, strict=True)
         ),
-        *((rv.name, "prior", form.log_density) for rv, form in graphs.standard.items()),
+        *((rv.name, "prior", _by_rows(form)) for rv, form in graphs.standard.items()),
     ]
+    tracer = partial(CuttingTracer, known, arrays, raw, effects)
+    for rv, form in graphs.standard.items():
+        if form.structured:
+            with _explained(graphs, repr(rv.name)):
+                _add_prior(builder, rv.name, form.structured, Tracer(known, arrays, raw))
     for name, role, graph in densities:
         with _explained(graphs, repr(name)):
             # A wide row may yet split into pairs of neighbours, which is cheaper than a field.
             parts = _parts(CuttingTracer(known, arrays, raw), name, role, graph)
             if any(is_too_wide(part.density, effects) for part in parts):
-                parts = _parts(CuttingTracer(known, arrays, raw, effects), name, role, graph)
+                parts = _parts(tracer(), name, role, graph)
+            # Several narrow smooths add up to a field, unless each is known for a basis.
+            if role == "likelihood" and any(has_general_field(part.density) for part in parts):
+                tracer = partial(tracer, has_narrow_bases=True)
+                parts = _parts(tracer(), name, role, graph)
             for part in parts:
                 if is_too_wide(part.density, effects):
                     raise Untraceable(f"joins {len(effect_columns(part.density))} of them")
@@ -143,12 +156,28 @@ def bind(
         is_standard=is_standard,
         start=np.linalg.solve(found.inputs.basis, raw),
         effects_start=effects_start,
-        tracer=lambda: CuttingTracer(known, arrays, raw, effects),
+        tracer=tracer,
         **vars(found),
     )
     if not free:
         checks.check_data(structure)
     return structure
+
+
+def _by_rows(form: Standard) -> Variable:
+    """The part of an effect's log density that no precision holds."""
+    return form.structured.remainder if form.structured else form.log_density
+
+
+def _add_prior(builder: TermBuilder, name: str, found: Structured, tracer: Tracer) -> None:
+    scalars = [tracer(x) for x in found.parameters]
+    if any(map(has_effects, scalars)):
+        raise Untraceable("has a precision that depends on them")
+    places = builder.effects.split(np.arange(builder.effects.size))[name]
+    effects = np.moveaxis(places, found.axis, 0).reshape(found.precision.rank, -1)
+    builder.add_prior(
+        name, found.precision, effects, [tracer.arrays.small(x).item() for x in scalars]
+    )
 
 
 class _Part(NamedTuple):

@@ -19,6 +19,7 @@ from pgmm.structure.pymc.graphs import Graphs
 from pgmm.structure.pymc.roles import Roles
 from pgmm.structure.terms.blocks import Block
 from pgmm.structure.terms.inputs import Inputs
+from pgmm.structure.terms.prior import Prior
 from pgmm.structure.terms.term import Term
 from pgmm.structure.tracing.arrays import Rows, Traced, Untraceable, evaluate, has_effects, is_data
 from pgmm.structure.tracing.fields import Fields
@@ -50,6 +51,8 @@ class Structure:
         The effects that reach the rows through a linear predictor, by covariance factor.
     fields
         The arrays through which rows see many effects at once, if there are any.
+    priors
+        Those of the effects that a sparse precision joins. Any other prior is among the terms.
     aliased
         Coordinates whose column is a combination of earlier ones.
     start, effects_start
@@ -71,6 +74,7 @@ class Structure:
     is_standard: np.ndarray
     blocks: tuple[Block, ...]
     fields: Fields | None
+    priors: tuple[Prior, ...]
     aliased: tuple[int, ...]
     start: np.ndarray
     effects_start: np.ndarray
@@ -136,7 +140,7 @@ class Structure:
         if self.fields is not None:  # which join all that they reach, so they are taken as one
             size = self.effects.size
             return Clusters(np.zeros(size, int), np.arange(size), 1, size)
-        return components(self.terms, np.ones(self.effects.size, bool))
+        return components(self.terms, np.ones(self.effects.size, bool), self.priors)
 
     @property
     def width(self) -> int:
@@ -144,14 +148,24 @@ class Structure:
         return max(len(term.effects) for term in self.terms)
 
     @property
+    def is_row_wise(self) -> bool:
+        """Whether each row sees a few effects, and the rows are all there is to the density."""
+        return self.fields is None and not self.priors
+
+    def has_independent_levels(self, block: Block) -> bool:
+        """Whether rows see a block's levels directly, and no precision joins those."""
+        is_joined = any(prior.name in block.names for prior in self.priors)
+        return not is_joined and all(use.basis is None for use in block.uses)
+
+    @property
     def is_independent(self) -> bool:
         """Whether no cluster holds more effects than a row does, as nested or crossed ones do."""
-        return self.fields is None and self.clusters.dimension <= max(self.width, 1)
+        return self.is_row_wise and self.clusters.dimension <= max(self.width, 1)
 
     @cached_property
     def nesting(self) -> Nesting | None:
         """Two levels, if the clusters hold more effects than any row sees and split that way."""
-        if self.is_independent or self.fields is not None:
+        if self.is_independent or not self.is_row_wise:
             return None
         return find_nesting(self.terms, self.effects, self.clusters)
 
@@ -190,7 +204,7 @@ class Structure:
             np.flatnonzero(kept[term.effects[0]]) if term.effects else np.arange(0, term.size, step)
             for term in self.terms
         ]
-        if not all(map(len, rows)):
+        if not (all(map(len, rows)) and self.is_row_wise):
             return None
         parts = map(Term.select, self.terms, rows)
         terms = (replace(t, effects=tuple(renumbered[e] for e in t.effects)) for t in parts)
@@ -241,7 +255,17 @@ class Structure:
     def log_joint(self, theta: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """log p(y, effects | theta) by NumPy, for checks: (...) from (..., parameter or effect)."""
         inputs = self.inputs(theta)
-        return np.sum([t.log_density(inputs, effects).sum(axis=-1) for t in self.terms], axis=0)
+        rows = [term.log_density(inputs, effects).sum(axis=-1) for term in self.terms]
+        return np.sum([*rows, *(x.log_density(inputs, effects) for x in self.priors)], axis=0)
+
+    def prior_covariance(self, theta: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """That of pairs of standard normal effects, some of which a precision may join."""
+        result = 1.0 * (a == b)
+        for prior in self.priors:
+            at = self.effects.slices[prior.name]
+            if (own := (np.minimum(a, b) >= at.start) & (np.maximum(a, b) < at.stop)).any():
+                result[own] = prior.covariance(self.inputs(theta), a[own], b[own])
+        return result
 
     @cached_property
     def _prior(self) -> tuple[list[Traced], list[Traced]]:

@@ -11,7 +11,6 @@ from scipy import sparse, special, stats
 
 import pgmm
 from pgmm.integrators.joint.clusters import ClusterDensity
-from pgmm.structure.pymc import icar
 from pgmm.structure.reading import read
 
 N = 12
@@ -199,8 +198,7 @@ def test_a_field_of_too_many_effects_is_refused_by_name():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_large_icar_prior_is_sparse_whatever_the_order_of_its_areas(seed, monkeypatch):
-    monkeypatch.setattr(icar, "MOST_DENSE", 0)
+def test_an_icar_prior_is_sparse_whatever_the_order_of_its_areas(seed):
     order = np.random.default_rng(seed).permutation(N)
     adjacency = NEIGHBOURS[np.ix_(order, order)]
     model = with_groups(lambda sd: sd * pm.ICAR("u", adjacency, sigma=1.5, zero_sum_stdev=0.01))

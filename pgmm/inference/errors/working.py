@@ -230,7 +230,9 @@ def _jacobians(structure: Structure, thetas: np.ndarray) -> np.ndarray:
 
 def _groupings(structure: Structure) -> tuple[Grouping, ...]:
     found: list[tuple[Block | None, np.ndarray, int]] = [
-        (block, block.effects[:, 0], len(block.entries)) for block in structure.blocks
+        (block, block.effects[:, 0], len(block.entries))
+        for block in structure.blocks
+        if structure.has_independent_levels(block)
     ]
     loose = {
         structure.effects.owner(term.effects[leaf.index][0])[0]

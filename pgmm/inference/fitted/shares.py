@@ -69,7 +69,7 @@ def r2(solution: Solution) -> pd.Series:
         raise refusal
     x, weights = structure.tracer()(link.predictor), responses(structure)[link.name].weights
     new = ConditionalDistribution(
-        0 * structure.effects_start, partial(_only, slice(0, structure.effects.size))
+        0 * structure.effects_start, partial(structure.prior_covariance, theta)
     )
     eta, random = new.moments(structure, x, theta)
 

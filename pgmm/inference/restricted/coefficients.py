@@ -122,10 +122,7 @@ def absorbed(structure: Structure) -> list[int]:
 
 def _is_mimicked(block: Block, structure: Structure) -> bool:
     effects = np.random.default_rng(0).normal(size=(len(block.effects), len(block.entries)))
-    return all(
-        _is_spanned((use.covariates * effects[use.level]).sum(axis=1), structure.terms[use.term])
-        for use in block.uses
-    )
+    return all(_is_spanned(use.in_rows(effects), structure.terms[use.term]) for use in block.uses)
 
 
 def _is_spanned(column: np.ndarray, term: Term) -> bool:

@@ -7,8 +7,10 @@ from functools import partial
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.integrators.conditional import effect_slopes
 from pgmm.integrators.joint.bridge import CHUNK, Bridge, bridge
 from pgmm.structure.structure import Structure
 
@@ -35,6 +37,8 @@ class ClusterDensity:
             at = slice(start, start + self._batch)
             for term, sums in zip(self.structure.terms, self._sums, strict=True):
                 total[at] += term.log_density(self._inputs, effects[at]) @ sums.T
+            for prior in self.structure.priors:
+                total[at] += self.total(prior.shares(self._inputs, effects[at]))
         return total
 
     def total(self, values: np.ndarray) -> np.ndarray:
@@ -59,11 +63,13 @@ class ClusterDensity:
                 z[...] = given
                 continue
             value = partial(structure.evaluate, structure.unconstrained[name], self.theta, effects)
-            if not form.is_standard:  # each round completes the sums of one more level of a tree
-                for _ in range(z.shape[-1]):
-                    z += (gap := given - value())
-                    if np.abs(gap).max() < 1e-12 * np.abs(z).max():
-                        break
+            if form.structured:  # whose values may each hold a few of the standard effects
+                slopes = effect_slopes(structure, structure.unconstrained[name], self.theta)
+                factor = splu(slopes[:, structure.effects.slices[name]].tocsc())
+                gaps = (given - value()).reshape(-1, factor.shape[0])
+                z[...] = factor.solve(gaps.T).T.reshape(z.shape)
+                pivots = np.abs(factor.U.diagonal())[factor.perm_c]
+                slope_views[name][...] = np.log(pivots).reshape(structure.effects.shapes[name])
                 continue
             is_vector = getattr(rv.owner.op, "ndim_supp", 0)
             for at in [np.s_[..., j] for j in range(z.shape[-1])] if is_vector else [np.s_[...]]:

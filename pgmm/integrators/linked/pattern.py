@@ -37,8 +37,9 @@ def find_inner(structure: Structure, most: int) -> Clusters:
     size, fields = structure.effects.size, structure.fields
     chosen, inner = np.zeros(size, bool), no_clusters(size)
     terms = [without_fields(term, size) for term in structure.terms]
+    joined = [prior.effects.min() for prior in structure.priors]
     for at in sorted(structure.effects.slices.values(), key=lambda at: at.start - at.stop):
-        if fields is not None and at.start in fields.sources:
+        if at.start in joined or (fields is not None and at.start in fields.sources):
             continue
         chosen[at] = True
         found = components(terms, chosen)
@@ -90,7 +91,9 @@ class Pattern:
         ends = [at.stop for at in structure.effects.slices.values()]
         self.variable = np.searchsorted(ends, self.outer, "right")
         entries, links = [np.arange(n) * (n + 1)], []
-        self.has_fields = structure.fields is not None
+        self.has_fields, self.has_priors = structure.fields is not None, bool(structure.priors)
+        for prior in structure.priors:
+            entries.append(self._key(*(self.place[x] for x in prior.links())).ravel())
         if structure.fields is not None:
             sources = self.place[structure.fields.sources]
             seen = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,14 +13,15 @@ from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.transforms import LogTransform, ZeroSumTransform
 from pymc.initial_point import make_initial_point_expression
 from pytensor.assumptions import LOWER_TRIANGULAR, FactState
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot
 from pytensor.tensor.random.type import RandomType
 
 from pgmm.algebra.functions import HALF_LOG_2PI
-from pgmm.structure.pymc import icar
+from pgmm.structure.pymc.precisions import Structured, read_structured
 from pgmm.structure.pymc.roles import Roles, distribution
 from pgmm.structure.pymc.templates import Templates
 
@@ -30,8 +31,8 @@ class Standard:
     """An effect as a function of a variable whose prior has no location or scale.
 
     That form is smooth in the parameters down to a spread of zero, and the quadrature rules give
-    the same values for either. An effect with another distribution stands for itself, or
-    for the sums of `icar`; then the variable is not ``is_standard``.
+    the same values for either. An effect with another distribution stands for itself; then the
+    variable is not ``is_standard``. If it has a sparse precision, ``structured`` tells of that.
     """
 
     variable: Variable
@@ -39,6 +40,7 @@ class Standard:
     log_density: Variable
     log_jacobian: Variable  # of value in variable, summed
     is_standard: bool = True
+    structured: Structured | None = None
 
 
 class Graphs:
@@ -136,18 +138,28 @@ class Graphs:
         return {rv: self._standard(rv) for rv in self.roles.effects}
 
     def _standard(self, rv: Variable) -> Standard:
-        value = self.value(rv)
+        value, transform = self.value(rv), self.model.rvs_to_transforms[rv]
+        if found := read_structured(rv, z := value.type(), transform):
+            return self._with_precision(z, found)
 
         def derive() -> list[Variable]:
-            z = value.type()
-            parts = _standardise(rv, z, self.model.rvs_to_transforms[rv])
+            parts = _standardise(rv, z, transform)
             return [z, *self.over_values(parts)] if parts else []
 
         if parts := self._templates.get(("standard", rv.name), derive):
             variable, own, log_density, log_jacobian = parts
-            return Standard(variable, own, log_density, log_jacobian, distribution(rv)[0] != "icar")
+            return Standard(variable, own, log_density, log_jacobian)
         prior = self.effect_priors[self.roles.effects.index(rv)]
         return Standard(value, value, prior, pt.zeros(()), is_standard=False)
+
+    def _with_precision(self, z: Variable, found: Structured) -> Standard:
+        from pgmm.precision.distribution import standard_log_density  # which imports Numba
+
+        given = found.value, found.log_jacobian, found.remainder, *found.parameters
+        value, log_jacobian, remainder, *scalars = self.over_values(list(map(pt.as_tensor, given)))
+        found = replace(found, parameters=scalars, remainder=remainder)
+        density = standard_log_density(found.precision, z, scalars, found.axis).sum() + remainder
+        return Standard(z, value, density, log_jacobian, z not in ancestors([remainder]), found)
 
 
 def _standardise(rv: Variable, z: Variable, transform: Any) -> list[Variable] | None:
@@ -172,10 +184,6 @@ def _standardise(rv: Variable, z: Variable, transform: Any) -> list[Variable] | 
         *shape, location, scale = arguments
         density = pm.logp(pm.StudentT.dist(nu=shape[0], sigma=1), z) if shape else normal
         return [location + scale * z, density, (pt.log(scale) + 0 * z).sum()]
-    if name == "icar" and isinstance(arguments[0], Constant):
-        adjacency, *scales = arguments
-        if adjacency.data.ndim == 2 and len(adjacency.data) > icar.MOST_DENSE:
-            return icar.by_subtrees(z, adjacency.data, *scales)
     if name == "multivariate_normal":
         location, covariance = arguments
         value = location + (_cholesky_factor(covariance) @ z[..., None])[..., 0]

@@ -97,6 +97,8 @@ class Templates:
             return numbers[x]
 
         for node in toposort(self._roots):
+            if hasattr(node.op, "precision"):  # which holds data, and must not be kept alive here
+                raise _Unique
             parts.append((node.op, *map(number, node.inputs), *map(number, node.outputs)))
         for group in (
             self._roots,

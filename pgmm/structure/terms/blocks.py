@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -17,7 +18,7 @@ from pgmm.algebra.expression import ZERO, Expr, add, linear, scaled, symbol, var
 from pgmm.structure.terms.loadings import RandomPart
 from pgmm.structure.terms.term import data_values
 from pgmm.structure.terms.whitening import whitening_basis
-from pgmm.structure.tracing.arrays import Arrays, Column
+from pgmm.structure.tracing.arrays import FIELDS_START, Arrays, Column
 from pgmm.structure.variables import Vector
 
 
@@ -25,13 +26,20 @@ from pgmm.structure.variables import Vector
 class Use:
     """Where a block reaches the symbol ``random part`` of one of the structure's terms.
 
-    A row gains ``covariates[row] @ factor @ z[effects[level[row]]]``.
+    A row gains ``covariates[row] @ factor @ z[effects[level[row]]]``. With a ``basis``, the
+    ``level`` picks a row of ``basis @ z[effects]`` instead.
     """
 
     term: int
     part: int
     level: np.ndarray
     covariates: np.ndarray
+    basis: np.ndarray | None = None
+
+    def in_rows(self, effects: np.ndarray) -> np.ndarray:
+        """What the rows gain from ``effects`` (level, k) that have their factor already."""
+        elements = effects if self.basis is None else self.basis @ effects
+        return (self.covariates * elements[self.level]).sum(axis=1)
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,7 @@ class _Grouping:
     level: np.ndarray
     effects: dict[Component, Column]
     covariates: dict[FactorRow, Expr]
+    basis: np.ndarray | None  # (element, level), if the rows' `level` is that of an element
 
 
 class BlockBuilder:
@@ -140,9 +149,9 @@ class BlockBuilder:
 
     def _position(self, effect: Column) -> tuple[str, tuple[np.ndarray, ...]]:
         """An effect's variable, and each row's index along that variable's axes."""
-        name, _ = self.layout.owner(effect.array[0])
+        name, _ = self.layout.owner((own := _sources(effect))[0])
         shape, start = self.layout.shapes[name], self.layout.slices[name].start
-        flat = effect.array - start if start else effect.array
+        flat = own - start if start else own
         return name, np.unravel_index(flat, shape) if len(shape) > 1 else (flat,)
 
     def _shape(self, name: str) -> tuple[int, ...]:
@@ -158,11 +167,11 @@ class BlockBuilder:
         return axes
 
     def _locate(self, effect: Column) -> tuple[Component, np.ndarray]:
-        """An effect's component, and each row's level."""
+        """An effect's component, and the level of each of its `_sources`."""
         name, indices = self._positions[effect]
         axes = np.flatnonzero(self._level_axes[name])
         place = tuple(None if a in axes else int(index[0]) for a, index in enumerate(indices))
-        level = indices[axes[0]] if len(axes) else 0 * effect.array
+        level = indices[axes[0]] if len(axes) else 0 * _sources(effect)
         for axis in axes[1:]:
             level = level * self._shape(name)[axis] + indices[axis]
         return Component(name, place), level
@@ -173,17 +182,21 @@ class BlockBuilder:
         return flat[tuple(slice(None) if i is None else i for i in component.place)].ravel()
 
     def _group(self, term: int, number: int, part: RandomPart) -> Iterator[_Grouping]:
-        groups: list[tuple[np.ndarray, dict[Component, Column]]] = []
+        groups: list[tuple[np.ndarray, Any, dict[Component, Column]]] = []
         for effect in part:
-            component, level = self._locate(effect)
-            for levels, members in groups:
-                if component not in members and np.array_equal(level, levels):
+            (component, level), basis = self._locate(effect), None
+            if effect.matrix is not None:
+                basis = _over_levels(effect.matrix.matrix, level, len(self._effects_of(component)))
+                level = effect.array - FIELDS_START
+            for levels, bases, members in groups:
+                is_alike = np.array_equal(level, levels) and np.array_equal(basis, bases)
+                if component not in members and is_alike:
                     members[component] = effect
                     break
             else:
-                groups.append((level, {component: effect}))
-        for level, members in groups:
-            members = dict(sorted(members.items(), key=lambda pair: pair[1].array[0]))
+                groups.append((level, basis, {component: effect}))
+        for level, basis, members in groups:
+            members = dict(sorted(members.items(), key=lambda pair: _sources(pair[1])[0]))
             loadings: dict[Expr, list[tuple[Component, Expr]]] = defaultdict(list)
             for component, effect in members.items():
                 for covariate, loading in part[effect].items():
@@ -192,16 +205,17 @@ class BlockBuilder:
             for covariate, entries in loadings.items():
                 size = scaled(entries[0][1])[0]
                 covariates[frozenset((c, x / size) for c, x in entries)] += size * covariate
-            yield _Grouping(term, number, level, members, dict(covariates))
+            yield _Grouping(term, number, level, members, dict(covariates), basis)
 
     def _find_reached(self) -> dict[FactorRow, np.ndarray]:
         """For each row of a factor, whether it acts on each effect in some row of the data."""
         reached: dict[FactorRow, np.ndarray] = defaultdict(lambda: np.zeros(self.layout.size, bool))
         for grouping in self._groupings:
             for row, covariate in grouping.covariates.items():
-                acts = slice(None) if covariate.op == "constant" else data_values(covariate) != 0
+                is_everywhere = covariate.op == "constant" or grouping.basis is not None
+                acts = slice(None) if is_everywhere else data_values(covariate) != 0
                 for component, _ in row:
-                    reached[row][grouping.effects[component].array[acts]] = True
+                    reached[row][_sources(grouping.effects[component])[acts]] = True
         return dict(reached)
 
     def _linked_rows(self) -> list[list[FactorRow]]:
@@ -232,12 +246,16 @@ class BlockBuilder:
         for j, i in zip(*np.nonzero(pattern.T), strict=True):
             entries[i, j] = len(self.entries)
             self.entries.append(linear(zip(factor[:, j], whitening[i].tolist(), strict=True)))
-        effects, renumbered = self._levels(rows, components)
+        effects, is_own = self._levels(rows, components)
         uses = []
         for grouping, own, matrix in zip(groupings, covariates, matrices, strict=True):
             matrix = matrix if is_constant else np.dot(matrix, basis)
-            level = grouping.level if renumbered is None else renumbered[grouping.level]
-            uses.append(Use(grouping.term, grouping.part, level, matrix))
+            level, table = grouping.level, grouping.basis
+            if not is_own.all() and table is None:
+                level = (np.cumsum(is_own) - 1).clip(0)[level]
+            elif not is_own.all():
+                table = np.compress(is_own, table, axis=1)
+            uses.append(Use(grouping.term, grouping.part, level, matrix, table))
             for j, component in enumerate(components):
                 if component in grouping.effects:
                     used = np.flatnonzero(pattern[:, j])
@@ -259,8 +277,8 @@ class BlockBuilder:
 
     def _levels(
         self, rows: list[FactorRow], components: list[Component]
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The block's effects, without the levels that another block has; and their new numbers.
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The block's effects, without the levels that another block has; and which those keep.
 
         One variable makes several blocks if, say, each arm of a trial has an sd of its own.
         """
@@ -270,9 +288,21 @@ class BlockBuilder:
         for row, reached in self._reached.items():
             if row not in rows:
                 is_foreign |= reached[effects].any(axis=1)
-        if not is_foreign.any():
-            return effects, None
-        return effects[~is_foreign], (np.cumsum(~is_foreign) - 1).clip(0)
+        return (effects[~is_foreign] if is_foreign.any() else effects), ~is_foreign
+
+
+def _sources(effect: Column) -> np.ndarray:
+    """Each row's effect, or the effects that a basis multiplies."""
+    return effect.array if effect.matrix is None else effect.matrix.sources
+
+
+def _over_levels(matrix: np.ndarray, levels: np.ndarray, count: int) -> np.ndarray:
+    """A basis whose columns are for these ``levels``, with a column for every level in order."""
+    if np.array_equal(levels, np.arange(count)):
+        return matrix
+    whole = np.zeros((len(matrix), count))
+    whole[:, levels] = matrix
+    return whole
 
 
 def _is_triangular(pattern: np.ndarray) -> bool:

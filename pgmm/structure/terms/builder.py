@@ -25,6 +25,7 @@ from pgmm.algebra.expression import (
     walk,
 )
 from pgmm.algebra.functions import stable_gamma, switch, without_complements
+from pgmm.precision.base import Precision
 from pgmm.structure.sparsity import WIDE, dense, is_sparse_enough, side_by_side
 from pgmm.structure.terms.blocks import Block, BlockBuilder
 from pgmm.structure.terms.inputs import Inputs
@@ -34,9 +35,11 @@ from pgmm.structure.terms.loadings import (
     linear_parameters,
     parameters_in,
 )
+from pgmm.structure.terms.prior import Prior
 from pgmm.structure.terms.term import CONSTANT, Design, FreeColumn, Term, data_values
 from pgmm.structure.terms.whitening import balanced, loses_digits, regressors, whiten
 from pgmm.structure.tracing.arrays import FIELDS_START, Column, columns
+from pgmm.structure.tracing.bases import Basis
 from pgmm.structure.tracing.fields import Field, Fields
 from pgmm.structure.variables import Vector
 
@@ -49,6 +52,7 @@ class Reading:
     inputs: Inputs
     blocks: tuple[Block, ...]
     fields: Fields | None
+    priors: tuple[Prior, ...]
     aliased: tuple[int, ...]
     is_coefficient: np.ndarray
     is_covariance: np.ndarray
@@ -101,12 +105,25 @@ class TermBuilder:
         self._densities: list[_Density] = []
         self._entries: list[Expr] = []
         self._scalars: dict[Expr, Expr] = {}
-        self._fields: dict[Field, int] = {}  # the index of each one's first element
+        self._fields: dict[Field | Basis, int] = {}  # the index of each one's first element
+        self._priors: dict[str, Prior] = {}
+        self._in_priors: set[int] = set()  # the parameters on which their precisions depend
+
+    def add_prior(
+        self, name: str, precision: Precision, effects: np.ndarray, parameters: Sequence[Expr]
+    ) -> None:
+        inputs = np.array([self.scalar(x).value.index for x in parameters], int)
+        self._priors[name] = Prior(name, precision, effects, inputs)
+        self._in_priors.update(*map(parameters_in, parameters))
 
     def add(
         self, source: str, role: str, piece: Expr, size: int, positions: np.ndarray | None
     ) -> None:
         if piece is ZERO or not size:
+            return
+        if role == "prior" and source in self._priors and _is_data(piece):
+            prior, total = self._priors[source], np.broadcast_to(data_values(piece), size).sum()
+            self._priors[source] = replace(prior, constant=prior.constant + total)
             return
         piece = _support_apart(piece)
         # Sums go first, so that two gamma functions are seen together before either is opened.
@@ -114,7 +131,9 @@ class TermBuilder:
         (piece,) = transform([piece], lambda x: stable_gamma(x, _is_data))
 
         def is_loaded(effect: Column) -> bool:
-            return role != "prior" and effect.matrix is None and self.is_standard[effect.array[0]]
+            if role == "prior" or isinstance(effect.matrix, Field):
+                return False
+            return self.is_standard[(effect.matrix.sources if effect.matrix else effect.array)[0]]
 
         predictors = linear = find_predictors(piece, is_loaded)
         if role != "prior" and not all(is_loaded(c) for c in columns(piece) if c.kind == "effect"):
@@ -236,6 +255,7 @@ class TermBuilder:
             ),
             inputs=inputs,
             fields=fields,
+            priors=tuple(self._priors.values()),
             blocks=tuple(
                 replace(b, entries=np.array([*entries, -1])[b.entries]) for b in blocks.blocks
             ),
@@ -254,6 +274,7 @@ class TermBuilder:
             is_covariance[list(own)] = True
             for fixed in predictors.fixed:
                 is_linear[list(linear_parameters(fixed))] = True
+        is_covariance[list(self._in_priors)] = True
         for field in self._fields:
             is_covariance[field.scaling()] = True
         return is_covariance, is_linear

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.math import Dot
 
 from pgmm.algebra.calculus import derivative, is_affine, is_smooth, substitute
 from pgmm.algebra.expression import ZERO, Expr, variable
@@ -22,6 +23,7 @@ from pgmm.structure.tracing.arrays import (
     has_effects,
     is_data,
 )
+from pgmm.structure.tracing.bases import Basis, basis_product
 from pgmm.structure.tracing.fields import Field, NotAffine
 from pgmm.structure.tracing.linalg import SHORT
 from pgmm.structure.tracing.tracer import Tracer
@@ -47,6 +49,10 @@ def is_too_wide(piece: Expr, layout: Vector) -> bool:
     return len(effects) > MAX_EFFECTS_IN_ROW or levels > MAX_LEVELS_IN_ROW
 
 
+def has_general_field(piece: Expr) -> bool:
+    return any(isinstance(column.matrix, Field) for column in effect_columns(piece))
+
+
 class CuttingTracer(Tracer):
     """A tracer that makes a `Field` of any affine array that it cannot follow row by row.
 
@@ -54,6 +60,8 @@ class CuttingTracer(Tracer):
     ----------
     layout
         That of the effects, if rows that are too wide for the generated code are to be cut too.
+    has_narrow_bases
+        Whether a matrix of a few columns is a `Basis` too. By itself it would be a cluster.
     """
 
     def __init__(
@@ -62,12 +70,16 @@ class CuttingTracer(Tracer):
         arrays: Arrays,
         theta: np.ndarray,
         layout: Vector | None = None,
+        has_narrow_bases: bool = False,
     ) -> None:
         super().__init__(known, arrays, theta)
         self.layout, self._inputs = layout, list(known)
+        self.has_narrow_bases = has_narrow_bases
         self._replaced = {x: graph for x, graph in known.items() if isinstance(graph, Variable)}
 
     def _apply(self, node: Apply, args: list[Any]) -> list[Any]:
+        if self._is_basis(node, args) and (found := basis_product(self.arrays, *args)) is not None:
+            return [found]
         try:
             values = super()._apply(node, args)
         except Untraceable as error:
@@ -81,6 +93,17 @@ class CuttingTracer(Tracer):
         except NotAffine:
             return values
 
+    def _is_basis(self, node: Apply, args: list[Any]) -> bool:
+        """Whether it is a matrix times effects, whose rows hold many of them or nearly all."""
+        if not (isinstance(getattr(node.op, "core_op", node.op), Dot) and has_effects(args[1])):
+            return False
+        matrix = args[0]
+        if not (isinstance(matrix, np.ndarray) and is_data(matrix) and matrix.ndim == 2):
+            return False
+        most = np.count_nonzero(matrix[:: 1 + len(matrix) // _SAMPLE], axis=1).max(initial=0)
+        is_shared = matrix.shape[1] < 1.5 * most and (most > SHORT or self.has_narrow_bases)
+        return args[1].ndim <= 2 and (is_shared or most > MAX_LEVELS_IN_ROW)
+
     def _opaque(self, node: Apply, args: list[Any]) -> list[Any]:
         if any(x.size > _MAX_OPAQUE for x in args if not is_data(x)):
             raise Untraceable(f"passes a large array through {node.op}")
@@ -89,7 +112,10 @@ class CuttingTracer(Tracer):
     def _is_dense(self, x: Any) -> bool:
         if not isinstance(x, Rows) or sum(len(piece.symbols) for piece in x.pieces) <= SHORT:
             return False
-        each = [effect_columns(piece) for piece in x.pieces]
+        each = [
+            [c for c in effect_columns(piece) if not isinstance(c.matrix, Basis)]
+            for piece in x.pieces
+        ]
         effects, most = [c for own in each for c in own], max(map(len, each))
         if len(each) > _MAX_PIECES and any(c.matrix is not None for c in effects):
             return True

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytensor
@@ -24,6 +24,9 @@ from pytensor.scan.op import Scan
 
 from pgmm.structure.tracing.arrays import Rows, columns, is_data
 from pgmm.threads import PerThread
+
+if TYPE_CHECKING:
+    from pgmm.structure.tracing.bases import Basis
 
 # The work is in LAPACK, so compiling would cost seconds and gain nothing, unless there is a loop.
 _INTERPRETED = pytensor.Mode("py", "fast_run").excluding("fusion", "inplace", "cxx_only", "BlasOpt")
@@ -189,7 +192,7 @@ class Fields:
     ``inputs`` are, for each field, the inputs that hold its parameters.
     """
 
-    members: tuple[Field, ...]
+    members: tuple[Field | Basis, ...]
     inputs: tuple[np.ndarray, ...]
 
     @property

@@ -74,7 +74,7 @@ def is_direct(pattern: Pattern) -> bool:
 
 def sparse_order(pattern: Pattern, has_draws: bool = False) -> Ordered | None:
     """A factor for a routine, if that can take the pattern. Its draws are `factor_for_draws`'s."""
-    if pattern.has_fields or not is_direct(pattern):
+    if pattern.has_fields or pattern.has_priors or not is_direct(pattern):
         return None
     best = factor_for_draws(pattern) if has_draws else pattern.derived(choose_algebra).best
     return best if isinstance(best, Ordered) else pattern.derived(Ordered.naturally)

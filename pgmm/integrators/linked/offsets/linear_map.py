@@ -19,6 +19,7 @@ from scipy import sparse
 from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import ZERO, Symbol, variable
 from pgmm.integrators.linked.offsets.cut import Cut, KernelTerms, Slot, by_kinds, leaves
+from pgmm.integrators.linked.offsets.priors import PriorCut, PriorLoadings
 from pgmm.integrators.linked.pattern import Pattern
 from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.rows.offsets import OffsetKernel
@@ -127,6 +128,7 @@ class Offsets:
         self.pattern, self.count = pattern, structure.cluster_count
         inner, is_inner = pattern.inner, pattern.inner.of >= 0
         cuts = [Cut(part, is_inner) for t in structure.terms for part in by_kinds(t, is_inner)]
+        cuts += map(PriorCut, structure.priors)
         ends = np.cumsum([cut.term.size for cut in cuts])
         own = KernelTerms.of(cuts, np.split(np.arange(ends[-1]), ends[:-1]))
         owners = [
@@ -147,7 +149,7 @@ class Offsets:
             self.owner[first + LANES * np.arange(len(cut.offsets))[:, None]] = owner
         self.offset_sums = ClusterSums(self.parent[self.owner], self.count)
         self._lay_design(cuts, firsts, structure.inputs.size)
-        self._lay_loadings(cuts, firsts)
+        self._lay_loadings(structure, cuts, firsts)
         self.is_linear[self.read] = False
         for part in self.parts:
             for leaf in part.matrices:
@@ -169,7 +171,9 @@ class Offsets:
         ]
         self.design = _transposed_sum(parts, (len(self.designed), self.kernel.size))
 
-    def _lay_loadings(self, cuts: list[Cut], firsts: list[np.ndarray]) -> None:
+    def _lay_loadings(
+        self, structure: Structure, cuts: list[Cut], firsts: list[np.ndarray]
+    ) -> None:
         self.parts: list[TermLoadings] = []
         offsets, effects = [], []
         pairs: list = []
@@ -181,6 +185,14 @@ class Offsets:
                 offsets += [first + slot.offset * LANES for slot in slots]
                 effects += [self.pattern.place[slot.effects] for slot in slots]
                 pairs += self._pairs_of(slots, start, first)
+        self.priors: list[PriorLoadings] = []
+        for cut, first in zip(cuts, firsts, strict=True):
+            if isinstance(cut, PriorCut):
+                own = PriorLoadings(structure, cut.prior, sum(map(len, offsets)), first)
+                self.priors.append(own)
+                offsets.append(own.offset)
+                effects.append(self.pattern.place[own.effect])
+                pairs += own.pairs(self.kernel)
         self.offset, self.effect = np.concatenate(offsets), np.concatenate(effects)
         a, b, second = np.hstack(pairs)
         # An effect that has two loadings in a row gets their mixed derivative twice.
@@ -204,7 +216,7 @@ class Offsets:
     def at(self, inputs: np.ndarray) -> LinearMap:
         """The map for one row of inputs: (input,)."""
         loadings = np.empty(len(self.offset))
-        for part in self.parts:
+        for part in (*self.parts, *self.priors):
             part.fill(inputs, loadings)
         return LinearMap(self, inputs, loadings)
 
@@ -232,7 +244,10 @@ class LinearMap:
 
     @cached_property
     def fixed(self) -> np.ndarray:
-        return self.inputs[self.layout.designed] @ self.layout.design
+        fixed = self.inputs[self.layout.designed] @ self.layout.design
+        for prior in self.layout.priors:
+            prior.add_fixed(self.inputs, fixed)
+        return fixed
 
     @property
     def z(self) -> Triplets:
@@ -285,4 +300,6 @@ class LinearMap:
         np.add.at(scores.T, own.read, own.by_cluster(direct).T)
         for part in own.parts:
             part.add_scores(self.inputs, of_loadings, scores)
+        for prior in own.priors:
+            prior.add_scores(self.inputs, of_offsets, of_loadings, scores)
         return scores
