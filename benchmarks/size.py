@@ -1,19 +1,23 @@
-"""How often the tests reject a true null hypothesis at 0.05, with few unequal clusters.
+"""The size and the power of the tests at 0.05, with few unequal clusters.
 
-python benchmarks/size.py [size | others] [--full] [--only FAMILY,DESIGN]
+python benchmarks/size.py [default | others | tail] [--full] [--only FAMILY,DESIGN]
 
-``arm`` is given to half of the clusters and ``x`` varies within them, and neither has an effect.
-``size`` is for the default t tests, and takes about ten minutes with ``--full``. ``others`` is for
-the likelihood ratio, ``robust=True``, Kenward and Roger's test and the z test of ``arm``.
+``arm`` is given to half of the clusters, and ``x`` varies within them or between the items.
+``default`` is for the default t tests, beside the calibrated likelihood ratio, which refers
+``(m - q) (exp(LR / m) - 1)`` to F(1, m - q) for ``m`` clusters and ``q`` cluster-level coefficients.
+``others`` is for `likelihood_ratio`, ``robust=True``, the z test and `variance_test`. ``tail`` is for
+the rate of p-values below 0.001 in `fit_many`.
 """
 
 import argparse
 import warnings
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from common import one_thread, table
+from scipy import stats
 from scipy.special import expit
 
 import pgmm
@@ -22,104 +26,167 @@ from pgmm.results.progress import track
 LEVEL = 0.05
 ITEMS = 12
 RANDOM = {"intercept": "(1 | g)", "slope": "(x | g)", "crossed": "(1 | g) + (1 | item)"}
-FAMILIES = ("gaussian", "bernoulli", "poisson", "nb2", "ordinal")
-LAYOUTS = 10  # draws of the clusters' sizes and the covariate, which share a cell's replicates
+LAYOUTS = 20  # draws of the clusters' sizes and the covariate, which share a cell's replicates
 QUIET = {"progressbar": False}
 
 
 @dataclass(frozen=True)
 class Cell:
-    """Cluster sizes vary by about half of their mean, ``rows``."""
+    """Sizes are gamma mixtures of Poissons of this ``shape``, or from 2 to 6 for a mean of 4."""
 
     family: str
     design: str
     clusters: int
     rows: int
     sd: float
+    effect: float
+    term: str = "arm"
+    shape: float = 4.0
+    intercept: float = -0.3
 
     @property
     def replicates(self):
         """Fewer where each takes longer."""
-        if self.family == "gaussian":
-            return 600 if self.design == "crossed" else 4000
         if self.design == "crossed" or self.family == "ordinal":
-            return 400 if self.design == "intercept" else 250
-        return 3000 if self.design == "intercept" else 1000
+            return 400
+        return 3000 if self.design == "intercept" or self.family == "gaussian" else 1000
 
-    def simulate(self, layout, count):
+    @property
+    def label(self):
+        design = self.design + ", very unequal" * (self.shape < 1)
+        return [self.family, design, self.clusters, self.rows, self.sd, f"`{self.term}`"]
+
+    def simulate(self, layout, count, effect):
         """The covariates, and a column for each of ``count`` responses."""
-        rng = np.random.default_rng([CELLS.index(self) if self in CELLS else len(CELLS), layout])
-        sizes = 2 + rng.poisson((self.rows - 2) * rng.gamma(4, 1 / 4, self.clusters))
+        rng = np.random.default_rng([zlib.crc32(repr(self).encode()), layout, bool(effect)])
+        rates = (self.rows - 2) * rng.gamma(self.shape, 1 / self.shape, self.clusters)
+        sizes = rng.integers(2, 7, self.clusters) if self.rows == 4 else 2 + rng.poisson(rates)
         g = np.repeat(np.arange(self.clusters), sizes)
         item = rng.integers(ITEMS, size=len(g))
         x = item % 2 - 0.5 if self.design == "crossed" else rng.normal(size=len(g))
+        data = pd.DataFrame({"g": g, "item": item, "arm": g % 2 - 0.5, "x": x})
         eta = self.sd * rng.normal(size=(self.clusters, count))[g]
         if self.design == "slope":
             eta += 0.6 * self.sd * rng.normal(size=(self.clusters, count))[g] * x[:, None]
         if self.design == "crossed":
             eta += self.sd * rng.normal(size=(ITEMS, count))[item]
-        return pd.DataFrame({"g": g, "item": item, "arm": g % 2, "x": x}), self.respond(eta, rng)
+        eta += self.intercept + effect * data[[self.term]].to_numpy()
+        return data, self.respond(eta, rng)
 
     def respond(self, eta, rng):
         match self.family:
             case "gaussian":
                 return eta + rng.normal(size=eta.shape)
             case "bernoulli":
-                return rng.binomial(1, expit(eta - 0.5))
+                return rng.binomial(1, expit(eta))
             case "poisson":
-                return rng.poisson(np.exp(eta + 0.7))
+                return rng.poisson(np.exp(eta))
             case "nb2":
-                return rng.poisson(np.exp(eta + 1) * rng.gamma(2, 1 / 2, eta.shape))
-        return np.digitize(eta + rng.logistic(size=eta.shape), [-1, 0.3, 1.5])
+                return rng.poisson(np.exp(eta + 1.3) * rng.gamma(2, 1 / 2, eta.shape))
+        return np.digitize(eta + rng.logistic(size=eta.shape), [-1.3, 0, 1.2])
 
-    def model(self, data, y, terms="arm + x"):
-        formula = f"y ~ {terms} + {RANDOM[self.design]}"
+    def model(self, data, y, is_null=False, random=None):
+        terms = " + ".join(x for x in ("arm", "x") if not (is_null and x == self.term))
+        formula = f"y ~ {terms} + {random or RANDOM[self.design]}"
         return pgmm.models.glmm(formula, data.assign(y=y), self.family)
 
-    def default_tests(self, layout, count):
-        data, y = self.simulate(layout, count)
-        fits = pgmm.fit_many(self.model(data, y[:, 0]), y, n_jobs=1, **QUIET)
-        return np.column_stack([fits.summary(term)["p"] for term in ("arm", "x")])
+    def default_tests(self, layout, count, effect):
+        """The default p-value, whether its interval covers, and the calibrated ratio's p-value."""
+        data, y = self.simulate(layout, count, effect)
+        full, null = (
+            pgmm.fit_many(self.model(data, y[:, 0], x), y, reml=reml, n_jobs=1, **QUIET)
+            for x, reml in [(False, None), (True, False)]
+        )
+        found = full.summary(self.term)
+        m = ITEMS if self.design == "crossed" and self.term == "x" else self.clusters
+        df = m - (1 if self.design == "slope" and self.term == "x" else 2)
+        ratio = 2 * (full.log_marginal - null.log_marginal).to_numpy()
+        covers = ((found["lower"] <= effect) & (effect <= found["upper"])).where(found["p"].notna())
+        return np.column_stack([found["p"], covers, stats.f.sf(df * np.expm1(ratio / m), 1, df)])
 
-    def other_tests(self, layout, count):
-        data, responses = self.simulate(layout, count)
+    def other_tests(self, layout, count, effect):
+        data, responses = self.simulate(layout, count, effect)
         for y in responses.T:
-            fit = pgmm.fit(self.model(data, y), **QUIET)
-            plain, null = (
-                pgmm.fit(self.model(data, y, x), reml=False, **QUIET) for x in ("arm + x", "x")
-            )
-            tables = [fit.summary(), fit.summary(robust=True), plain.summary()]
-            if self.family == "gaussian":
-                tables.append(fit.summary(ddf="kenward-roger"))
-            tests = [
-                pgmm.likelihood_ratio(null, fit).pvalue,
-                *(x["p"]["beta[arm]"] for x in tables),
-            ]
-            yield tests if self.family == "gaussian" else [*tests, np.nan]
+            fit, null = (pgmm.fit(self.model(data, y, x), **QUIET) for x in (False, True))
+            if "failed" not in (fit.status, null.status):
+                tables = fit.summary(robust=True), fit.summary(ddf="asymptotic")
+                ratio = pgmm.likelihood_ratio(null, fit).pvalue
+                yield [ratio, *(x["p"][f"beta[{self.term}]"] for x in tables)]
+
+    def variance_tests(self, layout, count, effect):
+        data, responses = replace(self, sd=0.0).simulate(layout, count, 0)
+        for y in responses.T:
+            name = "u_g[x]" if self.design == "slope" else "u_g"
+            model = self.model(data, y)
+            yield [pgmm.variance_test(model, effect=name, kind=x).pvalue for x in (None, "lrt")]
 
 
-DESIGNS = [
-    ("intercept", 6, 40, 0.5),
-    ("intercept", 12, 20, 0.3),
-    ("intercept", 40, 10, 0.7),
-    ("slope", 8, 30, 0.7),
-    ("slope", 20, 15, 0.7),
-    ("crossed", 10, 24, 0.7),
+CELLS = [
+    Cell("bernoulli", "intercept", 50, 4, 1.2, 1.0, intercept=1.5),
+    Cell("bernoulli", "intercept", 20, 4, 1.0, 1.5),
+    Cell("bernoulli", "intercept", 10, 30, 0.7, 1.2),
+    Cell("bernoulli", "intercept", 12, 30, 0.6, 1.2, shape=0.7),
+    Cell("poisson", "intercept", 10, 10, 0.5, 0.8),
+    Cell("poisson", "intercept", 12, 15, 0.5, 0.7, shape=0.7),
 ]
-CELLS = [Cell(family, *design) for family in FAMILIES for design in DESIGNS]
+for family in ["bernoulli", "gaussian", "nb2", "ordinal", "poisson"]:
+    scale = 1 if family in ("bernoulli", "ordinal") else 0.85
+    CELLS += [
+        Cell(family, "intercept", 6, 40, 0.5, 1.5 * scale),
+        Cell(family, "intercept", 12, 20, 0.3, 0.7 * scale),
+        Cell(family, "intercept", 40, 10, 0.7, 0.6 * scale),
+        Cell(family, "slope", 8, 30, 0.7, 1.4 * scale),
+        Cell(family, "slope", 8, 30, 0.7, 0.5 * scale, "x"),
+        Cell(family, "slope", 20, 15, 0.7, 0.9 * scale),
+        Cell(family, "slope", 20, 15, 0.7, 0.45 * scale, "x"),
+        Cell(family, "crossed", 10, 24, 0.7, 1.2 * scale),
+        Cell(family, "crossed", 10, 24, 0.7, 1.2 * scale, "x"),
+    ]
+CELLS.sort(key=lambda cell: cell.family)
 
 
-def row(cell, tests, replicates):
-    layouts = min(LAYOUTS, replicates // 5)
-    parts = (tests(cell, i, replicates // layouts) for i in track(range(layouts), str(cell)))
-    found = pd.DataFrame([each for part in parts for each in part])
-    rates = [f"{(p.dropna() < LEVEL).mean():.3f}" if p.count() else "" for _, p in found.items()]
-    return [*vars(cell).values(), f"{found[0].count():,}", *rates]
+def gathered(cell, tests, replicates, effect):
+    """A row for each replicate."""
+    layouts = min(LAYOUTS, max(replicates // 5, 1))
+    parts = (tests(cell, i, replicates // layouts, effect) for i in track(range(layouts), str(cell)))
+    return pd.DataFrame([each for part in parts for each in part], dtype=float)
+
+
+def rate(p, level=LEVEL):
+    return (p.dropna() < level).mean()
+
+
+def default_row(cell, replicates):
+    null, real = (
+        gathered(cell, Cell.default_tests, count, effect)
+        for count, effect in [(replicates, 0), (max(replicates // 3, 5), cell.effect)]
+    )
+    # A test without a p-value has found nothing.
+    ours, ratio = ((real[i] < LEVEL).mean() for i in (0, 2))
+    figures = rate(null[0]), real[1].mean(), ours, rate(null[2]), ratio
+    return [*cell.label, len(null), *(f"{x:.3f}" for x in figures), f"{ours / ratio:.0%}"]
+
+
+def other_row(cell, replicates):
+    null, real = (gathered(cell, Cell.other_tests, replicates, x) for x in (0, cell.effect))
+    variance = gathered(cell, Cell.variance_tests, replicates, 0)
+    pairs = [f"{rate(null[i]):.3f}, {rate(real[i]):.2f}" for i in null]
+    return [*cell.label, len(null), *pairs, *(f"{rate(variance[i]):.3f}" for i in variance)]
+
+
+def tail_row(cell, replicates):
+    def tests(cell, layout, count, effect):
+        data, y = cell.simulate(layout, count, effect)
+        fits = pgmm.fit_many(cell.model(data, y[:, 0]), y, n_jobs=1, **QUIET)
+        return fits.summary(cell.term)[["p"]].to_numpy()
+
+    p = gathered(cell, tests, replicates, 0)[0]
+    return [*cell.label, len(p), f"{rate(p):.3f}", f"{rate(p, 0.001):.5f}"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", nargs="?", choices=("size", "others"), default="size")
+    parser.add_argument("section", nargs="?", choices=("default", "others", "tail"))
     parser.add_argument("--full", action="store_true")
     parser.add_argument("--only", default="", help="a family or a design, or both with a comma")
     options = parser.parse_args()
@@ -127,14 +194,18 @@ def main():
     warnings.simplefilter("ignore")
     wanted = set(filter(None, options.only.split(",")))
     cells = [cell for cell in CELLS if wanted <= {cell.family, cell.design}]
-    header = ["family", "design", "clusters", "mean rows", "sd", "fits"]
-    if options.section == "size":
-        rows = (row(x, Cell.default_tests, x.replicates if options.full else 5) for x in cells)
-        table([*header, "`arm`", "`x`"], rows)
-        return
-    few = [cell for cell in cells if cell.clusters < 10]
-    rows = (row(cell, Cell.other_tests, 500 if options.full else 5) for cell in few)
-    table([*header, "likelihood ratio", "t", "robust", "z", "Kenward-Roger"], rows)
+    header = ["family", "design", "clusters", "mean rows", "sd", "term", "fits"]
+    if options.section == "others":
+        few = [x for x in cells if x.clusters <= 8 and x.term == "arm" and x.family != "ordinal"]
+        tests = ["`likelihood_ratio`", "robust", "z", "`variance_test`", '`kind="lrt"`']
+        table([*header, *tests], (other_row(x, 400 if options.full else 5) for x in few))
+    elif options.section == "tail":
+        genes = [Cell("nb2", "intercept", m, 30, 0.4, 0) for m in (10, 20, 40)]
+        rows = (tail_row(x, 40_000 if options.full else 100) for x in genes)
+        table([*header, "below 0.05", "below 0.001"], rows)
+    else:
+        tests = ["size", "coverage", "power", "ratio's size", "ratio's power", "share of its power"]
+        table([*header, *tests], (default_row(x, x.replicates if options.full else 5) for x in cells))
 
 
 if __name__ == "__main__":

@@ -230,7 +230,7 @@ class Likelihoods:
         if self.rules is not None:
             moments, scheme = np.zeros(frames.shape), Scheme(self.rules, self.levels.ravel())
             own = {"values": addresses(values), "moments": addresses(moments), "moments stride": 0}
-            own |= entries | _scheme_words(scheme, count)
+            own = entries | own | _scheme_words(scheme, count)
             calls.append((program(nodes.integrate, self.design.kernel.form), own))
         repeat(count, *calls)
         return self.design.kernel.unpack(moments)[0][:, clusters.of, clusters.slot]

@@ -9,6 +9,7 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import walk
+from pytensor.scalar import Second
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.special import Softmax
@@ -31,6 +32,8 @@ def values_behind(x: Variable, stops: Collection[Variable] = ()) -> Iterator[Var
 
     def inputs(x: Variable) -> list[Variable]:
         is_end = x.owner is None or x in stops or isinstance(x.owner.op, Shape | Shape_i)
+        if not is_end and isinstance(scalar_op(x), Second):  # whose first input is only a shape
+            return x.owner.inputs[1:]
         return [] if is_end else x.owner.inputs
 
     return walk([x], inputs)
