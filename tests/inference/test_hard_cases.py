@@ -1,6 +1,7 @@
 """Data that break GLMM software: the right answer, or the named cause."""
 
 import json
+import re
 
 import numpy as np
 import oracle
@@ -266,3 +267,24 @@ def test_a_higher_peak_at_zero_whose_coefficients_are_much_smaller():
     )
     assert fit.estimates["sd_g"] == 0
     assert fit.log_marginal.value == pytest.approx(-plain.fun, abs=1e-6)
+
+
+REDUNDANT = {
+    "y ~ visit + us(0 + visit | id)": ("gaussian", "'sigma' is not.*dispersion='~ 0'"),
+    "y ~ visit + cs(0 + visit | id) + (1 | row)": ("gaussian", "'sigma' is not identified"),
+    "count ~ 1 + (1 | id) + (1 | same)": ("poisson", "'sd_(id|same)' is not identified"),
+    "count ~ arm + (arm | id)": ("poisson", "is not identified"),
+}
+
+
+@pytest.mark.parametrize("formula", REDUNDANT)
+def test_redundant_variances_are_named_whatever_the_responses(formula):
+    (family, message), subject = REDUNDANT[formula], np.repeat(np.arange(40), 3)
+    data = pd.DataFrame({"id": subject, "same": -subject, "arm": subject % 2, "row": range(120)})
+    for rng in map(np.random.default_rng, range(6)):
+        eta = rng.normal(size=40)[subject]
+        data = data.assign(visit=[*"abc"] * 40, y=rng.normal(eta), count=rng.poisson(np.exp(eta)))
+        fit = pgmm.fit(glmm(formula, data, family))
+        assert fit.status == "unidentified"
+        assert re.search(message, " ".join(fit.messages))
+        assert np.isfinite(fit.se["beta"]).all()

@@ -35,6 +35,7 @@ from pgmm.integrators.linked.pattern import MAX_INNER
 from pgmm.kernel.rows.rules import hermite_rule
 from pgmm.results.wald import Wald
 from pgmm.structure.concavity import is_concave, is_quadratic
+from pgmm.structure.redundancy import redundant_directions
 
 # Past these sizes a fit's own arithmetic outweighs Python's, or another engine is quicker.
 _MAX_PARAMETERS, _MAX_EFFECTS_BY_RULE, _MAX_GAUSSIAN_ROWS = 40, 2, 4000
@@ -110,6 +111,8 @@ class Batch:
         if not (is_small and structure.is_independent):
             return None
         if is_linear_gaussian(structure) and structure.rows > _MAX_GAUSSIAN_ROWS:
+            return None
+        if len(redundant_directions(structure)):
             return None
         free = Free.of(swap)
         if free is None or not is_concave(free.structure, free.structure.generic_theta):

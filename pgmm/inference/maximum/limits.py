@@ -8,29 +8,37 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import linalg
 
 from pgmm.inference.maximum.newton import spectrum
 from pgmm.inference.maximum.records import CLEAR_DROP, NEGLIGIBLE_DROP, Limit, Maximum, Supremum
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.singular import lower_rank
 from pgmm.inference.maximum.unbounded import exact_fit, magnified, outer_runaway, runaway
+from pgmm.structure.redundancy import redundant_directions
 from pgmm.structure.terms.dense_products import chain, exceeds
 
 VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
 FLAT = 1e-4  # the information on a unit change in the predictor
 SINGULAR = 1e-5  # an eigenvalue of the information, scaled to a unit diagonal
+_CLEARLY_REGULAR = 1e-2  # such an eigenvalue that no rounding error can give
+_HOPELESS = 0.05  # the share of a fall that a Newton step must promise back, to be worth a profile
 FAR_TRAVEL = 6  # in a transformed coordinate, after which rounding error may lead the search
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A ``limit`` to hold from now on, a ``start`` to search from, or both.
+    """New ``limits`` to hold from now on, a ``start`` to search from, or both.
 
     A start alone is a point that is higher than the present one.
     """
 
-    limit: Limit | None = None
+    limits: tuple[Limit, ...] = ()
     start: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, limit: Limit, start: np.ndarray | None = None) -> Finding:
+        return cls((limit,), start)
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ def diagnose(found: Maximum) -> Finding | None:
         walk.separation,
         walk.outer_runaway,
         walk.runaway,
+        walk.redundant_variance,
         walk.overshoot,
         walk.vague_factor,
         walk.singular_factor,
@@ -61,14 +70,15 @@ def diagnose(found: Maximum) -> Finding | None:
         walk.singular_information,
     )
     findings = (test() for test in tests)
-    return next((x for x in findings if x is not None and not _is_held(x.limit, found)), None)
+    return next((x for x in findings if x is not None and not _is_held(x, found)), None)
 
 
-def _is_held(limit: Limit | None, found: Maximum) -> bool:
-    """Whether it is one of the limits already, so that holding it again would change nothing."""
-    return limit is not None and any(
+def _is_held(finding: Finding, found: Maximum) -> bool:
+    """Whether its limit is known already, so that holding it again would change nothing."""
+    return any(
         other.kind == limit.kind and np.array_equal(other.held, limit.held)
         for other in found.limits
+        for limit in finding.limits
     )
 
 
@@ -92,9 +102,9 @@ class _Walk:
         self.found, self.integral, self.theta = found, found.integral, found.theta
         self.structure, self.unit = found.integral.structure, np.eye(len(found.theta))
         self.se = np.sqrt(found.optimum.covariance().diagonal())
-        is_free = (found.optimum.directions**2).sum(axis=1) > 0.5
+        self.is_free = (found.optimum.directions**2).sum(axis=1) > 0.5
         self.travel = np.where(
-            is_free & self.structure.is_bounded, self.theta - self.structure.start, 0
+            self.is_free & self.structure.is_bounded, self.theta - self.structure.start, 0
         )
 
     def drop(self, theta: np.ndarray) -> float:
@@ -113,13 +123,15 @@ class _Walk:
         return _Side(is_level, reached.theta if is_level else None)
 
     def _ridge(self, j: int, other: np.ndarray) -> Finding:
-        return Finding(Limit("ridge", self.unit[j], (other - self.theta)[None]))
+        return Finding.of(Limit("ridge", self.unit[j], (other - self.theta)[None]))
 
     def exact_fit(self) -> Finding | None:
         is_known = any(limit.kind == "exact" for limit in self.found.limits)
         if is_known or (exact := exact_fit(self.integral, self.theta)) is None:
             return None
-        return Finding(Limit("exact", exact.direction, supremum=Supremum(np.inf, 0.0)), exact.theta)
+        return Finding.of(
+            Limit("exact", exact.direction, supremum=Supremum(np.inf, 0.0)), exact.theta
+        )
 
     def separation(self) -> Finding | None:
         others = self.unit[~self.structure.is_coefficient]
@@ -136,14 +148,14 @@ class _Walk:
             run = null_space.T @ (null_space @ (self.theta - self.structure.start))
             is_level_outwards = -CLEAR_DROP < self.drop(self.theta + run) < NEGLIGIBLE_DROP
             if is_level_outwards and self.drop(self.theta - run) > CLEAR_DROP:
-                return Finding(Limit("separated", run, null_space))
+                return Finding.of(Limit("separated", run, null_space))
         return None
 
     def outer_runaway(self) -> Finding | None:
         """How far the likelihood would rise is not known."""
         if (way := outer_runaway(self.integral, self.theta)) is None:
             return None
-        return Finding(Limit("runaway", way, self.unit, Supremum(self.found.value, np.nan)))
+        return Finding.of(Limit("runaway", way, self.unit, Supremum(self.found.value, np.nan)))
 
     def runaway(self) -> Finding | None:
         """The profile settles whether it has no end, a maximum far out, or no slope at all."""
@@ -159,13 +171,13 @@ class _Walk:
         ]
         best = max(profile, key=lambda point: point.value)
         if np.ptp([point.value for point in profile]) < CLEAR_DROP / 4:
-            return Finding(
+            return Finding.of(
                 Limit("ridge", self.unit[j], (profile[0].theta - profile[-1].theta)[None])
             )
         if best.value > profile[0].value + CLEAR_DROP / 2:
             return Finding(start=best.theta)
         # The search stopped early, so none of the other parameters has an estimate either.
-        return Finding(Limit("runaway", way, self.unit, self._extrapolate(profile)))
+        return Finding.of(Limit("runaway", way, self.unit, self._extrapolate(profile)))
 
     def _extrapolate(self, profile: list[Maximum]) -> Supremum:
         """A profile in one over the effects' spread, continued to zero."""
@@ -174,6 +186,39 @@ class _Walk:
         cubic, quartic = (np.vander(x / x.max(), terms) for terms in (4, 5))
         rough, fine = (np.linalg.lstsq(powers, y)[0][-1] for powers in (cubic, quartic))
         return Supremum(float(max(fine, *y)), float(abs(fine - rough)))
+
+    def redundant_variance(self) -> Finding | None:
+        """A variance parameter for which others can stand in, by the rank of the covariances.
+
+        The ridge may have ends, so the coordinate is held at a second point that is on it.
+        """
+        structure, theta = self.structure, self.theta
+        if self._has_clear_variances() or not len(ways := structure.derived(redundant_directions)):
+            return None
+        held = [limit.direction for limit in self.found.limits if limit.kind == "ridge"]
+        if held:
+            ways = linalg.null_space(np.array(held) @ ways.T, 1e-6).T @ ways
+        (involved,) = np.nonzero(self.is_free & (np.linalg.norm(ways, axis=0) > 1e-4))
+        if not len(involved):
+            return None
+        # A residual sd can always give way, and so can the sd that contributes most.
+        weights = self.found.optimum.curvatures() * np.where(structure.is_factor, theta**2, 1)
+        j = max(involved, key=lambda j: (not structure.is_covariance[j], weights[j]))
+        steps = [-0.3 * theta[j], -0.05 * theta[j], 0.05 * theta[j]]
+        for step in steps if structure.is_factor[j] else [-0.5, 0.5]:
+            side = self._side_at(j, theta + step * self.unit[j])
+            if (there := side.compensated) is not None:
+                return Finding.of(Limit("ridge", self.unit[j], (theta - there)[None]), there)
+        return None
+
+    def _has_clear_variances(self) -> bool:
+        """Whether the information leaves no doubt of the rank, even at the end of a ridge."""
+        structure, hessian = self.structure, self.found.optimum.hessian
+        sizes = np.where(structure.is_bounded, 1.0, np.inf)
+        for diagonal in (factor.diagonal() for factor in structure.factors.values()):
+            sizes[diagonal[diagonal >= 0]] = np.abs(self.theta[diagonal[diagonal >= 0]])
+        is_inside = (self.se < sizes)[self.is_free].all()
+        return is_inside and exceeds(-hessian, _CLEARLY_REGULAR * np.abs(hessian.diagonal()))
 
     def overshoot(self) -> Finding | None:
         """An edge that the search has followed until rounding error took over.
@@ -198,7 +243,7 @@ class _Walk:
                     continue
                 # Toward an edge the gains fade steadily. At a peak they end abruptly.
                 if rise + 3 * noise >= last_rise / 4 and noise < CLEAR_DROP:
-                    return Finding(Limit("edge", way, supremum=Supremum(np.nan, np.nan)), theta)
+                    return Finding.of(Limit("edge", way, supremum=Supremum(np.nan, np.nan)), theta)
                 break
         return None
 
@@ -236,30 +281,32 @@ class _Walk:
 
         if after > 1.3 * before and is_level(1) and not is_level(-1.5):
             way = theta if structure.is_factor[j] else there - theta
-            return Finding(Limit("runaway", way * self.unit[j], self.unit))
+            return Finding.of(Limit("runaway", way * self.unit[j], self.unit))
         return self._ridge(j, there)
 
     def singular_factor(self) -> Finding | None:
         found = lower_rank(self.found)
-        return None if found is None else Finding(found.limit, found.theta)
+        return None if found is None else Finding.of(found.limit, found.theta)
 
     def vague_transformed(self) -> Finding | None:
         suspects = np.flatnonzero(self.structure.is_bounded & (self.se > VAGUE))
-        idle = None
+        edges, idle = list[Limit](), None
         for j in suspects[np.argsort(-np.abs(self.travel[suspects]))]:
             sides = {sign: self._walk(j, sign) for sign in (-1, 1)}
-            for side in sides.values():
-                if side.higher is not None:
-                    return Finding(start=side.higher)
-            for side in sides.values():
-                if side.compensated is not None:
-                    return self._ridge_or_runaway(j, side.compensated)
+            higher = [side.higher for side in sides.values() if side.higher is not None]
+            level = [side.compensated for side in sides.values() if side.compensated is not None]
             open_signs = [sign for sign, side in sides.items() if side.is_open]
+            if edges and (higher or level):  # which may be due to those edges, until they are held
+                break
+            if higher:
+                return Finding(start=higher[0])
+            if level:
+                return self._ridge_or_runaway(j, level[0])
             if len(open_signs) == 1:
-                return Finding(Limit("edge", open_signs[0] * self.unit[j]))
-            if open_signs:
-                idle = idle or Finding(Limit("idle", self.unit[j]))
-        return idle
+                edges.append(Limit("edge", open_signs[0] * self.unit[j]))
+            elif open_signs:
+                idle = idle or Finding.of(Limit("idle", self.unit[j]))
+        return Finding(tuple(edges)) if edges else idle
 
     def _walk(self, j: int, sign: int) -> _Side:
         """Move a transformed coordinate one way, in steps that grow with its distance from zero."""
@@ -272,9 +319,16 @@ class _Walk:
             if drop < -NEGLIGIBLE_DROP and not is_far_out:
                 return _Side(True, higher=theta)
             if drop > 0.5:
-                return self._side_at(j, theta)
+                return (
+                    self._side_at(j, theta) if self._may_recover(j, theta, drop) else _Side(False)
+                )
             worst = max(worst, drop)
         return _Side(bool(worst < NEGLIGIBLE_DROP))
+
+    def _may_recover(self, j: int, theta: np.ndarray, drop: float) -> bool:
+        """Whether the other coordinates' slopes promise to win back a fair part of the ``drop``."""
+        slope = np.where(self.unit[j], 0, self.integral.expand(theta, False).gradient)
+        return not slope @ self.found.optimum.covariance() @ slope / 2 < _HOPELESS * drop < np.inf
 
     def singular_information(self) -> Finding | None:
         """Any other combination of the parameters that the data do not determine."""
@@ -295,7 +349,7 @@ class _Walk:
             reached = self.profile(j, moved)
             if reached.value > self.found.value - NEGLIGIBLE_DROP:
                 if self.drop(moved) < NEGLIGIBLE_DROP:
-                    return Finding(Limit("idle", self.unit[j]))
+                    return Finding.of(Limit("idle", self.unit[j]))
                 return self._ridge(j, reached.theta)
         return None
 

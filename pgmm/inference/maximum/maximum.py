@@ -35,9 +35,9 @@ def find_maximum(
     found, restarts, seen = _climb(integral, theta, aliased), _RESTARTS, list[np.ndarray]()
     while np.isfinite(found.value):
         finding = diagnose(found)
-        if finding and finding.limit:
-            limits = (*found.limits, finding.limit)
-            if finding.limit.kind == "runaway" and finding.limit.supremum:
+        if finding and finding.limits:
+            limits = (*found.limits, *finding.limits)
+            if limits[-1].kind == "runaway" and limits[-1].supremum:
                 found = replace(found, limits=limits)
                 break  # any further walk would take minutes
             start = found.theta if finding.start is None else finding.start

@@ -18,7 +18,7 @@ from pgmm.inference.maximum.newton import (
     numerical_hessian,
     positive_inverse,
 )
-from pgmm.inference.maximum.records import Maximum
+from pgmm.inference.maximum.records import NEGLIGIBLE_DROP, Maximum
 from pgmm.inference.maximum.unbounded import exact_fit, outer_runaway, runaway
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.structure.structure import Structure
@@ -133,10 +133,16 @@ def with_hessian(found: Maximum, tolerance: float = CONVERGED) -> Maximum:
         else:
             hessian = numerical_hessian(integral.gradients, optimum.theta, span, optimum.hessian)
         found = replace(found, optimum=replace(optimum, hessian=hessian))
-        step = positive_inverse(-hessian) @ optimum.gradient
-        if not optimum.converged or step @ optimum.gradient < max(_TRUSTED, tolerance):
+        along = positive_inverse(-hessian) @ optimum.gradient
+        step, decrement = span @ along, along @ optimum.gradient
+        # Toward an edge the steps never shrink, and along a ridge they may be of any length.
+        length = (np.abs(step) / max_steps(optimum.theta, integral.structure.is_bounded)).max(
+            initial=0
+        )
+        enough = NEGLIGIBLE_DROP / 2 if length > 0.1 else _TRUSTED
+        if not optimum.converged or decrement < max(enough, tolerance):
             break
-        trial = optimum.theta + span @ step
+        trial = optimum.theta + step / max(1, length)
         if not integral.expand(trial, False).value > optimum.value:
             break
         found = search(integral, trial, span, tolerance)

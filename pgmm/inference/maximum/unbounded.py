@@ -12,9 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmm.algebra.calculus import Evaluator, derivative, substitute
-from pgmm.algebra.expression import symbol
 from pgmm.integrators.base import Integral
+from pgmm.structure.redundancy import row_information
 from pgmm.structure.structure import Structure
 
 _CLIFF = 40.0  # a fall in a row's log density, within two sds of its effects
@@ -126,11 +125,8 @@ def _row_noise(structure: Structure, thetas: np.ndarray) -> np.ndarray:
     inputs, information = structure.inputs(thetas), np.zeros(len(thetas))
     for term in structure.terms:
         if term.role == "likelihood" and term.outer is not None and term.random:
-            sample, part = term.select(np.arange(min(term.size, _SAMPLE))), symbol("random", 0)
-            parts = {symbol("random", k): x for k, x in enumerate(term.random)}
-            curvature = substitute(derivative(derivative(term.outer, part), part), parts)
-            (rows,) = Evaluator([curvature])(sample.lookup(inputs, structure.effects_start))
-            rows = np.broadcast_to(np.abs(rows), (len(thetas), sample.size))
+            sample = term.select(np.arange(min(term.size, _SAMPLE)))
+            rows = row_information(structure, sample, 0, inputs)
             information = np.fmax(information, np.median(rows, axis=1))
     with np.errstate(divide="ignore"):
         return information**-0.5

@@ -12,6 +12,7 @@ import numpy as np
 from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.newton import Optimum
 from pgmm.inference.maximum.records import Limit
+from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.responses.response import is_mean_parameter
 from pgmm.structure.terms.blocks import Block
@@ -68,7 +69,7 @@ def judge(estimands: Estimands, optimum: Optimum, limits: Sequence[Limit]) -> Ve
         estimates.has_no_se[:] = True
     status = SEVERITY[max((SEVERITY.index(cause.status) for cause in causes), default=0)]
     jacobian = np.where(estimates.has_no_se[:, None], np.nan, estimates.jacobian)
-    messages = tuple(dict.fromkeys(cause.message for cause in causes))
+    messages = tuple(dict.fromkeys(cause.message for cause in causes if cause.message))
     return Verdict(estimates.values, jacobian, status, messages)
 
 
@@ -227,6 +228,8 @@ class _Estimates:
         ended = self._carry_to_end(outward)
         if (after > 2 * before).any():
             return self._diverges(limit)
+        if "ridge" in self.kinds and not ended.any():  # it has no estimate to put on the boundary
+            return _Cause("boundary", "")
         what = self._equations(ended) or repr(self._subject(limit))
         return _Cause("boundary", f"The maximum is on the boundary: {what}. {_SIMPLER}")
 
@@ -263,6 +266,13 @@ class _Estimates:
         self._strike(changed | is_subject)
         rest = f", as {self._names(others)} can make up for it" if others.any() else ""
         text = f"{name!r} is not identified by these data: all its values fit equally well{rest}."
+        structure, j = self.structure, limit.coordinate
+        is_residual = not (structure.is_covariance[j] or structure.is_coefficient[j])
+        if is_residual and others.any() and structure.derived(is_quadratic):
+            text += (
+                " The effects already give each row a variance of its own: drop them or the "
+                "residual, which in a formula is dispersion='~ 0'."
+            )
         return _Cause("unidentified", text)
 
     def idle(self, limit: Limit) -> _Cause:
