@@ -229,7 +229,7 @@ def waiting():
 def floor():
     from pgmm.algebra.expression import symbol
     from pgmm.algebra.functions import softplus
-    from pgmm.kernel.codegen.program import build, words
+    from pgmm.kernel.codegen.program import build
     from pgmm.kernel.rows.packs import aligned
     from pgmm.structure.reading import read
 
@@ -242,7 +242,7 @@ def floor():
     x, y = aligned((2, 1024))
     x[:] = np.random.default_rng(0).normal(size=1024)
     bare = build("softplus alone", write)
-    alone = best(lambda: bare(words({"repeats": 10**4, "x": x, "y": y})))[0] / 1.024e7
+    alone = best(lambda: bare({"repeats": 10**4, "x": x, "y": y}))[0] / 1.024e7
     structure = read(pgmm.models.glmm(FORMULA, simulate(10**6, "bernoulli"), "bernoulli"))
     integral = pgmm.AGHQ(nodes=11).bind(structure)
     inputs = structure.inputs(structure.start[None])

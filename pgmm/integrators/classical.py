@@ -10,8 +10,10 @@ import numpy as np
 from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.clusters.framed import OnNodes
 from pgmm.integrators.design import check_rule
+from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.rows.kernel import scale_order
 from pgmm.kernel.rows.rules import tensor_rule
+from pgmm.kernel.sparse.triplets import Triplets
 from pgmm.quadrature import Rule
 from pgmm.structure.structure import Structure
 
@@ -65,7 +67,10 @@ class Windowed(OnNodes):
         for at, (i, j) in enumerate(zip(*scale_order(d), strict=True), start=d):
             window[:, i, at], window[:, at, at] = shift[:, j], stretch[:, j]
         lanes = self.packs.spread(window.reshape(count, -1))
-        self.window = lanes.reshape(len(lanes), size, size, -1)
+        maps = lanes.reshape(len(lanes), size, size, LANES)
+        pack, row, column, lane = entries = np.nonzero(maps)
+        rows, columns = ((pack * size + k) * LANES + lane for k in (row, column))
+        self.window = Triplets(maps[entries], rows, columns, len(maps) * size * LANES)
 
     def refined(self, theta: np.ndarray) -> Self:
         reach = self.needed_reach(theta)

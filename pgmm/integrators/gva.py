@@ -5,16 +5,15 @@ from __future__ import annotations
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from pytensor.gradient import disconnected_grad
 
 from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.clusters.control import MAX_NODES, Ladder, allowance, climb
 from pgmm.integrators.clusters.framed import Framed
 from pgmm.integrators.design import check_independent
-from pgmm.kernel.rows.kernel import Derivatives
+from pgmm.kernel.rows.kernel import Derivatives, Kernel
 from pgmm.kernel.rows.rules import Scheme, expectation_rule
 from pgmm.kernel.rows.variational import is_single_index
 from pgmm.structure.structure import Structure
@@ -84,11 +83,10 @@ class Variational(Framed):
             integral.scheme = Scheme(scheme.rules, np.maximum(scheme.levels, found.levels))
             integral.known = integral._last = None
 
-    def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
-        from pgmm.kernel import ops
-
-        best = disconnected_grad(ops.MaximiseBound(layout)(memory, inputs, frames))
-        return ops.Bound(layout)(memory, inputs, best)
+    def record(self, kernel: Kernel, inputs: np.ndarray, modes: np.ndarray) -> Derivatives:
+        """At the best Gaussians, moving them does not change the bound."""
+        best = kernel.maximise_bound(inputs, modes, self.scheme, self.tolerance)
+        return kernel.bound(inputs, best, self.scheme)
 
     def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
         return self.kernel.bound_values(inputs, frames, self.scheme)

@@ -16,7 +16,7 @@ from scipy import optimize, special, stats
 import pgmm
 from pgmm import AGHQ, Collapsed, Laplace
 from pgmm.integrators.linked import collapsed
-from pgmm.integrators.linked.factors.dense import selection
+from pgmm.integrators.linked.factors import selection
 from pgmm.structure.reading import read
 
 STORED = Path(__file__).parents[1] / "data" / "crossed"

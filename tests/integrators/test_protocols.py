@@ -73,7 +73,7 @@ def test_a_method_defined_here_works_in_every_verb():
     logp = marginal.compile_logp(marginal.potentials, mode="FAST_COMPILE")
     point = {"beta0": -0.4, "beta1": 0.8, "sigma_log__": np.log(1.5)}
     assert logp(point) == pytest.approx(exact, abs=1e-6)
-    assert any(isinstance(node.op, ops.Integrate) for node in logp.f.maker.fgraph.apply_nodes)
+    assert any(isinstance(node.op, ops.RunRoutine) for node in logp.f.maker.fgraph.apply_nodes)
 
 
 def test_a_sampler_defined_here_gives_the_likelihood_and_the_effects():

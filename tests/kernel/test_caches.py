@@ -7,10 +7,12 @@ import weakref
 import declarations as d
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytest
 from scipy import stats
 
 import pgmm
+from pgmm.algebra.expression import node, symbol
 from pgmm.kernel.codegen import program
 from pgmm.kernel.rows import kernel
 
@@ -67,3 +69,14 @@ def test_editing_an_array_in_place_leaves_the_kept_graphs_alone():
     expected = pgmm.log_marginal(declared(x), at=at).value
     x[:] = 0
     assert pgmm.log_marginal(declared(d.X + 0.25), at=at).value == pytest.approx(expected)
+
+
+def test_a_users_op_whose_gradient_changes_gets_a_new_program():
+    def fingerprint(factor):
+        class Soft(ps.UnaryScalarOp):
+            def pullback(self, inputs, outputs, cotangents):
+                return [factor * cotangents[0] / ps.sqrt(1 + inputs[0] ** 2)]
+
+        return program.fingerprint([node("foreign", (symbol("effect", 0),), Soft(), (-9, 9))])
+
+    assert fingerprint(1) != fingerprint(2)

@@ -1,4 +1,4 @@
-"""The mode and quadrature Ops, and the graphs made of them."""
+"""The graphs that run the kernel's routines."""
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +12,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytensor.gradient import verify_grad
-from scipy import optimize, special, stats
+from scipy import stats
 
 from pgmm import AGHQ, GHQ, GVA, Laplace, Quadrature
 from pgmm.algebra.expression import node, symbol
 from pgmm.algebra.functions import FUNCTIONS
 from pgmm.integrators.graph import inputs_graph
 from pgmm.kernel import ops
-from pgmm.kernel.rows.kernel import TIGHT, Kernel
 from pgmm.quadrature import legendre
 from pgmm.structure.reading import read
 from pgmm.structure.terms.inputs import Inputs
@@ -72,37 +71,6 @@ def test_graph_gives_the_reference_likelihood(method):
     assert values.sum() == pytest.approx(declarations.REFERENCE_LOGLIK, abs=1e-7)
 
 
-@pytest.fixture(scope="module")
-def frames():
-    structure = read(declarations.non_centred())
-    options = {"tolerance": np.array([TIGHT])}
-    layout, memory = ops.freeze(structure.derived(Kernel.of), structure.inputs.size, options)
-
-    def graph(raw, clusters=declarations.M):
-        start = np.tile([0.0, 1.0], (clusters, 1))
-        return ops.Mode(layout)(memory, inputs_graph(structure.inputs, raw), start)
-
-    return graph
-
-
-def test_mode_op_gives_the_mode_and_the_curvature(frames, rng):
-    for j, (centre, scale) in enumerate(evaluate(frames, RAW)):
-        x, y = (v[j == declarations.G] for v in (declarations.X, declarations.Y))
-
-        def chance(z, x=x):
-            return special.expit(-0.4 + 0.8 * x + 1.5 * z)
-
-        mode = optimize.brentq(lambda z, y=y: 1.5 * (y - chance(z)).sum() - z, -9, 9)
-        curvature = 1 + 1.5**2 * (chance(mode) * (1 - chance(mode))).sum()
-        assert (centre, scale) == pytest.approx((mode, curvature**-0.5), abs=1e-7)
-    verify_grad(frames, [RAW], rng=rng, mode=PYTHON, rel_tol=1e-5)
-
-
-def test_frames_of_the_wrong_shape_are_refused(frames):
-    with pytest.raises(ValueError, match="kernel's shape"):
-        evaluate(lambda raw: frames(raw, clusters=5), RAW)
-
-
 def test_compiled_graph_sweeps_once_needs_no_python_and_is_safe_in_threads(rng):
     x = pt.dvector()
     total = graph_of(declarations.centred(), AGHQ(nodes=15), RAW)(x).sum()
@@ -110,8 +78,8 @@ def test_compiled_graph_sweeps_once_needs_no_python_and_is_safe_in_threads(rng):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*object mode")
         compiled = pytensor.function([x], outputs, mode="NUMBA")
-    stages = [n.op for n in compiled.maker.fgraph.toposort() if isinstance(n.op, ops.Stage)]
-    assert list(map(type, stages)) == [ops.Mode, ops.Differentiate, ops.PullFrames]
+    nodes = compiled.maker.fgraph.toposort()
+    assert sum(isinstance(node.op, ops.RunRoutine) for node in nodes) == 1
 
     points = RAW + rng.normal(size=(40, 3))
     shared = [variable.get_value() for variable in compiled.get_shared()]

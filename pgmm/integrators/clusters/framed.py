@@ -9,14 +9,14 @@ from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
-import pytensor
-import pytensor.tensor as pt
 
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.graph import inputs_graph
+from pgmm.kernel.codegen.routine import NOW, Recorder, Runner
 from pgmm.kernel.rows.kernel import TIGHT, Derivatives, Kernel, scale_order
 from pgmm.kernel.rows.rules import Scheme
+from pgmm.kernel.sparse.triplets import Triplets
 from pgmm.structure.structure import Structure
 
 _BATCH = 1 << 20  # clusters times parameter values at once, which bounds the work space
@@ -61,6 +61,7 @@ class Framed(Integral):
 
     tolerance = TIGHT
     batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
+    window: Triplets | None = None  # a linear map of each frame, in lanes
     options: ClassVar[dict[str, Any]] = {}  # for the programs that find the frames
 
     def __init__(
@@ -164,24 +165,42 @@ class Framed(Integral):
         return self.warm
 
     def graph(self, raw: Any) -> Any:
-        """Each cluster's value, by Ops that compile under Numba and hold a copy of the rules."""
-        from pgmm.kernel import ops  # which loads Numba
+        """Each cluster's value, by a routine that holds a copy of the rows and the rules."""
+        from pgmm.kernel.ops import RunRoutine  # which loads Numba
 
-        options = self.options | self.scheme.arguments | {"tolerance": np.array([self.tolerance])}
-        layout, memory = ops.freeze(self.kernel, self.structure.inputs.size, options)
-        inputs = inputs_graph(self.structure.inputs, raw)
-        # Arrays are shared variables, so that other data of the same structure compile nothing.
-        start = pytensor.shared(self.packs.collect(self.warm)[0])
-        modes = ops.Mode(layout)(memory, inputs, start)
-        values = self.values_graph(layout, memory, inputs, modes)[:, 0]
-        values += pytensor.shared(self.packs.constants)
-        return pt.switch(pt.isnan(values), -np.inf, values)
+        run, size, count = Recorder(), self.structure.inputs.size, self.packs.count
+        kernel, inputs = self.kernel.on(run), run.empty(1, size)
+        modes = kernel.adapt(inputs, self.warm, self.tolerance, **self.options)
+        found = self.record(kernel, inputs, modes)
+        result = run.zeros(count, 1 + size)
+        places = np.arange(result.size).reshape(result.shape)
+        for x, at in ((found.values, places[:, 0]), (kernel.collect(found.scores), places[:, 1:])):
+            Triplets.summing(at.flatten(), result.size).add_to(result, x, run)
+        return RunRoutine.values(run, inputs, result, inputs_graph(self.structure.inputs, raw))
 
-    def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
-        """`integrate` as an Op, given the frames at the modes."""
-        from pgmm.kernel import ops
+    def record(self, kernel: Kernel, inputs: np.ndarray, modes: np.ndarray) -> Derivatives:
+        """The values and their gradients on a recording ``kernel``, from frames at the modes."""
+        return self.differentiate(kernel, inputs, modes, hessian=False)
 
-        return ops.Integrate(layout)(memory, inputs, frames)
+    def placed(self, frames: np.ndarray, run: Runner = NOW) -> np.ndarray:
+        """The frames in which the rule lies, from those at the modes."""
+        if self.window is None:
+            return frames
+        return self.window.add_to(run.zeros(*frames.shape), frames, run)
+
+    def differentiate(
+        self, kernel: Kernel, inputs: np.ndarray, frames: np.ndarray, hessian: bool
+    ) -> Derivatives:
+        """The rule's sum and its gradient as the frames move. The Hessian holds them still."""
+        run = kernel.runner
+        found = kernel.differentiate(inputs, self.placed(frames, run), self.scheme, hessian)
+        cotangents = found.cotangents
+        assert cotangents is not None
+        if self.window is not None:
+            back = replace(self.window, rows=self.window.columns, columns=self.window.rows)
+            cotangents = back.add_to(run.zeros(*cotangents.shape), cotangents, run)
+        run.add(found.scores, kernel.frames_vjp(inputs, frames, cotangents, **self.options))
+        return replace(found, cotangents=cotangents)
 
 
 class ClusterLaplace(Framed):
@@ -200,33 +219,18 @@ class RuleIntegral(Framed):
     """A rule's sum in each frame. The effects have their exact conditional distribution."""
 
     engine = "a fixed rule in each cluster"
-    window: np.ndarray | None = None  # a linear map of each frame: (pack, frame, frame, lane)
-
-    def placed(self, frames: np.ndarray) -> np.ndarray:
-        return frames if self.window is None else np.einsum("pijl,bpjl->bpil", self.window, frames)
 
     def integrate(self, inputs: np.ndarray, frames: np.ndarray) -> np.ndarray:
         return self.kernel.integrate(inputs, self.placed(frames), self.scheme)[0]
 
-    def values_graph(self, layout: Any, memory: Any, inputs: Any, frames: Any) -> Any:
-        if (window := self.window) is not None:
-            maps = self.packs.collect(window.reshape(len(window), -1, window.shape[-1]))
-            maps = pytensor.shared(maps.reshape(-1, *window.shape[1:3]))
-            frames = (maps * frames[:, None, :]).sum(axis=-1)
-        return super().values_graph(layout, memory, inputs, frames)
-
+    @np.errstate(invalid="ignore", over="ignore")
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         frames = self.frames(inputs)
-        found = self.kernel.differentiate(inputs, self.placed(frames), self.scheme, hessian)
-        cotangents = found.cotangents
-        assert cotangents is not None
-        if self.window is not None:
-            cotangents = np.einsum("pijl,bpil->bpjl", self.window, cotangents)
-        with np.errstate(invalid="ignore", over="ignore"):
-            found.scores[...] += self.kernel.frames_vjp(inputs, frames, cotangents, **self.options)
-            if not hessian:
-                return found, False
-            rate = frame_rates(self.kernel.form.dimension, frames, cotangents).mean()
+        found = self.differentiate(self.kernel, inputs, frames, hessian)
+        if not hessian:
+            return found, False
+        assert found.cotangents is not None
+        rate = frame_rates(self.kernel.form.dimension, frames, found.cotangents).mean()
         if rate > _LOST and not self.options:
             found = replace(found, hessian=self.kernel.laplace(inputs, frames).hessian)
         return found, bool(rate < NEGLIGIBLE_FRAME_RATE)

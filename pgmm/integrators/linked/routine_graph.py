@@ -19,12 +19,11 @@ from scipy import sparse
 from pgmm.algebra.expression import Symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.graph import expression_graphs
-from pgmm.integrators.linked.factors.sparse import Ordered
+from pgmm.integrators.linked.factors.sparse import Cholesky, Ordered
 from pgmm.integrators.linked.nested.levels import Levels
 from pgmm.integrators.linked.offsets.linear_map import TermLoadings
-from pgmm.integrators.linked.outer.density import Cotangent, OuterDensity, Point
-from pgmm.integrators.linked.outer.steps import Steps, Sweeps, constant
-from pgmm.kernel.rows import mode, nodes
+from pgmm.integrators.linked.outer.density import OuterDensity, Point
+from pgmm.integrators.linked.outer.newton import Start, search
 from pgmm.kernel.rows.rules import Scheme
 from pgmm.kernel.sparse.block_search import INVERSE, LOG, WEIGHT, elementwise, rows_of, weighted
 from pgmm.kernel.sparse.triplets import Triplets, add_sampled
@@ -68,71 +67,64 @@ class _Total:
 
     def __init__(self, density: OuterDensity, ordered: Ordered, start: Point) -> None:
         layout, self.count = density.layout, len(start.map.inputs)
-        self.steps = steps = Steps(density, ordered, nodes_move=True)
-        self.run = run = steps.run
-        self.pattern, self.size = layout.pattern, self.count + len(layout.offset)
+        run, self.density, self.map = density.recording(nodes_move=True)
+        self.run, self.pattern, self.size = run, layout.pattern, self.count + len(layout.offset)
         self.given = run.empty(self.size)
         x = sparse.coo_array(layout.design)
         offsets, inputs = x.col.astype(np.int64), layout.designed[x.row]
         loadings = np.arange(self.count, self.size)
-        for array, matrix in (
-            (steps.fixed, Triplets(x.data, offsets, inputs, layout.kernel.size)),
-            (steps.loadings, Triplets.taking(loadings)),
-            (steps.inputs, Triplets.taking(layout.read)),
-        ):
-            run.clear(array)
-            matrix.add_to(array, self.given, run)
-        frames = start.placed.frames
-        self.frames = run.empty(0) if frames is None else constant(run, frames)
-        self.found = steps.search(constant(run, start.effects), self.frames, _TOLERANCE)
-        self.total, self.blocks = steps.zero(), layout.parent[layout.owner]
+        design = Triplets(x.data, offsets, inputs, layout.kernel.size)
+        run.assign(self.map.fixed, design.times(self.given, run))
+        run.assign(self.map.loadings, run.take(self.given, loadings))
+        run.assign(self.map.kernel_inputs, run.take(self.given, layout.read))
+        begin = Start(start.effects, start.placed.frames, _TOLERANCE)
+        mode, self.is_mode = search(self.density, ordered, self.map, begin)
+        assert isinstance(mode.factor, Cholesky)
+        self.mode, self.factor = mode.point, mode.factor
+        self.total, self.blocks = self.density.zero(self.map), layout.parent[layout.owner]
+        to_loadings = Triplets.summing(loadings, self.size)
         self.parts = [
             _Part(self.total.offsets, self.blocks, Triplets(x.data, inputs, offsets, self.size)),
-            _Part(
-                self.total.loadings,
-                self.blocks[layout.offset],
-                Triplets.summing(loadings, self.size),
-            ),
-            self._scores(steps.sweep, self.total.direct, layout.parent, layout.read),
+            _Part(self.total.loadings, self.blocks[layout.offset], to_loadings),
+            self._scores(self.total.direct, layout.parent, layout.read),
         ]
 
-    def _scores(
-        self, sweep: Sweeps, lanes: np.ndarray, parent: np.ndarray, inputs: np.ndarray
-    ) -> _Part:
-        """A kernel's scores, of which the first are in these ``inputs``."""
-        places = sweep.places(sweep.size)[:, : len(inputs)]
-        rows = np.tile(inputs, len(places))
-        blocks = np.broadcast_to(parent[sweep.clusters][:, None], lanes.shape).ravel()
-        return _Part(lanes, blocks, Triplets(np.ones(len(rows)), rows, places.ravel(), self.size))
+    def _scores(self, scores: np.ndarray, parent: np.ndarray, inputs: np.ndarray) -> _Part:
+        """A kernel's scores (cluster, n), of which the first are in these ``inputs``."""
+        places = np.arange(scores.size).reshape(scores.shape)[:, : len(inputs)].flatten()
+        to_given = Triplets(np.ones(len(places)), np.tile(inputs, len(parent)), places, self.size)
+        return _Part(scores, parent.repeat(scores.shape[1]), to_given)
 
     def _laplace(self, is_counted: np.ndarray) -> np.ndarray:
         """By block, with the volume of these effects alone."""
         pattern, run = self.pattern, self.run
-        values = constant(run, pattern.by_block(HALF_LOG_2PI * is_counted))
-        run.add(values, self.found.rows.values)
+        values = run.copy(pattern.by_block(HALF_LOG_2PI * is_counted))
+        run.add(values, self.mode.values)
         halves = Triplets.summing(pattern.block, pattern.blocks, -0.5 * is_counted)
-        return halves.add_to(values, self.found.factor.log_pivots, run)
+        return halves.add_to(values, self.factor.log_pivots, run)
 
     def result(self, points: Points | None) -> np.ndarray:
         """The total, followed by its gradient in what is given."""
-        run, steps, found, pattern = self.run, self.steps, self.found, self.pattern
-        values, of_factor = self._laplace(np.ones(pattern.size)), run.zeros(steps.ordered.size)
+        run, mode, factor, pattern = self.run, self.mode, self.factor, self.pattern
+        values, of_factor = self._laplace(np.ones(pattern.size)), run.zeros(len(factor.values))
         is_drawn, of_mode = np.ones(pattern.size), run.zeros(pattern.size)
         if points is None:
-            sums = constant(run, np.ones(pattern.blocks))
-            steps.add(self.total, steps.first_order(found.rows))
+            sums = run.copy(np.ones(pattern.blocks))
+            first = self.density.first_order(self.map, mode.placed, mode.rows)
+            run.add(self.total.offsets, first.offsets)
+            run.add(self.total.direct, first.direct)
         else:
             if points.levels is not None:
                 is_drawn[points.levels.is_inner] = 0
             sums = self._sum_over(points, self._laplace(1 - is_drawn), of_factor, of_mode)
             run.add(values, elementwise(run, LOG, sums))
-            run.add(values, constant(run, np.full(pattern.blocks, points.typical)))
+            run.add(values, np.full(pattern.blocks, points.typical))
         # The gradient is linear in the weights, so it is divided by their sums only at the end.
         of_logs = Triplets.taking(pattern.block, is_drawn).times(sums, run)
-        matrix = found.factor.pull(of_factor, of_logs, found.curvature.links, run)
-        steps.through_mode(self.total, found, matrix, of_mode)
+        matrix = factor.pull(of_factor, of_logs, mode.curvature.links)
+        self.density.through_mode(mode, factor, matrix, of_mode, self.total)
         result, shares = run.zeros(1 + self.size), elementwise(run, INVERSE, sums)
-        for x in (values, elementwise(run, LOG, found.is_mode)):
+        for x in (values, elementwise(run, LOG, self.is_mode)):
             Triplets.summing(np.zeros(len(x), np.int64), 1).add_to(result[:1], x, run)
         for part in self.parts:
             part.to_given.add_to(result[1:], weighted(run, part.values, shares, part.blocks), run)
@@ -142,35 +134,36 @@ class _Total:
         self, points: Points, reference: np.ndarray, of_factor: np.ndarray, of_mode: np.ndarray
     ) -> np.ndarray:
         """The weights' sums. Their weighted gradients go to the parts and the two cotangents."""
-        run, found, size, blocks = self.run, self.found, self.pattern.size, self.pattern.blocks
-        triangle, sums = found.factor.ordered.triangle, run.zeros(blocks)
+        run, factor, size, blocks = self.run, self.factor, self.pattern.size, self.pattern.blocks
+        triangle, sums = factor.ordered.triangle, run.zeros(blocks)
         density_at = self._own if points.levels is None else self._nested(points, of_mode)
-        for row in rows_of(run, np.hstack([points.noise, points.logs - points.typical])):
-            triangle.backward(found.factor.values, step := run.copy(row[:size]), run)
-            run.add(move := constant(run, np.full(size, points.shift)), step)
+        table = np.hstack([points.noise, points.logs - points.typical])
+        for row in rows_of(run, np.ascontiguousarray(table)):
+            triangle.backward(factor.values, step := run.copy(row[:size]), run)
+            run.add(move := run.copy(np.full(size, points.shift)), step)
             logs, weighted_slope = density_at(move)
             run.add(logs, row[size:])
             Triplets.taking(np.arange(blocks), -1.0).add_to(logs, reference, run)
             run.add(sums, weights := elementwise(run, WEIGHT, logs))
-            triangle.forward(found.factor.values, slope := weighted_slope(weights), run)
+            triangle.forward(factor.values, slope := weighted_slope(weights), run)
             add_sampled(of_factor, step, triangle.rows, slope, triangle.columns, run)
         return sums
 
     def _own(self, move: np.ndarray) -> tuple[np.ndarray, _Slope]:
         """The density at a ``move`` from the mode, and a function for its weighted gradient."""
-        run, steps = self.run, self.steps
-        run.add(effects := run.copy(move), self.found.rows.effects)
-        rows = steps.rows(effects, run.copy(self.frames), curvature=False)
+        run, density, map, total = self.run, self.density, self.map, self.total
+        run.add(effects := run.copy(move), self.mode.effects)
+        placed, integrals = density.place(map, effects[None], self.mode.placed.frames)
+        values, rows = density.differentiate(placed, integrals)
 
         def weighted_slope(weights: np.ndarray) -> np.ndarray:
-            own = steps.first_order(rows)
-            of_offsets = weighted(run, own.offsets, weights, self.blocks)
-            direct = weighted(run, own.direct, weights, self.parts[2].blocks)
-            steps.add(self.total, Cotangent(of_offsets, own.loadings, direct))
-            steps.add_products(self.total, of_offsets, move)
-            return steps.z_transposed.times(of_offsets, run)
+            own = density.first_order(map, placed, rows)
+            run.add(total.offsets, of_offsets := weighted(run, own.offsets, weights, self.blocks))
+            run.add(total.direct, weighted(run, own.direct, weights, self.parts[2].blocks))
+            run.add(total.loadings, map.z_vjp(of_offsets[None], move[None]))
+            return map.z_transposed @ of_offsets
 
-        return rows.values, weighted_slope
+        return values[0], weighted_slope
 
     def _nested(
         self, points: Points, of_mode: np.ndarray
@@ -178,45 +171,39 @@ class _Total:
         """As `_own`, by the programs that `Nested` runs."""
         run, levels, scheme, count = self.run, points.levels, points.scheme, self.count
         assert levels is not None and scheme is not None
-        form, packs = levels.kernel.form, levels.kernel.packs
-        inputs = run.zeros(count + form.given)
-        Triplets.taking(np.arange(count)).add_to(inputs[:count], self.given, run)
-        sweep = Sweeps(run, levels.kernel, inputs, scheme.arguments)
-        scores = self._scores(sweep, sweep.lanes(sweep.size), levels.parent, np.arange(count))
+        kernel, form, packs = levels.kernel.on(run), levels.kernel.form, levels.kernel.packs
+        inputs = run.zeros(1, count + form.given)
+        Triplets.taking(np.arange(count)).add_to(inputs[0, :count], self.given, run)
+        scores = self._scores(run.zeros(packs.count, inputs.size), levels.parent, np.arange(count))
         self.parts.append(scores)
         outer = levels.outer[levels.parent]
         is_real = outer < levels.size
-        places = sweep.places(sweep.size)[:, count:][is_real]
+        places = np.arange(scores.values.size).reshape(packs.count, -1)[:, count:][is_real]
         to_effects = Triplets(np.ones(len(places)), outer[is_real], places, levels.size)
+        to_outer = Triplets.summing(levels.parent, levels.count)
 
         def in_lanes(effects: np.ndarray, slots: np.ndarray, width: int) -> np.ndarray:
-            padded = np.pad(
-                slots, ((0, 0), (0, width - slots.shape[1])), constant_values=levels.size
-            )
-            which = packs.spread(padded).astype(np.int64).ravel()
+            padding = (0, 0), (0, width - slots.shape[1])
+            which = packs.spread(np.pad(slots, padding, constant_values=levels.size))[None]
             at = np.flatnonzero(which < levels.size)
-            matrix = Triplets(np.ones(len(at)), at, which[at], len(which))
-            return matrix.add_to(sweep.lanes(width), effects, run)
+            matrix = Triplets(np.ones(len(at)), at, which.take(at).astype(np.int64), which.size)
+            return matrix.add_to(run.zeros(*which.shape), effects, run)
 
         def density_at(move: np.ndarray) -> tuple[np.ndarray, _Slope]:
-            run.add(effects := run.copy(move), self.found.rows.effects)
-            frames = in_lanes(effects, levels.inner, form.frame)
-            arrays = {"given": in_lanes(effects, outer, form.given), "frames": frames}
-            sweep(mode.adapt, arrays | {"start": frames})
-            values, still, moving = (sweep.lanes(n) for n in (1, sweep.size, sweep.size))
-            arrays["cotangents"] = sweep.lanes(form.frame)
-            unused = {"with hessian": 0, "weight": packs.real}
-            unused["half hessian"] = run.zeros(sweep.size**2)
-            sweep(nodes.differentiate, arrays | unused | {"values": values, "scores": still})
-            sweep(mode.frames_vjp, arrays | {"scores": moving})
+            run.add(effects := run.copy(move), self.mode.effects)
+            given = in_lanes(effects, outer, form.given)
+            frames = kernel.adapt(inputs, in_lanes(effects, levels.inner, form.frame), given=given)
+            found = kernel.differentiate(inputs, frames, scheme, hessian=False, given=given)
+            assert found.cotangents is not None
+            run.add(found.scores, kernel.frames_vjp(inputs, frames, found.cotangents, given=given))
 
             def weighted_slope(weights: np.ndarray) -> np.ndarray:
-                run.add(still, moving)
-                run.add(scores.values, own := weighted(run, still, weights, scores.blocks))
+                own = weighted(run, kernel.collect(found.scores), weights, scores.blocks)
+                run.add(scores.values, own)
                 run.add(of_mode, slope := to_effects.times(own, run))
                 return slope
 
-            return sweep.totals(values, levels.parent, levels.count), weighted_slope
+            return to_outer.times(found.values, run), weighted_slope
 
         return density_at
 
@@ -228,13 +215,9 @@ def compiled_graph(
     from pgmm.kernel.ops import RunRoutine  # which loads Numba
 
     total = _Total(density, ordered, start)
-    result, run = total.result(points), total.run
-    given = pt.concatenate(
-        [inputs, *(x for p in density.layout.parts for x in _loadings(p, inputs))]
-    )
-    return RunRoutine.total(
-        run.routine(), run.size, run.place(total.given), run.place(result), given
-    )
+    loadings = (x for part in density.layout.parts for x in _loadings(part, inputs))
+    given = pt.concatenate([inputs, *loadings])
+    return RunRoutine.values(total.run, total.given, total.result(points)[None], given)[0]
 
 
 def _loadings(part: TermLoadings, inputs: Any) -> list[Any]:

@@ -13,8 +13,9 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from struct import Struct, pack
+from struct import pack
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import platformdirs
@@ -30,6 +31,7 @@ from pgmm.threads import fork_safe_lock
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 MAX_STORED = 2000  # programs on disk, of some 20 kB each; those longest unused go first
 _STORED_NAME = re.compile(r"[0-9a-f]{64}\.kernel")
+_THIS_PROCESS = "<of this process>"  # marks the identity of a program that is not worth storing
 _seconds = [0.0]
 compiling = fork_safe_lock()  # a child must not inherit LLVM in the middle of its work
 
@@ -43,29 +45,44 @@ class Program:
     """Machine code, whose one argument is a table with an entry for each of its ``slots``."""
 
     def __init__(
-        self, code: bytes, name: str, slots: tuple[str, ...], functions: dict[str, int], source: Any
+        self,
+        code: bytes,
+        name: str,
+        dtypes: dict[str, Any],
+        functions: dict[str, int],
+        source: Any,
     ) -> None:
-        self._loaded, self.name, self.slots, self._source = machine.load(code), name, slots, source
+        self._loaded, self.name, self._source = machine.load(code), name, source
+        self.slots, self._dtypes = tuple(dtypes), dtypes
         self.address = self._loaded.get_function_address(name)
         self.functions = functions  # the addresses of PyTensor's scalar functions, by slot
-        self._call, self._pack = _SIGNATURE(self.address), Struct(f"{len(slots)}q").pack
+        self._call = _SIGNATURE(self.address)
 
-    def __call__(self, entries: Mapping[str, int]) -> None:
-        """Run on a table of `words`. The interpreter's lock is released meanwhile."""
-        found = {**entries, **self.functions} if self.functions else entries
-        self._run(self._pack(*map(found.__getitem__, self.slots)))
+    def __call__(self, arguments: Mapping[str, Any]) -> None:
+        """Run on whole numbers and arrays. The interpreter's lock is released meanwhile."""
+        entries = self.entries(arguments)
+        self.run([x.ctypes.data if isinstance(x, np.ndarray) else x for x in entries])
+
+    def entries(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """The argument of each slot. Machine code would misread any other type or layout."""
+        known = {**arguments, **self.functions} if self.functions else arguments
+        entries = [known[slot] for slot in self.slots]
+        for (slot, dtype), x in zip(self._dtypes.items(), entries, strict=True):
+            if isinstance(x, np.ndarray) and not (x.dtype == dtype and x.flags.c_contiguous):
+                raise TypeError(
+                    f"The kernel reads {slot!r} as {np.dtype(dtype)} in one piece, but it is "
+                    f"{x.dtype} with the strides {x.strides}."
+                )
+        return entries
 
     def run(self, table: list[int]) -> None:
-        """The same for the table itself."""
-        self._run(pack(f"{len(table)}q", *table))
+        """Run on the table itself, which holds arrays by their addresses."""
+        if self._call(pack(f"{len(table)}q", *table)):
+            raise MemoryError("There is not enough memory for the kernel's work space.")
 
     def __reduce__(self) -> Any:
         """Another process may have another processor, so it builds its own."""
         return build, self._source
-
-    def _run(self, table: bytes) -> None:
-        if self._call(table):
-            raise MemoryError("There is not enough memory for the kernel's work space.")
 
 
 def words(arguments: Mapping[str, Any]) -> dict[str, int]:
@@ -82,8 +99,16 @@ def fingerprint(expressions: Iterable[Expr]) -> str:
     roots, numbers, lines = list(expressions), dict[Expr, int](), []
     for x in walk(roots):
         numbers[x] = len(numbers)
-        lines.append(f"{x.op} {x.value} {[numbers[a] for a in x.args]}")
+        value = _identify(x.value) if x.op == "foreign" else x.value
+        lines.append(f"{x.op} {value} {[numbers[a] for a in x.args]}")
     return "\n".join([*lines, str([numbers[root] for root in roots])])
+
+
+@cache
+def _identify(op: Any) -> str:
+    """A user's scalar op can change under the same name, so only this process knows it again."""
+    is_stock = type(op).__module__.startswith(("pytensor.", "pymc.")) and not hasattr(op, "fgraph")
+    return str(op) if is_stock else f"{op} {_THIS_PROCESS} {uuid4()}"
 
 
 def build(identity: str, write: Callable[[Writer], None]) -> Program:
@@ -96,11 +121,13 @@ def build(identity: str, write: Callable[[Writer], None]) -> Program:
             writer = Writer(name)
             with np.errstate(over="ignore"):  # the bounds of expressions saturate by design
                 write(writer)
-            record = machine.compiled(writer.finish()), tuple(writer.slots), writer.foreign
-            _store(path, record)
-        code, slots, foreign = record
+            dtypes = {slot: writer.dtypes.get(slot, np.float64) for slot in writer.slots}
+            record = machine.compiled(writer.finish()), dtypes, writer.foreign
+            if _THIS_PROCESS not in identity:
+                _store(path, record)
+        code, dtypes, foreign = record
         functions = {slot: _scalar_function(*op).address for op, slot in foreign.items()}
-        program = Program(code, name, slots, functions, (identity, write))
+        program = Program(code, name, dtypes, functions, (identity, write))
     _seconds[0] += time.perf_counter() - began
     return program
 

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
-from pgmm.kernel.codegen import machine
-from pgmm.kernel.codegen.program import Program, compiling
-
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+from pgmm.kernel.codegen.program import Program, standalone
+from pgmm.kernel.codegen.routine import ONCE, in_turn
 
 type Call = tuple[Program, Mapping[str, Any]]
 
@@ -37,31 +32,4 @@ def repeat(count: int, *calls: Call) -> None:
             if isinstance(word, np.ndarray):
                 table[:, j] = word
         jobs[:, i, 0], jobs[:, i, 1] = program.address, addresses(table)
-    if _loop()[1](jobs.ctypes.data, jobs.ctypes.data + jobs.nbytes):
-        raise MemoryError("There is not enough memory for the kernel's work space.")
-
-
-@cache
-def _loop() -> tuple[Any, Any]:
-    """Machine code that calls each (function, table) from a first address up to a last."""
-    word, module = ir.IntType(64), ir.Module()
-    function = ir.Function(module, ir.FunctionType(word, [word, word]), "pgmm_repeat")
-    entry, body, end = (function.append_basic_block() for _ in range(3))
-    first, last = function.args
-    ir.IRBuilder(entry).branch(body)
-    builder = ir.IRBuilder(body)
-    job = builder.phi(word)
-    program, table = (
-        builder.load(builder.inttoptr(builder.add(job, word(offset)), word.as_pointer()))
-        for offset in (0, 8)
-    )
-    callee = builder.inttoptr(program, ir.FunctionType(word, [word]).as_pointer())
-    failure, following = builder.call(callee, [table]), builder.add(job, word(16))
-    job.add_incoming(first, entry)
-    job.add_incoming(following, body)
-    is_fine = builder.icmp_unsigned("==", failure, word(0))
-    builder.cbranch(builder.and_(is_fine, builder.icmp_unsigned("<", following, last)), body, end)
-    ir.IRBuilder(end).ret(failure)
-    with compiling:
-        loaded = machine.load(machine.compiled(module))
-    return loaded, _SIGNATURE(loaded.get_function_address(function.name))
+    standalone(in_turn)({"steps": jobs, "count": count * len(calls), "again": ONCE})

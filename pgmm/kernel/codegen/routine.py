@@ -9,22 +9,24 @@ routine without the interpreter.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from pgmm.algebra.expression import Expr
-from pgmm.kernel.codegen.program import Program, standalone, words
+from pgmm.kernel.codegen.program import Program, standalone
 from pgmm.kernel.codegen.simd import INT, LANES
 from pgmm.kernel.codegen.writer import Cell, Int, Writer
 
 # What a table's entry is counted from. The addresses of machine code come after these.
 NUMBER, WORK, TABLE, MEMORY, FIRST_CODE = range(5)
-_ONCE = np.zeros(1)
+ONCE = np.zeros(1)  # as ``again``, it ends a loop after its first round
+# The NaN that fills a recorder's arrays. Copies and arithmetic keep its bits, and so betray NumPy.
+_UNKNOWN = 0x7FF8_0000_0BAD_0BAD
 
 
 def as_whole(w: Writer, x: Expr) -> Int:
@@ -40,7 +42,7 @@ def _call(w: Writer, function: Int, table: Int) -> None:
         code.ret(INT(1))
 
 
-def _steps(w: Writer) -> None:
+def in_turn(w: Writer) -> None:
     """Each of the ``steps``, a program and its table, for as long as ``again`` is not zero."""
     again = Cell(w, 1)
     with w.repeat(again):
@@ -74,8 +76,15 @@ def _add(w: Writer) -> None:
         result[i] += x[i]
 
 
+def _take(w: Writer) -> None:
+    for i in w.range(w.argument("count")):
+        w.set_number("result", i, w.number("x", w.whole("places", i)))
+
+
 class Runner:
     """Calls each program at once."""
+
+    is_recording = False
 
     def empty(self, *shape: int) -> np.ndarray:
         return np.empty(shape)
@@ -83,8 +92,27 @@ class Runner:
     def zeros(self, *shape: int) -> np.ndarray:
         return np.zeros(shape)
 
+    def copy(self, x: np.ndarray) -> np.ndarray:
+        return np.array(x, float, order="C")
+
+    def assign(self, result: np.ndarray, x: np.ndarray) -> None:
+        result[...] = x
+
+    def add(self, result: np.ndarray, x: np.ndarray) -> None:
+        result += x
+
+    def take(self, x: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Elements of the flattened ``x``, in the shape of their ``places``."""
+        return x.take(places)
+
+    def loop(self, again: np.ndarray) -> Iterator[None]:
+        """The body of a ``for`` over it runs once, and then while ``again[0]`` is not zero."""
+        yield
+        while again[0]:
+            yield
+
     def __call__(self, program: Program, arguments: Mapping[str, Any]) -> None:
-        program(words(arguments))
+        program(arguments)
 
 
 NOW = Runner()
@@ -130,11 +158,21 @@ class Routine:
         )
 
 
+def _read_fields(kind: type, readers: list[Callable[[np.ndarray], Any]], work: np.ndarray) -> Any:
+    return kind(*[read(work) for read in readers])
+
+
+def _as_it_is(x: Any, work: np.ndarray) -> Any:
+    return x
+
+
 class Recorder(Runner):
     """Lists the calls. NumPy may take views of its arrays, but they hold no values.
 
     Any other array is a constant. All its arrays have whole vectors, and ``size`` is their total.
     """
+
+    is_recording = True
 
     def __init__(self) -> None:
         self.size = 0
@@ -151,6 +189,7 @@ class Recorder(Runner):
     def empty(self, *shape: int) -> np.ndarray:
         size = math.prod(shape)
         whole = np.empty(size + -size % LANES)
+        whole.view(np.int64).fill(_UNKNOWN)
         self._arrays[id(whole)] = whole, self.size
         self.size += whole.size
         return whole[:size].reshape(shape)
@@ -167,8 +206,30 @@ class Recorder(Runner):
         self(standalone(_add), {"result": result, "x": x, "vectors": -(-x.size // LANES)})
 
     def copy(self, x: np.ndarray) -> np.ndarray:
-        self.add(result := self.zeros(*x.shape), x)
+        self.assign(result := self.empty(*x.shape), x)
         return result
+
+    def assign(self, result: np.ndarray, x: np.ndarray) -> None:
+        self.clear(result)
+        self.add(result, x)
+
+    def take(self, x: np.ndarray, places: np.ndarray) -> np.ndarray:
+        result = self.empty(*places.shape)
+        self(standalone(_take), {"result": result, "x": x, "places": places, "count": places.size})
+        return result
+
+    def reader(self, x: Any) -> Callable[[np.ndarray], Any]:
+        """A function that gives ``x`` with its values from a work vector, to go on with at once.
+
+        ``x`` is an array, or a dataclass that holds some, to any depth.
+        """
+        if isinstance(x, np.ndarray) and id(x.base) in self._arrays:
+            return self.place(x).of
+        if is_dataclass(x):
+            kind: Any = type(x)
+            readers = [self.reader(getattr(x, field.name)) for field in fields(x)]
+            return partial(_read_fields, kind, readers)
+        return partial(_as_it_is, NOW if x is self else x)
 
     def place(self, x: np.ndarray) -> Place:
         whole, first = self._arrays[id(x.base)]
@@ -176,19 +237,14 @@ class Recorder(Runner):
         return Place(first, first + x.size, x.shape)
 
     def __call__(self, program: Program, arguments: Mapping[str, Any]) -> None:
-        self._record(
-            program,
-            [
-                (self._base(program, slot), 0)
-                if slot in program.functions
-                else self._entry(arguments[slot])
-                for slot in program.slots
-            ],
-        )
+        pairs = zip(program.slots, program.entries(arguments), strict=True)
+        entries = [
+            (self._base(program, slot), 0) if slot in program.functions else self._entry(x)
+            for slot, x in pairs
+        ]
+        self._record(program, entries)
 
-    @contextmanager
-    def repeat(self, again: np.ndarray) -> Iterator[None]:
-        """The calls inside run once, and then for as long as ``again[0]`` is not zero."""
+    def loop(self, again: np.ndarray) -> Iterator[None]:
         outside, self._calls = self._calls, []
         yield
         inside, self._calls = self._calls, outside
@@ -196,7 +252,7 @@ class Recorder(Runner):
 
     def routine(self) -> Routine:
         """The calls since the last routine. A later one can use the arrays of earlier ones."""
-        self._record_steps(self._calls[:], _ONCE)
+        self._record_steps(self._calls[:], ONCE)
         entries = np.array([*self._entries, *self._step(self._calls[-1])], np.int64)
         head = 1 + entries.size + -(1 + entries.size) % LANES
         entries[entries[:, 0] == MEMORY, 1] += 8 * head
@@ -217,6 +273,8 @@ class Recorder(Runner):
         if id(x.base) in self._arrays:
             return WORK, 8 * self.place(x).start
         if (key := id(x)) not in self._constants:
+            if x.size and x.ravel().view(np.int64)[0] == _UNKNOWN:
+                raise TypeError("NumPy has computed with a recorded array, which holds no values.")
             self._constants[key] = x, self._constants_size
             self._constants_size += x.size + -x.size % LANES
         return MEMORY, 8 * self._constants[key][1]
@@ -232,5 +290,5 @@ class Recorder(Runner):
         own = {"count": (NUMBER, len(calls)), "steps": (TABLE, 8 * len(self._entries))}
         own["again"] = self._entry(again)
         self._entries += [entry for call in calls for entry in self._step(call)]
-        program = standalone(_steps)
+        program = standalone(in_turn)
         self._record(program, [own[slot] for slot in program.slots])

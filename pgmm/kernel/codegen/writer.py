@@ -13,6 +13,7 @@ from itertools import count
 from operator import add, mul
 from typing import Any
 
+import numpy as np
 import pytensor.scalar as ps
 from llvmlite import ir
 
@@ -139,6 +140,7 @@ class Writer:
         self.code.branch(body)
         self.code.position_at_end(body)
         self.slots: dict[str, ir.Value] = {}
+        self.dtypes: dict[str, type] = {}  # of the slots that are read as arrays
         self.foreign: dict[Any, str] = {}  # PyTensor scalar ops, by the slot of their address
         self._scopes: list[dict[Expr, Vector]] = [{}]
         self._depths: dict[Any, int] = {}
@@ -159,6 +161,7 @@ class Writer:
         return Int(self.code, self.slots[name])
 
     def _pointer(self, name: str, kind: ir.Type, index: Index = 0) -> ir.Value:
+        self.dtypes[name] = np.int64 if kind == INT else np.float64
         base = self.code.inttoptr(self.argument(name).value, kind.as_pointer())
         return self.code.gep(base, [_int(index)])
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from pgmm.kernel.codegen.program import Program, build, words
+from pgmm.kernel.codegen.program import Program, build
+from pgmm.kernel.codegen.routine import NOW, Runner
 from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.rows import mode, nodes, variational
 from pgmm.kernel.rows.packs import Form, Packs
@@ -56,6 +58,8 @@ class Kernel:
     (batch, pack, n, lane). A batch of one stands for all. Nothing is kept between calls.
     """
 
+    runner = NOW
+
     def __init__(self, packs: Packs) -> None:
         self.packs, self.form = packs, packs.form
         self._work = np.concatenate([[0], np.cumsum(packs.work)])
@@ -69,6 +73,19 @@ class Kernel:
         filled[clusters.of, clusters.slot] = True
         owners = [structure.cluster_of(term) for term in structure.terms]
         return cls(Packs(structure.terms, owners, clusters.slot, filled, structure.inputs.scalars))
+
+    def on(self, runner: Runner) -> Self:
+        """The same kernel, whose calls this ``runner`` makes or records."""
+        other = copy(self)
+        other.runner = runner
+        return other
+
+    def collect(self, lanes: np.ndarray) -> np.ndarray:
+        """(batch, pack, n, lane) as (batch, cluster, n)."""
+        if not self.runner.is_recording:
+            return self.packs.collect(lanes)
+        places = self.packs.collect(np.arange(lanes.size).reshape(lanes.shape))
+        return self.runner.take(lanes, places)
 
     @property
     def is_wide(self) -> bool:
@@ -176,7 +193,8 @@ class Kernel:
         return np.einsum("bpil,pl->bi", scores, self.packs.once)
 
     def _values(self, found: dict[str, np.ndarray]) -> np.ndarray:
-        values = self.packs.collect(found["values"])[..., 0] + self.packs.constants
+        values = self.collect(found["values"])[..., 0]
+        self.runner.add(values, self.packs.constants)
         values[np.isnan(values)] = -np.inf
         return values
 
@@ -224,14 +242,14 @@ class Kernel:
             given[name] = x
         found = {}
         for name, n in outputs.items():
-            found[name] = given[name] = np.zeros((batch, len(self._work) - 1, n, LANES))
+            found[name] = given[name] = self.runner.zeros(batch, len(self._work) - 1, n, LANES)
             given[f"{name} stride"] = _stride(found[name])
-        table = words(self.arguments(size) | {"last batch": batch} | given)
+        arguments = self.arguments(size) | {"last batch": batch} | given
         width = size * ("half hessian" in code.slots)
 
         def run(job: dict[str, int]) -> np.ndarray:
-            half = np.zeros((width, width))
-            code(table | job | {"half hessian": half.ctypes.data if width else 0})
+            half = self.runner.zeros(width, width)
+            self.runner(code, arguments | job | {"half hessian": half})
             return half
 
         return found | {"half hessian": reduce(np.add, share(run, self._jobs(batch, cost, width)))}
@@ -240,7 +258,7 @@ class Kernel:
         """Shares of the work. They do not depend on the number of threads, so nor does the sum."""
         most = max(2, min(_MAX_ENTRIES // (width**2 + 1), _MAX_JOBS))
         count = int(min(most, batch * cost * self._work[-1] // _JOB))
-        if count < 2:
+        if count < 2 or self.runner.is_recording:
             return [{}]
         count -= count % 2
         if batch >= count:

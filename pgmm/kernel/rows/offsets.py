@@ -24,7 +24,6 @@ from pgmm.kernel.rows.kernel import Kernel
 from pgmm.kernel.rows.matrices import hessian, pairs, store
 from pgmm.kernel.rows.nodes import Rule
 from pgmm.kernel.rows.packs import Packs
-from pgmm.kernel.rows.pullbacks import curvature_vjp, slope_vjp
 from pgmm.kernel.rows.row_nodes import Gradient, Nodes, has_nodes, most_offsets
 from pgmm.kernel.rows.rules import Scheme
 from pgmm.kernel.rows.sweep import Sweep, offsets_of
@@ -186,13 +185,14 @@ class OffsetKernel(Kernel):
         """The ``curvature`` is for a batch of one."""
         (cost, options), nodes = self._options(at), at.scheme.most if at.scheme else 0
         size, inner_size = (self.size, self.inner_size) if curvature else (0, 0)
-        slopes, seconds = np.empty(at.offsets.shape), np.zeros((1, size * self.width))
-        deviations = np.zeros((1, inner_size // LANES, nodes, LANES))
+        slopes = self.runner.empty(*at.offsets.shape)
+        seconds = self.runner.zeros(1, size * self.width)
+        deviations = self.runner.zeros(1, inner_size // LANES, nodes, LANES)
         options |= {"slopes": _lanes(slopes), "seconds": _lanes(seconds)}
         options |= {"deviations": deviations, "with curvature": int(curvature)}
         outputs = {"values": 1, "scores": at.inputs.shape[1]}
         found = self._run(differentiate, at.inputs, outputs, cost, options)
-        scores = self.packs.collect(found["scores"])
+        scores = self.collect(found["scores"])
         return RowDerivatives(self._values(found), slopes, scores, seconds[0], deviations[0])
 
     def times_curvature(self, at: Placed, rows: RowDerivatives, x: np.ndarray) -> np.ndarray:
@@ -203,21 +203,12 @@ class OffsetKernel(Kernel):
             self._run(times_curvature, at.inputs, {}, cost, options | {"result": _lanes(result)})
         return result
 
-    def slope_vjp(self, at: Placed, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient in the offsets, and that in the inputs for each cluster."""
-        return self._vjp(slope_vjp, at, {"direction": _lanes(direction[None])})
-
-    def curvature_vjp(
-        self, at: Placed, slopes: np.ndarray, of_seconds: np.ndarray, of_deviations: np.ndarray
+    def pull(
+        self, stage: Callable[[Sweep], None], at: Placed, vectors: dict[str, np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `slope_vjp`. The arguments have the shapes of `RowDerivatives`."""
-        options = {"slopes": _lanes(slopes), "of seconds": _lanes(of_seconds[None])}
-        return self._vjp(curvature_vjp, at, options | {"of deviations": of_deviations[None]})
-
-    def _vjp(
-        self, stage: Callable[[Sweep], None], at: Placed, more: dict[str, np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        (cost, options), result = self._options(at), np.empty((1, self.size))
-        options |= more | {"result": _lanes(result)}
+        """A stage of `pullbacks`: a gradient in the offsets, and by cluster in the inputs."""
+        (cost, options), result = self._options(at), self.runner.empty(1, self.size)
+        options |= {name: _lanes(x.reshape(1, x.size)) for name, x in vectors.items()}
+        options["result"] = _lanes(result)
         found = self._run(stage, at.inputs, {"scores": at.inputs.shape[1]}, 2 * cost, options)
-        return result[0], self.packs.collect(found["scores"])[0]
+        return result[0], self.collect(found["scores"])[0]

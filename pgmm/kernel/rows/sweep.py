@@ -185,8 +185,7 @@ class Sweep:
             used = sorted(leaf.index for leaf in term.density.symbols if leaf.kind == "input")
             for step, data in self._steps(number, wanted):
                 for j in range(term.columns):
-                    for kind in ("column", "border"):  # the latter is rewritten between calls
-                        w.bind(symbol(kind, j), data[j])
+                    w.bind(symbol("column", j), data[j])
                 for j, store in enumerate(self._predictors[number]):
                     w.bind(symbol("predictor", j), store[step])
                 runs = [Run(symbol("input", i), i) for i in used]

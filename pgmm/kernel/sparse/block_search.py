@@ -1,32 +1,47 @@
-"""The steps of a routine that treat each block of linked effects by itself."""
+"""Newton's method, and a few smaller steps, for each block of linked effects by itself."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial, reduce
 
 import numpy as np
 
-from pgmm.algebra.expression import BIG
+from pgmm.algebra.expression import BIG, Expr
 from pgmm.algebra.functions import absolute, apply, exp, less, log, maximum, minimum, switch
 from pgmm.kernel.codegen.program import standalone
-from pgmm.kernel.codegen.routine import Recorder, as_whole
+from pgmm.kernel.codegen.routine import Recorder, Runner, as_whole
 from pgmm.kernel.codegen.writer import Cell, Int, Writer
 from pgmm.kernel.rows.mode import MAX_ITERATIONS, NEAR
 from pgmm.kernel.sparse.triplets import Scalars
 
-FIRST_RADIUS = 4.0  # the longest first step in any effect
-CUTS = 25  # of a step that does not climb
-STALLED = 3  # steps near the mode, after which only rounding error is left
-NOISE = 0.01  # a fall that the inner rules' error can explain, if the slope has flattened
+_FIRST_RADIUS = 4.0  # the longest first step in any effect
+_CUTS = 25  # of a step that does not climb
+_STALLED = 3  # steps near the mode, after which only rounding error is left
+_NOISE = 0.01  # a fall that the inner rules' error can explain, if the slope has flattened
+_ROUNDING = 1e-14  # of a value, relative to its size
+_SADDLE_ESCAPE = 1.0  # the fall that is allowed for a step off a saddle
 _DEAD = -600.0  # a log weight below which a point, whose derivatives may overflow, is left out
 # What the search remembers of a block: the least value that it will take, the gain that its step
 # promised, its longest step, the share and the size of the step that is tried, and the cuts so far.
 _BY_BLOCK = ("floor", "promised", "radius", "length", "moved", "cuts")
 
 
-def aside(size: int) -> np.ndarray:
+def _aside(size: int) -> np.ndarray:
     """A short step out of line, by which any saddle is left."""
     return 0.1 * np.cos(np.arange(size))
+
+
+def _all(*conditions: Expr) -> Expr:
+    return reduce(partial(apply, "and"), conditions)
+
+
+def _any(*conditions: Expr) -> Expr:
+    return reduce(partial(apply, "or"), conditions)
+
+
+def _not(condition: Expr) -> Expr:
+    return apply("eq", condition, 0)
 
 
 def _newton(w: Writer) -> None:
@@ -35,8 +50,8 @@ def _newton(w: Writer) -> None:
     slope, newton, logs = (Scalars(w, name) for name in ("slope", "newton", "log pivots"))
     floor, promised, radius, length, moved, cuts = (Scalars(w, name) for name in _BY_BLOCK)
     count, near = Scalars(w, "count"), Scalars(w, "near")
-    is_first = w.hold(apply("eq", count[0], 0))
-    largest, indefinite, fell, is_lost = (Cell(w) for _ in range(4))
+    is_first = w.hold(_not(count[0]))
+    largest, are_all_sound, is_any_lost = Cell(w), Cell(w, 1), Cell(w)
 
     def members(block: Int) -> Iterator[Int]:
         for i in w.range(w.whole("ends", block + 1), w.whole("ends", block)):
@@ -51,31 +66,34 @@ def _newton(w: Writer) -> None:
             log_det.add(logs[e])
         value, gain = w.number("values", block), decrement.get()
         is_flatter = less(absolute(along.get()), promised[block] / 2)
-        has_risen = switch(is_first, 1, apply("le", floor[block] - NOISE * is_flatter, value))
-        is_taken = w.hold(has_risen * less(absolute(value) + gain, BIG))
+        has_risen = apply("le", floor[block] - switch(is_flatter, _NOISE, 0), value)
+        is_finite = less(absolute(value) + gain, BIG)
+        is_taken = w.hold(_all(is_finite, _any(is_first, has_risen)))
         is_definite, is_near = less(log_det.get(), BIG), less(gain, NEAR)
-        is_saddle = w.hold((1 - is_definite) * is_near)
+        is_saddle = w.hold(_all(is_near, _not(is_definite)))
         cuts[block] = switch(is_taken, 0, cuts[block] + 1)
-        with w.when(1 - is_taken):
+        with w.when(_not(is_taken)):
             length[block], moved[block] = length[block] / 4, moved[block] / 4
         with w.when(is_taken):
-            radius[block] = maximum(maximum(radius[block], FIRST_RADIUS), 2 * moved[block])
+            radius[block] = maximum(maximum(radius[block], _FIRST_RADIUS), 2 * moved[block])
             moved[block] = minimum(longest.get(), radius[block])
             length[block] = minimum(1, radius[block] / (longest.get() + 1e-300))
-            floor[block] = value - 1e-14 * absolute(value) - NEAR * is_near - is_saddle
+            allowed_fall = switch(is_saddle, _SADDLE_ESCAPE, switch(is_near, NEAR, 0))
+            floor[block] = value - _ROUNDING * absolute(value) - allowed_fall
             promised[block] = gain
             for e in members(block):
-                here[e], step[e] = trial[e], newton[e] + is_saddle * w.number("aside", e)
+                here[e] = trial[e]
+                step[e] = newton[e] + switch(is_saddle, w.number("aside", e), 0)
         largest.set(maximum(largest.get(), switch(is_taken, gain, BIG)))
-        indefinite.add(1 - is_definite)
-        fell.add(1 - is_taken)
-        is_lost.add(is_first * (1 - is_taken) + less(CUTS, cuts[block]))
+        are_all_sound.set(_all(are_all_sound.get(), is_taken, is_definite))
+        has_no_start = _all(is_first, _not(is_taken))
+        is_any_lost.set(_any(is_any_lost.get(), has_no_start, less(_CUTS, cuts[block])))
     count[0] += 1
     near[0] = switch(less(largest.get(), NEAR), near[0] + 1, 0)
-    is_small = apply("or", less(largest.get(), w.number("tolerance")), less(STALLED, near[0]))
-    is_found = w.hold(is_small * less(indefinite.get() + fell.get(), 1))
-    is_late = less(3 * STALLED, near[0]) + less(MAX_ITERATIONS, count[0])
-    goes_on = w.hold(less(is_found + is_lost.get() + is_late, 1))
+    is_settled = _any(less(largest.get(), w.number("tolerance")), less(_STALLED, near[0]))
+    is_found = w.hold(_all(is_settled, are_all_sound.get()))
+    is_late = _any(less(3 * _STALLED, near[0]), less(MAX_ITERATIONS, count[0]))
+    goes_on = w.hold(_not(_any(is_found, is_any_lost.get(), is_late)))
     w.set_number("found", 0, is_found)
     w.set_number("again", 0, goes_on)
     with w.when(goes_on):
@@ -100,12 +118,13 @@ def _next_row(w: Writer) -> None:
 
 
 class Search:
-    """Newton's method in each block, by the rules of `integrators.linked.mode`.
+    """Newton's method in each block, each with its own length of step.
 
-    Record the values at ``trial`` within ``run.repeat(search.again)``, and then call `step`.
+    In a ``run.loop(search.again)``, evaluate at ``trial`` and call `step`, which moves it on. The
+    last point is the mode unless ``found[0]`` is zero.
     """
 
-    def __init__(self, run: Recorder, trial: np.ndarray, block: np.ndarray, blocks: int) -> None:
+    def __init__(self, run: Runner, trial: np.ndarray, block: np.ndarray, blocks: int) -> None:
         self.run, self.again, self.found = run, run.empty(1), run.empty(1)
         sizes = dict.fromkeys(_BY_BLOCK, blocks) | dict.fromkeys(("here", "step"), len(trial))
         members = np.argsort(block, stable=True)
@@ -115,7 +134,7 @@ class Search:
                 "trial": trial,
                 "again": self.again,
                 "found": self.found,
-                "aside": aside(len(trial)),
+                "aside": _aside(len(trial)),
             },
             "blocks": blocks,
             "members": members,
@@ -130,6 +149,7 @@ class Search:
         log_pivots: np.ndarray,
         tolerance: np.ndarray,
     ) -> None:
+        """NaN among a block's ``log_pivots`` says that its curvature is not definite."""
         own = {"values": values, "slope": slope, "newton": newton, "log pivots": log_pivots}
         self.run(standalone(_newton), self._arguments | own | {"tolerance": tolerance})
 
@@ -146,7 +166,7 @@ def rows_of(run: Recorder, matrix: np.ndarray) -> Iterator[np.ndarray]:
     """A loop over the rows of a constant matrix: the body of a ``for`` over it is recorded once."""
     row, again, count = run.empty(matrix.shape[1]), run.empty(1), run.zeros(1)
     sizes = {"rows": len(matrix), "width": matrix.shape[1]}
-    with run.repeat(again):
+    for _ in run.loop(again):
         own = {"matrix": matrix, "result": row, "again": again, "count": count}
         run(standalone(_next_row), sizes | own)
         yield row

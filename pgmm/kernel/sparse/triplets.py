@@ -86,12 +86,12 @@ class Triplets:
     rows: np.ndarray
     columns: np.ndarray
     size: int
+    run: Runner = NOW
 
     def __matmul__(self, x: np.ndarray) -> np.ndarray:
         """For a vector or (column, n). It is quickest if each column lies in one piece."""
         x = np.ascontiguousarray(x.T, float)
-        result = np.zeros((*x.shape[:-1], self.size))
-        return self.add_to(result, x).T
+        return self.add_to(self.run.zeros(*x.shape[:-1], self.size), x, self.run).T
 
     def add_to(self, result: np.ndarray, x: np.ndarray, run: Runner = NOW) -> np.ndarray:
         """Add the product with each vector, of those that lie end to end in ``x``."""
@@ -117,11 +117,11 @@ class Triplets:
 
 
 def sampled_products(
-    left: np.ndarray, rows: np.ndarray, right: np.ndarray, columns: np.ndarray
+    left: np.ndarray, rows: np.ndarray, right: np.ndarray, columns: np.ndarray, run: Runner = NOW
 ) -> np.ndarray:
     """``(left.T @ right)[rows, columns]``."""
     left, right = np.ascontiguousarray(left, float), np.ascontiguousarray(right, float)
-    return add_sampled(np.zeros(len(rows)), left, rows, right, columns)
+    return add_sampled(run.zeros(len(rows)), left, rows, right, columns, run)
 
 
 def add_sampled(

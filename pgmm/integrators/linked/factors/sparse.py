@@ -101,7 +101,7 @@ class Ordered:
             cells = run.zeros(len(self.squares.a))
             self.pattern.links.subtract_gram(curvature.links, cells, *self.squares.links, run)
             self._put_cells.add_to(matrix, cells, run)
-        return Cholesky(self, matrix, self.triangle.factorise(matrix, run))
+        return Cholesky(self, matrix, self.triangle.factorise(matrix, run), run)
 
     def select(self, cotangent: np.ndarray, links: np.ndarray, run: Runner) -> Selected:
         """The ``N`` for which ``N : C / 2`` has this ``cotangent`` in the lower triangle."""
@@ -118,22 +118,21 @@ class Cholesky:
     ordered: Ordered
     values: np.ndarray
     log_pivots: np.ndarray
+    run: Runner = NOW
     mcse = 0.0
 
-    def solve_in_place(self, x: np.ndarray, run: Runner = NOW) -> np.ndarray:
-        self.ordered.triangle.forward(self.values, x, run)
-        self.ordered.triangle.backward(self.values, x, run)
-        return x
-
     def solve(self, right: np.ndarray) -> np.ndarray:
-        return self.solve_in_place(np.array(right.T, float, order="C")).T
+        x = self.run.copy(right.T)
+        self.ordered.triangle.forward(self.values, x, self.run)
+        self.ordered.triangle.backward(self.values, x, self.run)
+        return x.T
 
     def correlate(self, noise: np.ndarray) -> np.ndarray:
         self.ordered.triangle.backward(self.values, x := np.array(noise.T, float, order="C"))
         return x.T
 
     def inverse(self, links: np.ndarray) -> Selected:
-        return self.pull(np.zeros(len(self.values)), np.ones(len(self.log_pivots)), links)
+        return self.pull(self.run.zeros(len(self.values)), np.ones(len(self.log_pivots)), links)
 
     def draws_vjp(self, noise: np.ndarray, of_draws: np.ndarray, links: np.ndarray) -> Selected:
         """As `Dense.draws_vjp`."""
@@ -148,12 +147,10 @@ class Cholesky:
         self.ordered.triangle.forward(self.values, x := np.array(of_draws.T, float, order="C"))
         return x.T
 
-    def pull(
-        self, cotangent: np.ndarray, of_logs: np.ndarray, links: np.ndarray, run: Runner = NOW
-    ) -> Selected:
+    def pull(self, cotangent: np.ndarray, of_logs: np.ndarray, links: np.ndarray) -> Selected:
         """The ``N`` by which ``cotangent : L + of_logs . log diag L`` changes by ``N : dC / 2``.
 
         The ``cotangent`` is overwritten.
         """
-        self.ordered.triangle.factorise_vjp(self.values, cotangent, of_logs, run)
-        return self.ordered.select(cotangent, links, run)
+        self.ordered.triangle.factorise_vjp(self.values, cotangent, of_logs, self.run)
+        return self.ordered.select(cotangent, links, self.run)

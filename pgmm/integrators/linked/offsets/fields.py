@@ -102,7 +102,8 @@ class FieldOffsets(Offsets):
 
     def at(self, inputs: np.ndarray) -> FieldMap:
         plain = self.plain.at(inputs)
-        return FieldMap(self, inputs, plain.loadings, plain, self.fields.at(inputs))
+        arrays = inputs, plain.kernel_inputs, plain.fixed, plain.loadings
+        return FieldMap(self, *arrays, plain, self.fields.at(inputs))
 
 
 def _with_free_elements(structure: Structure, inner: Clusters) -> tuple[Structure, Pattern]:
@@ -147,9 +148,12 @@ class FieldMap(LinearMap):
     def _mean(self) -> np.ndarray:
         return np.concatenate([np.zeros(self.layout.pattern.size), self.affine.mean])
 
-    @cached_property
-    def fixed(self) -> np.ndarray:
-        return self.plain.fixed + self.plain.z @ self._mean
+    @property
+    def cotangent_size(self) -> int:
+        return len(self.loadings) + self.affine.matrix.size
+
+    def offsets(self, effects: np.ndarray) -> np.ndarray:
+        return self.plain.offsets(self._widen(effects.T).T + self._mean)
 
     @property
     def z(self) -> Any:

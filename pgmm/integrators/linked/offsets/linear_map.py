@@ -8,7 +8,7 @@ whatever the random terms are. The entries of ``Z`` are the *loadings*; they dep
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any
@@ -21,6 +21,7 @@ from pgmm.algebra.expression import ZERO, Symbol, variable
 from pgmm.integrators.linked.offsets.cut import Cut, KernelTerms, Slot, by_kinds, leaves
 from pgmm.integrators.linked.offsets.priors import PriorCut, PriorLoadings
 from pgmm.integrators.linked.pattern import Pattern
+from pgmm.kernel.codegen.routine import NOW, Recorder, Runner
 from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.rows.offsets import OffsetKernel
 from pgmm.kernel.rows.packs import Packs
@@ -218,77 +219,98 @@ class Offsets:
         loadings = np.empty(len(self.offset))
         for part in (*self.parts, *self.priors):
             part.fill(inputs, loadings)
-        return LinearMap(self, inputs, loadings)
+        fixed = inputs[self.designed] @ self.design
+        for prior in self.priors:
+            prior.add_fixed(inputs, fixed)
+        return LinearMap(self, inputs, inputs[None, self.read], fixed, loadings)
 
-    def by_cluster(self, x: np.ndarray) -> np.ndarray:
-        """Sums along the first axis, from the kernel's clusters to the structure's."""
-        return x.sum(axis=0)[None] if self.count == 1 else self._to_parent @ x
+    def unknown_map(self, run: Recorder) -> LinearMap:
+        """A map whose arrays are a recorder's."""
+        arrays = (
+            run.empty(1, len(self.read)),
+            run.empty(self.kernel.size),
+            run.empty(len(self.offset)),
+        )
+        return LinearMap(self, np.zeros(0), *arrays, run=run)
+
+    def by_cluster(self, x: np.ndarray, run: Runner = NOW) -> np.ndarray:
+        """Sums along the last axis, from the kernel's clusters to the structure's."""
+        result = run.zeros(*x.shape[:-1], self.count)
+        return self._to_parent.add_to(result, np.ascontiguousarray(x), run)
 
     @cached_property
-    def _to_parent(self) -> sparse.csr_array:
-        each = np.arange(len(self.parent))
-        return sparse.csr_array((np.ones(len(each)), (self.parent, each)))
+    def _to_parent(self) -> Triplets:
+        return Triplets.summing(self.parent, self.count)
+
+    @cached_property
+    def from_linking(self) -> Triplets:
+        """Puts values for the ``linking`` loadings in their places among all."""
+        return Triplets.summing(self.linking, len(self.offset))
 
 
 @dataclass(frozen=True, eq=False)
 class LinearMap:
-    """``offsets = X coefficients + Z effects`` at some inputs."""
+    """``offsets = fixed + Z effects`` at some ``inputs``, where ``fixed`` is ``X coefficients``."""
 
     layout: Offsets
     inputs: np.ndarray
+    kernel_inputs: np.ndarray
+    fixed: np.ndarray
     loadings: np.ndarray
+    run: Runner = field(default=NOW, kw_only=True)
 
-    @cached_property
-    def kernel_inputs(self) -> np.ndarray:
-        return self.inputs[None, self.layout.read]
-
-    @cached_property
-    def fixed(self) -> np.ndarray:
-        fixed = self.inputs[self.layout.designed] @ self.layout.design
-        for prior in self.layout.priors:
-            prior.add_fixed(self.inputs, fixed)
-        return fixed
+    @property
+    def cotangent_size(self) -> int:
+        """The length of a cotangent of the loadings."""
+        return len(self.loadings)
 
     @property
     def z(self) -> Triplets:
         own = self.layout
-        return Triplets(self.loadings, own.offset, own.effect, own.kernel.size)
+        return Triplets(self.loadings, own.offset, own.effect, own.kernel.size, self.run)
 
     @property
     def z_transposed(self) -> Triplets:
         own = self.layout
-        return Triplets(self.loadings, own.effect, own.offset, own.pattern.size)
+        return Triplets(self.loadings, own.effect, own.offset, own.pattern.size, self.run)
+
+    def offsets(self, effects: np.ndarray) -> np.ndarray:
+        """(batch, offset) from (batch, effect)."""
+        result = (self.z @ effects.T).T
+        self.run.add(result, self.fixed)
+        return result
 
     def z_vjp(self, of_offsets: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """The loadings' cotangent in ``Z effects``, summed over a leading batch axis."""
-        return sampled_products(of_offsets, self.layout.offset, effects, self.layout.effect)
+        own = self.layout
+        return sampled_products(of_offsets, own.offset, effects, own.effect, self.run)
 
     @cached_property
     def _linking(self) -> np.ndarray:
-        return self.loadings[self.layout.linking]
+        return self.run.take(self.loadings, self.layout.linking)
 
     def links(self, deviations: np.ndarray) -> np.ndarray:
         """``Y`` (link, node), from the inner rows' ``deviations``."""
-        return self.layout.link_sums(self._linking, deviations)
+        return self.layout.link_sums(self._linking, deviations, self.run)
 
     def links_vjp(
         self, deviations: np.ndarray, of_links: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The cotangents of the ``deviations`` and of the loadings."""
-        own, of_loadings = self.layout, np.zeros(len(self.loadings))
-        of_deviations, of_linking = own.link_sums.vjp(self._linking, deviations, of_links)
-        of_loadings[own.linking] = of_linking
-        return of_deviations, of_loadings
+        own, run = self.layout, self.run
+        of_deviations, of_linking = own.link_sums.vjp(self._linking, deviations, of_links, run)
+        return of_deviations, own.from_linking.times(of_linking, run)
 
     def entries(self, seconds: np.ndarray) -> np.ndarray:
         """``B = -Z' seconds Z`` on its pattern."""
-        return self.layout.pairs.entries(self.loadings, seconds, len(self.layout.pattern.row))
+        own = self.layout
+        return own.pairs.entries(self.loadings, seconds, len(own.pattern.row), self.run)
 
     def entries_vjp(
         self, seconds: np.ndarray, of_entries: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The cotangents of the ``seconds`` and of the loadings."""
-        return self.layout.pairs.entries_vjp(self.loadings, seconds, of_entries)
+        return self.layout.pairs.entries_vjp(self.loadings, seconds, of_entries, self.run)
 
     def scores(
         self, of_offsets: np.ndarray, of_loadings: np.ndarray, direct: np.ndarray
@@ -297,7 +319,7 @@ class LinearMap:
         own = self.layout
         scores = np.zeros((own.count, len(self.inputs)))
         scores[:, own.designed] = own.offset_sums(of_offsets, own.design.T)
-        np.add.at(scores.T, own.read, own.by_cluster(direct).T)
+        np.add.at(scores.T, own.read, own.by_cluster(direct.T))
         for part in own.parts:
             part.add_scores(self.inputs, of_loadings, scores)
         for prior in own.priors:

@@ -1,22 +1,32 @@
 """The log density ``F`` of the outer effects, with the inner ones integrated out by quadrature.
 
-Without inner effects it is the joint log density. Its derivatives hold the nodes still, so they are
-as accurate as the rules are.
+Without inner effects it is the joint log density. All that a search and its gradient need is
+written against a `Runner`, so the same code runs at once or is recorded as a routine.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from pgmm.integrators.linked.factors.dense import Factor
 from pgmm.integrators.linked.offsets.linear_map import LinearMap, Offsets
-from pgmm.integrators.linked.pattern import Curvature, Selected
+from pgmm.integrators.linked.pattern import Curvature, Pattern, Selected
+from pgmm.kernel.codegen.routine import NOW, Recorder, Runner
+from pgmm.kernel.rows import pullbacks
 from pgmm.kernel.rows.kernel import TIGHT
-from pgmm.kernel.rows.offsets import Placed, RowDerivatives
+from pgmm.kernel.rows.offsets import OffsetKernel, Placed, RowDerivatives
 from pgmm.kernel.rows.rules import Scheme
+from pgmm.kernel.rows.sweep import Sweep
+from pgmm.kernel.sparse.triplets import Triplets
 from pgmm.structure.sparsity import WIDE, dense
+
+# Corrections for the nodes' motion in the mode's own equation. Each gains as many digits as the
+# inner rules have.
+_CORRECTIONS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +55,34 @@ class Cotangent:
     loadings: np.ndarray
     direct: np.ndarray
 
-    def __add__(self, other: Cotangent) -> Cotangent:
-        return Cotangent(
-            self.offsets + other.offsets, self.loadings + other.loadings, self.direct + other.direct
-        )
+
+def _halving(pattern: Pattern) -> Triplets:
+    """From the entries of a symmetric ``N`` to the cotangent of ``B`` in ``-N : B / 2``."""
+    return Triplets.taking(np.arange(len(pattern.row)), -0.5 * pattern.multiplicity)
 
 
 @dataclass(frozen=True, eq=False)
 class OuterDensity:
-    """``F`` on these rows, with a ``scheme`` of rules if there are inner effects."""
+    """``F`` on these rows, with a ``scheme`` of rules if there are inner effects.
+
+    Unless the ``nodes_move``, gradients hold the inner nodes still, and so are as accurate as the
+    rules are. With it they are those of the very value, however coarse the rules.
+    """
 
     layout: Offsets
     scheme: Scheme | None = None
+    run: Runner = NOW
+    nodes_move: bool = False
+
+    def recording(self, nodes_move: bool = False) -> tuple[Recorder, OuterDensity, LinearMap]:
+        """A recorder, this density on it, and a map whose values the routine must be given."""
+        run = Recorder()
+        density = replace(self, run=run, nodes_move=nodes_move and self.scheme is not None)
+        return run, density, self.layout.unknown_map(run)
+
+    @cached_property
+    def kernel(self) -> OffsetKernel:
+        return self.layout.kernel.on(self.run)
 
     def place(
         self,
@@ -69,8 +95,7 @@ class OuterDensity:
 
         The inner clusters' modes are searched from the frames in ``start``.
         """
-        kernel, inputs = self.layout.kernel, map.kernel_inputs
-        offsets = np.add((map.z @ effects.T).T, map.fixed, order="C")
+        kernel, inputs, offsets = self.kernel, map.kernel_inputs, map.offsets(effects)
         if self.scheme is None:
             return Placed(inputs, offsets), None
         assert start is not None
@@ -83,12 +108,12 @@ class OuterDensity:
         self, placed: Placed, integrals: np.ndarray | None, curvature: bool = False
     ) -> tuple[np.ndarray, RowDerivatives]:
         """``F`` (batch, cluster) and the rows' derivatives, from what `place` gives."""
-        rows = self.layout.kernel.differentiate_rows(placed, curvature)
+        rows = self.kernel.differentiate_rows(placed, curvature)
         return self.total(rows.values if integrals is None else integrals), rows
 
     def total(self, integrals: np.ndarray) -> np.ndarray:
         """(batch, cluster) from the kernel's clusters."""
-        return self.layout.by_cluster(integrals.T).T
+        return self.layout.by_cluster(integrals, self.run)
 
     def slope(self, map: LinearMap, effects: np.ndarray, start: np.ndarray | None) -> np.ndarray:
         _, rows = self.differentiate(*self.place(map, effects[None], start))
@@ -97,52 +122,84 @@ class OuterDensity:
     def at(self, map: LinearMap, effects: np.ndarray, start: np.ndarray | None) -> Point:
         placed, integrals = self.place(map, effects[None], start)
         values, rows = self.differentiate(placed, integrals, curvature=True)
-        links = np.zeros((0, 0)) if self.scheme is None else map.links(rows.deviations)
+        links = self.run.empty(0, 0) if self.scheme is None else map.links(rows.deviations)
         curvature = Curvature(self.layout.pattern, map.entries(rows.seconds), links)
         slope = map.z_transposed @ rows.slopes[0]
         return Point(map, effects, placed, rows, values[0], slope, curvature)
 
-    def first_order(self, point: Point) -> Cotangent:
-        """The gradient of ``F`` while the outer effects stand still."""
-        return self._of_offsets(point, point.rows.slopes[0], point.rows.scores[0])
+    def zero(self, map: LinearMap) -> Cotangent:
+        zeros, layout = self.run.zeros, self.layout
+        direct = zeros(len(layout.parent), len(layout.read))
+        return Cotangent(zeros(self.kernel.size), zeros(map.cotangent_size), direct)
 
-    def _of_offsets(self, point: Point, of_offsets: np.ndarray, direct: np.ndarray) -> Cotangent:
-        of_loadings = point.map.z_vjp(of_offsets[None], point.effects[None])
-        return Cotangent(of_offsets, of_loadings, direct)
+    def first_order(self, map: LinearMap, placed: Placed, rows: RowDerivatives) -> Cotangent:
+        """The gradient of ``F`` in the offsets and the kernel's inputs."""
+        total = self.zero(map)
+        self.run.add(total.offsets, rows.slopes[0])
+        self.run.add(total.direct, rows.scores[0])
+        if self.nodes_move:
+            self._pull(total, pullbacks.value_by_frames, placed, {})
+        return total
 
-    def _curvature_vjp(self, point: Point, matrix: Selected) -> Cotangent:
+    def _pull(
+        self, total: Cotangent, stage: Callable[[Sweep], None], placed: Placed, vectors: dict
+    ) -> None:
+        of_offsets, direct = self.kernel.pull(stage, placed, vectors)
+        self.run.add(total.offsets, of_offsets)
+        self.run.add(total.direct, direct)
+
+    def _add_curvature_vjp(self, total: Cotangent, point: Point, matrix: Selected) -> None:
         """The gradient of ``matrix : F'' / 2`` while the outer effects stand still."""
-        layout, rows = self.layout, point.rows
-        of_entries = -0.5 * layout.pattern.multiplicity * matrix.entries
-        of_seconds, of_loadings = point.map.entries_vjp(rows.seconds, of_entries)
-        of_deviations = rows.deviations
+        run, map, rows = self.run, point.map, point.rows
+        of_entries = self.layout.pattern.derived(_halving).times(matrix.entries, run)
+        of_seconds, of_loadings = map.entries_vjp(rows.seconds, of_entries)
+        run.add(total.loadings, of_loadings)
+        vectors = {"slopes": rows.slopes, "of seconds": of_seconds}
         if self.scheme is not None:
-            of_deviations, through_links = point.map.links_vjp(rows.deviations, matrix.links)
-            of_loadings += through_links
-        found = layout.kernel.curvature_vjp(point.placed, rows.slopes, of_seconds, of_deviations)
-        result = self._of_offsets(point, *found)
-        result.loadings[...] += of_loadings
-        return result
+            vectors["of deviations"], of_loadings = map.links_vjp(rows.deviations, matrix.links)
+            run.add(total.loadings, of_loadings)
+        self._pull(total, pullbacks.curvature_vjp, point.placed, vectors)
+        if self.nodes_move:
+            self._pull(total, pullbacks.curvature_by_frames, point.placed, vectors)
 
-    def _slope_vjp(self, point: Point, direction: np.ndarray) -> Cotangent:
+    def _add_slope_vjp(self, total: Cotangent, point: Point, direction: np.ndarray) -> None:
         """The gradient of ``direction . F'`` while the outer effects stand still."""
-        layout = self.layout
-        found = layout.kernel.slope_vjp(point.placed, point.map.z @ direction)
-        result = self._of_offsets(point, *found)
-        result.loadings[...] += point.map.z_vjp(point.rows.slopes, direction[None])
-        return result
+        vectors = {"direction": point.map.z @ direction, "slopes": point.rows.slopes}
+        self._pull(total, pullbacks.slope_vjp, point.placed, vectors)
+        if self.nodes_move:
+            self._pull(total, pullbacks.slope_by_frames, point.placed, vectors)
+        self.run.add(total.loadings, point.map.z_vjp(point.rows.slopes, direction[None]))
 
     def through_mode(
-        self, mode: Point, factor: Factor, matrix: Selected, of_mode: np.ndarray | float = 0.0
+        self,
+        mode: Point,
+        factor: Factor,
+        matrix: Selected,
+        of_mode: np.ndarray | None = None,
+        total: Cotangent | None = None,
     ) -> tuple[Cotangent, np.ndarray]:
         """The gradient of ``of_mode . mode + matrix : F'' / 2``, as the mode moves with the inputs.
 
+        It is added to ``total``, a gradient at the mode's offsets, which then moves with them too.
         By the implicit function theorem the move adds the gradient of ``multiplier . F'``, and that
         multiplier is returned too. For the inverse curvature it is about the mean less the mode.
         """
-        still = self._curvature_vjp(mode, matrix)
-        multiplier = factor.solve((of_mode + mode.map.z_transposed @ still.offsets)[:, None])[:, 0]
-        return still + self._slope_vjp(mode, multiplier), multiplier
+        run, map, total = self.run, mode.map, total or self.zero(mode.map)
+        self._add_curvature_vjp(total, mode, matrix)
+        for _ in range(_CORRECTIONS if self.nodes_move else 1):
+            # What is left of the gradient in the outer effects, which the multiplier must cancel.
+            left = map.z_transposed @ total.offsets
+            if of_mode is not None:
+                run.add(left, of_mode)
+            multiplier = factor.solve(left[:, None])[:, 0]
+            self._add_slope_vjp(total, mode, multiplier)
+        run.add(total.loadings, map.z_vjp(total.offsets[None], mode.effects[None]))
+        return total, multiplier
+
+    def laplace_gradient(self, mode: Point, factor: Factor) -> Cotangent:
+        """That of ``F - log det(-F'') / 2`` along the moving mode."""
+        first = self.first_order(mode.map, mode.placed, mode.rows)
+        return self.through_mode(mode, factor, factor.inverse(mode.curvature.links), None, first)[0]
 
     def scores(self, point: Point, cotangent: Cotangent) -> np.ndarray:
         """(cluster, input)."""

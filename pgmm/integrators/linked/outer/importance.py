@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from operator import add
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from pgmm.integrators.linked.factors.dense import Dense
 from pgmm.integrators.linked.factors.sparse import Cholesky
-from pgmm.integrators.linked.outer.density import Cotangent, OuterDensity
+from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.newton import Mode
 from pgmm.integrators.linked.pattern import Pattern
 from pgmm.kernel.rows.offsets import Placed
@@ -158,25 +157,24 @@ class Draws:
         assert isinstance(factor, Dense | Cholesky)
         block_of_offset = layout.parent[layout.owner]
         logs: list[np.ndarray] = []
-        parts: list = []
+        total = density.zero(point.map)
         of_draws = np.empty(self.noise.shape)
         for run in self.runs():
             _, rows = density.differentiate(run.placed, run.integrals)
             weights = np.exp(run.log_weights)
             slopes = _weighted(rows.slopes, weights, block_of_offset)
             of_draws[:, run.places] = point.map.z_transposed @ slopes.T
-            of_loadings = point.map.z_vjp(slopes, run.effects)
-            direct = _weighted(rows.scores, weights[..., None], layout.parent).sum(axis=0)
-            parts = [reduce(add, parts, Cotangent(slopes.sum(axis=0), of_loadings, direct))]
+            total.offsets[...] += slopes.sum(axis=0)
+            total.loadings[...] += point.map.z_vjp(slopes, run.effects)
+            total.direct[...] += _weighted(rows.scores, weights[..., None], layout.parent).sum(0)
             logs.append(run.log_weights)
         found = Weights(np.vstack(logs))
         totals = np.exp(found.logs).sum(axis=0)
         of_draws /= totals[self.pattern.block, None]
         matrix = factor.draws_vjp(self.noise, of_draws, point.curvature.links)
         through, _ = density.through_mode(point, factor, matrix, of_draws.sum(axis=1))
-        return found, density.scores(point, parts[0]) / totals[:, None] + density.scores(
-            point, through
-        )
+        direct = density.scores(point, total) / totals[:, None]
+        return found, direct + density.scores(point, through)
 
     def next_term(self) -> np.ndarray:
         """The next term of Laplace's expansion, as each pair estimates it: (pair, block).

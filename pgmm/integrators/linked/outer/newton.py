@@ -1,18 +1,24 @@
-"""Newton's method for the mode of the outer effects."""
+"""Newton's method for the mode of the outer effects, run at once or as a recorded routine."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import LinAlgError
 
 from pgmm.integrators.linked.factors.dense import Factor
 from pgmm.integrators.linked.factors.elimination import Factorise
+from pgmm.integrators.linked.factors.sparse import Ordered
 from pgmm.integrators.linked.offsets.linear_map import LinearMap
-from pgmm.integrators.linked.outer.density import OuterDensity, Point
-from pgmm.kernel.rows.mode import MAX_ITERATIONS, NEAR
-from pgmm.kernel.sparse.block_search import CUTS, FIRST_RADIUS, NOISE, STALLED, aside
+from pgmm.integrators.linked.outer.density import Cotangent, OuterDensity, Point
+from pgmm.kernel.codegen.routine import Runner
+from pgmm.kernel.codegen.simd import LANES
+from pgmm.kernel.sparse.block_search import Search
+
+_DAMPINGS = (0, *1e-3 * 4.0 ** np.arange(40))  # of the diagonal, until there is a factor
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,65 +28,100 @@ class Mode:
 
     def laplace_scores(self, density: OuterDensity) -> np.ndarray:
         """The gradient of Laplace's value: (cluster, input)."""
-        point, factor = self.point, self.factor
-        through, _ = density.through_mode(point, factor, factor.inverse(point.curvature.links))
-        return density.scores(point, density.first_order(point) + through)
+        return density.scores(self.point, density.laplace_gradient(self.point, self.factor))
 
 
-@np.errstate(all="ignore")
-def find_mode(
-    density: OuterDensity,
-    factorise: Factorise,
-    map: LinearMap,
-    start: np.ndarray,
-    frames: np.ndarray | None,
-    tolerance: float,
-) -> Mode | None:
-    """The mode to within the Newton decrement ``tolerance``, if there is one.
+@dataclass(frozen=True)
+class Start:
+    """Where a search begins, and the Newton decrement (1,) at which it ends."""
 
-    The search is from the outer effects ``start``, and from the inner clusters' ``frames``.
+    effects: np.ndarray
+    frames: np.ndarray | None  # of the inner clusters
+    tolerance: np.ndarray
+
+
+def search(
+    density: OuterDensity, factorise: Factorise, map: LinearMap, start: Start
+) -> tuple[Mode, np.ndarray]:
+    """The last point of the search, and an array (1,) that is zero unless that is the mode."""
+    run, pattern = density.run, density.layout.pattern
+    effects, frames = run.copy(start.effects), None
+    if start.frames is not None:
+        frames = run.copy(start.frames)
+    newton = Search(run, effects, pattern.block, pattern.blocks)
+    for _ in run.loop(newton.again):
+        point = density.at(map, effects, frames)
+        if frames is not None and point.placed.frames is not None:
+            run.assign(frames, point.placed.frames)
+        factor, step, log_pivots = _newton_step(point, factorise, run)
+        newton.step(point.values, point.slope, step, log_pivots, start.tolerance)
+    return Mode(point, factor), newton.found
+
+
+def _newton_step(
+    point: Point, factorise: Factorise, run: Runner
+) -> tuple[Any, np.ndarray, np.ndarray]:
+    """A factor, its step uphill, and NaN for each effect whose curvature is not definite."""
+    right, factor = point.slope[:, None], None
+    if isinstance(factorise, Ordered):  # which flips the pivots that are negative
+        own = factorise.factorise(point.curvature, run)
+        return own, own.solve(right)[:, 0], own.log_pivots
+    unknown = np.full(len(right), np.nan)
+    for damping in _DAMPINGS if point.is_finite else ():
+        with suppress(LinAlgError):
+            factor = factorise(point.curvature.damped(damping) if damping else point.curvature)
+            step = np.ascontiguousarray(factor.solve(right)[:, 0])
+            return factor, step, unknown if damping else np.zeros(len(right))
+    return factor, unknown, unknown
+
+
+class RecordedSearch:
+    """`search`, and Laplace's gradient at its end, as two routines that share a work vector.
+
+    On a small model, calling each program from Python takes longer than running it.
     """
-    pattern = density.layout.pattern
-    here, near = density.at(map, start, frames), 0
-    radius = np.full(pattern.blocks, FIRST_RADIUS)
-    for _ in range(MAX_ITERATIONS):
-        if not here.is_finite or (found := _newton_step(here, factorise)) is None:
-            return None
-        step, factor = found
-        decrements = pattern.by_block(step * here.slope)
-        near = near + 1 if decrements.max() < NEAR else 0
-        if factor is not None and (decrements.max() < tolerance or near > STALLED):
-            return Mode(here, factor)
-        if near > 3 * STALLED:
-            return None
-        is_saddle = near > 0 and factor is None
-        if is_saddle:
-            step = step + aside(len(step))
-        # The blocks are independent, so each has its own length of step.
-        longest = np.zeros(pattern.blocks)
-        np.maximum.at(longest, pattern.block, np.abs(step))
-        lengths = np.minimum(1, radius / longest)
-        floor = here.values - 1e-14 * np.abs(here.values) - NEAR * (decrements < NEAR) - is_saddle
-        for _ in range(CUTS):
-            effects = here.effects + lengths[pattern.block] * step
-            there = density.at(map, effects, here.placed.frames)
-            is_flatter = np.abs(pattern.by_block(step * there.slope)) < decrements / 2
-            fell = ~(there.values >= floor - NOISE * is_flatter)
-            if not fell.any():
-                break
-            lengths[fell] /= 4
-        else:
-            return None
-        here, radius = there, np.maximum(radius, 2 * lengths * longest)
-    return None
+
+    def __init__(self, density: OuterDensity, ordered: Ordered) -> None:
+        run, density, map = density.recording()
+        kernel, frames = density.kernel, None
+        if density.scheme:
+            frames = run.empty(1, len(kernel.packs.cluster), kernel.form.frame, LANES)
+        start = Start(run.empty(ordered.pattern.size), frames, run.empty(1))
+        mode, is_found = search(density, ordered, map, start)
+        self._search, self._search_size = run.routine(), run.size
+        total = density.laplace_gradient(mode.point, mode.factor)
+        self._gradient, self._size = run.routine(), run.size
+        self._given = [run.reader(x) for x in _given(map, start)]
+        self._point = run.reader(replace(mode.point, map=None))  # type: ignore[arg-type]
+        self._factor = run.reader(mode.factor)
+        self._is_found, self._total = run.reader(is_found), run.reader(total)
+
+    def __call__(self, map: LinearMap, start: Start) -> tuple[Mode, np.ndarray]:
+        work = np.empty(self._search_size)
+        for read, x in zip(self._given, _given(map, start), strict=True):
+            read(work)[...] = x
+        self._search(work)
+        point = replace(self._point(work), map=map)
+        return _RecordedMode(point, self._factor(work), self, work), self._is_found(work)
+
+    def laplace_gradient(self, searched: np.ndarray) -> Cotangent:
+        work = np.empty(self._size)  # a copy, as other threads may hold the same mode
+        work[: len(searched)] = searched
+        self._gradient(work)
+        return self._total(work)
 
 
-def _newton_step(here: Point, factorise: Factorise) -> tuple[np.ndarray, Factor | None] | None:
-    """The step and the factor. Without one, the diagonal is raised until there is a step."""
-    for damping in (0, *1e-3 * 4.0 ** np.arange(40)):
-        try:
-            factor = factorise(here.curvature.damped(damping) if damping else here.curvature)
-            return factor.solve(here.slope[:, None])[:, 0], None if damping else factor
-        except LinAlgError:
-            continue
-    return None
+def _given(map: LinearMap, start: Start) -> list[np.ndarray]:
+    frames = [] if start.frames is None else [start.frames]
+    return [map.fixed, map.loadings, map.kernel_inputs, start.effects, start.tolerance, *frames]
+
+
+@dataclass(frozen=True, eq=False)
+class _RecordedMode(Mode):
+    """Its arrays are views of the ``work`` vector."""
+
+    routines: RecordedSearch
+    work: np.ndarray
+
+    def laplace_scores(self, density: OuterDensity) -> np.ndarray:
+        return density.scores(self.point, self.routines.laplace_gradient(self.work))

@@ -20,10 +20,9 @@ from pgmm.integrators.linked.factors.elimination import Factorise
 from pgmm.integrators.linked.factors.selection import Algebra
 from pgmm.integrators.linked.factors.sparse import Ordered
 from pgmm.integrators.linked.offsets.linear_map import LinearMap
-from pgmm.integrators.linked.outer.compiled import Compiled
 from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.hessian import Bend, Hessian
-from pgmm.integrators.linked.outer.newton import Mode, find_mode
+from pgmm.integrators.linked.outer.newton import Mode, RecordedSearch, Start, search
 from pgmm.structure.structure import Structure
 
 _STEP = 1e-6  # of the forward differences of the gradient
@@ -100,7 +99,7 @@ class _Memory:
     start: _Start | None = None
     hessian: Hessian | None = None
     bend: Bend | None = None
-    compiled: Mapping[tuple[OuterDensity, Ordered], Compiled] = {}
+    compiled: Mapping[tuple[OuterDensity, Ordered], RecordedSearch] = {}
 
 
 @dataclass(frozen=True)
@@ -178,11 +177,15 @@ class OuterLaplace(Integral):
         self, map: LinearMap, start: np.ndarray, frames: np.ndarray | None, tolerance: float
     ) -> Mode | None:
         density, quick = self.density, self.algebra.quick
-        if not isinstance(quick, Ordered) or self.pattern.has_fields:
-            return find_mode(density, quick, map, start, frames, tolerance)
-        if (key := (density, quick)) not in (known := self._memory.compiled):
-            known = self._memory.compiled = {key: Compiled(density, quick)}
-        return known[key].find_mode(map, start, frames, tolerance)
+        begin = Start(start, frames, np.array([tolerance]))
+        if isinstance(quick, Ordered) and not self.pattern.has_fields:
+            if (key := (density, quick)) not in (known := self._memory.compiled):
+                known = self._memory.compiled = {key: RecordedSearch(density, quick)}
+            mode, is_found = known[key](map, begin)
+        else:
+            with np.errstate(all="ignore"):
+                mode, is_found = search(density, quick, map, begin)
+        return mode if is_found[0] else None
 
     def find_mode(self, theta: np.ndarray, tolerance: float) -> Mode | None:
         map = self.density.layout.at(self.structure.inputs(theta))
