@@ -99,7 +99,9 @@ class Estimation:
 
     @classmethod
     def of(cls, unrestricted: Solution, options: Options) -> Estimation:
-        is_reml = options.is_reml(unrestricted.structure) and unrestricted.is_usable
+        structure = unrestricted.structure
+        has_one = unrestricted.method.has_likelihood or structure.derived(is_linear_gaussian)
+        is_reml = has_one and options.is_reml(structure) and unrestricted.is_usable
         return cls(restricted(unrestricted) if is_reml else unrestricted, unrestricted, options)
 
     @classmethod
@@ -210,6 +212,11 @@ class Estimation:
             return self._without_errors
         found = sandwich(solution.integral, plain, None if ddf == "asymptotic" else size)
         return self._counted(found) if ddf == "between-within" else found
+
+    @property
+    def coefficient_axes(self) -> np.ndarray:
+        """The errors in ``theta`` that the coefficients would have if all else were known."""
+        return self._axes.in_theta(self.solution)[: len(self._axes.coefficients)]
 
     @cached_property
     def _axes(self) -> Axes:

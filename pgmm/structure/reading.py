@@ -56,7 +56,7 @@ def read(model: Model, effects: Effects = None) -> Structure:
     """Find the effects, the parameters and each row's log density, with the present data."""
     model = as_pymc(model)
     structure = bind(Graphs(model, find_roles(model, effects)))
-    if effects is None:
+    if effects is None and getattr(model, "formula", None) is None:  # a formula leaves no doubt
         check_guess(structure)
     check_agreement(structure)
     return structure

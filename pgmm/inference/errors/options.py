@@ -10,6 +10,7 @@ from pgmm.inference.errors.sandwich import NO_CLUSTERS
 from pgmm.inference.restricted.maximum import check_restrictable
 from pgmm.integrators.base import Method
 from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
+from pgmm.models import formula_of
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
@@ -51,7 +52,11 @@ class Options:
         return replace(self, ddf=ddf, robust=self.robust if robust is None else robust)
 
     def is_reml(self, structure: Structure) -> bool:
-        return structure.derived(is_linear_gaussian) if self.reml is None else self.reml
+        """Maximum likelihood would make a smooth too straight, in any family."""
+        if self.reml is not None:
+            return self.reml
+        formula = formula_of(structure.model)
+        return structure.derived(is_linear_gaussian) or bool(formula and formula.has_smooths)
 
     def rule(self, is_linear: bool) -> Ddf:
         """The ``ddf`` in force. A linear model's small-sample test is Kenward and Roger's own."""

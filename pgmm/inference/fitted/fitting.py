@@ -47,9 +47,9 @@ def fit(
     Parameters
     ----------
     reml
-        By default a linear Gaussian model has restricted estimates, and any other has those of
-        maximum likelihood. ``True`` restricts any model. ``False`` is maximum likelihood, with z
-        tests unless ``ddf`` says otherwise.
+        By default a linear Gaussian model and a formula with a smooth have restricted estimates,
+        and any other has those of maximum likelihood. ``True`` restricts any model. ``False`` is
+        maximum likelihood, with z tests unless ``ddf`` says otherwise.
     ddf
         The errors and the degrees of freedom of every table. The default, ``"small-sample"``, is
         Kenward and Roger's adjustment: of the model itself if it is linear Gaussian, and otherwise
