@@ -14,6 +14,7 @@ from pgmm.algebra.calculus import Evaluator, derivative, substitute
 from pgmm.algebra.expression import symbol
 from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms.blocks import Block
 from pgmm.structure.terms.term import Term
 
 _STEP = 1e-4  # of a central difference
@@ -56,11 +57,15 @@ def _probed_derivatives(structure: Structure, inputs: np.ndarray, count: int) ->
         totals = np.zeros((count + 1, len(block.entries), len(block.effects)))  # Z.T @ vector
         for use in block.uses:
             for vector, total in zip(vectors[use.term, use.part], totals, strict=True):
-                total += [
-                    np.bincount(use.level, vector * x, len(block.effects)) for x in use.covariates.T
-                ]
-        up, down = (factors := block.factor(inputs)) @ factors.mT
-        slopes += np.einsum("rij,pij->rp", totals[:-1] @ totals[1:].mT, up - down)
+                size = len(block.effects) if use.basis is None else use.basis.shape[0]
+                sums = np.array(
+                    [np.bincount(use.level, vector * x, size) for x in use.covariates.T]
+                )
+                total += sums if use.basis is None else sums @ use.basis
+        covariances = (factors := block.factor(inputs)) @ factors.mT
+        products = _between_levels(structure, block, totals, inputs)
+        up, down = (products * covariances[:, :, None]).sum(axis=(-2, -1))
+        slopes += (up - down).T
     fields = structure.fields
     for field, own in zip(fields.members, fields.inputs, strict=True) if fields else ():
         each = rng.normal(size=(count + 1, field.size))
@@ -73,6 +78,26 @@ def _probed_derivatives(structure: Structure, inputs: np.ndarray, count: int) ->
             up, down = np.where(information > 0, 1 / information, 0)
         slopes += (each[:-1] * each[1:]) @ (up - down).T
     return slopes
+
+
+def _between_levels(
+    structure: Structure, block: Block, totals: np.ndarray, inputs: np.ndarray
+) -> np.ndarray:
+    """Each of the ``totals`` times the next, through the covariance of the block's levels.
+
+    It is (probe, k, k), after the first two axes of the ``inputs`` if it depends on them.
+    """
+    prior = next((x for x in structure.priors if block.effects[0, 0] in x.effects), None)
+    if prior is None:
+        return totals[:-1] @ totals[1:].mT
+    lines = totals[1:].reshape(-1, totals.shape[-1]).T
+
+    def through(values: np.ndarray) -> np.ndarray:
+        return totals[:-1] @ prior.at(values).solve(lines).T.reshape(totals[1:].shape).mT
+
+    if not len(prior.inputs):
+        return through(inputs[0, 0])
+    return np.array([[through(values) for values in side] for side in inputs])
 
 
 def row_information(structure: Structure, term: Term, part: int, inputs: np.ndarray) -> np.ndarray:
