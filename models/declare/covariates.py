@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..formula.columns import label_uses
-from ..formula.parser import Name, Node
+from ..formula.parser import Node
 from .design import Encoder
 
 
@@ -72,6 +72,15 @@ class Covariates:
     def is_factor(self, variable: Node) -> bool:
         return self._encoder.codings[variable].levels is not None
 
+    def labels(self, variables: Iterable[Node]) -> list[str]:
+        """The columns whose every value these variables take for a level, as ``factor`` does."""
+        return list(dict.fromkeys(use.name for use in label_uses(variables)))
+
+    def is_number(self, name: str) -> bool:
+        """Whether the fixed terms, or else the random ones, can take any value of a column."""
+        variables = self.fixed if name in self.columns(self.fixed) else self.random
+        return self.rows[name].dtype.kind == "f" and name not in self.labels(variables)
+
     def values(self, variables: Iterable[Node], frame: pd.DataFrame) -> dict[Node, np.ndarray]:
         """Their numbers, or the codes of their levels, in new rows."""
         variables = list(variables)
@@ -96,8 +105,7 @@ class Covariates:
             return Axis(levels, levels, used.codes.to_numpy())
         numbers = column.to_numpy()
         has_two_values = ((numbers == numbers.min()) | (numbers == numbers.max())).all()
-        is_label = isinstance(self._encoder.typical[name], pd.Index)
-        if has_two_values or (is_label and any(_reads_as_label(x, name) for x in uses)):
+        if has_two_values or name in self.labels(uses):
             codes, values = pd.factorize(numbers, sort=True)
             levels = pd.Index(values, name=name)
             return Axis(levels, levels, codes)
@@ -148,11 +156,6 @@ class Covariates:
     def is_time(self, name: str) -> bool:
         """Whether a factor's levels are known to have an order."""
         column = self.rows[name]
-        bars = [bar for part in self._syntax.predictors.values() for bar in part.bars]
-        series = [x for bar in bars if "ar1" in bar.covariance for term in bar.terms for x in term]
-        return bool(getattr(column.dtype, "ordered", False)) or name in self.columns(series)
-
-
-def _reads_as_label(variable: Node, name: str) -> bool:
-    """Whether a variable takes each value of the column for a level, as ``factor(year)`` does."""
-    return Name(name, name) in label_uses([variable])
+        return bool(getattr(column.dtype, "ordered", False)) or name in self.columns(
+            self._encoder.clocks
+        )

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, StrMethodFormatter
 
 from pgmm.inference.fitted.confint import select
-from pgmm.inference.fitted.grid import Names
+from pgmm.inference.fitted.means.grid import Names
 from pgmm.models.formula.columns import spell
 from pgmm.plots.canvas import COLOURS, GUIDE, SPARE, legend, panels, short_label
 

@@ -14,20 +14,31 @@ from pgmm.results.facts import Facts
 from pgmm.results.wald import t_quantile
 
 
-def undetermined(
-    solution: Solution, function: Callable[[np.ndarray], np.ndarray], scale: np.ndarray
-) -> np.ndarray:
-    """Where a function of ``theta`` differs between parameters that fit equally well."""
-    steps = [
-        step
+def equally_good_steps(solution: Solution) -> list[tuple[np.ndarray, str]]:
+    """Steps in ``theta`` to parameters that fit as well, each with the kind of its limit."""
+    return [
+        (step, limit.kind)
         for limit in solution.limits
         if limit.kind not in ("singular", "edge", "exact")
         for step in (limit.null_space if limit.null_space.size else [limit.direction])
     ]
+
+
+@np.errstate(invalid="ignore")
+def has_moved(here: np.ndarray, there: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
+    """Whether values differ by more than is negligible beside their ``scale``."""
+    return ~(np.abs(there - here) <= 1e-2 * scale + 1e-5)
+
+
+def undetermined(
+    solution: Solution, function: Callable[[np.ndarray], np.ndarray], scale: np.ndarray
+) -> np.ndarray:
+    """Where a function of ``theta`` differs between parameters that fit equally well."""
     moved = np.zeros(scale.shape, bool)
-    here = function(solution.theta) if steps else None
-    for step in steps:
-        moved |= ~(np.abs(function(solution.theta + step) - here) <= 1e-2 * scale + 1e-5)
+    if steps := equally_good_steps(solution):
+        here = function(solution.theta)
+        for step, _ in steps:
+            moved |= has_moved(here, function(solution.theta + step), scale)
     return moved
 
 

@@ -25,16 +25,21 @@ type Data = dict[Variable, Any]
 
 
 def formula_data(
-    structure: Structure, formula: Formula, tracer: Tracer, frame: pd.DataFrame, cluster: str
+    structure: Structure,
+    formula: Formula,
+    tracer: Tracer,
+    frame: pd.DataFrame,
+    cluster: str,
+    given: Mapping[Any, np.ndarray] | None,
 ) -> Data:
-    """A formula's data. Each effect gains a level, beyond the fitted vector, for new clusters."""
+    """A formula's data. A group's effects gain a level, past the fitted ones, for new clusters."""
     model, size = structure.model, structure.effects.size
     if not len(frame):
         raise ValueError("There are no rows to predict.")
-    arrays = formula.encode(frame)
-    for name, at in structure.effects.slices.items():
+    arrays = formula.encode(frame, given)
+    for name, container in formula.clusters.items():
+        at = structure.effects.slices[name]
         levels, *rest = shape = structure.effects.shapes[name]
-        container = formula.clusters[name]
         unseen = (arrays[container] < 0) | (arrays[container] == levels)
         if cluster == "known" and unseen.any():
             raise ValueError(

@@ -2,49 +2,77 @@
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 
 from pgmm.arguments import check_choice, check_probability
 from pgmm.frames import as_frame
-from pgmm.inference.estimation import Estimation
+from pgmm.inference.errors.errors import Errors
+from pgmm.inference.fitted.expectation import CLUSTERS, Cluster, expectation
 from pgmm.inference.fitted.link import find_link
-from pgmm.inference.fitted.new_data import Data, formula_data, given_data, traced
-from pgmm.inference.fitted.prediction import Cluster, Prediction, Scale
+from pgmm.inference.fitted.prediction import Prediction
+from pgmm.inference.maximum.solution import Solution
 from pgmm.models import Formula, formula_of
-from pgmm.structure.errors import StructureError
-from pgmm.structure.pymc.roles import distribution
+from pgmm.results.table import Table, captioned, intervals, sentences
 from pgmm.structure.structure import Structure
-from pgmm.structure.tracing.tracer import Tracer
+
+Scale = Literal["response", "link", "original"]
 
 
 def predict(
-    estimation: Estimation, new: Any, scale: Scale, cluster: Cluster, prob: float, name: str | None
-) -> pd.DataFrame:
-    structure = estimation.solution.structure
-    formula = formula_of(structure.model)
-    if new is None or formula is None:
-        prediction = prepare(estimation, new, scale, cluster, prob, name)
-        columns = prediction.columns(scale)
-        axes = row_index(
-            structure, prediction.link.name, columns["mean"].shape or (1,), new is None
+    solution: Solution,
+    errors: Errors,
+    new: Any,
+    scale: Scale,
+    cluster: Cluster,
+    prob: float,
+    name: str | None,
+) -> Table:
+    check_choice("scale", scale, get_args(Scale))
+    check_choice("cluster", cluster, get_args(Cluster))
+    check_probability(prob)
+    structure, link = solution.structure, find_link(solution.structure, name)
+    formula, quantity = formula_of(structure.model), f"expected {link.name}"
+    transform = formula.transform if formula and scale == "original" else None
+
+    def columns_of(rows: Any, given: Any = None) -> dict[str, np.ndarray]:
+        expected = expectation(
+            solution, rows, cluster, name, of_predictor=scale == "link", given=given
         )
+        found = Prediction(expected, errors, prob).columns(scale == "link")
+        if transform is None:
+            return found
+        lower, upper = np.sort([transform.undo(found[end]) for end in ("lower", "upper")], axis=0)
+        return {"mean": transform.undo(found["mean"]), "lower": lower, "upper": upper}
+
+    if new is None or formula is None:
+        columns = columns_of(new)
+        axes = row_index(structure, link.name, columns["mean"].shape or (1,), new is None)
         table = _table(columns, axes, formula)
     else:
         frame = as_frame(new)
-        keep = formula.is_complete(frame, with_groups=cluster == "known")
+        is_linear = scale == "link" or link.predictor is link.mean
+        with_slopes = cluster != "zero" and not (cluster == "population" and is_linear)
+        keep = formula.is_complete(frame, cluster == "known", with_slopes)
         # If no row is complete, a fitted one shows the shape of the answer.
         rows = frame[keep] if keep.any() or not len(frame) else formula.first_row
-        found = prepare(estimation, rows, scale, cluster, prob, name).columns(scale)
+        found = columns_of(
+            rows, None if with_slopes else formula.covariates.without_slopes(len(rows))
+        )
         columns = {key: np.full((len(frame), *x.shape[1:]), np.nan) for key, x in found.items()}
         for key, values in found.items():
             columns[key][keep] = values[: keep.sum()]
         axes = [frame.index, *map(pd.RangeIndex, columns["mean"].shape[1:])]
         table = _beside(_table(columns, axes, formula), frame)
-    table.attrs = {"scale": scale, "cluster": cluster, "prob": prob}
-    return table
+    if scale == "link":
+        quantity = f"linear predictor of {link.name}"
+    elif transform:
+        quantity += f", transformed back to {transform.original}"
+    which = f", {CLUSTERS[cluster]}" if structure.effects.size else ""
+    caption = sentences(quantity + which, intervals(prob, errors.name))
+    return captioned(table, caption, scale=scale, cluster=cluster, prob=prob)
 
 
 def _table(
@@ -60,62 +88,6 @@ def _beside(table: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
     own = frame.take(np.arange(len(frame)).repeat(len(table) // len(frame)))
     own = own.rename(columns={name: f"{name}_data" for name in table.columns})
     return pd.concat([table, own.set_axis(table.index)], axis=1)
-
-
-def prepare(
-    estimation: Estimation,
-    new: Any,
-    scale: Scale,
-    cluster: Cluster,
-    prob: float,
-    name: str | None = None,
-    cells: int | None = None,
-) -> Prediction:
-    """Trace what is to be predicted. With ``cells``, a formula's rows are averaged into so many."""
-    check_choice("scale", scale, get_args(Scale))
-    check_choice("cluster", cluster, get_args(Cluster))
-    check_probability(prob)
-    solution = estimation.solution
-    structure, link = solution.structure, find_link(solution.structure, name)
-    if cluster in ("new", "either", "population"):
-        _check_normal(structure, cluster)
-    if scale == "link" and link.predictor is None:
-        raise StructureError(
-            f"{link.name!r} has no single linear predictor. Use scale='response', or name a "
-            "pm.Deterministic in var_name=."
-        )
-    tracer = structure.tracer()
-    if new is None:
-        data: Data = {}
-    elif formula := formula_of(structure.model):
-        if structure.fields is None:  # a few rows of one cluster would pass for a field
-            tracer = Tracer(tracer.known, tracer.arrays, tracer.theta)
-        data = formula_data(structure, formula, tracer, as_frame(new), cluster)
-    else:
-        data = given_data(structure, link, new)
-    if cells:
-        data = {container: _averaged(values, cells) for container, values in data.items()}
-    tracer.known |= data
-    by_predictor = scale == "link" or link.has_inverse
-    x = traced(structure, tracer, link.predictor if by_predictor else link.mean)
-    data = structure.data | data
-    return Prediction(solution, estimation.errors, link, tracer, x, data, cluster, prob)
-
-
-def _averaged(values: np.ndarray, cells: int) -> np.ndarray:
-    """The mean of each run of rows. Whole numbers, such as a new cluster's index, are all alike."""
-    runs = values.reshape(cells, -1, *values.shape[1:])
-    return runs.mean(axis=1) if values.dtype.kind == "f" else runs[:, 0]
-
-
-def _check_normal(structure: Structure, cluster: str) -> None:
-    for rv, form in structure.graphs.standard.items():
-        is_normal = distribution(rv)[0] in ("normal", "multivariate_normal", "ZeroSumNormal")
-        if not is_normal or form.variable is form.value:
-            raise StructureError(
-                f"cluster={cluster!r} is for normal effects, and {rv.name!r} is not. Average over "
-                "fit.simulate(draws), which draws new effects from any distribution."
-            )
 
 
 def row_index(

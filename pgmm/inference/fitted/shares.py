@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, logit, ndtr, ndtri
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.mixture import MixtureRV
 
-from pgmm.inference.fitted.identity import scattered_effects
-from pgmm.inference.fitted.link import Link, find_link
+from pgmm.inference.fitted.expectation import expectation, shared_effects
+from pgmm.inference.fitted.link import INVERSES, Link, find_link, name_of_link
 from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.models.families.family import LINKS
 from pgmm.structure.errors import StructureError
+from pgmm.structure.pymc.distributions import HurdleRV, PositiveCountRV
 from pgmm.structure.pymc.roles import distribution
+from pgmm.structure.pymc.semicontinuous import TweedieRV
 from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
-from pgmm.structure.tracing.arrays import has_effects
+from pgmm.structure.tracing.arrays import Traced, has_effects
 
-# Links with their inverses, and the variance of the latent error that each implies.
-_LATENT = (
-    (logit, expit, np.pi**2 / 3),
-    (ndtri, ndtr, 1.0),
-    (lambda p: np.log(-np.log1p(-p)), lambda eta: -np.expm1(-np.exp(eta)), np.pi**2 / 6),
-)
+# The variance of the latent error that each link of a probability implies.
+_LATENT = {"logit": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
+_NEGLIGIBLE = 1e-6  # a residual variance, beside that of the effects which take its place
 
 
 def residual_sd(solution: Solution, name: str) -> np.ndarray | None:
@@ -37,115 +40,184 @@ def residual_sd(solution: Solution, name: str) -> np.ndarray | None:
     return structure.evaluate(sd, solution.theta, effects)
 
 
+def residual_effects(solution: Solution) -> np.ndarray:
+    """Which effects are a Gaussian response's residuals, because it has no others.
+
+    So are those of ``ar1(0 + time | g)`` with ``dispersion="~ 0"``: each row has one of its own.
+    """
+    structure, found = solution.structure, np.zeros(solution.structure.effects.size, bool)
+    link = _single_link(structure) if len(found) >= structure.rows else None
+    if link is None or (sd := residual_sd(solution, link.name)) is None:
+        return found
+    x = structure.tracer()(link.predictor)
+    for at in structure.effects.slices.values():
+        variance = _variance(structure, x, solution.theta, _mask(structure, at))
+        is_enough = at.stop - at.start >= np.count_nonzero(variance)
+        found[at] = is_enough and np.mean(sd**2) < _NEGLIGIBLE * variance.mean()
+    return found
+
+
+def variance_components(
+    solution: Solution, theta: np.ndarray
+) -> tuple[dict[str, float], float] | None:
+    """The variances of the random intercepts and of a Gaussian or a latent response's residual.
+
+    ``None`` unless each is one number for all rows.
+    """
+    structure = solution.structure
+    if not (solution.is_sound and (link := _single_link(structure)) and link.has_inverse):
+        return None
+    is_residual, is_shared = residual_effects(solution), shared_effects(structure)
+    if (residual := _latent_variance(structure, link, theta)) is None:
+        return None
+    x, variances = structure.tracer()(link.predictor), {}
+    if is_residual.any():
+        residual = _variance(structure, x, theta, is_residual)
+    named = zip(structure.user_effects, structure.roles.effects, strict=True)
+    for shown, rv in named:
+        at = structure.effects.slices[str(rv.name)]
+        if (is_residual | is_shared)[at].all():
+            continue
+        if distribution(rv)[0] != "normal":
+            return None
+        variances[shown] = _variance(structure, x, theta, _mask(structure, at))
+    if any(np.ptp(each) > 1e-9 * each.max() for each in (*variances.values(), residual)):
+        return None
+    return {name: float(each.max()) for name, each in variances.items()}, float(residual.max())
+
+
 def icc(solution: Solution) -> dict[str, float]:
     """Each random intercept's share of the variance of a Gaussian or a latent response."""
-    structure, theta = solution.structure, solution.theta
-    is_normal = all(distribution(rv)[0] == "normal" for rv in structure.roles.effects)
-    if not (is_normal and solution.is_sound and (link := _single_link(structure))):
-        return {}
-    residual = _latent_variance(solution, link)
-    if residual is None or np.ptp(residual):
-        return {}
-    x, variances = structure.tracer()(link.predictor), {}
-    for shown, at in zip(structure.user_effects, structure.effects.slices.values(), strict=True):
-        alone = ConditionalDistribution(0 * structure.effects_start, partial(_only, at))
-        each = alone.moments(structure, x, theta)[1]
-        if np.ptp(each) > 1e-9 * each.max():
-            return {}
-        variances[shown] = each.max()
-    total = sum(variances.values()) + residual.max()
-    return {name: round(float(variance / total), 9) for name, variance in variances.items()}
+    variances, residual = variance_components(solution, solution.theta) or ({}, 0.0)
+    total = sum(variances.values()) + residual
+    return {name: round(variance / total, 9) for name, variance in variances.items()}
 
 
 def r2(solution: Solution) -> pd.Series:
-    """The shares of the fixed terms, and of those with the random ones."""
+    """The shares of the fixed terms, smooths among them, and of those with the random ones."""
     structure, theta = solution.structure, solution.theta
     refusal = ValueError(
         "r2 needs normal effects in one linear predictor, and a response that is Gaussian, has a "
-        "latent scale, or is Poisson, negative binomial or gamma with a log link. Compare the aic."
+        "latent scale, is a proportion, or has a log link. Compare the aic."
     )
-    link = _single_link(structure)
-    if link is None or not structure.is_standard.all() or link.name not in responses(structure):
+    link, is_shared = _single_link(structure), shared_effects(structure)
+    if link is None or not structure.is_standard[~is_shared].all():
         raise refusal
-    x, weights = structure.tracer()(link.predictor), responses(structure)[link.name].weights
-    new = ConditionalDistribution(
-        0 * structure.effects_start, partial(structure.prior_covariance, theta)
-    )
-    eta, random = new.moments(structure, x, theta)
+    response, is_residual = responses(structure)[link.name], residual_effects(solution)
+    rows = expectation(solution, None, "zero", link.name, of_predictor=True)
+    eta = rows.average(theta)
+    random = _variance(structure, rows.x, theta, ~is_shared & ~is_residual)
 
     def average(values: np.ndarray) -> float:
-        return float(np.average(np.broadcast_to(values, eta.shape), weights=weights))
+        return float(np.average(np.broadcast_to(values, eta.shape), weights=response.weights))
 
-    residual = _latent_variance(solution, link)
-    if residual is None and np.allclose(_mean_at(solution, link, eta), np.exp(eta)):
-        residual = _log_variance(solution, link, average(np.exp(eta + random / 2)))
+    if is_residual.any():
+        residual = _variance(structure, rows.x, theta, is_residual)
+    else:
+        residual = _latent_variance(structure, link, theta)
+    if residual is None:
+        residual = _variance_on_link(solution, link, average)
     if residual is None:
         raise refusal
-    offset = structure.evaluate(x, np.where(structure.is_coefficient, 0, theta), new.mean)
-    fixed = float(np.cov((eta - offset).ravel(), aweights=weights, ddof=0))
-    rows = responses(structure)[link.name].rows
-    parts = np.cumsum([fixed * rows / max(rows - 1, 1), average(random), average(residual)])
+    no_effects = np.zeros(structure.effects.size)
+    offset = structure.evaluate(rows.x, np.where(structure.is_coefficient, 0, theta), no_effects)
+    fixed = float(np.cov((eta - offset).ravel(), aweights=response.weights, ddof=0))
+    fixed *= response.rows / max(response.rows - 1, 1)
+    parts = np.cumsum([fixed, average(random), average(residual)])
     return pd.Series(parts[:2] / parts[2], ["marginal", "conditional"], name="r2")
 
 
-def _only(at: slice, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The covariance of standard effects if all outside ``at`` are held."""
-    return (a == b) & (a >= at.start) & (a < at.stop)
+def _mask(structure: Structure, at: slice) -> np.ndarray:
+    mask = np.zeros(structure.effects.size, bool)
+    mask[at] = True
+    return mask
+
+
+def _variance(structure: Structure, x: Traced, theta: np.ndarray, varies: np.ndarray) -> np.ndarray:
+    """That of ``x`` if these standard effects are drawn anew, and all others are held."""
+    effects = ConditionalDistribution(np.zeros(len(varies)), lambda a, b: (a == b) & varies[a])
+    return effects.moments(structure, x, theta)[1]
 
 
 def _single_link(structure: Structure) -> Link | None:
-    """That of a model's only response, if its mean is a function of one linear predictor."""
+    """That of a model's only response, if it has one linear predictor."""
     try:
         link = find_link(structure)
     except StructureError:
         return None
-    return link if link.predictor is not None and link.has_inverse else None
+    return link if link.predictor is not None and link.name in responses(structure) else None
 
 
-def _mean_at(solution: Solution, link: Link, eta: np.ndarray) -> np.ndarray:
-    return link.inverse(solution.structure, solution.structure.data, solution.theta, eta)
+def _arguments(structure: Structure, rv: Any, theta: np.ndarray, *places: int) -> list[np.ndarray]:
+    """Some of PyMC's arguments of a distribution, in each row."""
+    traced = (structure.trace(distribution(rv)[1][place]) for place in places)
+    return [structure.evaluate(x, theta, np.zeros(structure.effects.size)) for x in traced]
 
 
-def _argument(solution: Solution, link: Link, place: int) -> np.ndarray:
-    """One of PyMC's arguments of the response's distribution, in each row."""
-    structure = solution.structure
-    argument = distribution(responses(structure)[link.name].distribution)[1][place]
-    return structure.evaluate(
-        structure.trace(argument), solution.theta, scattered_effects(structure)
-    )
-
-
-def _latent_variance(solution: Solution, link: Link) -> np.ndarray | None:
+def _latent_variance(structure: Structure, link: Link, theta: np.ndarray) -> np.ndarray | None:
     """The variance of the error that is added to the predictor, if the model can be read so."""
-    if link.family == "lognormal":
-        return _argument(solution, link, 1) ** 2
-    if link.family not in ("normal", "bernoulli", "binomial", "categorical"):
+    rv = responses(structure)[link.name].distribution
+    if link.family not in ("lognormal", "normal", "bernoulli", "binomial", "categorical"):
         return None
-    shape = solution.structure.tracer()(link.predictor).shape
-    eta = np.linspace(-1, 1, int(np.prod(shape))).reshape(shape)
-    mean = _mean_at(solution, link, eta)
-    if mean.shape[: eta.ndim] != shape:
-        return None
-    if link.family == "normal":
-        return _argument(solution, link, 1) ** 2 if np.allclose(mean, eta) else None
-    for forward, inverse, variance in _LATENT:
-        if link.family == "categorical":  # the lowest level has the probability F(cutpoint - eta)
-            with np.errstate(all="ignore"):
-                is_match = np.ptp(forward(mean[..., 0]) + eta) < 1e-6
-        else:
-            is_match = np.allclose(mean, inverse(eta))
-        if is_match:
-            return np.array(variance)
-    return None
+    name = "identity" if link.family == "lognormal" else name_of_link(structure, link)
+    if link.family in ("normal", "lognormal"):
+        return _arguments(structure, rv, theta, 1)[0] ** 2 if name == "identity" else None
+    return np.array(_LATENT[name]) if name in _LATENT else None
 
 
-def _log_variance(solution: Solution, link: Link, mean: float) -> np.ndarray | None:
-    """That of the log of a lognormal with the response's coefficient of variation at ``mean``."""
-    match link.family:
-        case "poisson":
-            return np.log1p(np.array(1 / mean))
-        case "negative_binomial":
-            return np.log1p(1 / mean + 1 / _argument(solution, link, 0))
-        case "gamma":
-            return np.log1p(1 / _argument(solution, link, 0))
-    return None
+def _variance_on_link(
+    solution: Solution, link: Link, average: Callable[[np.ndarray], float]
+) -> np.ndarray | None:
+    """The variance that a response's own noise stands for on its link's scale, at its average.
+
+    Adding or removing zeros multiplies both the mean and the mean square by one ``share``.
+    """
+    structure, theta = solution.structure, solution.theta
+    response, name = responses(structure)[link.name], name_of_link(structure, link)
+    if name not in ("log", *_LATENT):
+        return None
+    rows = expectation(solution, None, "population", link.name)
+    located = replace(rows, link=replace(link, mean=response.location, has_inverse=True))
+    located = replace(located, x=structure.tracer()(link.predictor))
+    mean = average(located.mean(theta))
+    share, rv = average(rows.mean(theta)) / mean, _without_zeros(response.distribution)
+    if name == "log":
+        square = _squared_variation(structure, link, rv, theta, mean)
+        return None if square is None else np.log((1 + square) / share)
+    family, inverse = distribution(rv)[0], INVERSES[name]
+    if family not in ("beta", "betabinom", "beta_binomial", "binomial"):
+        return None
+    precision = np.inf if family == "binomial" else sum(_arguments(structure, rv, theta, -2, -1))
+    centre = LINKS[name].forward(mean)
+    slope = (inverse(centre + 1e-5) - inverse(centre - 1e-5)) / 2e-5
+    variance = (mean * (1 - mean) / (1 + precision) + mean**2) / share - mean**2
+    return np.asarray(variance / slope**2 + (0 if family == "beta" else _LATENT[name]))
+
+
+def _without_zeros(rv: Any) -> Any:
+    """The distribution to which zeros were added, or from which they were removed."""
+    if isinstance(rv.owner.op, MixtureRV):
+        return _without_zeros(rv.owner.inputs[-1])
+    if isinstance(rv.owner.op, HurdleRV | PositiveCountRV | CensoredRV):
+        return _without_zeros(distribution(rv)[1][0])
+    return rv
+
+
+def _squared_variation(
+    structure: Structure, link: Link, rv: Any, theta: np.ndarray, mean: float
+) -> np.ndarray | None:
+    """The variance over the square of the mean, before any zeros are removed."""
+    if isinstance(rv.owner.op, TweedieRV):
+        phi, power = _arguments(structure, rv, theta, 1, 2)
+        return phi * mean ** (power - 2)
+    family = distribution(rv)[0]
+    if family == "poisson":
+        return np.array(1 / mean)
+    if family == "gamma":
+        return 1 / _arguments(structure, rv, theta, 0)[0]
+    if family != "negative_binomial":
+        return None
+    tracer = structure.tracer()  # nb1's size grows with its mean
+    tracer.known[link.predictor] = np.full(structure.tracer()(link.predictor).shape, np.log(mean))
+    size = tracer(structure.graphs.over_values(distribution(rv)[1][:1])[0])
+    return 1 / mean + 1 / structure.evaluate(size, theta, np.zeros(structure.effects.size))

@@ -1,0 +1,1 @@
+"""Marginal means: rows, their expected response, an average, a scale, and differences."""
