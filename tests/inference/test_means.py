@@ -85,7 +85,9 @@ IN_R = {
         ("estimate", "se", "lower", "upper"),
     ),
     "latent": (
-        lambda: fit("grade ~ arm + f + (1 | g)", "ordinal", True).means("arm", scale="link"),
+        lambda: fit("grade ~ arm + f + (1 | g)", "ordinal").means(
+            "arm", scale="link", ddf="asymptotic"
+        ),
         ALL[:2],
     ),
     "grades": (lambda: fit("grade ~ arm + f", "ordinal", True).means("arm"), ALL[:2]),

@@ -53,7 +53,7 @@ out$trials <- cells(emmeans(m, "arm", type = "response", weights = "proportional
 m <- glmmTMB(zi ~ arm + f + (1 | g), d, poisson, ziformula = ~ sex + arm)
 out$zeros <- cells(emmeans(m, "arm", component = "response"))
 out$zeros_predictor <- cells(pairs(emmeans(m, "arm", type = "response")))
-m <- clmm(factor(grade) ~ arm + f + (1 | g), d)
+m <- clmm(factor(grade) ~ arm + f + (1 | g), d, nAGQ = 15)
 out$latent <- cells(emmeans(m, "arm"))
 m <- clm(grade ~ arm + f, data = transform(d, grade = factor(grade)))
 out$grades <- cells(emmeans(m, c("grade", "arm"), mode = "prob"))

@@ -13,7 +13,7 @@ from pgmm.frames import as_frame
 from pgmm.inference.fitted.link import InverseLink, Link, find_link
 from pgmm.inference.fitted.new_data import Data, formula_data, given_data, traced
 from pgmm.inference.maximum.solution import Solution
-from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.conditional import ConditionalDistribution, Covariance
 from pgmm.models import formula_of
 from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.roles import distribution
@@ -58,27 +58,19 @@ class Expectation:
         return self.link.has_inverse and self.link.predictor is not self.link.mean
 
     def effects(self, theta: np.ndarray, with_uncertainty: bool = True) -> ConditionalDistribution:
-        """The fitted effects, which vary only ``with_uncertainty``, then as many new ones."""
-        size, spread = len(self.is_fitted), float(self.cluster != "zero")
-        is_fitted, mean = np.append(self.is_fitted, np.zeros(size, bool)), np.zeros(2 * size)
-        if not is_fitted.any():
-            return ConditionalDistribution(mean, lambda a, b: (a == b) * spread)
+        """The model's effects, then as many new ones. The fitted vary only ``with_uncertainty``."""
+        if not self.is_fitted.any():
+            return self._given(theta, np.zeros(0))
         fitted = self.solution.integral.conditional(theta)
-        mean[is_fitted] = fitted.mean[self.is_fitted]
-
-        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-            known, result = is_fitted[a] & is_fitted[b], (a == b) * spread
-            result[known] = fitted.covariance(a[known], b[known]) if with_uncertainty else 0
-            return result
-
-        return ConditionalDistribution(mean, covariance)
+        covariance = fitted.covariance if with_uncertainty else None
+        return self._given(theta, fitted.mean[self.is_fitted], covariance)
 
     def moments(self, x: Traced, theta: np.ndarray, with_uncertainty: bool = True) -> Moments:
         return self.effects(theta, with_uncertainty).moments(self.solution.structure, x, theta)
 
     def average(self, theta: np.ndarray, fitted: np.ndarray | None = None) -> np.ndarray:
         """The mean of ``x`` over new effects, with the others at their ``fitted`` values."""
-        effects = self.effects(theta, False) if fitted is None else self._given(fitted)
+        effects = self.effects(theta, False) if fitted is None else self._given(theta, fitted)
         if self.cluster == "zero" or self._is_linear:
             return self.solution.structure.evaluate(self.x, theta, effects.mean)
         return effects.moments(self.solution.structure, self.x, theta)[0]
@@ -87,7 +79,7 @@ class Expectation:
         """That of a linear predictor over new effects."""
         if self.cluster == "zero":
             return np.zeros(self.x.shape)
-        unmoved = self._given(np.zeros(self.is_fitted.sum()))
+        unmoved = self._given(theta, np.zeros(self.is_fitted.sum()))
         return unmoved.moments(self.solution.structure, self.x, theta)[1]
 
     def mean(self, theta: np.ndarray) -> np.ndarray:
@@ -106,11 +98,23 @@ class Expectation:
     def _is_linear(self) -> bool:
         return is_linear(self.x)
 
-    def _given(self, fitted: np.ndarray) -> ConditionalDistribution:
-        is_new = np.append(~self.is_fitted, np.ones_like(self.is_fitted))
-        mean, spread = np.zeros(len(is_new)), is_new * float(self.cluster != "zero")
-        mean[~is_new] = fitted
-        return ConditionalDistribution(mean, lambda a, b: (a == b) * spread[a])
+    def _given(
+        self, theta: np.ndarray, fitted: np.ndarray, their_covariance: Covariance | None = None
+    ) -> ConditionalDistribution:
+        """The effects, with those that are fitted at these values."""
+        is_fitted = np.append(self.is_fitted, np.zeros_like(self.is_fitted))
+        mean = np.zeros(len(is_fitted))
+        mean[is_fitted] = fitted
+
+        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            found, first, second = np.zeros(len(a)), is_fitted[a], is_fitted[b]
+            if self.cluster != "zero" and (new := ~first & ~second).any():
+                found[new] = self.solution.structure.prior_covariance(theta, a[new], b[new])
+            if their_covariance and (known := first & second).any():
+                found[known] = their_covariance(a[known], b[known])
+            return found
+
+        return ConditionalDistribution(mean, covariance)
 
 
 def expectation(

@@ -134,9 +134,16 @@ def _mask(structure: Structure, at: slice) -> np.ndarray:
 
 
 def _variance(structure: Structure, x: Traced, theta: np.ndarray, varies: np.ndarray) -> np.ndarray:
-    """That of ``x`` if these standard effects are drawn anew, and all others are held."""
-    effects = ConditionalDistribution(np.zeros(len(varies)), lambda a, b: (a == b) & varies[a])
-    return effects.moments(structure, x, theta)[1]
+    """That of ``x`` if these effects are drawn anew, and all others are held."""
+
+    def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        both, found = varies[a] & varies[b], np.zeros(len(a))
+        found[both] = structure.prior_covariance(theta, a[both], b[both])
+        return found
+
+    return ConditionalDistribution(np.zeros(len(varies)), covariance).moments(structure, x, theta)[
+        1
+    ]
 
 
 def _single_link(structure: Structure) -> Link | None:

@@ -157,7 +157,7 @@ def trends(request: Request) -> Table:
 
 
 def contrasts(request: Request, against: Any, adjust: Adjust | None, exponentiate: bool) -> Table:
-    adjust = adjust or ("tukey" if against is None else "dunnett")
+    adjust = adjust or "tukey"
     check_choice("adjust", adjust, ADJUSTMENTS)
     if exponentiate and request.trend:
         raise ValueError("A difference of slopes is not given as a ratio. Leave exponentiate= out.")
@@ -235,8 +235,7 @@ def _compared(
     ends = np.cumsum([family.shape[1] for family in families])
     for family, at in zip(families, np.split(np.arange(len(t)), ends[:-1]), strict=True):
         compared = max(len(np.unique(family[:, np.isfinite(t[at])])), 2)
-        covariance = found.covariance(at) if adjust == "dunnett" else None
-        p[at], half[at] = adjusted(t[at], found.df[at], compared, adjust, request.prob, covariance)
+        p[at], half[at] = adjusted(t[at], found.df[at], compared, adjust, request.prob)
     return found, p, half
 
 
