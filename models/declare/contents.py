@@ -167,7 +167,7 @@ class Contents:
             scale = self.typical.predictor(part)
             self._hold(f"{beta}_mean", np.multiply.outer(scale.location, constant))
             self._hold(f"{beta}_root", root / (priors.WIDTH * scale.unit))
-        if self.family.has_cutpoints:
+        if self.family.is_ordinal:
             self._hold("X_mean", mean)
 
     def _group(self, part: str, block: Block, suffix: str) -> Group:
@@ -232,13 +232,14 @@ class Contents:
             self._cutpoints(link)
 
     def _cutpoints(self, link: str) -> None:
-        levels, y = self._levels, self.design.response.y
+        levels, y, centre = self._levels, self.design.response.y, self.typical.offset("mean")
         if not self.family.is_ordinal:
+            centre += self.typical.predictor("mean").location
             levels, y = ["0", "between", "1"], (y > 0).astype(int) + (y == 1)
         self._dim("cutpoint", [f"{a}|{b}" for a, b in pairwise(levels)])
         counts = np.bincount(y, self.frequencies, len(levels)) + 0.5
         start = LINKS[link].forward(counts.cumsum()[:-1] / counts.sum())
-        self._hold("cutpoints_start", start + self.typical.offset("mean"))
+        self._hold("cutpoints_start", start + centre)
 
 
 def arrays(design: Design, weights_are: str | None) -> dict[str, np.ndarray]:

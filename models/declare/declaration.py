@@ -240,12 +240,15 @@ class _Declaration:
 
     def cutpoints(self) -> TensorVariable:
         dim, start = self.dims["cutpoint"], self.data["cutpoints_start"]
-        cutpoints = self.own("cutpoints", dim, transform=defaults.ordered)
+        transform = defaults.ordered if self.family.is_ordinal else defaults.each_alone
+        cutpoints = self.own("cutpoints", dim, default_transform=transform)
         if cutpoints is None:
-            if "X" in self.data:
+            if "X_mean" in self.data:
                 start = start + (self.data["X_mean"] * self.model["beta"]).sum()
             width = defaults.WIDTH * LINKS[self.outline.link].latent_sd
-            return defaults.SortedNormal("cutpoints", start, width, dims=dim)
+            return defaults.SortedNormal(
+                "cutpoints", start, width, dims=dim, default_transform=transform
+            )
         if all(all(p.broadcastable) for p in cutpoints.owner.op.dist_params(cutpoints.owner)):
             # Equal priors start at equal values, and put only 1 / k! of their mass on one order.
             self.model.set_initval(cutpoints, start.get_value())

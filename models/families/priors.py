@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import Continuous, SymbolicRandomVariable
 from pymc.distributions.shape_utils import change_dist_size, rv_size_is_none
 from pymc.distributions.transforms import Ordered, _default_transform
+from pymc.logprob.transforms import Transform
 from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
@@ -31,7 +32,25 @@ class _Ordered(Ordered):
     forward = in_double()(Ordered.forward)
 
 
-ordered = _Ordered()
+class _EachAlone(Transform):
+    """Lets one cutpoint go to infinity alone, as it must in an ordered beta without zeros or ones.
+
+    The values between the ends keep the two in order.
+    """
+
+    name, ndim_supp = "arcsinh", 1
+
+    def forward(self, value: Any, *inputs: Any) -> TensorVariable:
+        return pt.arcsinh(value)
+
+    def backward(self, value: Any, *inputs: Any) -> TensorVariable:
+        return (pt.exp(value) - pt.exp(-value)) / 2
+
+    def log_jac_det(self, value: Any, *inputs: Any) -> TensorVariable:
+        return (pt.logaddexp(value, -value) - np.log(2)).sum(-1)
+
+
+ordered, each_alone = _Ordered(), _EachAlone()
 
 
 class _NormalImageRV(SymbolicRandomVariable):

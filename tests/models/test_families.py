@@ -163,7 +163,7 @@ def test_laplace_matches_r(name, formula, family, options):
 @pytest.mark.parametrize("kind", ["us", "cs", "homcs", "ar1", "hetar1", "diag"])
 def test_repeated_measures_with_dropout_match_gls(kind):
     formula = f"y ~ arm * time + {kind}(0 + factor(time) | id)"
-    fit = pgmm.fit(glmm(formula, VISITS, "gaussian", dispersion="~ 0"))
+    fit = pgmm.fit(glmm(formula, VISITS, "gaussian", dispersion="~ 0"), ddf="satterthwaite")
     assert fit.status == "converged"
     assert fit.log_marginal.value == pytest.approx(R[kind]["ml"]["loglik"], abs=1e-6)
     assert fit.log_restricted == pytest.approx(R[kind]["reml"]["loglik"], abs=1e-6)

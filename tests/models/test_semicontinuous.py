@@ -24,7 +24,9 @@ def tweedie(y, mu, phi, power):
 
 def ordered_beta(y, eta, cutpoints, phi):
     above_zero, one = special.expit(eta - cutpoints[0]), special.expit(eta - cutpoints[1])
-    share = stats.beta.pdf(y.clip(1e-9, 1 - 1e-9), special.expit(eta) * phi, special.expit(-eta) * phi)
+    share = stats.beta.pdf(
+        np.where(y % 1, y, 0.5), special.expit(eta) * phi, special.expit(-eta) * phi
+    )
     return np.log(np.select([y == 0, y == 1], [1 - above_zero, one], (above_zero - one) * share))
 
 
