@@ -268,15 +268,15 @@ class Structure:
         return result
 
     @cached_property
-    def _prior(self) -> tuple[list[Traced], list[Traced]]:
-        """The parts of its log density, and the checks that must hold."""
+    def prior_parts(self) -> tuple[list[Traced], list[Traced]]:
+        """The parts of the parameters' log prior, and the checks that must hold."""
         tracer = self.tracer()
         parts = [part for graph in self.graphs.prior for part in split_sum(tracer, graph)]
         return parts, [guard.holds for guard in tracer.guards]
 
     def log_prior(self, theta: np.ndarray) -> np.ndarray:
         """The prior density of ``theta``, Jacobians included: (...) from (..., parameter)."""
-        batch, (parts, checks) = theta.shape[:-1], self._prior
+        batch, (parts, checks) = theta.shape[:-1], self.prior_parts
         total = np.full(batch, np.linalg.slogdet(self.inputs.basis)[1])
         for part in parts:
             total = total + self.evaluate(part, theta).reshape(*batch, -1).sum(axis=-1)

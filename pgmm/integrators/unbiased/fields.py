@@ -81,7 +81,9 @@ def _moves(field: Field) -> Traced:
         for i, piece in enumerate(x.pieces):
             for column in effect_columns(piece)[:1]:
                 rows = Rows((len(x.positions(i)),), (piece,))
-                for own, part in zip(places, _shift_and_scale(piece, variable(column)), strict=True):
+                for own, part in zip(
+                    places, _shift_and_scale(piece, variable(column)), strict=True
+                ):
                     own[column.array] = sum(p.size for p in parts) + np.arange(rows.size)
                     parts.append(replace(rows, pieces=(part,)))  # type: ignore[arg-type]
     moves = arrays.take(arrays.join(parts), places.ravel())

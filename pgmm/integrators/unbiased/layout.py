@@ -42,10 +42,14 @@ class Layout:
         self.parts, self.units, self.tape = parts, units, Tape()
         self.pattern = pattern = Pattern(parts, units.is_free)
         tape, fields, held = self.tape, parts.fields, np.flatnonzero(~units.is_free)
-        widths = [2 * len(f.sources) if fields[f] else f.size * (1 + len(f.sources)) for f in fields]
+        widths = [
+            2 * len(f.sources) if fields[f] else f.size * (1 + len(f.sources)) for f in fields
+        ]
         self._firsts: dict[str, int] = {}
         self.given = self._new("given", parts.input_count + sum(widths) + len(held))
-        inputs, *moves, given_effects = np.split(self.given, np.cumsum([parts.input_count, *widths]))
+        inputs, *moves, given_effects = np.split(
+            self.given, np.cumsum([parts.input_count, *widths])
+        )
 
         # What has derivatives: the free effects, the fields' elements, and the given effects.
         sizes = [pattern.size, *(field.size for field in fields), len(held)]
@@ -65,18 +69,24 @@ class Layout:
         self._has_free_fields = bool(fields) and not len(held)
         if not self._has_free_fields:
             tape.steps += self._field_values()
+        before_rows = len(tape.steps)
         self._unit_of = np.zeros(len(units.is_free), np.int64)
         self.constants = np.zeros(units.count)
         self._inner: list[Table] = []
         self._outer: list[Table] = []
         for term, rows in zip(parts.terms, units.of_rows, strict=True):
             if (kept := rows >= 0).any():
-                term, rows = (term, rows) if kept.all() else (term.select(*kept.nonzero()), rows[kept])
+                term, rows = (
+                    (term, rows) if kept.all() else (term.select(*kept.nonzero()), rows[kept])
+                )
                 self.constants += np.bincount(rows, term.constant + 0 * rows, units.count)
                 table = as_table(term, tape, inputs, np.concatenate([effects, *elements]))
                 self._add_rows(table, rows)
         computed = np.arange(self._fixed_sums[0], tape.size)
         self.steps = {"fixed rows": [clear(computed), clear(copies), *tape.steps]} | self._lists()
+        rows = [*tape.steps[before_rows:], *(t.step("values") for t in self._inner + self._outer)]
+        self.gradient_cost = 2 * sum(step.cost for step in rows)
+        self.gradient_cost += 1.2 * sum(f.size * len(f.sources) for f in fields)
 
     def _new(self, name: str, count: int) -> np.ndarray:
         self._firsts[f"first {name}"] = self.tape.size
@@ -136,7 +146,11 @@ class Layout:
         curvature += [table.step("curvature", to_slopes, self._entry) for table in tables]
         return {
             "curvature": curvature + chain,
-            "outer rows": [clear(self._unit_sums), *values, *(t.step("values") for t in self._outer)],
+            "outer rows": [
+                clear(self._unit_sums),
+                *values,
+                *(t.step("values") for t in self._outer),
+            ],
             "inner rows": [clear(self._cluster_sums), *(t.step("values") for t in self._inner)],
         }
 
@@ -147,7 +161,9 @@ class Layout:
         """The keys of the pairs that meet in a row, of which at least one is a field's element."""
         first = self._varied[0] + self.pattern.size
         pairs = (p for table in tables for p in combinations_with_replacement(table.effects, 2))
-        return np.unique(np.concatenate([self._key(a, b)[np.maximum(a, b) >= first] for a, b in pairs]))
+        return np.unique(
+            np.concatenate([self._key(a, b)[np.maximum(a, b) >= first] for a, b in pairs])
+        )
 
     def _entry(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """The places for the curvature between pairs of places."""
@@ -194,7 +210,10 @@ class Layout:
         """Add a block of inner products and its transpose, which meet on the diagonal."""
         a, b, left, right = np.broadcast_arrays(a, b, left, right)
         targets, same = self._entry(a, b), a == b
-        return [dots(targets, left, right, length), dots(targets[same], left[same], right[same], length)]
+        return [
+            dots(targets, left, right, length),
+            dots(targets[same], left[same], right[same], length),
+        ]
 
     def values(self, thetas: np.ndarray, effects: np.ndarray | None) -> np.ndarray:
         """What is `given` for each theta, with the ``effects`` that are not free."""
@@ -210,11 +229,15 @@ class Layout:
     def arguments(self) -> dict[str, Any]:
         pattern, arguments = self.pattern, self.pattern.arguments()
         of_effects = self._unit_of[pattern.order]
-        return arguments | self._firsts | {
-            "size": pattern.size,
-            "units": self.units.count,
-            "clusters": pattern.inner.count,
-            "given count": len(self.given),
-            "unit of effect": of_effects,
-            "unit of cluster": of_effects[arguments["cluster ends"][:-1]],
-        }
+        return (
+            arguments
+            | self._firsts
+            | {
+                "size": pattern.size,
+                "units": self.units.count,
+                "clusters": pattern.inner.count,
+                "given count": len(self.given),
+                "unit of effect": of_effects,
+                "unit of cluster": of_effects[arguments["cluster ends"][:-1]],
+            }
+        )

@@ -19,7 +19,7 @@ from pgmm.integrators.unbiased.layout import Layout
 from pgmm.integrators.unbiased.parts import Parts
 from pgmm.integrators.unbiased.points import Points
 from pgmm.integrators.unbiased.units import Units
-from pgmm.kernel.codegen.program import standalone, words
+from pgmm.kernel.codegen.program import standalone
 from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.draws.estimate import estimate
 from pgmm.kernel.draws.tape import Workspace, from_lanes, in_lanes
@@ -77,7 +77,14 @@ class Estimator:
         search = (1 if self.is_gaussian else 3) * (costs["curvature"] + pattern.cost)
         inner = costs["inner rows"] + 60 * pattern.inner_size * bool(points.lattice)
         outer = costs["outer rows"] + 3 * pattern.lower.nnz + 50 * (pattern.size + self.units.count)
-        return costs["fixed rows"] + search + points.draws * (outer + max(points.lattice, 1) * inner)
+        return (
+            costs["fixed rows"] + search + points.draws * (outer + max(points.lattice, 1) * inner)
+        )
+
+    @property
+    def gradient_cost(self) -> float:
+        """About the time for the joint density's gradient, in the same units."""
+        return self.layout.gradient_cost + 6 * self.pattern.lower.nnz + 100 * self.pattern.size
 
     def __call__(
         self,
@@ -99,27 +106,32 @@ class Estimator:
         effect_lanes = np.empty((blocks, effects * self.pattern.size, LANES))
         with np.errstate(all="ignore"):
             given_lanes = in_lanes(self.layout.values(thetas, given))
-        arguments = self._arguments | points.arguments(self.pattern.inner.dimension) | {
-            "given": given_lanes,
-            "start": start.effects[order],
-            "start slopes": np.ascontiguousarray(start.slopes[order]),
-            "offsets": in_lanes(offsets),
-            "offset count": offsets.shape[1],
-            "keys": in_lanes(_STREAM * numbers[:, None]),
-            "seed": seed,
-            "effects on lattice": self.pattern.inner_size * bool(points.lattice),
-            "iterations": 1 if self.is_gaussian else _ITERATIONS,
-            "tolerance": np.array([_ROUGH if points.draws else _TIGHT]),
-            "constants": self.layout.constants + (not points.draws) * HALF_LOG_2PI * self._sizes,
-            "totals": totals,
-            "values": unit_lanes if values else 0,
-            "effects": effect_lanes if effects else 0,
-        }
-        table, program = words(arguments), standalone(estimate)
+        arguments = (
+            self._arguments
+            | points.arguments(self.pattern.inner.dimension)
+            | {
+                "given": given_lanes,
+                "start": start.effects[order],
+                "start slopes": np.ascontiguousarray(start.slopes[order]),
+                "offsets": in_lanes(offsets),
+                "offset count": offsets.shape[1],
+                "keys": in_lanes(_STREAM * numbers[:, None]),
+                "seed": seed,
+                "effects on lattice": self.pattern.inner_size * bool(points.lattice),
+                "iterations": 1 if self.is_gaussian else _ITERATIONS,
+                "tolerance": np.array([_ROUGH if points.draws else _TIGHT]),
+                "constants": self.layout.constants
+                + (not points.draws) * HALF_LOG_2PI * self._sizes,
+                "totals": totals,
+                "values": unit_lanes if values else 0,
+                "effects": effect_lanes if effects else 0,
+            }
+        )
+        program = standalone(estimate)
 
         def run(job: tuple[int, int]) -> None:
-            own = words(self._spaces.value.arguments)
-            program(table | own | {"first block": job[0], "last block": job[1]})
+            own = self._spaces.value.arguments
+            program(arguments | own | {"first block": job[0], "last block": job[1]})
 
         jobs = int(np.clip(blocks * self.cost(points) / _JOB, 1, min(blocks, 32)))
         share(run, list(pairwise(np.linspace(0, blocks, jobs + 1).astype(int).tolist())))

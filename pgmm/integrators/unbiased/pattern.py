@@ -15,7 +15,7 @@ from pgmm.kernel.draws.tape import NoMachineCode
 from pgmm.structure.clusters import Clusters, components
 
 MAX_INNER = 8  # effects in a cluster that gets a lattice
-MAX_ENTRIES = 2e7  # of the factor, or of the fields' matrices; each takes 64 bytes
+MAX_ENTRIES = 2e7  # of the factor; each takes 64 bytes
 
 
 def inner_clusters(parts: Parts, is_free: np.ndarray) -> Clusters:
@@ -59,7 +59,9 @@ class Pattern:
         if len(outer):
             meets = _meetings(parts, is_free)[:, outer]
             links = belongs.T @ meets[members]  # (cluster, outer effect)
-            _check_size(np.minimum(np.diff(links.tocsr().indptr) ** 2.0, len(outer) ** 2).max(initial=0))
+            _check_size(
+                np.minimum(np.diff(links.tocsr().indptr) ** 2.0, len(outer) ** 2).max(initial=0)
+            )
             order, fill = _fill(meets[outer] + links.T @ links)
             outer, across = outer[order], links.T.tocsr()[order] @ belongs.T
             blocks = [[blocks[0][0], None], [across, fill]]
@@ -126,7 +128,7 @@ def _meetings(parts: Parts, is_free: np.ndarray) -> sparse.csr_array:
     behind = [np.tile(np.flatnonzero(is_free), (2, 1))]
     for i, field in enumerate(fields):
         sources = field.sources[is_free[field.sources]]
-        _check_size(max(field.size, len(sources)) * len(field.sources))
+        _check_size(len(sources) ** 2)
         behind.append(np.array([np.full(len(sources), size + i), sources]))
     reaches = _marks(*np.hstack(behind), (count, size))  # type: ignore[call-arg]
     return sparse.csr_array(reaches.T @ (meets + meets.T) @ reaches)

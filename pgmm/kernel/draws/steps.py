@@ -119,7 +119,8 @@ class Table:
 
 def _work(expression: Expr) -> float:
     cheap = ("sum", "product", "switch", "lt", "le", "eq", "and", "or", "abs")
-    return sum(len(x.args) / 2 if x.op in cheap else 12 for x in walk([expression]) if x.args)
+    nodes = [x for x in walk([expression]) if x.args]
+    return sum(len(x.args) / 2 if x.op in cheap else 12 + 500 * (x.op == "foreign") for x in nodes)
 
 
 @lru_cache(_MAX_LOADED)
@@ -250,7 +251,7 @@ def dots(targets: Any, left: Any, right: Any, length: int = 1, stride: int = 1) 
 
     The three arrays broadcast. The places of the ``left`` run are ``stride`` apart.
     """
-    places = np.stack(np.broadcast_arrays(targets, left, right), axis=-1, dtype=np.int64)
+    places = np.stack(np.broadcast_arrays(targets, left, right), axis=-1).astype(np.int64, "C")
     count = places.size // 3
     arguments = {"count": count, "places": places, "length": length, "stride": stride}
     return Step(standalone(_write_dots), arguments, 4 * count * length)

@@ -12,7 +12,6 @@ from scipy import sparse
 
 from pgmm.algebra.expression import Expr, intercept, node, summands, symbol, walk
 from pgmm.algebra.vectors import VectorFunction
-from pgmm.kernel.codegen.program import words
 from pgmm.kernel.codegen.simd import INT, LANES
 from pgmm.kernel.codegen.writer import Writer
 from pgmm.kernel.draws.steps import Step, Table, in_turn, linear
@@ -125,8 +124,9 @@ class Workspace:
             self.arguments |= {name: np.array(calls, np.int64), f"{name} count": len(calls)}
 
     def _table(self, step: Step) -> int:
-        entries = words({**step.arguments, "work": self.work}) | step.program.functions
-        self._tables.append(np.array([entries[slot] for slot in step.program.slots], np.int64))
+        entries = step.program.entries({**step.arguments, "work": self.work})
+        numbers = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in entries]
+        self._tables.append(np.array(numbers, np.int64))
         return self._tables[-1].ctypes.data
 
 
