@@ -179,7 +179,7 @@ def joint_survival(seed=0):
     r = np.random.default_rng(seed)
     u, trt = r.normal(size=(100, 2)) * [1, 0.4], r.binomial(1, 0.5, 100)
     T = r.weibull(1.4, 100) * np.exp(-(-2 - 0.4 * trt + u @ [0.6, 0.8]) / 1.4)
-    event, T = T < 5, np.minimum(T, 5)
+    T = np.minimum(T, 5)
     g, t = np.repeat(np.arange(100), 5), np.tile(np.arange(5.0), 100)
     g, t = g[t < T[g]], t[t < T[g]]
     y = r.normal(2 + u[g, 0] + (u[g, 1] - 0.3) * t, 0.5)
@@ -329,7 +329,7 @@ def growth_mixture(seed=0, ordered=True):
 
 
 def growth_mixture_unordered(seed=0):
-    """The same with no order on the classes, so the labels can switch: two modes of unequal mass."""
+    """The same with no order on the classes, which gives two modes of unequal mass."""
     return growth_mixture(seed, ordered=False)
 
 

@@ -28,7 +28,7 @@ _NEGLIGIBLE = 1e-3  # a slope, in posterior sds
 
 @dataclass(frozen=True)
 class Frame:
-    """``theta = mean + root @ a``, and the effects, in the order of the factor, from ``a`` and ``b``.
+    """``theta = mean + root @ a``, and the effects, in the factor's order, from ``a`` and ``b``.
 
     The data give the share ``s`` of an effect's precision at the mode. That part of the precision
     grows by ``g = exp(growth @ a)``, as it does with the square of the effect's sd. Then
