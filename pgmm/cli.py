@@ -31,6 +31,12 @@ _SPELLING = (
     "a method's name, such as laplace; aghq:N or ghq:N for N nodes; or a classical rule with its "
     f"count: {', '.join(f'{rule}:N' for rule in RULES)}"
 )
+_COVARIANCES = {
+    "covariance": "a square matrix, with the labels in its header",
+    "pedigree": "a table of individuals and their two parents",
+    "tree": "a phylogeny in Newick text",
+    "neighbours": "a table of the pairs of areas that touch",
+}
 _EXAMPLE = 'example: pgmm {} toenail.csv "severe ~ time + (1 | patient)" --family bernoulli'
 
 type Choice = Callable[[], Method]
@@ -82,6 +88,13 @@ def _text(argument: str) -> str:
     return argument.encode(errors="surrogateescape").decode(errors="replace")
 
 
+def _group_and_file(argument: str) -> tuple[str, Path]:
+    group, _, path = argument.partition("=")
+    if not (group and path):
+        raise argparse.ArgumentTypeError(f"{argument!r} must be GROUP=FILE, as in animal=herd.csv")
+    return _text(group), Path(path).expanduser()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="pgmm", description="Fit a mixed model, or compare ways to fit it.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -106,6 +119,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--dispersion", metavar="FORMULA", type=_text, help="of the family's own parameter")
         add("--weights", metavar="COLUMN", type=_text, help="the column of the rows' weights")
         add("--weights-are", choices=("frequency", "precision"), help="for a continuous response")
+        for kind, what in _COVARIANCES.items():
+            each: dict[str, Any] = {"type": _group_and_file, "action": "append", "default": []}
+            add(f"--{kind}", metavar="GROUP=FILE", help=f"a group's covariance: {what}", **each)
         add("--out", metavar="DIR", type=Path, help="write the saved result and a report there")
         add("--quiet", action="store_true", help="show no progress bars")
     fit.add_argument("--method", metavar="M", type=_choice, help=f"{_SPELLING} (default: exact)")
@@ -152,6 +168,7 @@ def _run(options: argparse.Namespace) -> int:
             options.family,
             options.link,
             weights_are=options.weights_are,
+            covariance=_covariances(options),
             **parts,
         )
         if options.out:
@@ -171,6 +188,18 @@ def _run(options: argparse.Namespace) -> int:
         print(f"pgmm: No maximum was found. {_line(' '.join(result.messages))}", file=sys.stderr)
         return NO_MAXIMUM
     return 0
+
+
+def _covariances(options: argparse.Namespace) -> dict[str, Any]:
+    from pgmm.models.files.covariances import READERS
+
+    found = {}
+    for kind in _COVARIANCES:
+        for group, path in getattr(options, kind):
+            if group in found:
+                raise ValueError(f"The group {group!r} has two covariances. Give it one.")
+            found[group] = READERS[kind](path)
+    return found
 
 
 def _answer(model: pm.Model, options: argparse.Namespace) -> pgmm.Fit | pgmm.Comparison:

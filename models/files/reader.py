@@ -116,6 +116,19 @@ def read(
     return interpret(text, Uses(covariates, groups, is_known=True))
 
 
+def read_labels(path: Path, count: int) -> pd.DataFrame:
+    """The first columns of a table, read as a formula's groups are."""
+    if isinstance(content := _load(path, []), pd.DataFrame):
+        return content.iloc[:, :count].rename(columns=str)
+    text = Delimited.find(_utf8(content, path.name), [], path.name)
+    names = list(text.columns)[:count]
+    return interpret(text, Uses(set(), set(names), is_known=True))[names]
+
+
+def read_text(path: Path) -> str:
+    return _utf8(path.read_bytes(), path.name).decode()
+
+
 def _load(path: Path, wanted: list[str]) -> pd.DataFrame | bytes:
     if (kind := FORMATS.get(path.suffix.lower())) is None:
         return path.read_bytes()

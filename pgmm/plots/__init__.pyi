@@ -1,3 +1,4 @@
+from .curves import smooths as smooths
 from .errors import clusters as clusters
 from .errors import cost as cost
 from .errors import nodes as nodes

@@ -80,6 +80,13 @@ def term_table(tests: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(cells, tests.index)
 
 
+def smooth_text(smooths: pd.DataFrame) -> pd.DataFrame:
+    """The table of `Fit.smooths` as text."""
+    cells = {"edf": _decimals(smooths["edf"], 2), "of": _decimals(smooths["max_edf"], 0)}
+    cells |= {key: _decimals(smooths[key], 2) for key in ("statistic", "df")}
+    return pd.DataFrame(cells | {"p": list(map(pvalue, smooths["p"]))}, smooths.index)
+
+
 def term_text(tests: pd.DataFrame) -> str:
     return f"Terms (type III)\n{_aligned(term_table(tests))}"
 

@@ -14,6 +14,7 @@ from pgmm.inference.fitted.identity import identity
 from pgmm.inference.fitted.methods.means import MeanTables
 from pgmm.inference.fitted.methods.parameters import ParameterTables
 from pgmm.inference.fitted.methods.rows import RowTables
+from pgmm.inference.fitted.methods.smooths import SmoothTables
 from pgmm.inference.fitted.terms import (
     TYPES,
     pack_hypotheses,
@@ -22,12 +23,12 @@ from pgmm.results import storage
 from pgmm.results.facts import Facts
 from pgmm.results.sandwich import Listed, Sandwich
 from pgmm.results.saved_errors import Rule
-from pgmm.results.summary import Page, estimator, parameter_tables, sizes
+from pgmm.results.summary import Page, estimator, parameter_tables, sizes, smooth_text
 from pgmm.results.wald import Wald
 from pgmm.structure.errors import StructureError
 
 
-class Fit(ParameterTables, MeanTables, RowTables):
+class Fit(ParameterTables, MeanTables, RowTables, SmoothTables):
     """A maximum of the likelihood. ``print`` shows it in full.
 
     Attributes
@@ -50,6 +51,8 @@ class Fit(ParameterTables, MeanTables, RowTables):
             "/se": self.se,
             "/effects": storage.from_frame(self._propagated),
         }
+        if len(self._smooths):
+            groups["/smooths"] = storage.from_frame(self._smooths)
         for kind in TYPES if self.has_terms else ():
             groups[f"/terms{kind}"] = pack_hypotheses(self._terms(kind))
         storage.write(groups | self._facts_to_save().to_groups(), path, "fit")
@@ -89,6 +92,8 @@ class Fit(ParameterTables, MeanTables, RowTables):
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
         lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({facts.parameters} parameters)"
         tables, notes = parameter_tables(facts), (*self.messages, *facts.notes)
+        if len(self._smooths):
+            tables["Smooths"] = smooth_text(self._smooths)
         return Page("Mixed model fit", lines | sizes(facts), tables, notes)
 
     def __repr__(self) -> str:

@@ -17,6 +17,7 @@ from pgmm.inference.estimation import Estimation, estimate
 from pgmm.inference.fitted import saving
 from pgmm.inference.fitted.fit import Fit
 from pgmm.inference.fitted.identity import identity
+from pgmm.inference.fitted.smooths.basis_size import basis_messages
 from pgmm.integrators.base import Method
 from pgmm.integrators.choice import resolve
 from pgmm.results.facts import Facts
@@ -78,7 +79,8 @@ def labelled(estimation: Estimation) -> Fit:
     split = solution.estimands.vector.split
     estimates = solution.structure.labels.dataset(split(verdict.values.copy()))
     se = estimates.copy(data=split(estimation.errors.se.copy()))
-    return Fit(estimates, se, solution.method, verdict.status, estimation.messages, estimation)
+    messages = (*estimation.messages, *basis_messages(solution))
+    return Fit(estimates, se, solution.method, verdict.status, messages, estimation)
 
 
 def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: bool) -> Fit:
