@@ -24,6 +24,7 @@ from pgmm.inference.restricted.maximum import restricted, restricted_only
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import has_exact
 from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, linear_model
+from pgmm.models import formula_of
 from pgmm.results.estimate import Estimate
 from pgmm.structure.bounded_coefficients import is_within_bounds, without_bounds
 from pgmm.structure.errors import StructureError
@@ -68,7 +69,7 @@ def estimate(
         values = found.solution.estimands.vector.split(found.solution.verdict.values)
         if is_within_bounds(structure, values):
             return found
-    if options.is_reml(structure) and (only := restricted_only(structure, method)):
+    if uses_reml(options, structure) and (only := restricted_only(structure, method)):
         return Estimation(only, None, options)
     solution = solve(structure, method, start)
     if not is_checked:
@@ -76,6 +77,14 @@ def estimate(
     checked, exact = against_exact(solution)
     remarks = [x for x in checked.verdict.messages if x not in solution.verdict.messages]
     return Estimation.checked(checked, exact, options, *remarks)
+
+
+def uses_reml(options: Options, structure: Structure) -> bool:
+    """By default for a linear model, and for smooths, which maximum likelihood makes too flat."""
+    if options.reml is not None:
+        return options.reml
+    formula = formula_of(structure.model)
+    return structure.derived(is_linear_gaussian) or bool(formula and formula.has_smooths)
 
 
 @dataclass(frozen=True)
@@ -101,7 +110,7 @@ class Estimation:
     def of(cls, unrestricted: Solution, options: Options) -> Estimation:
         structure = unrestricted.structure
         has_one = unrestricted.method.has_likelihood or structure.derived(is_linear_gaussian)
-        is_reml = has_one and options.is_reml(structure) and unrestricted.is_usable
+        is_reml = has_one and uses_reml(options, structure) and unrestricted.is_usable
         return cls(restricted(unrestricted) if is_reml else unrestricted, unrestricted, options)
 
     @classmethod

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from pgmm.models import glmm, neighbours, pedigree, tree
 
 import pgmm
 from pgmm import cli
-from pgmm.models import glmm, neighbours, pedigree, tree
 
 LABELS = ["01", "1", "02", "03", "04"]  # as numbers, two would be one
 PARENTS = pd.DataFrame({"id": LABELS[2:], "dam": ["01", "01", "02"], "sire": ["1", "0", "03"]})

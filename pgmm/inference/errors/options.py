@@ -10,7 +10,6 @@ from pgmm.inference.errors.sandwich import NO_CLUSTERS
 from pgmm.inference.restricted.maximum import check_restrictable
 from pgmm.integrators.base import Method
 from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
-from pgmm.models import formula_of
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
@@ -50,13 +49,6 @@ class Options:
         if ddf is None and not (robust and self.ddf in _FOR_LINEAR_MODELS):
             ddf = self.ddf
         return replace(self, ddf=ddf, robust=self.robust if robust is None else robust)
-
-    def is_reml(self, structure: Structure) -> bool:
-        """Maximum likelihood would make a smooth too straight, in any family."""
-        if self.reml is not None:
-            return self.reml
-        formula = formula_of(structure.model)
-        return structure.derived(is_linear_gaussian) or bool(formula and formula.has_smooths)
 
     def rule(self, is_linear: bool) -> Ddf:
         """The ``ddf`` in force. A linear model's small-sample test is Kenward and Roger's own."""

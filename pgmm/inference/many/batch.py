@@ -12,6 +12,7 @@ import numpy as np
 
 from pgmm.inference.errors.errors import Errors
 from pgmm.inference.errors.options import Options
+from pgmm.inference.estimation import uses_reml
 from pgmm.inference.many import errors, peaks
 from pgmm.inference.many.free import Free
 from pgmm.inference.many.likelihood import Likelihoods, PackedDesign
@@ -239,7 +240,7 @@ class Batch:
         return found.take(np.isin(found.likelihoods.responses, ordinary))
 
     def _estimates(self, found: _Found, responses: np.ndarray, usable: np.ndarray) -> Settled:
-        rule, is_reml = self.options.rule(self.is_linear), self.options.is_reml(self.structure)
+        rule, is_reml = self.options.rule(self.is_linear), uses_reml(self.options, self.structure)
         top = found  # where the errors are measured
         if is_reml or rule == "satterthwaite":
             top = self._restricted(found)
