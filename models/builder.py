@@ -13,7 +13,7 @@ from pytensor.tensor import TensorVariable
 
 from pgmm.frames import as_frame
 
-from .declare.contents import Contents, PlacedTerm, arrays, tagged
+from .declare.contents import Contents, PlacedTerm, arrays, new_levels, tagged
 from .declare.covariates import Covariates
 from .declare.declaration import declare
 from .declare.design import Encoder
@@ -25,6 +25,7 @@ from .formula.functions import evaluate
 from .formula.known import KnownCovariance, known_covariances
 from .formula.parser import Node
 from .formula.syntax import Syntax, parse
+from .formula.timeline import NewLevels
 from .formula.transforms import Transform, find_transform
 from .terms.smooths import Smooth
 
@@ -78,7 +79,7 @@ class Formula:
     @property
     def shared(self) -> tuple[str, ...]:
         """The names of the effects that are part of the mean, as a smooth's are."""
-        return tuple(each.effects for each in self.terms if not each.term.group)
+        return tuple(each.effects for each in self.terms if each.is_in_mean)
 
     @property
     def has_smooths(self) -> bool:
@@ -174,8 +175,15 @@ class Formula:
         as an index it would pick the last cluster. An absent response is filled with ones.
         ``given`` has the values of variables that are not to be read from the rows.
         """
-        found = arrays(self._encoder.apply(as_frame(data), given or {}), self.weights_are)
-        return {self._names[role]: values for role, values in found.items()}
+        return self.encode_with_levels(data, given)[0]
+
+    def encode_with_levels(
+        self, data: pd.DataFrame, given: Mapping[Node, np.ndarray] | None = None
+    ) -> tuple[dict[str, np.ndarray], dict[str, NewLevels]]:
+        """Also, by the name of their effects, the new places and times that the codes go on to."""
+        design = self._encoder.apply(as_frame(data), given or {})
+        found = {self._names[role]: x for role, x in arrays(design, self.weights_are).items()}
+        return found, new_levels(design, self.terms)
 
 
 def formula_of(model: pm.Model) -> Formula | None:

@@ -1,6 +1,6 @@
 """The numbers, labels and names that a formula's model holds."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Any
@@ -18,6 +18,7 @@ from ..formula.columns import spell
 from ..formula.covariances import COVARIANCES
 from ..formula.random_terms import Block
 from ..formula.syntax import Syntax, function_of
+from ..formula.timeline import NewLevels
 from ..terms.contract import PenalisedTerm, Penalty, TermDesign
 from . import scales
 from .design import Design, Encoder
@@ -63,6 +64,7 @@ class PlacedTerm:
     suffix: str  # of the roles of its data
     name: str  # the end of the names of its variables
     is_own: np.ndarray  # which of its unpenalised columns no earlier term holds
+    is_in_mean: bool
 
     @property
     def effects(self) -> str:
@@ -213,9 +215,11 @@ class Contents:
         for name, label in copies.items():
             if f"sd_{name}" not in self.own:
                 self._hold(f"sd_{name}_scale", unit * term.sd_scale)
-            placed = PlacedTerm(part, label, term, suffix, name, learnt.is_own)
+            placed = PlacedTerm(
+                part, label, term, suffix, name, learnt.is_own, learnt.call.is_in_mean
+            )
             self.terms.append(placed)
-            if term.group:
+            if not placed.is_in_mean:
                 self.clusters[placed.effects] = self.rows[f"term_index_{suffix}"]
         return Penalised(part, suffix, tuple(copies), term.penalty)
 
@@ -261,6 +265,14 @@ def arrays(design: Design, weights_are: str | None) -> dict[str, np.ndarray]:
         found[f"term_index_{suffix}"], found[f"Z_{suffix}"] = term.index, term.matrix
         found[f"X_{suffix}"] = term.unpenalised
     return {role: values for role, values in found.items() if values is not None}
+
+
+def new_levels(design: Design, terms: Iterable[PlacedTerm]) -> dict[str, NewLevels]:
+    """By the name of the effects, for those whose index goes past their fitted levels."""
+    by_suffix = {suffix: each.new_levels for _, _, each, suffix in _terms(design)}
+    found = {each.effects: by_suffix[each.suffix] for each in terms}
+    found |= {f"u_{suffix}": block.new_levels for _, block, suffix in _blocks(design)}
+    return {name: levels for name, levels in found.items() if levels}
 
 
 def unique(name: str, taken: set[str]) -> str:

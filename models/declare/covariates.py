@@ -51,7 +51,7 @@ class Covariates:
         """The variables of one predictor's fixed terms, offsets and smooths."""
         if (predictor := self._syntax.predictors.get(part)) is None:
             return []
-        smooths = (call.covariates for call in predictor.calls if not call.group)
+        smooths = (call.covariates for call in predictor.calls if call.is_in_mean)
         terms = [*predictor.fixed, predictor.offsets, *smooths]
         return list(dict.fromkeys(variable for term in terms for variable in term))
 

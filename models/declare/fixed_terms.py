@@ -62,7 +62,7 @@ class FixedPart:
     def variables(self) -> dict[str, pd.Index | float]:
         """Each column that the terms, smooths and offsets read: its levels, or its mean."""
         calls = self._encoder.syntax.predictors[self._part].calls
-        penalised = [x for call in calls if not call.group for x in call.covariates]
+        penalised = [x for call in calls if call.is_in_mean for x in call.covariates]
         names = self._encoder.syntax.columns([*self._layout.codings, *self._offsets, *penalised])
         return {name: self._encoder.typical[name] for name in names}
 

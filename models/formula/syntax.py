@@ -46,6 +46,11 @@ class TermCall:
     settings: tuple[tuple[str, Node], ...]
 
     @property
+    def is_in_mean(self) -> bool:
+        """A smooth is part of the mean. A field or a series varies about it, as clusters do."""
+        return not self.group and self.function not in ("matern", "ou")
+
+    @property
     def covariates(self) -> tuple[Node, ...]:
         return self.variables if self.by is None else (*self.variables, self.by)
 

@@ -1,8 +1,9 @@
 """The times of each cluster's series, and where a new time falls among them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,17 @@ from scipy import sparse
 # The correlation at each gap and its slope, given the parameter of the series.
 type Decay = Callable[[np.ndarray, float], tuple[np.ndarray, np.ndarray]]
 
-# The values of a term's parameters, by their keys, give the mean of each new level as a matrix
-# (new level, fitted effect), and its variance given the fitted ones.
-type NewLevels = Callable[[Mapping[str, np.ndarray]], tuple[sparse.csr_array, np.ndarray]]
+
+class NewLevels(NamedTuple):
+    """Levels that were not fitted but depend on those that were, such as new places.
+
+    For a value of the term's ``parameter``, the ``regression`` gives their weights (new level,
+    fitted effect), and the share of their variance that those leave.
+    """
+
+    size: int
+    parameter: str
+    regression: Callable[[float], tuple[sparse.csr_array, np.ndarray]]
 
 
 def autoregressive(gaps: np.ndarray, corr: float) -> tuple[np.ndarray, np.ndarray]:
@@ -65,23 +74,24 @@ class Timeline:
         is_new = (own[index] != pairs) & (cluster >= 0)
         codes, new = pd.factorize(pairs[is_new])
         index[is_new], index[cluster < 0] = len(own) + codes, -1
-        return index, partial(self._between, new, parameter) if len(new) else None
+        between = partial(self._between, new, DECAYS[parameter])
+        return index, NewLevels(len(new), parameter, between) if len(new) else None
 
     def _between(
-        self, new: np.ndarray, parameter: str, values: Mapping[str, np.ndarray]
+        self, new: np.ndarray, decay: Decay, value: float
     ) -> tuple[sparse.csr_array, np.ndarray]:
         """A Markov series depends on the fitted times only through the one on each side."""
         after = np.searchsorted(_pairs(self.cluster, self.time), new)
         sides = np.stack([after - 1, after])
         inside = sides.clip(0, len(self.time) - 1)
         gaps = np.abs(self.time[inside] - new.imag)
-        correlations = DECAYS[parameter](gaps, float(values[parameter]))[0]
+        correlations = decay(gaps, value)[0]
         correlations *= (sides == inside) & (self.cluster[inside] == new.real)
         unexplained = 1 - correlations**2
         across = (1 - correlations.prod(axis=0) ** 2).clip(np.finfo(float).tiny)
         weights = correlations * unexplained[::-1] / across
         entries = weights.ravel(), (np.tile(np.arange(len(new)), 2), inside.ravel())
-        variance = values["sd"] ** 2 * unexplained.prod(axis=0) / across
+        variance = unexplained.prod(axis=0) / across
         return sparse.csr_array(entries, (len(new), len(self.time))), variance
 
 

@@ -118,7 +118,7 @@ class PenalisedTerm(ABC):
     sd_labels, sd_scale
         Those of its sds if it has several, and the sd that moves the predictor by about 1.
     group
-        The name of the clusters that own the effects. Without one, they are part of the mean.
+        The name of the clusters that own the effects.
     holds_data
         Whether the penalty has arrays of its own, so that its graph serves no other model.
     """

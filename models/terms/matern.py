@@ -1,17 +1,17 @@
 """``matern(x, y)``: a Gaussian field with Matérn's correlation, at each distinct place."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import special
 
 from pgmm.precision.fields import ExactField, Places, VecchiaField
 
 from ..formula.columns import spell
 from ..formula.syntax import TermCall
+from ..formula.timeline import NewLevels
 from .contract import PenalisedTerm, TermDesign, TermRows, settings_of
 from .correlated import Correlated, range_prior
 
@@ -54,7 +54,7 @@ class Matern(PenalisedTerm):
             return TermDesign(index, _slopes(self.call, rows))
         new, codes = _places(keys[is_new])
         index[is_new] = len(fitted) + codes
-        new_levels = partial(_new_places, self.field.kriging(new))
+        new_levels = NewLevels(len(new), "range", self.field.kriging(new))
         return TermDesign(index, _slopes(self.call, rows), new_levels=new_levels)
 
 
@@ -136,14 +136,6 @@ def _places(keys: np.ndarray) -> tuple[Places, np.ndarray]:
     index, distinct = np.empty(len(keys), int), keys[order[is_first]]
     index[order] = is_first.cumsum() - 1
     return Places(distinct[:, 1:], distinct[:, 0].astype(int)), index
-
-
-def _new_places(
-    kriging: Callable[[float], tuple[sparse.csr_array, np.ndarray]],
-    values: Mapping[str, np.ndarray],
-) -> tuple[sparse.csr_array, np.ndarray]:
-    weights, variances = kriging(float(values["range"]))
-    return weights, values["sd"] ** 2 * variances
 
 
 def _labels(call: TermCall, rows: TermRows, places: Places) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -12,6 +13,7 @@ from pgmm.arguments import check_choice
 from pgmm.frames import as_frame
 from pgmm.inference.fitted.link import InverseLink, Link, find_link
 from pgmm.inference.fitted.new_data import Data, formula_data, given_data, traced
+from pgmm.inference.fitted.new_levels import Interpolated, with_new_levels
 from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.conditional import ConditionalDistribution, Covariance
 from pgmm.models import formula_of
@@ -30,6 +32,7 @@ CLUSTERS = {
     "new": "for a new cluster",
     "either": "for each row's own cluster, or else a new one",
 }
+_NORMAL = ("normal", "multivariate_normal", "ZeroSumNormal", "structured_normal")
 
 type Moments = tuple[np.ndarray, np.ndarray]
 
@@ -42,6 +45,8 @@ class Expectation:
     ----------
     is_fitted : (effect,)
         The effects that are at their fitted values. The others are zero, or those of new clusters.
+    interpolated
+        The terms that have new places or times in these rows.
     """
 
     solution: Solution
@@ -51,6 +56,7 @@ class Expectation:
     data: Data
     cluster: Cluster
     is_fitted: np.ndarray
+    interpolated: Sequence[Interpolated] = ()
 
     @property
     def needs_inverse(self) -> bool:
@@ -114,7 +120,12 @@ class Expectation:
                 found[known] = their_covariance(a[known], b[known])
             return found
 
-        return ConditionalDistribution(mean, covariance)
+        def has_noise(name: str) -> bool:
+            is_own = self.is_fitted[self.solution.structure.effects.slices[name].start]
+            return their_covariance is not None if is_own else self.cluster != "zero"
+
+        effects = ConditionalDistribution(mean, covariance)
+        return with_new_levels(effects, self.interpolated, theta, has_noise)
 
 
 def expectation(
@@ -140,18 +151,22 @@ def expectation(
             f"{link.name!r} has no single linear predictor. Use scale='response', or name a "
             "pm.Deterministic in var_name=."
         )
-    tracer = structure.tracer()
+    tracer, interpolated = structure.tracer(), list[Interpolated]()
+    graph: Any = link.predictor if of_predictor or link.has_inverse else link.mean
     if new is None:
         data: Data = {}
     elif formula := formula_of(structure.model):
         if structure.fields is None:  # a few rows of one cluster would pass for a field
             tracer = Tracer(tracer.known, tracer.arrays, tracer.theta)
-        data = formula_data(structure, formula, tracer, as_frame(new), cluster, given)
+        data, interpolated = formula_data(
+            structure, formula, tracer, graph, as_frame(new), cluster, given
+        )
     else:
         data = given_data(structure, link, new)
     tracer.known |= data
-    x = traced(structure, tracer, link.predictor if of_predictor or link.has_inverse else link.mean)
-    return Expectation(solution, link, tracer, x, structure.data | data, cluster, is_fitted)
+    x = traced(structure, tracer, graph)
+    data = structure.data | data
+    return Expectation(solution, link, tracer, x, data, cluster, is_fitted, interpolated)
 
 
 def shared_effects(structure: Structure) -> np.ndarray:
@@ -171,7 +186,7 @@ def shared_effects(structure: Structure) -> np.ndarray:
 
 def _check_normal(structure: Structure, cluster: str, is_new: np.ndarray) -> None:
     for rv, form in structure.graphs.standard.items():
-        is_normal = distribution(rv)[0] in ("normal", "multivariate_normal", "ZeroSumNormal")
+        is_normal = distribution(rv)[0] in _NORMAL
         is_averaged = is_new[structure.effects.slices[str(rv.name)]].any()
         if is_averaged and (not is_normal or form.variable is form.value):
             raise StructureError(

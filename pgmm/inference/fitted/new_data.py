@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from pgmm.frames import as_frame, is_foreign_frame
 from pgmm.inference.fitted.link import Link
+from pgmm.inference.fitted.new_levels import Interpolated
 from pgmm.models import Formula
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
@@ -28,31 +31,59 @@ def formula_data(
     structure: Structure,
     formula: Formula,
     tracer: Tracer,
+    graph: Variable,
     frame: pd.DataFrame,
     cluster: str,
     given: Mapping[Any, np.ndarray] | None,
-) -> Data:
-    """A formula's data. A group's effects gain a level, past the fitted ones, for new clusters."""
+) -> tuple[Data, list[Interpolated]]:
+    """A formula's data, and the terms that have new places or times in them.
+
+    The model's effects are followed by as many for new clusters, and then by those new levels.
+    """
     model, size = structure.model, structure.effects.size
     if not len(frame):
         raise ValueError("There are no rows to predict.")
-    arrays = formula.encode(frame, given)
+    arrays, new_levels = formula.encode_with_levels(frame, given)
+    data, interpolated, start = {model[name]: x for name, x in arrays.items()}, [], 2 * size
     for name, container in formula.clusters.items():
-        at = structure.effects.slices[name]
-        levels, *rest = shape = structure.effects.shapes[name]
-        unseen = (arrays[container] < 0) | (arrays[container] == levels)
-        if cluster == "known" and unseen.any():
+        index, (levels, *rest) = arrays[container], structure.named[name].shape
+        if cluster == "known" and (index < 0).any():
+            group = next((x.term.group for x in formula.terms if x.effects == name), None)
             raise ValueError(
-                f"Row {frame.index[unseen.argmax()]} has no fitted level of "
-                f"{structure.labels.dims(name, shape)[0]!r}. Use cluster='either' to treat such "
-                "rows as from new clusters, or cluster='new' or 'population' for all rows."
+                f"Row {frame.index[index.argmin()]} has no fitted level of "
+                f"{group or structure.labels.dims(name, (levels, *rest))[0]!r}. Use "
+                "cluster='either' to treat such rows as from new clusters, or cluster='new' or "
+                "'population' for all rows."
             )
-        arrays[container] = np.where(unseen, levels, arrays[container])
-        own = np.arange(at.start, at.stop)
-        column = tracer.arrays.column("effect", np.append(own, size + own[: len(own) // levels]))
-        variable = structure.graphs.standard[model[name]].variable
-        tracer.known[variable] = Rows((levels + 1, *rest), (column,))
-    return {model[name]: values for name, values in arrays.items()}
+        width, count = math.prod(rest), new_levels[name].size if name in new_levels else 0
+        if count or (index < 0).any():
+            of_new_cluster = size + structure.effects.slices[name].start + np.arange(width)
+            effects = np.append(start + np.arange(count).repeat(width), of_new_cluster)
+            added = Rows((count + 1, *rest), (tracer.arrays.column("effect", effects),))
+            _add_levels(structure, tracer, graph, name, model[container], added)
+            data[model[container]] = np.where(index < 0, levels + count, index)
+        if count:
+            interpolated.append(Interpolated(structure, name, new_levels[name]))
+            start += count
+    return data, interpolated
+
+
+def _add_levels(
+    structure: Structure, tracer: Tracer, graph: Variable, name: str, index: Variable, added: Rows
+) -> None:
+    """Where the ``graph`` picks from the variable ``name``, let it find these effects too."""
+    rv = structure.model[name]
+    form = structure.graphs.standard[rv]
+    fresh = structure.tracer().known | {form.variable: added}
+    scaled = Tracer(fresh, tracer.arrays, tracer.theta)(form.value)
+    for node in (x.owner for x in ancestors([graph]) if x.owner):
+        if isinstance(node.op, AdvancedSubtensor) and index in node.inputs[1:]:
+            whole = node.inputs[0]
+            if structure.graphs.value(rv) in ancestors([whole]):
+                parts = [pt.tensor(shape=(None,) * whole.ndim, dtype=whole.dtype) for _ in range(2)]
+                tracer.known |= {parts[0]: tracer(whole), parts[1]: scaled}
+                tracer.known[whole] = tracer(pt.concatenate(parts))
+                return
 
 
 def given_data(structure: Structure, link: Link, new: Any) -> Data:
