@@ -52,8 +52,8 @@ def slopes_covariance(matrix, sd, other):
 
 
 def narrow(sd, other):
-    first, second = pm.Normal("u", 0, sd, shape=3), pm.Normal("v", 0, other, shape=3)
-    return pt.dot(BASIS[SITE, :3], first) + X * pt.dot(BASIS[:, 3:6], second)[SITE]
+    first, second = pm.Normal("u", 0, sd, shape=3), pm.Normal("v", 0, other, shape=6)
+    return pt.dot(BASIS[SITE, :3], first) + X * pt.dot(BASIS[:, 3:], second)[SITE]
 
 
 def walk(sd, other):
@@ -74,9 +74,9 @@ TERMS = {
     "series": (series, lambda sd, other: sd**2 * series_covariance(other)),
     "map": (
         lambda sd, other: (
-            StructuredNormal("u", Penalties(CHAIN, sum_to_zero=True), sd=sd)[SITE] + other * X**2
+            StructuredNormal("u", Penalties(CHAIN, sum_to_zero=True))[SITE] * (sd + other * X)
         ),
-        lambda sd, other: sd**2 * np.linalg.pinv(CHAIN)[SAME_SITE],
+        lambda sd, other: by_rows(sd + other * X[:, None]) * np.linalg.pinv(CHAIN)[SAME_SITE],
     ),
     "tensor": (
         tensor,
@@ -95,7 +95,7 @@ TERMS = {
     "narrow smooths": (
         narrow,
         lambda sd, other: (
-            by_rows(sd * BASIS[SITE, :3]) + by_rows(other * X[:, None] * BASIS[SITE, 3:6])
+            by_rows(sd * BASIS[SITE, :3]) + by_rows(other * X[:, None] * BASIS[SITE, 3:])
         ),
     ),
     "random walk": (walk, lambda sd, other: other**2 + sd**2 * np.minimum.outer(SITE, SITE)),
@@ -103,8 +103,8 @@ TERMS = {
 }
 
 
-def mean(name, a, b, other, **_):
-    return a + b * X + (other * X**2 if name == "map" else 0)
+def mean(a, b, **_):
+    return a + b * X
 
 
 def covariance(name, sd, other, sd_g, **_):
@@ -113,7 +113,7 @@ def covariance(name, sd, other, sd_g, **_):
 
 def response(name, family):
     rng = np.random.default_rng(1)
-    eta = rng.multivariate_normal(mean(name, **AT), covariance(name, **AT), method="eigh")
+    eta = rng.multivariate_normal(mean(**AT), covariance(name, **AT), method="eigh")
     return rng.normal(eta, 0.7) if family == "gaussian" else rng.poisson(np.exp(eta))
 
 

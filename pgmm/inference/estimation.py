@@ -23,6 +23,8 @@ from pgmm.inference.restricted.coefficients import absorbed
 from pgmm.inference.restricted.maximum import restricted, restricted_only
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import has_exact
+from pgmm.integrators.gaussian.equations.integral import has_equations
+from pgmm.integrators.gaussian.equations.kenward_roger import DEFAULT_LINKED_ROWS, linked_rows
 from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, linear_model
 from pgmm.models import formula_of
 from pgmm.results.estimate import Estimate
@@ -63,6 +65,9 @@ def estimate(
         For a structure with other data bound, gives the same with no bounds on its coefficients.
     """
     options.check(structure, method)
+    is_default = options == Options() or options == Options(reml=True)
+    if is_default and has_equations(structure) and linked_rows(structure) > DEFAULT_LINKED_ROWS:
+        options = replace(options, ddf="kenward-roger-observed")
     # The tests treat a coefficient as free, whatever bounds its prior sets.
     if options.reml is not False and (unbounded := without_bounds(structure)):
         found = estimate(unbounded, method, options, is_checked=is_checked)
@@ -208,7 +213,7 @@ class Estimation:
         if ddf == "satterthwaite":
             is_found = self.restricted.is_usable
             return satterthwaite(self.restricted, solution) if is_found else self._without_errors
-        if linear_model(solution.structure) is None:
+        if not (linear_model(solution.structure) or has_equations(solution.structure)):
             raise StructureError(
                 "ddf='kenward-roger-observed' needs a model with a closed form, and this one's "
                 "effects are too many or too linked. Leave ddf= out."

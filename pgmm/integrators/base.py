@@ -171,6 +171,10 @@ class Integral(Portable, ABC):
         """For the mean's coefficients, if their information has a closed form free of them."""
         return None
 
+    def log_det_hessian(self, theta: np.ndarray) -> np.ndarray | None:
+        """Its exact Hessian, where `log_det_information` gives only a guide."""
+        return None
+
     def information_slopes(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray | None:
         """Its derivatives in ``theta[which]``: (parameter, coefficient, coefficient)."""
         return None

@@ -8,6 +8,7 @@ from pgmm.arguments import check_choice
 from pgmm.integrators import plan
 from pgmm.integrators.base import Integral, Integrator
 from pgmm.integrators.design import check_symbolic
+from pgmm.integrators.gaussian.equations.integral import has_equations
 from pgmm.integrators.linked.offsets.fields import check_fields
 from pgmm.integrators.plan import ENGINES, Engine
 from pgmm.structure.structure import Structure
@@ -39,7 +40,8 @@ class Laplace(Integrator):
     def check(self, structure: Structure) -> None:
         if self.engine == "pytensor":
             check_symbolic(self, structure)
-        check_fields(self, structure)
+        if not has_equations(structure):
+            check_fields(self, structure)
 
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)

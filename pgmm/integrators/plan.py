@@ -15,6 +15,8 @@ from pgmm.integrators.clusters.control import allowance
 from pgmm.integrators.clusters.controlled import Controlled
 from pgmm.integrators.clusters.framed import ClusterLaplace, RuleIntegral
 from pgmm.integrators.design import describe_design, has_small_clusters
+from pgmm.integrators.gaussian.equations.integral import EquationsIntegral, has_equations
+from pgmm.integrators.gaussian.equations.system import equations
 from pgmm.integrators.gaussian.integral import GaussianIntegral, has_closed_form
 from pgmm.integrators.gaussian.linear_model import obstacle
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
@@ -44,10 +46,17 @@ def fixed_rule(structure: Structure, nodes: int, engine: Engine = "kernel") -> I
 
         return Symbolic(structure, nodes)
     if nodes == 1:
-        return ClosedForm(structure) if has_closed_form(structure) else _laplace(structure)
+        return closed_form(structure) or _laplace(structure)
     if is_nested(structure):
         return Nested(structure, nodes)
     return RuleIntegral(structure, hermite_rule(nodes, structure.clusters.dimension))
+
+
+def closed_form(structure: Structure) -> Integral | None:
+    """That of a linear Gaussian model, if an engine serves it."""
+    if has_closed_form(structure):
+        return ClosedForm(structure)
+    return EquationsIntegral(structure) if has_equations(structure) else None
 
 
 def _laplace(structure: Structure) -> Integral:
@@ -101,7 +110,8 @@ def plan_of(integral: Integral) -> Plan:
     """What an integral does, and why it was chosen."""
     structure = integral.structure
     reason = describe_design(structure)
-    if found := obstacle(structure):
+    found = obstacle(structure) if structure.is_row_wise else structure.derived(equations)
+    if found and isinstance(found, str):
         reason += f", and the closed form does not apply as {found}"
     plan = partial(Plan, integral.engine, reason)
     is_gaussian = structure.derived(is_quadratic)
@@ -110,6 +120,11 @@ def plan_of(integral: Integral) -> Plan:
     match integral:
         case GaussianIntegral():
             return Plan(integral.engine, "the model is linear Gaussian", "exact")
+        case EquationsIntegral():
+            factor = integral.model.analysis.describe()
+            return Plan(
+                integral.engine, f"the model is linear Gaussian, and {reason}", "exact", "", factor
+            )
         case Controlled() | NestedControlled() if integral.is_inaccurate:
             return plan("approximate", "even the finest rule falls short")
         case Controlled() | NestedControlled():

@@ -27,7 +27,7 @@ class Symmetric:
         self._starts, self.columns = lower.indptr, lower.indices.astype(np.int64)
         self.rows = np.repeat(np.arange(size), np.diff(lower.indptr))
         self.diagonal = lower.indptr[1:] - 1
-        numbers = sparse.csr_array((np.arange(lower.nnz), lower.indices, lower.indptr))
+        numbers = sparse.csr_array((np.arange(lower.nnz), lower.indices, lower.indptr), lower.shape)
         self.places = numbers[high, low] if len(a) else np.zeros(0, int)
 
     def __len__(self) -> int:

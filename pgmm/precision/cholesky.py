@@ -16,11 +16,20 @@ from scipy.linalg import LinAlgError, lapack
 
 MAX_STORED = 200_000_000  # numbers in a factor: with its inverse, that is 3.2 GB
 _SMALL = 200  # rows, up to which a dense factor is as quick, and needs nothing compiled
+_FULL = 8  # the whole matrix over the entries in its triangle, up to which it is as good as full
 _SOLVED_AT_ONCE = 1 << 22  # numbers in a block of right sides
 
 
-class TooDense(Exception):
-    """The factor would hold more than `MAX_STORED` numbers."""
+class TooDense(ValueError):
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+
+    def __str__(self) -> str:
+        return (
+            f"The Cholesky factor of these {self.args[0]:,} linked effects would hold more than "
+            f"the limit of {MAX_STORED:,} numbers. Leave out a crossed term, or the levels that "
+            "have no rows and no descendants with rows."
+        )
 
 
 class Factor(ABC):
@@ -81,20 +90,24 @@ class Analysis(ABC):
     def __init__(self, rows: np.ndarray, columns: np.ndarray, size: int) -> None:
         self.rows, self.columns, self.size = rows, columns, size
 
+    def describe(self) -> str:
+        kind = "dense" if isinstance(self, DenseAnalysis) else "sparse"
+        return f"a {kind} Cholesky factor of {self.size:,} effects"
+
     @abstractmethod
     def factor(self, entries: np.ndarray) -> Factor:
         """Raises `LinAlgError` unless the matrix is positive definite."""
 
 
 def analyse(rows: np.ndarray, columns: np.ndarray, size: int) -> Analysis:
-    is_dense = size <= _SMALL or 8 * len(rows) > size**2
+    is_dense = size <= _SMALL or _FULL * len(rows) > size**2
     return (DenseAnalysis if is_dense else SparseAnalysis)(rows, columns, size)
 
 
 class DenseAnalysis(Analysis):
     def __init__(self, rows: np.ndarray, columns: np.ndarray, size: int) -> None:
         if size**2 > MAX_STORED:
-            raise TooDense
+            raise TooDense(size)
         super().__init__(rows, columns, size)
         self.work, self.places = size**3 / 6, columns * size + rows
 
@@ -157,7 +170,7 @@ class SparseAnalysis(Analysis):
         first, row_start, own = supernodes.find_supernodes(*adjacency, self.order, MAX_STORED // 4)
         widths, heights = np.diff(first), np.diff(row_start)
         if not len(first) or widths @ heights > MAX_STORED:
-            raise TooDense
+            raise TooDense(size)
         value_start = np.append(0, np.cumsum(widths * heights))
         owner = np.repeat(np.arange(len(widths)), widths)
         self.nodes = supernodes.Supernodes(first, row_start, own, value_start, owner)

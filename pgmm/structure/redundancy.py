@@ -90,10 +90,14 @@ def _between_levels(
     prior = next((x for x in structure.priors if block.effects[0, 0] in x.effects), None)
     if prior is None:
         return totals[:-1] @ totals[1:].mT
-    lines = totals[1:].reshape(-1, totals.shape[-1]).T
+    # A block may hold only some of the prior's effects, or several copies of them.
+    at = prior.coordinates(block.effects[:, 0])
+    lines = np.zeros((*prior.effects.shape, *totals[1:].shape[:2]))
+    lines[at] = np.moveaxis(totals[1:], -1, 0)
 
     def through(values: np.ndarray) -> np.ndarray:
-        return totals[:-1] @ prior.at(values).solve(lines).T.reshape(totals[1:].shape).mT
+        solved = prior.at(values).solve(lines.reshape(len(lines), -1)).reshape(lines.shape)
+        return totals[:-1] @ solved[at].swapaxes(0, 1)
 
     if not len(prior.inputs):
         return through(inputs[0, 0])

@@ -15,7 +15,7 @@ def dense_laplace(name, y):
     values, vectors = np.linalg.eigh(cases.covariance(name, **cases.AT))
     root, z = vectors * np.sqrt(values.clip(0)), np.zeros(len(y))
     for _ in range(30):
-        rate = np.exp(cases.mean(name, **cases.AT) + root @ z)
+        rate = np.exp(cases.mean(**cases.AT) + root @ z)
         curvature = np.eye(len(z)) + root.T * rate @ root
         step = np.linalg.solve(curvature, root.T @ (y - rate) - z)
         z += step / max(1, np.abs(root @ step).max())

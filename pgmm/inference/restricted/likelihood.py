@@ -7,6 +7,7 @@ Gaussian model, and Cox and Reid's adjusted profile likelihood for any other.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -106,6 +107,8 @@ class Restricted(Integral):
     def _complete(self, theta: np.ndarray) -> Expansion:
         """The adjustment with all its second derivatives."""
         closed = self._closed_form(theta, True)
+        if closed and (exact := self.inner.log_det_hessian(theta)) is not None:
+            return replace(closed, hessian=-exact / 2)
         return closed or self._expansion(theta, self.inner.expand(theta), is_complete=True)
 
     def _closed_form(self, theta: np.ndarray, hessian: bool) -> Expansion | None:

@@ -17,9 +17,9 @@ from pgmm.inference.maximum.space import SearchSpace
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.likelihood import Restricted
 from pgmm.integrators.base import Integrator, Method
-from pgmm.integrators.gaussian.integral import has_closed_form
 from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.plan import closed_form
 from pgmm.structure.structure import Structure
 
 
@@ -53,7 +53,7 @@ def restricted_only(structure: Structure, method: Method) -> Solution | None:
 
     ``None`` without a closed form, or with a fault that the unrestricted fit must explain.
     """
-    if not (isinstance(method, Integrator) and has_closed_form(structure)):
+    if not (isinstance(method, Integrator) and closed_form(structure)):
         return None
     if not (method.has_likelihood and method.bind(structure).is_closed):
         return None

@@ -87,11 +87,6 @@ class GaussianIntegral(Integral):
     def _weights(self, inputs: np.ndarray) -> np.ndarray:
         return self.model.regression.weights(inputs[..., self.model.mean_inputs])
 
-    def _checked(self, inputs: np.ndarray) -> Any:
-        """Minus infinity where PyMC's checks of the parameters fail, and otherwise zero."""
-        effects = self.structure.effects_start
-        return sum(term.log_density(inputs, effects).sum(axis=-1) for term in self.model.checks)
-
     @np.errstate(all="ignore")
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         with suppress(LinAlgError):
@@ -112,7 +107,7 @@ class GaussianIntegral(Integral):
     def _value(self, point: Point, inputs: np.ndarray, residuals: Residuals) -> float:
         # Rounding can take a sum of squares below zero where there is no residual at all.
         deviance = point.log_determinant + abs(point.covariance.gram(residuals)[0, 0])
-        return float(self.model.constants.sum() + self._checked(inputs) - deviance / 2)
+        return float(self.model.constants.sum() + self.model.checked(inputs) - deviance / 2)
 
     def _expand(self, theta: np.ndarray, hessian: bool) -> Expansion:
         point, mapping, mean = self.point(theta), self.structure.inputs, self.model.mean_inputs
@@ -233,7 +228,7 @@ class GaussianIntegral(Integral):
             parts = [self._evaluate(theta[None], draws, rng) for theta in thetas]
             return np.vstack([part[0] for part in parts]), np.vstack([part[1] for part in parts])
         values = self.model.constants - self._shares.deviances(covariance, weights, residuals) / 2
-        values[:, 0] += self._checked(inputs)
+        values[:, 0] += self.model.checked(inputs)
         values[~np.isfinite(values)] = -np.inf
         if rng is None:
             return values, np.zeros((0, size))

@@ -48,14 +48,18 @@ class Prior:
         """Each coordinate's share of the log density at zero: (coordinate, 1)."""
         return here.log_pivots[:, None] / 2 - HALF_LOG_2PI + self.constant / self.effects.size
 
+    def coordinates(self, effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The coordinate and the copy of some of its effects."""
+        places = np.argsort(self.effects, axis=None)[effects - self.effects.min()]
+        return np.divmod(places, self.effects.shape[1])
+
     def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """(coordinate, copy)."""
         return self.at(inputs).correlate(rng.standard_normal(self.effects.shape))
 
     def covariance(self, inputs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """For pairs of its effects, by their places in the flat vector."""
-        places = np.argsort(self.effects, axis=None)[np.array([a, b]) - self.effects.min()]
-        coordinates, copies = np.divmod(places, self.effects.shape[1])
+        coordinates, copies = self.coordinates(np.array([a, b]))
         factor = self.precision.analysis.factor(self.at(inputs).entries)
         return factor.inverse_at(*coordinates) * np.equal(*copies)
 
