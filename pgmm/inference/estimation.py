@@ -25,7 +25,8 @@ from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import has_exact
 from pgmm.integrators.gaussian.equations.integral import has_equations
 from pgmm.integrators.gaussian.equations.kenward_roger import DEFAULT_LINKED_ROWS, linked_rows
-from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, linear_model
+from pgmm.integrators.gaussian.kenward_roger import has_linear_terms
+from pgmm.integrators.gaussian.linear_model import is_linear_gaussian
 from pgmm.models import formula_of
 from pgmm.results.estimate import Estimate
 from pgmm.structure.bounded_coefficients import is_within_bounds, without_bounds
@@ -213,7 +214,7 @@ class Estimation:
         if ddf == "satterthwaite":
             is_found = self.restricted.is_usable
             return satterthwaite(self.restricted, solution) if is_found else self._without_errors
-        if not (linear_model(solution.structure) or has_equations(solution.structure)):
+        if not has_linear_terms(solution.structure):
             raise StructureError(
                 "ddf='kenward-roger-observed' needs a model with a closed form, and this one's "
                 "effects are too many or too linked. Leave ddf= out."

@@ -1,55 +1,25 @@
-"""The terms of Kenward and Roger's adjustment (Biometrics 53, 1997), for a linear model.
-
-With ``V_a`` the derivatives of ``V`` in its parameters, and columns ``X`` for which ``X' V^-1 X``
-is the identity,
-
-    P_a = X' V^-1 V_a V^-1 X        Q_ab = X' V^-1 V_a V^-1 V_b V^-1 X
-
-As in pbkrtest, there is no term in the second derivatives of ``V``, so the adjustment does not
-depend on the parametrisation.
-"""
+"""The terms of Kenward and Roger's adjustment, from a linear model's closed form."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import block_diag
 
+from pgmm.integrators.gaussian.adjustment_terms import Terms
 from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Directions
+from pgmm.integrators.gaussian.equations.integral import has_equations
+from pgmm.integrators.gaussian.equations.kenward_roger import equation_terms
 from pgmm.integrators.gaussian.integral import GaussianIntegral
+from pgmm.integrators.gaussian.linear_model import linear_model
 from pgmm.integrators.gaussian.variance_point import Point
 from pgmm.structure.structure import Structure
 
 _ROUNDING = 1e-9  # a singular value, beside the largest, that adds no dimension to a span
 
 
-@dataclass(frozen=True)
-class Terms:
-    """Every array may have a further first axis, such as that of many responses.
-
-    Attributes
-    ----------
-    first : (variance parameter, coefficient, coefficient)
-        ``P_a``, which is the slope of the coefficients' covariance.
-    traces, second : (variance parameter, variance parameter)
-        The traces of ``V^-1 V_a V^-1 V_b`` and of ``Q_ab``.
-    inflation
-        Gives the sum of ``W_ab (Q_ab - P_a P_b)``, from the weights ``W``.
-    """
-
-    first: np.ndarray
-    traces: np.ndarray
-    second: np.ndarray
-    inflation: Callable[[np.ndarray], np.ndarray]
-
-    @property
-    def information(self) -> np.ndarray:
-        """The restricted likelihood's expected information."""
-        first = self.first.reshape(*self.first.shape[:-2], self.first.shape[-1] ** 2)
-        return self.traces / 2 - self.second + first @ first.mT / 2
+def has_linear_terms(structure: Structure) -> bool:
+    return linear_model(structure) is not None or has_equations(structure)
 
 
 def linear_terms(
@@ -60,6 +30,8 @@ def linear_terms(
     The variance parameters are these ``steps`` in ``theta``. By default they span all the ways in
     which ``V`` can change. The time is linear in the rows.
     """
+    if has_equations(structure):
+        return equation_terms(structure, theta, steps)
     integral = GaussianIntegral(structure)
     point, design = integral.point(theta), integral.design(theta)
     root = np.linalg.inv(np.linalg.cholesky(design @ point.gram @ design.T))

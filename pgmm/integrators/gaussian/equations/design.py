@@ -1,4 +1,4 @@
-"""The constant design ``W`` of the effects, beside the columns ``[X y]``, in as few rows as serve."""
+"""The constant design ``W`` of the effects, and the columns ``[X y]``, in few rows."""
 
 from __future__ import annotations
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from pgmm.integrators.gaussian.adjustment_terms import Terms
 from pgmm.integrators.gaussian.equations.integral import EquationsIntegral
 from pgmm.integrators.gaussian.equations.system import System
-from pgmm.integrators.gaussian.kenward_roger import Terms
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
@@ -62,8 +62,8 @@ def _traces(system: System, directions: np.ndarray) -> np.ndarray:
     slots[order] = np.arange(len(order)) - np.searchsorted(*[design.cluster[order]] * 2)
     if (count := slots.max() + 1) > MAX_LINKED_ROWS:
         raise StructureError(
-            f"ddf='kenward-roger' takes a solve for each of {count:,} linked rows, and the limit is "
-            f"{MAX_LINKED_ROWS:,}. Use ddf='kenward-roger-observed', which has no such limit."
+            f"ddf='kenward-roger' takes a solve for each of {count:,} linked rows, and the limit "
+            f"is {MAX_LINKED_ROWS:,}. Use ddf='kenward-roger-observed', which has no such limit."
         )
     # Each row that pooling has removed, or that a frequency weight adds, holds only a residual.
     rates = system.group_slopes(directions) / system.variances.values

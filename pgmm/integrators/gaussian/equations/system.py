@@ -131,7 +131,7 @@ def equations(structure: Structure) -> Equations | str:
 
 @dataclass(frozen=True)
 class Solved:
-    """For some columns ``Y``: ``V^-1 Y`` (row, n), and the ``effects`` (effect, n) that fit them."""
+    """For columns ``Y``: ``V^-1 Y`` (row, n), and the ``effects`` (effect, n) that fit them."""
 
     residuals: np.ndarray
     effects: np.ndarray
@@ -173,7 +173,7 @@ class System:
         self.gram = self.products(self.columns)
 
     def _by_priors(self, operation: Callable[[Evaluated, Any], Any], x: np.ndarray) -> np.ndarray:
-        """An operation of ``Q`` on (effect, n), which leaves the independent effects as they are."""
+        """An operation of ``Q`` on (effect, n), which leaves independent effects as they are."""
         result = x.copy()
         for prior, here in zip(self.model.priors, self.precisions, strict=True):
             own = x[prior.effects]
@@ -248,7 +248,7 @@ class System:
         return slopes
 
     def _prior_changes(self, directions: np.ndarray, effects: np.ndarray) -> Any:
-        """For each prior with parameters: its effects, ``Q_k`` times theirs, and each ``k``'s move."""
+        """For each prior that moves: its effects, ``Q_k`` times theirs, and each ``k``'s move."""
         for prior, here in zip(self.model.priors, self.precisions, strict=True):
             if (moves := directions[:, prior.inputs]).any():
                 own = effects[prior.effects]
