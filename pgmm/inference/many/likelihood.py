@@ -225,7 +225,8 @@ class Likelihoods:
     def effects(self, thetas: np.ndarray) -> np.ndarray:
         """Every member's conditional means: (member, effect)."""
         count, clusters = len(self), self.structure.clusters
-        entries, frames, adapt = self._adapting(np.arange(count), self.structure.inputs(thetas))
+        inputs = self.structure.inputs(thetas)  # which must outlive the calls that have its address
+        entries, frames, adapt = self._adapting(np.arange(count), inputs)
         calls, moments, values = [adapt], frames, self._lanes(count, 1)
         if self.rules is not None:
             moments, scheme = np.zeros(frames.shape), Scheme(self.rules, self.levels.ravel())
