@@ -100,6 +100,16 @@ class _Finder:
             return self._core(next(base for base in x.args if "effect" in base.kinds))
         return x
 
+    def _is_multiple(self, x: Expr) -> bool:
+        """Whether it multiplies a known predictor, shifted or not, as a gamma's shape does."""
+        if (core := self._core(x)) in self._arguments:
+            return True
+        has_factor = core is not scaled(x)[1]
+        return has_factor and self._random_part(core) in map(self._random_part, self._arguments)
+
+    def _random_part(self, x: Expr) -> Expr:
+        return scaled(x - self._without_effects(x))[1]
+
     def rewrite(self, x: Expr) -> Expr:
         if x not in self._done:
             self._done[x] = self._rewrite(x)
@@ -119,7 +129,7 @@ class _Finder:
         dissolved = linear(
             (term, weight)
             for term, weight in summands(x)
-            if self._is_linear(term) and self._core(term) not in self._arguments
+            if self._is_linear(term) and not self._is_multiple(term)
         )
         rest = x - dissolved
         return self._split(dissolved) + (
