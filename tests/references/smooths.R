@@ -23,6 +23,7 @@ cases <- list(
   orders = list("y ~ s(a, m = 1) + s(b, bs = 'ps', m = c(1, 1), k = 8) + s(w, m = 3)"),
   period = list("y ~ s(a, bs = 'cc', k = 7, knots = c(0, 1))", mgcv = "y ~ s(a, bs = 'cc', k = 7)",
     knots = list(a = c(0, 1))),
+  smallest = list("y ~ s(a, k = 3) + s(b, k = 4, bs = 'cr') + (1 | g)"),
   surface = list("y ~ s(a, w) + s(b) + (1 | g)"),
   tensor = list("y ~ te(a, b) + (1 | g)"),
   margins = list("y ~ te(a, b, bs = c('ps', 'tp'), k = c(6, 4))"),

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.linalg import norm
 from pymc.distributions.transforms import Ordered
 
+from pgmm.algebra.expression import symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.inference.maximum.search import free_directions
 from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, mean_coefficients
@@ -126,6 +127,9 @@ def _is_mimicked(block: Block, structure: Structure) -> bool:
 
 
 def _is_spanned(column: np.ndarray, term: Term) -> bool:
-    design = side_by_side([np.ones((term.size, 1)), *(x.matrix for x in term.designs)])
+    # Not a design that only multiplies effects, as the basis of a small smooth does.
+    assert term.outer is not None
+    fixed = [x for i, x in enumerate(term.designs) if symbol("predictor", i) in term.outer.symbols]
+    design = side_by_side([np.ones((term.size, 1)), *(x.matrix for x in fixed)])
     rest = column - design @ least_squares(design, column)
     return bool(norm(rest) < _SPANNED * norm(column))

@@ -136,6 +136,8 @@ def matmul(arrays: Arrays, a: Any, b: Any) -> Traced:
         most = np.asarray((a != 0).sum(axis=1)).max(initial=0)
         if has_effects(b) and most > MAX_SUMMANDS:
             raise Untraceable(f"adds up {most} of them")
+        if not most:
+            return np.zeros(shape)
         entries = sparse.coo_array(a)
         if sparse.issparse(a) or a.shape[1] > SHORT or entries.nnz <= a.shape[0]:
             picked = arrays.take(b, indices(b.shape)[entries.col])

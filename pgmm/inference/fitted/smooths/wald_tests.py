@@ -55,7 +55,7 @@ def variance_test(effects: np.ndarray, covariance: np.ndarray, den_df: float) ->
     left, axes = np.linalg.eigh(covariance)
     learnt = 1 - left.clip(_ROUNDING, 1)
     weights = learnt**2
-    if weights.max() < _ROUNDING:
+    if weights.max(initial=0) < _ROUNDING:
         return Test(0.0, 0.0, 1.0)
     scale, df = weights @ weights / weights.sum(), weights.sum() ** 2 / (weights @ weights)
     statistic = float((axes.T @ effects) ** 2 @ (learnt / (1 - learnt)) / scale)
