@@ -20,17 +20,24 @@ _STEPS = np.linspace(-5.5, 3, 426)
 
 
 def tail(t: float, df: float, means: int) -> float:
-    """The probability that some pair's statistic is further from zero than ``t``.
+    """The probability that some pair's statistic is further from zero than ``t``."""
+    of_range = _log_scaled_tail(means)
+    return averaged_over_sd(lambda w: of_range(np.minimum(np.sqrt(2) * w, _WIDEST)), t, df)
 
-    That is the range's tail at √2 t s, averaged over the estimated sd s. The tail's factor
-    exp(-(t s)² / 2) goes into the density of s, which it shrinks, so that the nodes follow it.
+
+def averaged_over_sd(
+    log_scaled_tail: Callable[[np.ndarray], np.ndarray], t: float, df: float
+) -> float:
+    """A tail of normal statistics at ``t s``, averaged over the estimated sd ``s``.
+
+    The tail at ``w`` is given as its log plus w² / 2. That factor goes into the density of ``s``,
+    which it shrinks, so that the nodes follow it.
     """
     t, df = min(abs(t), _HUGE), min(df, _HUGE)
     log_sd = np.sinh(_STEPS) / np.sqrt(df)
     weights = np.cosh(_STEPS) * np.exp(df * (log_sd - np.expm1(2 * log_sd) / 2))
     shrink = np.log1p(t**2 / df) / 2
-    ranges = np.minimum(np.sqrt(2) * t * np.exp(log_sd - shrink), _WIDEST)
-    average = np.average(np.exp(_log_scaled_tail(means)(ranges)), weights=weights)
+    average = np.average(np.exp(log_scaled_tail(t * np.exp(log_sd - shrink))), weights=weights)
     return float(min(np.exp(-df * shrink) * average, 1))
 
 

@@ -1,16 +1,22 @@
 """The default errors: Kenward and Roger's, of a linear model or of any other's working model.
 
 With the coefficients' covariance as the unit, ``P_a`` its slope in the variance parameter ``a``,
-and ``W`` the inverse of the restricted likelihood's expected information,
+and ``W`` the inverse of the restricted likelihood's expected information, theirs is
 
-    covariance = I + sum of d_a P_a + 2 sum of W_ab (Q_ab - P_a P_b)
+    I + 2 L,        L = sum of W_ab (Q_ab - P_a P_b)
 
-``d = W tr(P) / 2`` is the step from maximum likelihood to REML, and is zero for estimates that are
-restricted already. In a balanced design with ``m`` clusters and ``q`` cluster-level coefficients,
-that step multiplies their variances by ``m / (m - q)``, and they have ``m - q`` degrees of freedom.
+One ``L`` is what the variances' error adds to the coefficients'. Any other model starts from its
+observed information, which holds that part already, except for a variance that is held at zero.
+If its variances are by maximum likelihood, they are too small by ``d = W tr(P) / 2``, the scoring
+step to REML, and its covariance gains the sum of ``d_a P_a`` too. A zero takes no step.
+
+In a balanced design with ``m`` clusters and ``q`` cluster-level coefficients, that multiplies their
+variances by ``m / (m - q)``, and they have ``m - q`` degrees of freedom.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,16 +38,16 @@ _NOTHING_LEFT = 1e-7  # stands for no share of that information, once the coeffi
 def small_sample(solution: Solution, is_reml: bool) -> Errors:
     """At a maximum of the likelihood, or of the restricted one."""
     structure = solution.structure
-    is_linear = is_reml and structure.derived(is_linear_gaussian)
-    if is_linear and linear_model(structure):
+    is_own = is_reml and structure.derived(is_linear_gaussian)
+    if is_own and linear_model(structure):
         own, terms = linear_terms(structure, solution.theta)
         axes = np.vstack([own, _other_axes(solution)])
-        wald = adjusted(terms, expected_axes(terms), is_reml, len(axes))
+        wald = kenward_roger(terms, expected_axes(terms), len(axes))
     else:
         split = Axes.of(solution, tested_coefficients(solution), is_reml)
-        terms, axes = Traces(working_model(solution, split)).terms, split.in_theta(solution)
-        wald = adjusted(terms, expected_axes(terms), is_reml, len(axes)).member(0)
-    name = "Kenward-Roger" if is_linear else "Kenward-Roger, on the working linear model"
+        axes = split.in_theta(solution)
+        wald = of_working_model(working_model(solution, split), is_reml, len(axes)).member(0)
+    name = "Kenward-Roger" if is_own else "Kenward-Roger, on the working linear model"
     return Errors(name, solution.theta, solution.verdict.jacobian, axes, wald)
 
 
@@ -49,7 +55,7 @@ def observed(solution: Solution) -> Errors:
     """A linear model's, with ``W`` from the observed information of its restricted maximum."""
     others = _other_axes(solution)
     own, terms = linear_terms(solution.structure, solution.theta, others)
-    wald = adjusted(terms, np.eye(len(others)), True, len(own) + len(others))
+    wald = kenward_roger(terms, np.eye(len(others)), len(own) + len(others))
     name, axes = "Kenward-Roger, with the observed information", np.vstack([own, others])
     return Errors(name, solution.theta, solution.verdict.jacobian, axes, wald)
 
@@ -66,23 +72,55 @@ def working_model(solution: Solution, axes: Axes) -> Working:
     return Working.at(found.integral.structure, *arrays, lambda i: conditional.covariance(i, i))
 
 
+def of_working_model(working: Working, is_reml: bool, size: int) -> KenwardRoger:
+    """Along ``size`` axes, of which the coefficients' come first."""
+    terms, estimated = Traces(working).terms, working.estimated
+    if is_reml and working.structure.derived(is_linear_gaussian):
+        return kenward_roger(terms, expected_axes(terms), size)
+    if not is_reml:  # the clusters' weights depend on the variances, and are taken after the step
+        step = _step(terms, _weights(terms, np.eye(estimated.shape[-1])))
+        terms = Traces(working.moved(step)).terms
+    weights = _weights(terms, estimated)
+    change = -terms.inflation(weights)
+    if not is_reml:
+        change += np.einsum("ma,maij->mij", _step(terms, weights), terms.first)
+    found = kenward_roger(terms, expected_axes(terms), size)
+    return replace(found, covariance=found.covariance + padded((change + change.mT) / 2, size))
+
+
+def kenward_roger(terms: Terms, variance_axes: np.ndarray, size: int) -> KenwardRoger:
+    """Along ``size`` axes, from rows whose outer products add up to ``W``."""
+    slopes = variance_axes @ terms.first.reshape(*terms.first.shape[:-2], terms.size**2)
+    inflation = terms.inflation(variance_axes.mT @ variance_axes)
+    unit = np.broadcast_to(np.eye(terms.size), inflation.shape)
+    return KenwardRoger(
+        covariance=padded(unit + inflation + inflation.mT, size, 1),
+        conditional=padded(unit, size),
+        slopes=padded(slopes.reshape(*slopes.shape[:-1], terms.size, terms.size), size),
+    )
+
+
 def expected_axes(terms: Terms) -> np.ndarray:
     """Rows whose outer products add up to ``W``: (..., axis, variance parameter)."""
-    whitening = inverse_roots(terms.traces / 2, _ROUNDING)
+    shares, axes = _information_shares(terms, np.eye(terms.traces.shape[-1]))
+    return shares.clip(_NOTHING_LEFT)[..., None] ** -0.5 * axes
+
+
+def _weights(terms: Terms, directions: np.ndarray) -> np.ndarray:
+    """``W`` within the span of some ``directions``, less any of which the data say nothing."""
+    shares, axes = _information_shares(terms, directions)
+    return axes.mT / np.where(shares > _NOTHING_LEFT, shares, np.inf)[..., None, :] @ axes
+
+
+def _step(terms: Terms, weights: np.ndarray) -> np.ndarray:
+    return np.matvec(weights, np.einsum("...aii->...a", terms.first) / 2)
+
+
+def _information_shares(terms: Terms, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What the coefficients leave of the variances' information, along its whitened axes."""
+    whitening = inverse_roots(directions @ terms.traces @ directions.mT / 2, _ROUNDING) @ directions
     shares, vectors = np.linalg.eigh(whitening @ terms.information @ whitening.mT)
-    return shares.clip(_NOTHING_LEFT)[..., None] ** -0.5 * vectors.mT @ whitening
-
-
-def adjusted(terms: Terms, variance_axes: np.ndarray, is_reml: bool, size: int) -> KenwardRoger:
-    """Along ``size`` axes, of which the coefficients' come first."""
-    unit = np.eye(terms.first.shape[-1])
-    slopes = np.einsum("...ka,...aij->...kij", variance_axes, terms.first, optimize=True)
-    inflation = terms.inflation(variance_axes.mT @ variance_axes)
-    added = inflation + inflation.mT
-    if not is_reml:
-        added += np.einsum("...k,...kij->...ij", np.einsum("...kii->...k", slopes) / 2, slopes)
-    conditional = padded(np.broadcast_to(unit, added.shape), size)
-    return KenwardRoger(padded(unit + added, size, 1), conditional, padded(slopes, size))
+    return shares, vectors.mT @ whitening
 
 
 def _other_axes(solution: Solution) -> np.ndarray:

@@ -23,7 +23,7 @@ from pgmm.structure.clusters import Clusters
 _MOST_PROBED = 8192
 _SOLVED = 1e-18  # a squared residual of conjugate gradients, relative to the first
 _MAX_ITERATIONS = 1000
-_LEAST_INFORMATION = 1e-2  # of the working model, as a share of the likelihood's own
+_LEAST_INFORMATION = 1e-4  # of the working model, as a share of the likelihood's own
 
 
 class Precision:
@@ -31,21 +31,28 @@ class Precision:
 
     def __init__(self, working: Working) -> None:
         self.working, self.root = working, _root(working)
+        self.transposed = self.root.T
         self.loadings = (working.zz @ self.root).tocsr()
-        self.matrix = self.root.T @ self.loadings + sparse.eye_array(self.root.shape[0])
+        self.matrix = self.transposed @ self.loadings + sparse.eye_array(self.root.shape[0])
         nested = _without_crossed_links(self.matrix, working.groupings)
         self.factor = splu(nested, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1)
         self.is_exact = nested.nnz == self.matrix.nnz
 
-    def __call__(self, products: np.ndarray) -> np.ndarray:
-        """``Z' V^-1 x`` from ``Z'Wx``."""
-        flat = products.reshape(self.root.shape[0], products.size // self.root.shape[0])
-        return (flat - self.loadings @ self._solve(self.root.T @ flat)).reshape(products.shape)
-
     def times(self, effects: np.ndarray) -> np.ndarray:
         """``Z' V^-1 Z effects``."""
-        flat = effects.reshape(self.root.shape[0], effects.size // self.root.shape[0])
-        return self(self.working.zz @ flat).reshape(effects.shape)
+        products = self.working.zz @ self._flat(effects)
+        solved = self._solve(self.transposed @ products)
+        return (products - self.loadings @ solved).reshape(effects.shape)
+
+    def of_coefficients(self) -> tuple[np.ndarray, np.ndarray]:
+        """``Z' V^-1 X`` and ``X' V^-1 X``."""
+        zx, xx = self.working.zx, self.working.xx
+        solved = self._solve(right := self.transposed @ self._flat(zx))
+        explained = right.reshape(zx.shape).mT @ solved.reshape(zx.shape)
+        return zx - (self.loadings @ solved).reshape(zx.shape), xx - explained
+
+    def _flat(self, x: np.ndarray) -> np.ndarray:
+        return x.reshape(self.root.shape[0], x.size // self.root.shape[0])
 
     def _solve(self, right: np.ndarray) -> np.ndarray:
         """By conjugate gradients. The factor leaves only the links between crossed groupings."""
@@ -107,11 +114,7 @@ class Traces:
     def _loadings(self) -> np.ndarray:
         """``Z' V^-1 X``, for the nearest columns ``X`` whose information is the identity."""
         assert self.precision
-        working, found = self.working, self.precision(self.working.zx)
-        information = working.xx.copy()
-        for x, covariance in zip(self.groupings, working.covariances, strict=True):
-            moved = (covariance[:, None] @ x.part(found)).reshape(found[:, x.columns].shape)
-            information -= working.zx[:, x.columns].mT @ moved
+        found, information = self.precision.of_coefficients()
         values, vectors = np.linalg.eigh(information)
         scales = np.abs(values).clip(_LEAST_INFORMATION) ** -0.5
         return found @ (vectors * scales[:, None] @ vectors.mT)
@@ -188,6 +191,8 @@ def _bordered(matrices: np.ndarray, border: np.ndarray, corner: float) -> np.nda
 
 def _signs(grouping: Grouping, clusters: Clusters) -> np.ndarray:
     """(level, probe), with one entry in each row. Levels of different clusters never meet."""
+    if clusters.dimension <= grouping.width:
+        return np.ones((grouping.levels, 1))
     slots = Clusters.from_labels(clusters.of[grouping.effects], np.ones(grouping.levels, bool))
     count = min(slots.dimension, -(-_MOST_PROBED // grouping.levels))
     signs = np.random.default_rng(0).choice([-1.0, 1.0], grouping.levels)

@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -77,8 +77,10 @@ class Working:
         Those with the most levels come first.
     zz, zx, xx
         ``Z'WZ``, ``Z'WX`` and ``X'WX``. The first is sparse, with a block for each member.
-    variances
-        Of the effects of each grouping that has no block.
+    covariances : (member, covariate, covariate)
+        Each grouping's ``G``.
+    directions : (member, direction, covariate, covariate)
+        The ways in which each ``G`` can change. A variance of zero counts as estimated.
     """
 
     structure: Structure
@@ -87,7 +89,8 @@ class Working:
     zz: Any
     zx: np.ndarray
     xx: np.ndarray
-    variances: dict[int, float]
+    covariances: list[np.ndarray]
+    directions: list[np.ndarray]
 
     @classmethod
     def at(
@@ -118,46 +121,67 @@ class Working:
                 designs = dict(_designs(structure, groupings, number, sums))
                 curvatures = _curvatures(term, tuple(designs), inputs, effects, column)
                 sums.add(term, designs, curvatures)
-        variances = {
-            i: _variance(structure, x.effects, effects, variance_of)
-            for i, x in enumerate(groupings)
-            if x.block is None
-        }
-        return cls(structure, thetas, groupings, sums.zz, sums.zx, sums.xx, variances)
-
-    @cached_property
-    def covariances(self) -> list[np.ndarray]:
-        """Each grouping's ``G``: (member, covariate, covariate)."""
-        inputs, ones = self.structure.inputs(self.thetas), np.ones((len(self.thetas), 1, 1))
-        return [
-            (root := x.block.factor(inputs)) @ root.mT if x.block else self.variances[i] * ones
-            for i, x in enumerate(self.groupings)
+        covariances = [
+            (root := x.block.factor(inputs)) @ root.mT
+            if x.block
+            else np.full((len(thetas), 1, 1), _variance(structure, x.effects, effects, variance_of))
+            for x in groupings
         ]
+        directions = _tangents(structure, _of_full_rank(structure, thetas))
+        return cls(structure, thetas, groupings, sums.zz, sums.zx, sums.xx, covariances, directions)
 
-    @cached_property
-    def directions(self) -> list[np.ndarray]:
-        """The ways in which each ``G`` can change: (member, direction, covariate, covariate).
+    @property
+    def estimated(self) -> np.ndarray:
+        """The combinations of the directions that leave a zero variance as it is.
 
-        They are taken where no covariance is singular, so a variance of zero counts as estimated.
+        They are (member, combination, direction), with the scale of ``V`` last if it is one.
         """
-        structure, count = self.structure, len(self.thetas)
-        thetas = np.where(self.thetas == 0, structure.generic_theta, self.thetas)
-        for number, factor in structure.factors.items():
-            if structure.blocks[number].is_triangular:
-                thetas[:, factor[factor >= 0]] = np.eye(len(factor))[factor >= 0]
-        inputs = structure.inputs(thetas)
-        rates = _jacobians(structure, thetas).mT[:, structure.is_covariance]
-        free = list(self.variances) if rates.shape[1] else []
-        found = []
-        for i, x in enumerate(self.groupings):
-            changes = np.zeros((count, rates.shape[1] + len(free), x.width, x.width))
-            if x.block:
-                half = x.block.factor(rates) @ x.block.factor(inputs).mT[:, None]
-                changes[:, : rates.shape[1]] = half + half.mT
-            elif free:
-                changes[:, rates.shape[1] + free.index(i)] = 1
-            found.append(changes)
+        size = self.directions[0].shape[1] if self.groupings else 0
+        found = np.tile(np.eye(size + has_dispersion(self.structure)), (len(self.thetas), 1, 1))
+        if size and (is_singular := (self.thetas[:, self.structure.is_factor] == 0).any(1)).any():
+            here, every = (
+                np.concatenate([x.reshape(len(x), size, -1) for x in each], axis=-1)
+                for each in (
+                    _tangents(self.structure, self.thetas[is_singular]),
+                    [x[is_singular] for x in self.directions],
+                )
+            )
+            found[is_singular, :size, :size] = here @ np.linalg.pinv(every)
         return found
+
+    def moved(self, step: np.ndarray) -> Working:
+        """After a ``step`` (member, direction) in the variances, but for the scale of ``V``."""
+        if has_dispersion(self.structure):
+            step = step[:, :-1] / (1 + step[:, -1:].clip(0))
+        pairs = zip(self.covariances, self.directions, strict=True)
+        moved = [x + np.einsum("ma,majk->mjk", step, changes) for x, changes in pairs]
+        return replace(self, covariances=moved)
+
+
+def _of_full_rank(structure: Structure, thetas: np.ndarray) -> np.ndarray:
+    """Parameters at which no covariance is singular, and that change nothing else."""
+    thetas = np.where(thetas == 0, structure.generic_theta, thetas)
+    for number, factor in structure.factors.items():
+        if structure.blocks[number].is_triangular:
+            thetas[:, factor[factor >= 0]] = np.eye(len(factor))[factor >= 0]
+    return thetas
+
+
+def _tangents(structure: Structure, thetas: np.ndarray) -> list[np.ndarray]:
+    """The slopes of each ``G`` in the variance parameters. One without a block has its own."""
+    groupings, inputs = structure.derived(_groupings), structure.inputs(thetas)
+    rates = _jacobians(structure, thetas).mT[:, structure.is_covariance]
+    own = [i for i, x in enumerate(groupings) if x.block is None and rates.shape[1]]
+    found = [
+        np.zeros((len(thetas), rates.shape[1] + len(own), x.width, x.width)) for x in groupings
+    ]
+    for x, changes in zip(groupings, found, strict=True):
+        if x.block:
+            half = x.block.factor(rates) @ x.block.factor(inputs).mT[:, None]
+            changes[:, : rates.shape[1]] = half + half.mT
+    for direction, i in enumerate(own, rates.shape[1]):
+        found[i][:, direction] = 1
+    return found
 
 
 def has_dispersion(structure: Structure) -> bool:

@@ -6,8 +6,7 @@ import numpy as np
 
 from pgmm.inference.errors.options import Ddf, Options
 from pgmm.inference.errors.satterthwaite import from_slopes
-from pgmm.inference.errors.small_sample import adjusted, expected_axes
-from pgmm.inference.errors.traces import Traces
+from pgmm.inference.errors.small_sample import of_working_model
 from pgmm.inference.errors.working import Working
 from pgmm.inference.many.free import Free
 from pgmm.inference.many.likelihood import Likelihoods
@@ -61,5 +60,5 @@ def of(
         return free.columns([term.free[j]], responses)[0] if j in term.free else term.columns[j]
 
     effects = objective.effects(points.theta)
-    terms = Traces(Working.at(structure, points.theta, effects, own, column=column)).terms
-    return axes, adjusted(terms, expected_axes(terms), is_reml, size)
+    working = Working.at(structure, points.theta, effects, own, column=column)
+    return axes, of_working_model(working, is_reml, size)

@@ -37,7 +37,12 @@ class Terms:
     inflation: Callable[[np.ndarray], np.ndarray]
 
     @property
+    def size(self) -> int:
+        """The number of coefficients."""
+        return self.first.shape[-1]
+
+    @property
     def information(self) -> np.ndarray:
         """The restricted likelihood's expected information."""
-        first = self.first.reshape(*self.first.shape[:-2], self.first.shape[-1] ** 2)
+        first = self.first.reshape(*self.first.shape[:-2], self.size**2)
         return self.traces / 2 - self.second + first @ first.mT / 2
