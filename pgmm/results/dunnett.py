@@ -50,7 +50,9 @@ class Dunnett:
     def quantile(self, prob: float, df: float) -> float:
         """It lies between the quantile for one comparison and Bonferroni's for all."""
         low, high = (t_quantile(1 - (1 - prob) / n, df) for n in (1, self.count))
-        return scipy.optimize.brentq(lambda t: self.tail(t, df) - (1 - prob), 0.99 * low, 1.01 * high)
+        return scipy.optimize.brentq(
+            lambda t: self.tail(t, df) - (1 - prob), 0.99 * low, 1.01 * high
+        )
 
 
 def _loadings(correlations: np.ndarray) -> np.ndarray:

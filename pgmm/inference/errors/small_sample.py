@@ -25,8 +25,8 @@ from pgmm.inference.errors.traces import Traces
 from pgmm.inference.errors.working import Working
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.coefficients import Coefficients
-from pgmm.integrators.gaussian.kenward_roger import Terms, linear_terms
-from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, linear_model
+from pgmm.integrators.gaussian.kenward_roger import Terms, has_linear_terms, linear_terms
+from pgmm.integrators.gaussian.linear_model import is_linear_gaussian
 from pgmm.results.wald import KenwardRoger
 from pgmm.stacks import inverse_roots
 from pgmm.structure.terms.dense_products import chain
@@ -39,7 +39,7 @@ def small_sample(solution: Solution, is_reml: bool) -> Errors:
     """At a maximum of the likelihood, or of the restricted one."""
     structure = solution.structure
     is_own = is_reml and structure.derived(is_linear_gaussian)
-    if is_own and linear_model(structure):
+    if is_own and has_linear_terms(structure):
         own, terms = linear_terms(structure, solution.theta)
         axes = np.vstack([own, _other_axes(solution)])
         wald = kenward_roger(terms, expected_axes(terms), len(axes))

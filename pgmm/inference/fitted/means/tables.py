@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import numpy as np
@@ -157,8 +157,10 @@ def trends(request: Request) -> Table:
 
 
 def contrasts(request: Request, against: Any, adjust: Adjust | None, exponentiate: bool) -> Table:
-    adjust = adjust or "tukey"
+    adjust = adjust or ("tukey" if against is None else "dunnett")
     check_choice("adjust", adjust, ADJUSTMENTS)
+    if adjust == "dunnett" and against is None:
+        raise ValueError("Dunnett's method compares each level with one. Name that by against=.")
     if exponentiate and request.trend:
         raise ValueError("A difference of slopes is not given as a ratio. Leave exponentiate= out.")
     ratio, unit = request.response.ratio(request.scale) if exponentiate else (None, 1.0)
@@ -235,8 +237,13 @@ def _compared(
     ends = np.cumsum([family.shape[1] for family in families])
     for family, at in zip(families, np.split(np.arange(len(t)), ends[:-1]), strict=True):
         compared = max(len(np.unique(family[:, np.isfinite(t[at])])), 2)
-        p[at], half[at] = adjusted(t[at], found.df[at], compared, adjust, request.prob)
+        covariance = partial(_covariance, found, at)
+        p[at], half[at] = adjusted(t[at], found.df[at], compared, adjust, request.prob, covariance)
     return found, p, half
+
+
+def _covariance(found: Estimated, family: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return found.covariance(family[places])
 
 
 def _letters(request: Request, means: np.ndarray) -> np.ndarray:
