@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
+from scipy import sparse
+
+from pgmm.precision import Penalties, StructuredNormal
 
 from ..formula.columns import spell
 from ..formula.parser import Literal
@@ -89,9 +92,11 @@ def by_column(scope: Scope) -> TensorVariable:
     return pm.Normal(scope.name, 0, scope.sd()[scope.constant("which_sd")], dims=scope.dims)
 
 
-def by_margin(scope: Scope) -> TensorVariable:
-    precision = pt.dot(scope.sd() ** -2, scope.constant("penalties"))
-    return pm.Normal(scope.name, 0, precision**-0.5, dims=scope.dims)
+def by_margin(penalties: Penalties, scope: Scope) -> TensorVariable:
+    """Each margin has a penalty, whose weight is one over the square of its sd."""
+    sd = scope.sd()
+    weights = [sd[j] ** -2 for j in range(penalties.count)]
+    return StructuredNormal(scope.name, penalties, weights, dims=scope.dims)
 
 
 def _curve(call: TermCall, rows: TermRows, points: np.ndarray) -> Smooth:
@@ -122,7 +127,8 @@ def _curve(call: TermCall, rows: TermRows, points: np.ndarray) -> Smooth:
     if len(penalties) == 1:
         return smooth
     labels = [x.label for x in call.variables]
-    return replace(smooth, penalty=by_margin, constants={"penalties": penalties}, sd_labels=labels)
+    penalty = partial(by_margin, Penalties([sparse.diags_array(each) for each in penalties]))
+    return replace(smooth, penalty=penalty, sd_labels=labels, holds_data=True)
 
 
 def _random_effect(call: TermCall, rows: TermRows, points: np.ndarray) -> Smooth:
