@@ -12,6 +12,8 @@ from .inference.bayes.recover import recover as recover
 from .inference.describe import describe as describe
 from .inference.fitted.fit import Fit as Fit
 from .inference.fitted.fitting import fit as fit
+from .inference.fitted.pooling import pool as pool
+from .inference.fitted.side_by_side import table as table
 from .inference.hypotheses.ratio import RatioTest as RatioTest
 from .inference.hypotheses.ratio import likelihood_ratio as likelihood_ratio
 from .inference.hypotheses.variance import VarianceTest as VarianceTest

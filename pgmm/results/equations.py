@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pgmm.results.names import some_of, spellings, with_placeholders
+
 _LONGEST = 20_000  # characters in one text of equations
-_SHOWN = 30  # names in a message
 
 
 class Hypothesis(NamedTuple):
@@ -44,30 +45,11 @@ def read_hypothesis(given: Any, names: Sequence[str]) -> Hypothesis:
     return hypothesis
 
 
-def _spellings(names: Sequence[str]) -> dict[str, int]:
-    """Each name in full, such as ``beta[time]``, and bare, as ``time``, where that is clear."""
-    labels = [found[1] if (found := re.fullmatch(r"\w+\[(.*)\]", x, re.S)) else x for x in names]
-    bare: dict[str, list[int]] = {}
-    for i, label in enumerate(labels):
-        bare.setdefault(label, []).append(i)
-    # Where the mean and another predictor share a term, the bare name is the mean's.
-    chosen = {
-        label: places[0]
-        for label, places in bare.items()
-        if (len(places) == 1 or names[places[0]].startswith("beta[")) and not _is_number(label)
-    }
-    return chosen | {name: i for i, name in enumerate(names)}
-
-
-def _is_number(text: str) -> bool:
-    return re.fullmatch(r"[-+\d., e]*", text) is not None and text != "e"
-
-
 def _matrix(given: Any, names: Sequence[str]) -> np.ndarray:
     if isinstance(given, dict | pd.Series):
         given = pd.DataFrame([given])
     if isinstance(given, pd.DataFrame):
-        known, matrix = _spellings(names), np.zeros((len(given), len(names)))
+        known, matrix = spellings(names), np.zeros((len(given), len(names)))
         for name, column in given.items():
             if name not in known:
                 raise _unknown(str(name), names)
@@ -80,7 +62,7 @@ def _matrix(given: Any, names: Sequence[str]) -> np.ndarray:
     if matrix.shape[1:] != (len(names),):
         raise ValueError(
             f"The hypothesis has the shape {matrix.shape}, and needs a column for each of the "
-            f"{len(names)} coefficients: {_listed(names)}."
+            f"{len(names)} coefficients: {some_of(names)}."
         )
     return matrix
 
@@ -91,11 +73,7 @@ def _equations(text: str, names: Sequence[str]) -> Iterator[np.ndarray]:
         raise ValueError(
             f"A hypothesis of over {_LONGEST:,} characters is better given as a matrix."
         )
-    known = _spellings(names)
-    longest_first = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
-    pattern = rf"(?<![\w.])`?({longest_first})`?(?![\w.\[])"
-    # Names may hold any character, so they give way to placeholders before Python's parser looks.
-    code = re.sub(pattern, lambda found: f" _[{known[found[1]]}] ", text) if known else text
+    code = with_placeholders(text, names)
     for equation in filter(str.strip, re.split(r"[,;\n]", code)):
         sides = [_side(side, text, names) for side in re.split("==?", equation)]
         yield from sides if len(sides) == 1 else (left - right for left, right in pairwise(sides))
@@ -104,7 +82,7 @@ def _equations(text: str, names: Sequence[str]) -> Iterator[np.ndarray]:
 def _side(code: str, text: str, names: Sequence[str]) -> np.ndarray:
     unreadable = ValueError(
         f"{text!r} is not a linear equation in the coefficients, such as 'a - 2 * b = 1'. They are "
-        f"{_listed(names)}."
+        f"{some_of(names)}."
     )
 
     def unit(place: int, weight: float = 1.0) -> np.ndarray:
@@ -145,9 +123,4 @@ def _side(code: str, text: str, names: Sequence[str]) -> np.ndarray:
 
 
 def _unknown(name: str, names: Sequence[str]) -> ValueError:
-    return ValueError(f"{name!r} is not a coefficient. The fit has {_listed(names)}.")
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-    return ", ".join(map(repr, names[:_SHOWN])) + more
+    return ValueError(f"{name!r} is not a coefficient. The fit has {some_of(names)}.")

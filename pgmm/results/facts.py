@@ -87,8 +87,13 @@ class Estimates:
     def is_fixed(self) -> np.ndarray:
         return self.table["role"].to_numpy() == "fixed"
 
-    def summary(self, errors: Wald, prob: float = 0.95, exponentiate: bool = False) -> pd.DataFrame:
-        """The table of `Fit.summary`. Intervals are on a scale that keeps both ends in range."""
+    def summary(
+        self, errors: Wald, prob: float = 0.95, logs: np.ndarray | None = None
+    ) -> pd.DataFrame:
+        """The table of `Fit.summary`. Intervals are on a scale that keeps both ends in range.
+
+        With ``logs``, the fixed effects are ratios: each one's log is the estimate times that.
+        """
         estimate, is_fixed = self.table["estimate"].to_numpy(), self.is_fixed
         variance, df = errors.each()
         half = t_quantile(prob, df) * (se := np.sqrt(variance))
@@ -98,11 +103,11 @@ class Estimates:
         floors, ceilings = self.table["floor"].to_numpy(), self.table["ceiling"].to_numpy()
         for i in np.flatnonzero(~is_fixed):
             ends[:, i] = Support(floors[i], ceilings[i]).wald(estimate[i], half[i])
-        if exponentiate:
+        if logs is not None:
             with np.errstate(over="ignore", invalid="ignore"):
-                estimate = np.where(is_fixed, np.exp(estimate), estimate)
-                se = np.where(is_fixed, estimate * se, se)
-                ends = np.where(is_fixed, np.exp(ends), ends)
+                estimate = np.where(is_fixed, np.exp(logs * estimate), estimate)
+                se = np.where(is_fixed, estimate * np.abs(logs) * se, se)
+                ends = np.where(is_fixed, np.sort(np.exp(logs * ends), axis=0), ends)
         columns = {"estimate": estimate, "se": se, "z": z, "p": t_tails(z, df)}
         columns |= {"role": self.table["role"].array, "df": df, "lower": ends[0], "upper": ends[1]}
         table = pd.DataFrame(columns, self.table.index)
@@ -143,6 +148,13 @@ class Facts(Estimates):
     identity
         A ``digest`` of names and labels, and the joint log ``density`` at a fixed point. It
         takes a pass over the rows, so only a saved fit has it.
+    response_name
+        The response, as the model writes it.
+    icc_expressions
+        ``icc`` and each of its entries, as functions of the estimates.
+    ratios
+        For each variable of coefficients whose link is known: the name of the ratio that one
+        stands for, and its log for a coefficient of 1. If there is none, the reason and ``None``.
     saved_errors
         By each rule that a file keeps.
     """
@@ -158,6 +170,9 @@ class Facts(Estimates):
     response: dict[str, Any]
     extent: dict[str, int]
     identity: dict[str, Any] = field(default_factory=dict)
+    response_name: str = ""
+    icc_expressions: dict[str, str] = field(default_factory=dict)
+    ratios: dict[str, tuple[str, float | None]] = field(default_factory=dict)
     saved_errors: dict[Rule, Wald] = field(default_factory=dict)
 
     def to_groups(self) -> dict[str, xr.Dataset]:

@@ -9,11 +9,16 @@ from textwrap import fill
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from pgmm.results.facts import Facts
+from pgmm.results.expressions import read_expression
+from pgmm.results.facts import Facts, Support
+from pgmm.results.names import split, without_coding
+from pgmm.results.sections import MEAN, VARIANCES, sections
+from pgmm.results.table import WIDTH, pvalue, without_mathematics
 
-_TITLES = {"random": "Random effects", "other": "Other parameters", "fixed": "Fixed effects"}
-_WIDTH = 100
+_WITH_INTERVALS = 3  # effects up to which a matrix of correlations has room for intervals
+_LONGEST = 9  # characters in the name of a column of a larger one
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,10 @@ class Page:
 
     def text(self) -> str:
         width = max(map(len, self.lines)) + 2
-        wrap = partial(fill, width=_WIDTH, subsequent_indent=" " * width, break_long_words=False)
+        wrap = partial(fill, width=WIDTH, subsequent_indent=" " * width, break_long_words=False)
         lines = [wrap(f"{label:<{width}}{value}") for label, value in self.lines.items()]
         tables = [f"{title}\n{_aligned(table)}" for title, table in self.tables.items()]
-        notes = "\n".join(fill(message, _WIDTH) for message in self.messages)
+        notes = "\n".join(fill(message, WIDTH) for message in self.messages)
         return "\n\n".join(filter(None, ["\n".join([self.title, *lines]), *tables, notes]))
 
     def html(self) -> str:
@@ -40,8 +45,7 @@ class Page:
             for title, table in self.tables.items():
                 parts += [f"<h5>{escape(title)}</h5>", table.rename_axis(None).to_html(border=0)]
         parts += [f"<p>{escape(message)}</p>" for message in self.messages]
-        # These classes keep a notebook from reading a label's dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return without_mathematics("".join(parts))
 
 
 def _aligned(table: pd.DataFrame) -> str:
@@ -53,24 +57,76 @@ def _aligned(table: pd.DataFrame) -> str:
     )
 
 
-def parameter_tables(facts: Facts) -> dict[str, pd.DataFrame]:
-    """The parameters by role. One that is no ordinary estimate says so beside its value."""
-    summary, tables = facts.summary(facts.wald), {}
-    for role, title in _TITLES.items():
-        part = summary[summary["role"] == role]
-        cells = {"estimate": _numbers(part["estimate"]), "se": _numbers(part["se"])}
-        if role == "fixed":
-            cells |= {"95% from": _numbers(part["lower"]), "to": _numbers(part["upper"])}
-            if np.isfinite(part["df"]).any():
-                cells |= {"df": _decimals(part["df"], 1), "t": _decimals(part["z"], 2)}
-            else:
-                cells["z"] = _decimals(part["z"], 2)
-            cells["p"] = list(map(pvalue, part["p"]))
-        if part["se"].isna().any():
-            cells[""] = [_remark(facts, name) for name in part.index]
-        if len(part):
-            tables[title] = pd.DataFrame(cells, part.index)
+def parameter_tables(facts: Facts, estimates: xr.Dataset, smooths: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The parameters by section, and then each matrix of correlations."""
+    summary, tables = sections(facts).join(facts.summary(facts.wald)), {}
+    variables = summary.index.map(lambda name: split(name)[0])
+    matrices = [
+        x for x in variables[summary["role"] == "random"].unique() if _is_correlation(estimates[x])
+    ]
+    for section, part in summary[~variables.isin(matrices)].groupby("section", sort=False):
+        tables[_title(facts, str(section))] = _section(facts, part)
+    if len(smooths):  # which follow the mean's other terms
+        first, *others = tables.items()
+        tables = dict([first, ("Smooths", smooth_text(smooths)), *others])
+    for name in matrices:
+        tables[f"Correlations ({name})"] = _correlations(summary, estimates[name])
     return tables
+
+
+def _title(facts: Facts, section: str) -> str:
+    """With the scale of the section's coefficients."""
+    if section == MEAN:
+        return "Fixed effects of the mean" if "Formula" in facts.heading else "Fixed effects"
+    if section == VARIANCES:
+        return "Variances" + " (as standard deviations)" * ("Formula" in facts.heading)
+    if section == "Zero part" and "Zero" in facts.heading:
+        return "Zero part (log odds of a zero)"
+    own = facts.ratios.get("beta_dispersion", ("", None))[0].removeprefix("ratio of ")
+    return f"Dispersion (log of {own})" if section == "Dispersion" and own else section
+
+
+def _section(facts: Facts, part: pd.DataFrame) -> pd.DataFrame:
+    """One that is no ordinary estimate says so beside its value."""
+    titles = {"estimate": "estimate", "se": "se", "lower": "95% from", "upper": "to"}
+    cells = {title: numbers(part[key]) for key, title in titles.items()}
+    if (part["role"] == "fixed").any():
+        if np.isfinite(part["df"]).any():
+            cells |= {"df": _decimals(part["df"], 1), "t": _decimals(part["z"], 2)}
+        else:
+            cells["z"] = _decimals(part["z"], 2)
+        cells["p"] = list(map(pvalue, part["p"]))
+    if "Formula" in facts.heading and (is_sd := part.index.str.match("sd_|sigma$")).any():
+        cells["variance"] = numbers(part["estimate"].where(is_sd) ** 2)
+    if part["se"].isna().any():
+        cells[""] = [_remark(facts, name) for name in part.index]
+    return pd.DataFrame(cells, list(part["label"]))
+
+
+def _is_correlation(values: xr.DataArray) -> bool:
+    is_square = values.ndim == 2 and values.shape[0] == values.shape[1] > 1
+    return (
+        is_square
+        and np.allclose(np.nan_to_num(np.diag(values), nan=1), 1)
+        and np.allclose(values, values.T.values, equal_nan=True)
+    )
+
+
+def _correlations(summary: pd.DataFrame, matrix: xr.DataArray) -> pd.DataFrame:
+    """The lower triangle. A small one has 95% intervals, and a large one numbers its columns."""
+    size, (firsts, seconds) = len(matrix), (matrix[dim].values for dim in matrix.dims)
+    cells = np.full((size, size), "", object)
+    for i, j in zip(*np.triu_indices(size, 1), strict=True):
+        value, name = matrix.values[i, j], f"{matrix.name}[{firsts[i]}, {seconds[j]}]"
+        cells[j, i] = "not identified" if np.isnan(value) else f"{value:z.3f}"
+        if size <= _WITH_INTERVALS and name in summary.index and summary.at[name, "se"] > 0:
+            cells[j, i] += " ({:z.2f} to {:z.2f})".format(*summary.loc[name, ["lower", "upper"]])
+    rows = columns = [without_coding(str(label)) for label in firsts]
+    if size > _WITH_INTERVALS and max(map(len, rows)) > _LONGEST:
+        columns = [f"({i + 1})" for i in range(size)]
+        rows = [f"{number} {label}" for number, label in zip(columns, rows, strict=True)]
+    table = pd.DataFrame(cells, rows, columns)
+    return table.iloc[int(rows is columns) :, :-1]
 
 
 def term_table(tests: pd.DataFrame) -> pd.DataFrame:
@@ -85,6 +141,21 @@ def smooth_text(smooths: pd.DataFrame) -> pd.DataFrame:
     cells = {"edf": _decimals(smooths["edf"], 2), "of": _decimals(smooths["max_edf"], 0)}
     cells |= {key: _decimals(smooths[key], 2) for key in ("statistic", "df")}
     return pd.DataFrame(cells | {"p": list(map(pvalue, smooths["p"]))}, smooths.index)
+
+
+def as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """A table of means or contrasts as text, with one label for each row."""
+    own = {"df": partial(_decimals, places=1), "p": lambda p: list(map(pvalue, p)), "letters": list}
+    cells = {str(key): own.get(str(key), numbers)(column) for key, column in table.items()}
+    labels = table.index.to_frame(index=False).map(
+        lambda x: f"{x:g}" if isinstance(x, float) else str(x)
+    )
+    return pd.DataFrame(cells, [", ".join(row) for row in labels.to_numpy()])
+
+
+def table_text(title: str, table: pd.DataFrame) -> str:
+    """The same under its title and its caption."""
+    return f"{title}\n{fill(table.attrs['caption'], WIDTH)}\n{_aligned(as_text(table))}"
 
 
 def term_text(tests: pd.DataFrame) -> str:
@@ -112,7 +183,7 @@ def _remark(facts: Facts, name: str) -> str:
     return "on the boundary" if at_end else "not determined"
 
 
-def _numbers(values: pd.Series) -> list[str]:
+def numbers(values: pd.Series) -> list[str]:
     """With four decimals, unless that hides the digits or makes a long row of them."""
 
     def one(x: float) -> str:
@@ -121,12 +192,6 @@ def _numbers(values: pd.Series) -> list[str]:
         return f"{x:.4f}" if 1e-3 <= abs(x) < 1e7 else f"{x:.4g}"
 
     return [one(x) for x in values]
-
-
-def pvalue(p: float) -> str:
-    if np.isnan(p):
-        return ""
-    return "<2e-16" if p < 2e-16 else f"{p:.1e}" if p < 1e-4 else f"{p:.4f}"
 
 
 def estimator(facts: Facts) -> str:
@@ -150,5 +215,15 @@ def sizes(facts: Facts) -> dict[str, str]:
     groups = "; ".join(group(name, *counts) for name, counts in facts.groups.items())
     lines = {"Rows": f"{facts.rows:,.12g}", "Groups": groups}
     if facts.icc:
-        lines["ICC"] = "; ".join(f"{name}: {value:.3f}" for name, value in facts.icc.items())
+        lines["ICC"] = "; ".join(_share(facts, name) for name in facts.icc)
     return lines
+
+
+def _share(facts: Facts, name: str) -> str:
+    """An intraclass correlation, with its 95% Wald interval if it has one."""
+    text = f"{name}: {facts.icc[name]:.3f}"
+    if expression := facts.icc_expressions.get(f"icc[{name}]"):
+        function = read_expression(expression, facts.table, {}, Support(0, 1))
+        if (found := function.wald(facts, facts.wald, 0.95))["se"] > 0:
+            return f"{text} ({found['lower']:.3f} to {found['upper']:.3f})"
+    return text

@@ -18,6 +18,7 @@ from pgmm.inference.maximum.verdict import SEVERITY
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.inference.restricted.likelihood import Restricted
 from pgmm.inference.simulate import Simulator
+from pgmm.results.expressions import Expression
 from pgmm.results.facts import Estimates
 from pgmm.results.progress import track
 from pgmm.results.ratio import Calibration
@@ -42,7 +43,7 @@ def profile_ends(
     estimation: Estimation,
     estimates: Estimates,
     errors: Wald | None,
-    names: Sequence[str],
+    expressions: Sequence[Expression],
     prob: float,
     show: bool,
 ) -> np.ndarray:
@@ -65,18 +66,19 @@ def profile_ends(
             return Profiles(solution, partial(Restricted, coefficients=coefficients))
         return Profiles(estimation.unrestricted)
 
-    ends = np.empty((len(names), 2))
+    ends = np.empty((len(expressions), 2))
     moves = np.nan_to_num(solution.estimands.jacobian(solution.theta)[:, coefficients.which])
-    for i, name in enumerate(track(names, "Profiling", show)):
-        position, calibration = estimates.table.at[name, "position"], None
-        is_coefficient = moves[position].any()
+    for i, expression in enumerate(track(expressions, "Profiling", show)):
+        positions, calibration = estimates.table["position"].to_numpy(int), None
+        is_coefficient = moves[positions[expression.rows]].any()
         if is_coefficient and errors:
-            row = 1.0 * (estimates.table.index == name)[None]
-            asymptotic = np.nan_to_num(estimation.unrestricted_covariance(np.array([position])))
+            row = expression.gradient(estimates)[None]
+            own = estimation.unrestricted_covariance(positions[expression.rows])
+            asymptotic = np.nan_to_num(row[:, expression.rows] @ own @ row[:, expression.rows].T)
             calibration = Calibration.of(errors.of(row), asymptotic)
         z = (calibration or Calibration()).critical_root(prob)
         chosen = profiles(estimation.reml and not is_coefficient)
-        ends[i] = chosen.interval(name, position, estimates.support(name), z)
+        ends[i] = chosen.interval(expression, positions[expression.rows], z)
     return ends
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from pgmm.inference.estimation import Estimation
 from pgmm.inference.fitted.identity import describe_response
-from pgmm.inference.fitted.shares import icc
+from pgmm.inference.fitted.ratios import coefficient_ratios
+from pgmm.inference.fitted.shares import icc, icc_expressions, variance_components
 from pgmm.integrators.choice import has_exact
 from pgmm.models import formula_of
 from pgmm.results.facts import Estimates, Facts
@@ -32,6 +33,8 @@ def gather(estimation: Estimation, estimates: Estimates) -> Facts:
         notes += ("No quadrature applies, so the log likelihood is Laplace's approximation.",)
     if solution.is_sound and estimation.unrestricted.verdict.status == "diverged":
         notes += ("Only the restricted likelihood has a maximum, so AIC and BIC mean nothing.",)
+    components = variance_components(solution)
+    names = [str(x.name) for x in structure.roles.likelihood]
     asymptotic = None
     if estimation.ddf != "asymptotic":
         asymptotic = estimation.unrestricted_covariance(estimates.table["position"].to_numpy(int))
@@ -43,7 +46,10 @@ def gather(estimation: Estimation, estimates: Estimates) -> Facts:
         rows=rows,
         parameters=structure.parameters.size - lost,
         groups=_group_sizes(structure),
-        icc=icc(solution),
+        icc=icc(components),
+        icc_expressions=icc_expressions(components, estimates.table),
+        ratios=coefficient_ratios(structure),
+        response_name=formula.response_label if formula else ", ".join(names),
         effects=tuple(structure.effects.shapes),
         response=response,
         extent={"effects": width, "bounded": bounded},

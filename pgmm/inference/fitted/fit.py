@@ -11,6 +11,7 @@ import xarray as xr
 from pgmm.inference.errors.options import Ddf
 from pgmm.inference.fitted import saving
 from pgmm.inference.fitted.identity import identity
+from pgmm.inference.fitted.methods.maketables import ForMaketables
 from pgmm.inference.fitted.methods.means import MeanTables
 from pgmm.inference.fitted.methods.parameters import ParameterTables
 from pgmm.inference.fitted.methods.rows import RowTables
@@ -28,7 +29,7 @@ from pgmm.results.wald import Wald
 from pgmm.structure.errors import StructureError
 
 
-class Fit(ParameterTables, MeanTables, RowTables, SmoothTables):
+class Fit(ParameterTables, MeanTables, RowTables, SmoothTables, ForMaketables):
     """A maximum of the likelihood. ``print`` shows it in full.
 
     Attributes
@@ -90,10 +91,11 @@ class Fit(ParameterTables, MeanTables, RowTables, SmoothTables):
         lines |= {"Estimates": estimator(facts), "Errors": facts.errors}
         lines["Status"] = self.status
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
-        lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({facts.parameters} parameters)"
-        tables, notes = parameter_tables(facts), (*self.messages, *facts.notes)
-        if len(self._smooths):
-            tables["Smooths"] = smooth_text(self._smooths)
+        basis = "the unrestricted log likelihood" + ", not the restricted one" * facts.reml
+        criteria = f"{self.aic:.2f}, {self.bic:.2f}"
+        lines["AIC, BIC"] = f"{criteria} ({facts.parameters} parameters; from {basis})"
+        tables = parameter_tables(facts, self.estimates, self._smooths)
+        notes = (*self.messages, *facts.notes)
         return Page("Mixed model fit", lines | sizes(facts), tables, notes)
 
     def __repr__(self) -> str:

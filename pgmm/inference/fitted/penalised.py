@@ -13,29 +13,34 @@ import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative, is_affine
 from pgmm.algebra.expression import variable
+from pgmm.algebra.functions import apply
 from pgmm.differences import hessian
 from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
-from pgmm.results.facts import Support
+from pgmm.results.expressions import Expression
 from pgmm.structure.tracing.arrays import Arrays
 
 _CURVED = 40  # coordinates up to which an element's curvature is worth computing
 
 
 class Element:
-    """One of the estimates, on a scale without bounds, in the search's coordinates."""
+    """A function of the estimates, on a scale without bounds, in the search's coordinates."""
 
-    def __init__(self, solution: Solution, position: int, support: Support) -> None:
-        name, at = solution.estimands.vector.owner(position)
-        arrays, self.support, self.space = Arrays(), support, solution.space
-        x = arrays.small(arrays.take(solution.structure.estimands[name], np.array([at]))).item()
+    def __init__(self, solution: Solution, expression: Expression, positions: np.ndarray) -> None:
+        """``positions`` are those of the expression's rows along `Estimands`."""
+        arrays, self.support, self.space = Arrays(), expression.support, solution.space
+        parts = [
+            arrays.small(arrays.take(solution.structure.estimands[name], np.array([at]))).item()
+            for name, at in map(solution.estimands.vector.owner, positions)
+        ]
+        x = expression(parts, apply)
         leaves = sorted(x.symbols, key=lambda leaf: leaf.index)
         self._evaluate = Evaluator([x, *(derivative(x, variable(leaf)) for leaf in leaves)])
         self._basis = solution.structure.inputs.basis
         self._used = [leaf.index for leaf in leaves]
         self.needs_factors = bool(self.space.structure.is_factor[self._used].any())
-        self._is_linear = support.is_line and is_affine(x, "theta") and not self.needs_factors
+        self._is_linear = self.support.is_line and is_affine(x, "theta") and not self.needs_factors
         is_moving = self._basis[self._used].any(axis=0)
         for factor in self.space.factors:
             at = factor.coordinates[factor.used]

@@ -16,7 +16,7 @@ from pgmm.inference.fitted.penalised import Element, Penalised
 from pgmm.inference.maximum.locate import Wrap
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.solution import Solution
-from pgmm.results.facts import Support
+from pgmm.results.expressions import Expression
 
 _STIFFNESS = 100.0  # the penalty's curvature, as a multiple of the profile's own
 _CLOSE = 2e-3  # a miss in the root of the deviance that one linear step removes
@@ -66,16 +66,19 @@ class Profiles:
         """Of the deviance at a point, with nothing maximised."""
         return float(np.sqrt(2 * max(self.top - self.integral.values(theta[None]).sum(), 0)))
 
-    def interval(self, name: str, position: int, support: Support, z: float) -> np.ndarray:
+    def interval(self, expression: Expression, positions: np.ndarray, z: float) -> np.ndarray:
         """Where twice the fall in the log likelihood is ``z**2``, or else the end of the range."""
         solution, ends = self.solution, np.full(2, np.nan)
-        estimate, element = solution.verdict.values[position], Element(solution, position, support)
+        name, support = expression.text, expression.support
+        estimate = expression(solution.verdict.values[positions])
+        element = Element(solution, expression, positions)
         if np.isnan(estimate) or (np.isinf(estimate) and support.is_line):
             return ends
         slope = element.expand(self.anchor).gradient
         is_open = self._ends_without_an_effect(element, slope, z)
         scale = np.sqrt(slope @ solution.maximum.optimum.covariance() @ slope)
-        if np.isnan(solution.se[position]) or not (scale > 0 and (support.is_line or scale < 1)):
+        has_se = not np.isnan(solution.se[positions]).all()
+        if not (has_se and scale > 0 and (support.is_line or scale < 1)):
             scale = 1.0
         for i, (side, end) in enumerate([(-1, support.floor), (1, support.ceiling)]):
             if is_open[i] or np.isclose(estimate, end, rtol=1e-9, atol=0):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,21 @@ from pgmm.structure.tracing.arrays import Traced, has_effects
 # The variance of the latent error that each link of a probability implies.
 _LATENT = {"logit": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
 _NEGLIGIBLE = 1e-6  # a residual variance, beside that of the effects which take its place
+_ROLES = ("random", "other", "fixed")
+# A variance, from an sd, a variance, a precision or a log sd.
+_FORMS = {
+    "{}^2": np.square,
+    "{}": np.positive,
+    "1 / {}": np.reciprocal,
+    "exp(2 * {})": lambda x: np.exp(2 * x),
+}
+
+
+class Components(NamedTuple):
+    """The variances of the random intercepts, and of a Gaussian or a latent response's residual."""
+
+    variances: dict[str, float]
+    residual: float
 
 
 def residual_sd(solution: Solution, name: str) -> np.ndarray | None:
@@ -57,14 +73,9 @@ def residual_effects(solution: Solution) -> np.ndarray:
     return found
 
 
-def variance_components(
-    solution: Solution, theta: np.ndarray
-) -> tuple[dict[str, float], float] | None:
-    """The variances of the random intercepts and of a Gaussian or a latent response's residual.
-
-    ``None`` unless each is one number for all rows.
-    """
-    structure = solution.structure
+def variance_components(solution: Solution) -> Components | None:
+    """``None`` unless each is one number for all rows."""
+    structure, theta = solution.structure, solution.theta
     if not (solution.is_sound and (link := _single_link(structure)) and link.has_inverse):
         return None
     is_residual, is_shared = residual_effects(solution), shared_effects(structure)
@@ -83,14 +94,44 @@ def variance_components(
         variances[shown] = _variance(structure, x, theta, _mask(structure, at))
     if any(np.ptp(each) > 1e-9 * each.max() for each in (*variances.values(), residual)):
         return None
-    return {name: float(each.max()) for name, each in variances.items()}, float(residual.max())
+    return Components(
+        {name: float(x.max()) for name, x in variances.items()}, float(residual.max())
+    )
 
 
-def icc(solution: Solution) -> dict[str, float]:
+def icc(components: Components | None) -> dict[str, float]:
     """Each random intercept's share of the variance of a Gaussian or a latent response."""
-    variances, residual = variance_components(solution, solution.theta) or ({}, 0.0)
+    variances, residual = components or ({}, 0.0)
     total = sum(variances.values()) + residual
     return {name: round(variance / total, 9) for name, variance in variances.items()}
+
+
+def icc_expressions(components: Components | None, table: pd.DataFrame) -> dict[str, str]:
+    """Those shares and their sum as text, if each variance is a plain function of one estimate."""
+    if components is None or not components.variances:
+        return {}
+    unused = table["estimate"].to_dict()
+
+    def spelt(variance: float, role: tuple[str, ...]) -> str | None:
+        for name, (form, function) in product(list(unused), _FORMS.items()):
+            with np.errstate(all="ignore"):
+                value = function(np.float64(unused[name]))
+            if table.at[name, "role"] in role and abs(value - variance) <= 1e-9 * (
+                variance or total
+            ):
+                del unused[name]
+                return form.format(f"`{name}`")
+        return None
+
+    total = sum(components.variances.values()) + components.residual
+    parts = {name: spelt(x, ("random",)) for name, x in components.variances.items()}
+    is_latent = components.residual in _LATENT.values()
+    residual = repr(components.residual) if is_latent else spelt(components.residual, _ROLES)
+    if residual is None or None in parts.values():
+        return {}
+    between = " + ".join(map(str, parts.values()))
+    shares = {f"icc[{name}]": part for name, part in parts.items()} | {"icc": between}
+    return {name: f"({part}) / ({between} + {residual})" for name, part in shares.items()}
 
 
 def r2(solution: Solution) -> pd.Series:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pgmm.inference.fitted.expectation import CLUSTERS
 from pgmm.inference.fitted.means.grid import Grid
 from pgmm.inference.fitted.means.scales import Response
+from pgmm.results.ratios import plural
 from pgmm.results.table import listed
 
 
@@ -27,7 +28,7 @@ def which(grid: Grid, cluster: str | None) -> str:
 
 def ratios(ratio: str, response: Response) -> str:
     """As in "odds ratios of cure"."""
-    return f"{ratio.replace('ratio', 'ratios')} of {response.name}"
+    return f"{plural(ratio)} of {response.name}"
 
 
 def adjustment(adjust: str, count: int) -> str:

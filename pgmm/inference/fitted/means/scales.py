@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import expit, logit
 
 from pgmm.inference.fitted.link import INVERSES, Link, find_link
-from pgmm.inference.fitted.ratios import log_slope, ratio_of_means, ratio_on_link
+from pgmm.inference.fitted.ratios import log_slope, ratio_of_means, ratio_on_link, where
 from pgmm.models import Formula, formula_of
 from pgmm.models.families.family import LINKS
 from pgmm.structure.responses.predictors import values_behind
@@ -145,11 +145,10 @@ class Response:
         if scale != "response" and (found := ratio_on_link(self.formula)):
             is_of_means = scale == "link" and self.formula.link == "log" and not self.has_one_link
             return (ratio_of_means(self.formula), 1.0) if is_of_means else found
-        transform = self.formula.transform
-        where = f"the {self.formula.link} link" + (f" of {transform.written}" if transform else "")
+        place = "the response scale" if scale == "response" else where(self.formula)
         odds = ", or scale='logit' for odds ratios" if self.graphs.is_probability else ""
         raise ValueError(
-            f"A difference on {'the response scale' if scale == 'response' else where} is not the "
+            f"A difference on {place} is not the "
             f"log of any ratio. Use scale='log' for ratios of the means{odds}."
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ from pgmm.arguments import (
 from pgmm.inference.errors.options import Ddf
 from pgmm.inference.fitted.confint import bootstrap, percentiles, profile_ends, select
 from pgmm.inference.fitted.effects import effect_table, with_probability
+from pgmm.inference.fitted.influence import influence
 from pgmm.inference.fitted.intervals import KINDS, Kind
 from pgmm.inference.fitted.methods.state import FitState
 from pgmm.inference.fitted.terms import (
@@ -28,6 +30,9 @@ from pgmm.inference.fitted.terms import (
 )
 from pgmm.results import storage
 from pgmm.results.equations import read_hypothesis
+from pgmm.results.expressions import Expression, read_expression
+from pgmm.results.ratios import log_ratios, named_ratios
+from pgmm.results.table import captioned, intervals, sentences
 
 _METHODS = (None, "wald", "profile", "bootstrap")
 
@@ -58,8 +63,13 @@ class ParameterTables(FitState):
         exponentiate
             Gives the fixed effects as odds ratios, rate ratios or the like, with their intervals.
             Their ``se`` is then by the delta method, and ``p`` is still that of a ratio of one.
+            It is refused where they are the logs of no ratio, as under a probit link.
         """
-        return self._estimates.summary(self._wald(ddf, robust), prob, exponentiate)
+        estimates, ratios = self._estimates, self.facts.ratios if exponentiate else {}
+        logs = log_ratios(estimates.table, ratios) if exponentiate else None
+        table = estimates.summary(self._wald(ddf, robust), prob, logs)
+        clauses = named_ratios(ratios), intervals(prob, self._name_of_errors(ddf, robust))
+        return captioned(table, sentences(*clauses))
 
     def cov(self, robust: bool | None = None, *, ddf: Ddf | None = None) -> pd.DataFrame:
         """The covariance of the estimates on their natural scale."""
@@ -79,7 +89,8 @@ class ParameterTables(FitState):
         """
         check_choice("type", type, TYPES)
         hypotheses = {term: (x, 0) for term, x in self._terms(type).items()}
-        return self._estimates.tests(self._wald(ddf, robust), hypotheses)
+        table = self._estimates.tests(self._wald(ddf, robust), hypotheses)
+        return captioned(table, f"Type {'I' * type} F tests ({self._name_of_errors(ddf, robust)}).")
 
     def test(
         self, hypothesis: Any, *, ddf: Ddf | None = None, robust: bool | None = None
@@ -96,7 +107,8 @@ class ParameterTables(FitState):
         facts = self._estimates
         matrix, values = read_hypothesis(hypothesis, list(facts.table.index[facts.is_fixed]))
         contrasts = matrix @ np.eye(len(facts.table))[facts.is_fixed]
-        return facts.tests(self._wald(ddf, robust), {"hypothesis": (contrasts, values)})
+        table = facts.tests(self._wald(ddf, robust), {"hypothesis": (contrasts, values)})
+        return captioned(table, f"F test ({self._name_of_errors(ddf, robust)}).")
 
     def confint(
         self,
@@ -122,29 +134,111 @@ class ParameterTables(FitState):
         ddf, robust
             As in `summary`. Robust intervals are all Wald's.
         """
+        facts = self._estimates
+        table = facts.table.loc[select(facts.table, parameters)]
+        expressions = [Expression.of_row(facts, name) for name in table.index]
+        wald = self.summary(robust, ddf=ddf, prob=prob).loc[table.index]
+        settings = method, prob, ddf, robust, replicates, random_seed, progressbar
+        found = self._intervals(expressions, wald[["estimate", "lower", "upper"]], *settings)
+        return captioned(found, sentences(f"{100 * prob:g}% intervals"), prob=prob)
+
+    def derived(
+        self,
+        expression: str,
+        *,
+        method: Literal["wald", "profile", "bootstrap"] | None = None,
+        prob: float = 0.95,
+        ddf: Ddf | None = None,
+        robust: bool | None = None,
+        replicates: int = 500,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> pd.DataFrame:
+        """Any function of the estimates, as one row: ``estimate``, ``se``, ``lower``, ``upper``.
+
+        Parameters
+        ----------
+        expression
+            Text in the names of `summary`, with ``+ - * / ^``, ``pi``, ``exp``, ``log``, ``log2``,
+            ``log10``, ``sqrt``, ``plogis`` and ``qlogis``. It is parsed, and never run. Each entry
+            of `icc` is a name too, as ``icc[u_g]``, and ``icc`` is their sum.
+        method
+            As in `confint`: by default, Wald for a function of the fixed effects alone, and the
+            profile likelihood for any other. The ``se`` is always by the delta method.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> fit.derived("sd_subject^2 / (sd_subject^2 + sigma^2)").round(2).to_numpy().tolist()
+        [[0.59, 0.09, 0.41, 0.77]]
+        """
+        facts, is_text = self._estimates, isinstance(expression, str)
+        aliases = self.facts.icc_expressions if is_text and "icc" in expression else {}
+        function = read_expression(expression, facts.table, aliases)
+        row = function.wald(facts, self._wald(ddf, robust), prob)
+        wald = pd.DataFrame([row], pd.Index([expression], name="expression"))
+        settings = method, prob, ddf, robust, replicates, random_seed, progressbar
+        found = self._intervals([function], wald, *settings)
+        how = found.pop("method").item()
+        caption = sentences(f"{100 * prob:g}% {how.replace('wald', 'Wald')} interval")
+        return captioned(found, caption, prob=prob, method=how)
+
+    def influence(self) -> pd.DataFrame:
+        """A row for each cluster, with its ``cooks_distance`` and its leverage on each coefficient.
+
+        ``leverage[x]`` is the cluster's share of the information on the coefficient ``x``, and
+        ``leverage`` adds up to the number of coefficients. ``dfbetas[x]`` is that estimate less
+        the one without the cluster, in standard errors. The variances are held as they are, and
+        outside a linear model the deletion is one Newton step. Of nested groups, the outermost
+        are the clusters.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (days | subject)", data, "gaussian"))
+        >>> int(fit.influence()["cooks_distance"].idxmax())
+        309
+        """
+        return influence(self._sound("Influence"), self._estimates)
+
+    def _intervals(
+        self,
+        expressions: list[Expression],
+        wald: pd.DataFrame,
+        method: str | None,
+        prob: float,
+        ddf: Ddf | None,
+        robust: bool | None,
+        replicates: int,
+        random_seed: Seed,
+        show: bool,
+    ) -> pd.DataFrame:
+        """The table of ``wald`` intervals, with each one's ``method`` and the ends by that."""
         facts, robust = self._estimates, self.robust if robust is None else robust
         if method == "bootstrap" and ddf is not None:
             raise ValueError("A bootstrap's intervals have no degrees of freedom. Leave ddf= out.")
         check_choice("method", method, (None, "wald") if robust else _METHODS)
-        table = facts.table.loc[select(facts.table, parameters)]
-        how = np.where(robust | (table["role"] == "fixed"), method or "wald", method or "profile")
-        wald = self.summary(robust, ddf=ddf, prob=prob).loc[table.index]
+        is_wald = [robust or facts.is_fixed[x.rows].all() for x in expressions]
+        how = np.where(is_wald, method or "wald", method or "profile")
         ends = wald[["lower", "upper"]].to_numpy(copy=True)
         if method == "bootstrap":
             check_count("replicates", replicates)
-            positions, rng = table["position"].to_numpy(), np.random.default_rng(random_seed)
-            draws = bootstrap(self._sound("A bootstrap"), positions, replicates, rng, progressbar)
-            known = table["estimate"].notna().to_numpy()
-            ends[known] = percentiles(draws[:, known], list(table.index[known]), prob)
+            positions, rng = facts.table["position"].to_numpy(), np.random.default_rng(random_seed)
+            draws = bootstrap(self._sound("A bootstrap"), positions, replicates, rng, show)
+            draws = np.column_stack([x(draws[:, x.rows].T) for x in expressions])
+            known = wald["estimate"].notna().to_numpy()
+            ends[known] = percentiles(draws[:, known], list(wald.index[known]), prob)
         elif "profile" in how:
-            names, estimation = list(table.index[how == "profile"]), self._usable("A profile")
-            errors = self._wald(ddf, robust) if (ddf or self.ddf) != "asymptotic" else None
-            ends[how == "profile"] = profile_ends(
-                estimation, facts, errors, names, prob, progressbar
+            chosen, estimation = (
+                list(compress(expressions, how == "profile")),
+                self._usable("A profile"),
             )
-        result = table[["estimate"]].assign(lower=ends[:, 0], upper=ends[:, 1], method=how)
-        result.attrs = {"prob": prob}
-        return result
+            errors = self._wald(ddf, robust) if (ddf or self.ddf) != "asymptotic" else None
+            ends[how == "profile"] = profile_ends(estimation, facts, errors, chosen, prob, show)
+        return wald.assign(lower=ends[:, 0], upper=ends[:, 1], method=how)
 
     def effects(
         self,
@@ -175,7 +269,8 @@ class ParameterTables(FitState):
             table = effect_table(
                 self.solution, self._errors(ddf, robust), self.facts, interval, prob
             )
-        return table.drop(columns="df", errors="ignore")
+        caption = f"The effects' conditional means, with {100 * prob:g}% {interval} intervals."
+        return captioned(table.drop(columns="df", errors="ignore"), caption)
 
     def _terms(self, kind: int) -> Hypotheses:
         if (saved := self._saved.get(f"/terms{kind}")) is not None:

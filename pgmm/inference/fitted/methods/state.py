@@ -140,6 +140,11 @@ class FitState(Portable):
             return saved
         return listed(self._errors(ddf, robust), estimates.table["position"].to_numpy(int))
 
+    def _name_of_errors(self, ddf: Ddf | None, robust: bool | None) -> str:
+        if (rule := self._rule(ddf, robust)) == self._estimates.rule:
+            return self._estimates.errors
+        return "cluster-robust" if rule[1] else f"ddf={rule[0]!r}"
+
     def _rule(self, ddf: Ddf | None, robust: bool | None) -> Rule:
         estimates = self._estimates
         options = Options(*estimates.options).overridden(ddf, robust)
