@@ -57,7 +57,9 @@ def _aligned(table: pd.DataFrame) -> str:
     )
 
 
-def parameter_tables(facts: Facts, estimates: xr.Dataset, smooths: pd.DataFrame) -> dict[str, pd.DataFrame]:
+def parameter_tables(
+    facts: Facts, estimates: xr.Dataset, smooths: pd.DataFrame
+) -> dict[str, pd.DataFrame]:
     """The parameters by section, and then each matrix of correlations."""
     summary, tables = sections(facts).join(facts.summary(facts.wald)), {}
     variables = summary.index.map(lambda name: split(name)[0])

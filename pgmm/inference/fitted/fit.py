@@ -24,7 +24,7 @@ from pgmm.results import storage
 from pgmm.results.facts import Facts
 from pgmm.results.sandwich import Listed, Sandwich
 from pgmm.results.saved_errors import Rule
-from pgmm.results.summary import Page, estimator, parameter_tables, sizes, smooth_text
+from pgmm.results.summary import Page, estimator, parameter_tables, sizes
 from pgmm.results.wald import Wald
 from pgmm.structure.errors import StructureError
 
@@ -91,9 +91,8 @@ class Fit(ParameterTables, MeanTables, RowTables, SmoothTables, ForMaketables):
         lines |= {"Estimates": estimator(facts), "Errors": facts.errors}
         lines["Status"] = self.status
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
-        basis = "the unrestricted log likelihood" + ", not the restricted one" * facts.reml
-        criteria = f"{self.aic:.2f}, {self.bic:.2f}"
-        lines["AIC, BIC"] = f"{criteria} ({facts.parameters} parameters; from {basis})"
+        basis = f"{facts.parameters} parameters, and the unrestricted log likelihood above"
+        lines["AIC, BIC"] = f"{self.aic:.2f}, {self.bic:.2f} ({basis})"
         tables = parameter_tables(facts, self.estimates, self._smooths)
         notes = (*self.messages, *facts.notes)
         return Page("Mixed model fit", lines | sizes(facts), tables, notes)

@@ -21,6 +21,7 @@ from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.distributions import HurdleRV, PositiveCountRV
 from pgmm.structure.pymc.roles import distribution
 from pgmm.structure.pymc.semicontinuous import TweedieRV
+from pgmm.structure.responses.means import mean_of
 from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
 from pgmm.structure.tracing.arrays import Traced, has_effects
@@ -110,20 +111,18 @@ def icc_expressions(components: Components | None, table: pd.DataFrame) -> dict[
     """Those shares and their sum as text, if each variance is a plain function of one estimate."""
     if components is None or not components.variances:
         return {}
-    unused = table["estimate"].to_dict()
+    unused, roles = table["estimate"].to_dict(), table["role"].to_dict()
+    rounding = 1e-12 * (sum(components.variances.values()) + components.residual)
 
-    def spelt(variance: float, role: tuple[str, ...]) -> str | None:
+    @np.errstate(all="ignore")
+    def spelt(variance: float, among: tuple[str, ...]) -> str | None:
         for name, (form, function) in product(list(unused), _FORMS.items()):
-            with np.errstate(all="ignore"):
-                value = function(np.float64(unused[name]))
-            if table.at[name, "role"] in role and abs(value - variance) <= 1e-9 * (
-                variance or total
-            ):
+            gap = abs(function(np.float64(unused[name])) - variance)
+            if roles[name] in among and gap <= 1e-9 * variance + rounding:
                 del unused[name]
                 return form.format(f"`{name}`")
         return None
 
-    total = sum(components.variances.values()) + components.residual
     parts = {name: spelt(x, ("random",)) for name, x in components.variances.items()}
     is_latent = components.residual in _LATENT.values()
     residual = repr(components.residual) if is_latent else spelt(components.residual, _ROLES)
@@ -224,13 +223,15 @@ def _variance_on_link(
     response, name = responses(structure)[link.name], name_of_link(structure, link)
     if name not in ("log", *_LATENT):
         return None
-    rows = expectation(solution, None, "population", link.name)
-    located = replace(rows, link=replace(link, mean=response.location, has_inverse=True))
-    located = replace(located, x=structure.tracer()(link.predictor))
-    mean = average(located.mean(theta))
-    share, rv = average(rows.mean(theta)) / mean, _without_zeros(response.distribution)
+    rows = expectation(solution, None, "population", link.name, of_predictor=True)
+    located = replace(link, mean=response.location, has_inverse=True)
+    mean, rv = (
+        average(replace(rows, link=located).mean(theta)),
+        _without_zeros(response.distribution),
+    )
+    share = average(_at_location(structure, theta, link.mean, response.location, mean)) / mean
     if name == "log":
-        square = _squared_variation(structure, link, rv, theta, mean)
+        square = _squared_variation(structure, rv, theta, mean)
         return None if square is None else np.log((1 + square) / share)
     family, inverse = distribution(rv)[0], INVERSES[name]
     if family not in ("beta", "betabinom", "beta_binomial", "binomial"):
@@ -252,7 +253,7 @@ def _without_zeros(rv: Any) -> Any:
 
 
 def _squared_variation(
-    structure: Structure, link: Link, rv: Any, theta: np.ndarray, mean: float
+    structure: Structure, rv: Any, theta: np.ndarray, mean: float
 ) -> np.ndarray | None:
     """The variance over the square of the mean, before any zeros are removed."""
     if isinstance(rv.owner.op, TweedieRV):
@@ -265,7 +266,15 @@ def _squared_variation(
         return 1 / _arguments(structure, rv, theta, 0)[0]
     if family != "negative_binomial":
         return None
-    tracer = structure.tracer()  # nb1's size grows with its mean
-    tracer.known[link.predictor] = np.full(structure.tracer()(link.predictor).shape, np.log(mean))
-    size = tracer(structure.graphs.over_values(distribution(rv)[1][:1])[0])
-    return 1 / mean + 1 / structure.evaluate(size, theta, np.zeros(structure.effects.size))
+    # That of nb1 grows with its mean.
+    size, location = structure.graphs.over_values([distribution(rv)[1][0], mean_of(rv).location])  # type: ignore[union-attr]
+    return 1 / mean + 1 / _at_location(structure, theta, size, location, mean)
+
+
+def _at_location(
+    structure: Structure, theta: np.ndarray, graph: Any, location: Any, value: float
+) -> np.ndarray:
+    """A graph's values if each row's ``location`` is this one, and any other effects are zero."""
+    tracer = structure.tracer()
+    tracer.known[location] = np.full(structure.tracer()(location).shape, value)
+    return structure.evaluate(tracer(graph), theta, np.zeros(structure.effects.size))
