@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from laws import LAWS, TRIALS
-from pgmm.models import glmm
+from pgmm.models import glmm, neighbours, pedigree, tree
+from scipy.interpolate import BSpline
 
 import pgmm
 
@@ -77,6 +78,45 @@ def autoregressive(d, sd_g=1.2, corr_g=0.7):
     return intercept(d, sd_g) * corr_g ** lags(d.t)
 
 
+def curve(d, sd_s_x=0.8, sd_g=0.6):
+    """A P-spline without its straight line, whose variance is on average that of its sd."""
+    x, margin = d.x.to_numpy(), 0.001 * np.ptp(d.x)
+    knots = x.min() - margin + (np.ptp(x) + 2 * margin) / 7 * np.arange(-3, 11)
+    wiggles = BSpline(knots, np.linalg.pinv(np.diff(np.eye(10), 2, axis=0)), 3)(x)
+    wiggles -= np.polynomial.polynomial.polyval(x, np.polyfit(x, wiggles, 1)[::-1]).T
+    return sd_s_x**2 * wiggles @ wiggles.T / (wiggles**2).sum(axis=1).mean() + intercept(d, sd_g)
+
+
+def surface(d):
+    points = d[["a", "b"]].to_numpy()
+    return intercept(d) + np.exp(-((points[:, None] - points) ** 2).sum(axis=2) / 2)
+
+
+def siblings(d, sd_g=1.0):
+    """The clusters of a site have the same parents."""
+    return sd_g**2 * (1.0 * same(d.g) + same(d.site)) / 2
+
+
+def trios(d, sd_g=1.0):
+    """The clusters of a site all touch, and no others do."""
+    return sd_g**2 * (3.0 * same(d.g) - same(d.site)) / 2
+
+
+def known(kind):
+    """Each has the labels backwards too, as further levels, since a check renames them so."""
+    labels = [f"g{i:02}"[::way] for way in (1, -1) for i in range(24)]
+    sites = np.reshape(labels, (-1, 3))
+    if kind == "pedigree":
+        found = pedigree(pd.DataFrame((x, i // 3 + 1, i // 3 + 99) for i, x in enumerate(labels)))
+    elif kind == "tree":
+        found = tree("(" + ",".join("({}:1,{}:1,{}:1):1".format(*x) for x in sites) + ");")
+    elif kind == "map":
+        found = neighbours(pd.DataFrame({"a": labels, "b": np.roll(sites, 1, axis=1).ravel()}))
+    else:
+        found = pd.DataFrame(np.kron(np.eye(len(sites)), 1 + np.eye(3)) / 2, labels, labels)
+    return {"covariance": {"g": found}}
+
+
 @dataclass(frozen=True)
 class Case:
     """``y ~ x + terms``, with ``options`` for `glmm`.
@@ -137,6 +177,13 @@ PATHS = {
 TERMS = {
     "homcs": Case("homcs(0 + factor(t) | g)", "gaussian", exchangeable, options=NO_RESIDUAL),
     "ar1": Case("ar1(0 + factor(t) | g)", "gaussian", autoregressive),
+    "smooth": Case("s(x, bs='ps') + (1 | g)", "gaussian", curve),
+    "smooth of counts": Case("s(x, bs='ps') + (1 | g)", "poisson", curve),
+    "tensor": Case("te(a, b) + s(g, bs='re')", "gaussian", surface, has_oracle=False),
+    "pedigree": Case("(1 | g)", "poisson", siblings, options=known("pedigree")),
+    "kinship": Case("(1 | g)", "gaussian", siblings, options=known("matrix")),
+    "tree": Case("(1 | g)", "gaussian", siblings, options=known("tree")),
+    "map": Case("(1 | g)", "poisson", trios, options=known("map")),
 }
 FAMILIES = {name: Case("(1 | g)", name, has_oracle=name != "categorical") for name in LAWS}
 CASES = FAMILIES | PATHS | TERMS

@@ -1,5 +1,7 @@
 """Fits with a known covariance, against REML and best linear prediction with dense matrices."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,7 +33,7 @@ def clades():
 
 def two_roads():
     """The last area is an island."""
-    pairs = [(a, b) for a, b in zip(LABELS[:-2], LABELS[1:-1], strict=True) if a != "a14"]
+    pairs = [(a, b) for a, b in pairwise(LABELS[:-1]) if a != "a14"]
     return neighbours(pd.DataFrame([*pairs, (LABELS[-1], None)]))
 
 
