@@ -207,17 +207,13 @@ class Integral(Portable, ABC):
         """Where it leaves some effects to Laplace's method: those at their mode, and no others."""
         return None
 
-    def error_changes(self, theta: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
-        """Where it could not control its error: how exact less value changes over each step."""
+    def error_slope(self, theta: np.ndarray) -> np.ndarray | None:
+        """Where it could not control its error: about the gradient of the exact less the value."""
         return None
 
     def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
         """This integral, made no dearer than it need be to measure the error of ``other``."""
         return self
-
-    def start_for_others(self) -> np.ndarray | None:
-        """Frames near the clusters' modes, from which another integral's search can start."""
-        return None
 
     def graph(self, raw: Any) -> Any:
         """log p(y | parameters) as a differentiable PyTensor graph, whose elements sum to it.

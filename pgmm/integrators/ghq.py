@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 from pgmm.arguments import check_count
 from pgmm.integrators.aghq import MAX_RULE
@@ -37,7 +36,4 @@ class GHQ(Integrator):
 class Blind(OnNodes):
     """The frames are those of the effects' own distribution."""
 
-    options: ClassVar[dict[str, Any]] = {"to likelihood": 0}
-
-    def start_for_others(self) -> None:
-        return None
+    reads_data = False

@@ -22,8 +22,8 @@ from pgmm.integrators.gaussian.linear_model import obstacle
 from pgmm.integrators.linked.collapsed import CollapsedIntegral
 from pgmm.integrators.linked.factors.lanczos import Probed
 from pgmm.integrators.linked.factors.selection import choose_algebra, describe_factor, is_direct
+from pgmm.integrators.linked.nested.both_levels import NestedControlled
 from pgmm.integrators.linked.nested.quadrature import Nested, is_nested
-from pgmm.integrators.linked.nested.refinement import NestedControlled
 from pgmm.integrators.linked.sparse_laplace import SparseLaplace
 from pgmm.integrators.linked.unbiased import UnbiasedIntegral
 from pgmm.kernel.rows.kernel import ROUGH
@@ -160,7 +160,9 @@ def _collapsed_plan(integral: CollapsedIntegral, reason: str) -> Plan:
     else:
         how, is_sampled = f"Laplace's approximation for {outer}", False
         if integral.is_adaptive:
-            how += ", which are too many or too far from normal to draw"
+            is_expanded = integral.has_next_term or not integral.has_uneven_weights
+            how += " with its next term" * is_expanded
+            how += ", as they are too many or too far from normal to draw"
     points = f"quadrature for {quote(inner)}; {how}" if inner else how
-    factor = describe_factor(pattern, pattern.derived(choose_algebra).best)
+    factor = describe_factor(pattern, integral.best_factor)
     return Plan(integral.engine, reason, "sampled" if is_sampled else "approximate", points, factor)

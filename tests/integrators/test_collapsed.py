@@ -161,12 +161,12 @@ def test_the_gradient_is_that_of_the_values(terms, family):
     structure = read(pgmm.models.glmm(f"y ~ x + {terms}", crossed(30, 6, 5), family), None)
     theta, steps = structure.start - 0.5, 1e-4 * np.eye(len(structure.start))
     integrals = [collapsed.CollapsedIntegral(structure, draws, target=1e-6) for draws in (0, 8)]
-    for integral in (each.refined(theta) for each in (*integrals, Laplace().bind(structure))):
+    for integral in (*(each.checked(theta)[0] for each in integrals), Laplace().bind(structure)):
         slopes = (integral.values(theta + steps) - integral.values(theta - steps)).sum(axis=1)
         np.testing.assert_allclose(integral.expand(theta, False).gradient, slopes / 2e-4, atol=1e-4)
 
 
-def test_uneven_weights_leave_an_error_that_is_measured_and_reported(rng):
+def test_uneven_weights_give_way_to_the_next_term_of_the_expansion(rng):
     """The oracle is a forward filter on a grid."""
     y = rng.binomial(1, special.expit(np.cumsum(rng.normal(0, 0.8, 1200)) % 8 - 4))
     grid = np.linspace(-16, 16, 161)
@@ -184,13 +184,47 @@ def test_uneven_weights_leave_an_error_that_is_measured_and_reported(rng):
         pm.Bernoulli("y", logit_p=u, observed=y)
     fit = pgmm.fit(model, effects="u", reml=False)
     estimate, found = float(fit.estimates["sigma"]), fit.log_marginal
-    assert 0.5 < found.error / (filtered(estimate) - found.value) < 2
+    rough = pgmm.fit(model, Collapsed(draws=0), effects="u", reml=False)
     best = optimize.minimize_scalar(
-        lambda x: -filtered(x), bounds=(0.3, 2), options={"xatol": 0.01}
+        lambda x: -filtered(x), bounds=(0.3, 2), options={"xatol": 0.003}
     )
-    (message,) = fit.messages
-    stated = float(message.split("by about ")[1].split()[0])
-    assert 0.5 < stated / ((best.x - estimate) / fit.se["sigma"]) < 2
+    assert "next term" in str(fit.plan)
+    assert abs(filtered(estimate) - found.value) < found.error < 0.4 * rough.log_marginal.error
+    assert abs(best.x - estimate) < 0.25 * abs(best.x - rough.estimates["sigma"])
+
+
+def test_a_large_sparse_crossed_design_has_no_exact_score_left_at_its_estimates(rng):
+    """The oracle is Fisher's identity, with the effects drawn by Metropolis within Gibbs."""
+    groups = [pd.factorize(rng.integers(2500, size=7500))[0] for _ in "ab"]
+    eta = sum(rng.normal(0, 1.2, 2500)[g] for g in groups)
+    y = rng.binomial(1, special.expit(eta))
+    data = pd.DataFrame({"a": groups[0], "b": groups[1], "y": y})
+    fit = pgmm.fit(glmm(data, "y ~ 0 + (1 | a) + (1 | b)"), reml=False)
+    names = ["sd_a", "sd_b"]
+    effects, eta, scores = [np.zeros(g.max() + 1) for g in groups], np.zeros(len(y)), []
+    for _ in range(2500):
+        for g, u, name in zip(groups, effects, names, strict=True):
+            sd, step = float(fit.estimates[name]), rng.normal(0, 2, len(u))
+            gains = y * step[g] - np.log((1 + np.exp(eta + step[g])) / (1 + np.exp(eta)))
+            gains = np.bincount(g, gains) - step * (u + step / 2) / sd**2
+            step *= gains > -rng.standard_exponential(len(u))
+            u += step
+            eta += step[g]
+            scores.append((u @ u / sd**2 - len(u)) / sd)
+    covariance = fit.cov().loc[names, names].to_numpy()
+    shifts = covariance @ np.reshape(scores, (-1, 2))[100:].mean(axis=0)
+    assert np.abs(shifts / np.sqrt(covariance.diagonal())).max() < 0.5
+
+
+def test_a_value_does_not_depend_on_earlier_calls():
+    structure = read(glmm(crossed()))
+    theta = structure.generic_theta
+    fresh, used = (Collapsed().at(structure, theta) for _ in range(2))
+    for step in (0.3, 0.1, 0.02):
+        used.expand(theta + step)
+        used.exact_hessian(theta + step)
+    points = theta + np.array([[0], [0.01], [0.03], [0.3]])
+    np.testing.assert_allclose(used.values(points), fresh.values(points), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("method", [Laplace(), Collapsed(draws=0)], ids=repr)

@@ -25,7 +25,6 @@ _QUADRATIC = 0.05  # a step in theta over which one Newton step is all but exact
 # Steps toward the exact maximum must each halve the last. The first is short in standard errors or
 # in theta. The last is short in standard errors, or a small share of the first.
 _CHORDS, _MOST_SES, _NEARLY_QUADRATIC, _LAST_STEP, _LAST_SHARE = 4, 2.0, 0.25, 0.15, 0.05
-_PART_OF_SE = 0.3  # a step that is short enough for an error to change in proportion
 _STEEPEST = 100.0  # the slope of a rule's error in theta, relative to that error
 MATTERS = 0.1  # standard errors by which the exact likelihood must move an estimate to be mentioned
 
@@ -142,23 +141,19 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
 
 
 def _with_remaining_error(solution: Solution, exact: Integral) -> Solution:
-    """With a word on the error that even the default method cannot control, if that matters.
-
-    Its change over one standard error of a parameter is about how far it would move that one.
-    """
+    """With a word on the error that even the default method cannot control, if that matters."""
     found, verdict = solution.maximum, solution.verdict
-    covariance = found.optimum.covariance()
-    se = np.sqrt(covariance.diagonal())
-    which = np.flatnonzero((se > 0) & ~exact.structure.is_coefficient)
-    steps = _PART_OF_SE * covariance[which] / se[which, None]
-    changes = exact.error_changes(found.theta, steps) if solution.is_sound else None
-    if changes is None or (shift := np.abs(changes).max(initial=0) / _PART_OF_SE) < MATTERS:
+    if not solution.is_sound or (slope := exact.error_slope(found.theta)) is None:
         return solution
-    name, _ = solution.structure.parameters.owner(which[np.abs(changes).argmax()])
+    covariance = found.optimum.covariance()
+    shifts = np.abs(covariance @ slope) / np.sqrt(covariance.diagonal() + 1e-300)
+    if shifts.max(initial=0) < MATTERS:
+        return solution
+    name, _ = solution.structure.parameters.owner(int(shifts.argmax()))
     text = (
-        "The outer effects are too many or too far from normal to be sampled, so they have only "
-        f"Laplace's approximation. The exact likelihood would move {name!r} by about {shift:.2g} "
-        "standard errors. Use posterior(), which samples them by NUTS."
+        "The outer effects are too many or too far from normal to be sampled, so their integral is "
+        f"an expansion. What it leaves out may move {name!r} by about {shifts.max():.1g} standard "
+        "errors."
     )
     return replace(solution, verdict=replace(verdict, messages=(*verdict.messages, text)))
 

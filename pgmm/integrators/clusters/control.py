@@ -1,4 +1,4 @@
-"""Error control: climb a ladder of rules until finer ones no longer change the value."""
+"""A ladder of rules, and the climb up it until finer ones no longer change the value."""
 
 from __future__ import annotations
 
@@ -12,10 +12,6 @@ import numpy as np
 from pgmm.kernel.rows.rules import Scheme, hermite_rule, shifted_sinh_rule, sinh_rule
 
 MAX_NODES = 200_000  # for one cluster
-
-MANY_CLUSTERS = 5000  # from which a check of another method is worth making cheaper
-# Changes in a parameter, and in a cluster's value, that leave the errors within their margin.
-SAME_THETA, SAME_VALUE = 1e-2, 5e-2
 STEEP_NODES = 100  # along one axis; more are needed only for a cliff or a heavy tail
 _HERMITE = {1: (5, 8, 11, 15, 20, 27), 2: (3, 5, 7, 9, 12, 15, 19, 24, 30)}
 _MANY = (3, 4, 5, 6, 7, 9, 11, 13, 16, 19, 23, 28)
@@ -85,6 +81,11 @@ class Climb:
     values: np.ndarray
     finest: np.ndarray
     error: np.ndarray
+
+    @property
+    def gap(self) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(self.finest - self.values)
 
 
 class Packed(Protocol):

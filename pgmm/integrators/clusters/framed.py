@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +62,7 @@ class Framed(Integral):
     tolerance = TIGHT
     batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
     window: Triplets | None = None  # a linear map of each frame, in lanes
-    options: ClassVar[dict[str, Any]] = {}  # for the programs that find the frames
+    reads_data = True  # or else the frames are those of the effects' own distribution
 
     def __init__(
         self, structure: Structure, rule: np.ndarray | None = None, start: np.ndarray | None = None
@@ -75,6 +75,11 @@ class Framed(Integral):
         self.warm = self._initial_frames() if start is None else start
         self.known: tuple[np.ndarray, np.ndarray] | None = None  # a theta and its values
         self._last: tuple[np.ndarray, np.ndarray] | None = None  # inputs and their frames
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For the programs that find the frames."""
+        return {"to likelihood": int(self.reads_data)}
 
     def _initial_frames(self) -> np.ndarray:
         clusters, start = self.structure.clusters, self.structure.effects_start
@@ -161,9 +166,6 @@ class Framed(Integral):
             )
         return values, effects
 
-    def start_for_others(self) -> np.ndarray | None:
-        return self.warm
-
     def graph(self, raw: Any) -> Any:
         """Each cluster's value, by a routine that holds a copy of the rows and the rules."""
         from pgmm.kernel.ops import RunRoutine  # which loads Numba
@@ -231,7 +233,7 @@ class RuleIntegral(Framed):
             return found, False
         assert found.cotangents is not None
         rate = frame_rates(self.kernel.form.dimension, frames, found.cotangents).mean()
-        if rate > _LOST and not self.options:
+        if rate > _LOST and self.reads_data:
             found = replace(found, hessian=self.kernel.laplace(inputs, frames).hessian)
         return found, bool(rate < NEGLIGIBLE_FRAME_RATE)
 

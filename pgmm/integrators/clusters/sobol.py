@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from pgmm.differences import forward_jacobian
 from pgmm.integrators.base import Expansion, Integral, Reference
 from pgmm.integrators.clusters.framed import RuleIntegral
 from pgmm.integrators.clusters.other_modes import find_other_modes
-from pgmm.integrators.linked.outer.hessian import Hessian
+from pgmm.integrators.linked.outer.hessian import is_measurable
 from pgmm.integrators.linked.sparse_frames import SparseFrames
 from pgmm.kernel.rows.kernel import Derivatives
 from pgmm.kernel.rows.rules import Scheme
@@ -172,25 +173,29 @@ class SobolIntegral(RuleIntegral):
         error = check.mcse / _FINER**0.5 + float(check.missed.sum())
         return Reference(check.finer, error, tuple(messages))
 
+    @cached_property
+    def _sparse(self) -> SparseFrames:
+        return SparseFrames(self.structure)
+
     def search(self, inputs: np.ndarray) -> np.ndarray:
         if not self.kernel.is_wide:
             return super().search(inputs)
-        return self.structure.derived(SparseFrames).adapt(inputs, self.warm)
+        return self._sparse.adapt(inputs, self.warm)
 
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         """For wide rows, as in a mixed logit, Laplace's Hessian guides the search."""
         if not (hessian and self.kernel.is_wide):
             return super().expand(theta, hessian)
-        guide = self.structure.derived(SparseFrames).laplace.expand(theta).hessian
+        guide = self._sparse.laplace.expand(theta).hessian
         return replace(super().expand(theta, False), hessian=guide)
 
     def exact_hessian(self, theta: np.ndarray) -> np.ndarray | None:
         """The gradient is exact, so forward differences do, unless a direction is all but flat."""
         steps = _STEP * np.eye(len(theta))
         matrix = forward_jacobian(self.gradients, theta, steps) / _STEP
-        found = Hessian(theta, (matrix + matrix.T) / 2, np.zeros(0))
-        is_sound = np.isfinite(matrix).all() and found.is_measurable(~self.structure.is_factor)
-        return found.matrix if is_sound else None
+        matrix = (matrix + matrix.T) / 2
+        is_sound = np.isfinite(matrix).all() and is_measurable(matrix, ~self.structure.is_factor)
+        return matrix if is_sound else None
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         """Louis's Hessian has Monte Carlo error, so it only guides the search."""
@@ -198,7 +203,7 @@ class SobolIntegral(RuleIntegral):
         found = self.kernel.differentiate(inputs, frames, self.scheme, hessian)
         assert found.cotangents is not None
         with np.errstate(invalid="ignore", over="ignore"):
-            source = self.structure.derived(SparseFrames) if self.kernel.is_wide else self.kernel
+            source = self._sparse if self.kernel.is_wide else self.kernel
             found.scores[...] += source.frames_vjp(inputs, frames, found.cotangents)
         return found, False
 

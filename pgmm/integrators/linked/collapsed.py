@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
+from scipy.linalg import LinAlgError
 
 from pgmm.integrators.base import Integral, Reference
-from pgmm.integrators.clusters.control import STEEP_NODES, allowance, climb, ladder
-from pgmm.integrators.clusters.other_modes import find_other_modes
+from pgmm.integrators.clusters.control import allowance, ladder
+from pgmm.integrators.clusters.refinement import (
+    ErrorControl,
+    RuleErrors,
+    distance,
+    is_steep,
+    refine,
+)
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.graph import inputs_graph
+from pgmm.integrators.linked.factors.lanczos import Probed
 from pgmm.integrators.linked.factors.selection import (
     COSTLY,
-    Algebra,
     choose_algebra,
     factor_for_draws,
     is_direct,
@@ -27,6 +34,7 @@ from pgmm.integrators.linked.offsets.linear_map import Offsets
 from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.distribution import conditional_distribution, draw_effects
 from pgmm.integrators.linked.outer.draw_count import UNEVEN, Goal, OuterSampler, Sample, most_pairs
+from pgmm.integrators.linked.outer.hessian import Hessian
 from pgmm.integrators.linked.outer.importance import (
     GAUSSIAN,
     Draws,
@@ -35,17 +43,24 @@ from pgmm.integrators.linked.outer.importance import (
     block_sums,
     fixed_noise,
 )
-from pgmm.integrators.linked.outer.newton import Mode
+from pgmm.integrators.linked.outer.modes import Modes, Solved
+from pgmm.integrators.linked.outer.next_term import (
+    REMAINING_SHARE,
+    is_small,
+    monte_carlo_error,
+    next_term,
+    next_term_scores,
+)
 from pgmm.integrators.linked.outer.outer_laplace import (
+    Correction,
     OuterLaplace,
-    Solved,
-    laplace_values,
     repeats,
     unknown_distribution,
 )
 from pgmm.integrators.linked.pattern import split_pattern
 from pgmm.integrators.linked.routine_graph import Points, compiled_graph
 from pgmm.integrators.linked.sparse_laplace import SparseLaplace
+from pgmm.kernel.rows.offsets import OffsetKernel
 from pgmm.kernel.rows.rules import Scheme
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
@@ -59,59 +74,55 @@ _NODES = 64
 _ROOM = 1.5  # by which a choice that was made before may miss, since the measurements are noisy
 _LARGE_ROOM = 0.3  # for uneven weights in a large field, whose rare large ones the draws would miss
 _PART = 0.1  # of an error, within which it is measured
-_EXPANSION_PAIRS = 4
+_TERM_REACH = 0.5  # in standard errors, over which the next term is all but linear
+_TOLERANCE = 1e-14  # the Newton decrement at the mode; the rules' error makes the last steps slow
 _MANY_INNER = 3  # effects in a cluster, whose rules cost a hundred times what Laplace does
-_NEAR_MODE = 1e-4  # a Newton decrement that is small enough for the next term
-_NEARBY = 1e-2  # a change in theta that leaves the errors as they were
 
 
 def _layout(structure: Structure) -> Offsets:
     return make_offsets(structure, structure.derived(split_pattern))
 
 
-@dataclass(frozen=True)
-class _RuleErrors:
-    """By cluster of the structure: what the finest rules add, and what even they may miss."""
-
-    gap: np.ndarray
-    error: np.ndarray
+def _next_terms(solved: Solved) -> np.ndarray:
+    return solved.derived(next_term)
 
 
-class CollapsedIntegral(OuterLaplace):
+def _affordable_rules(kernel: OffsetKernel) -> list[np.ndarray]:
+    rules, most = ladder(kernel.form.dimension), max(_NODES, _CELLS / max(1, kernel.inner_size))
+    count = sum(1 for _ in takewhile(lambda rule: len(rule) <= most, rules))
+    return [rules[level] for level in range(max(count, 3))]
+
+
+class CollapsedIntegral(ErrorControl, OuterLaplace):
     """``pairs`` of fixed draws correct Laplace's value for the outer effects.
 
     Parameters
     ----------
     draws
-        Their number. By default `refined` chooses it, and chooses none if the weights are too
-        uneven to average.
+        Their number. By default `refined` chooses it. If the weights are too uneven to average, it
+        takes the next term of Laplace's expansion instead.
     target
         The Monte Carlo error at which it then aims.
     """
 
     engine = "collapsed integration"
-    tolerance = 1e-14  # the rules' error makes Newton's last steps slow
 
     def __init__(self, structure: Structure, draws: int | None = None, target: float = TARGET):
         layout = structure.derived(_layout)
-        self.kernel, inner = layout.kernel, layout.pattern.inner
-        self.rules, scheme = self._affordable_rules(), None
+        inner, scheme = layout.pattern.inner, None
         if inner.count:
-            scheme = Scheme(self.rules, np.full(len(self.kernel.packs.cluster), 1))
-        self._undrawn = layout.pattern.derived(choose_algebra)
-        super().__init__(structure, OuterDensity(layout, scheme), self._undrawn)
-        self.is_adaptive = draws is None
+            levels = np.full(len(layout.kernel.packs.cluster), 1)
+            scheme = Scheme(_affordable_rules(layout.kernel), levels)
+        algebra = layout.pattern.derived(choose_algebra)
+        modes = Modes(structure, OuterDensity(layout, scheme), algebra.quick, _TOLERANCE)
+        self.is_adaptive, self._undrawn = draws is None, algebra.best
+        if self.is_adaptive and not is_direct(layout.pattern):
+            self._undrawn = Probed  # whose error is far below that of the next term
+        OuterLaplace.__init__(self, structure, modes, self._undrawn)
         self._aim_at(target)
         self._set_pairs(-(-(draws or 0) // 2))
-        self.proposal, self.has_uneven_weights = GAUSSIAN, False
-        self._checked: tuple[np.ndarray, _RuleErrors] | None = None
-
-    def _affordable_rules(self) -> list[np.ndarray]:
-        if not (d := self.kernel.form.dimension):
-            return []
-        most = max(_NODES, _CELLS / max(1, self.kernel.inner_size))
-        count = sum(1 for _ in takewhile(lambda rule: len(rule) <= most, ladder(d)))
-        return [ladder(d)[level] for level in range(max(count, 3))]
+        self.proposal, self.has_uneven_weights, self.has_next_term = GAUSSIAN, False, False
+        self._may_expand = True
 
     def _aim_at(self, target: float) -> None:
         inner = self.pattern.inner
@@ -124,8 +135,7 @@ class CollapsedIntegral(OuterLaplace):
     def _set_pairs(self, pairs: int) -> None:
         """On an integral that no one else holds yet."""
         self.pairs, self._noise = pairs, fixed_noise(self.pattern.size, pairs)
-        best = factor_for_draws(self.pattern) if pairs else self._undrawn.best
-        self.algebra = Algebra(best, self._undrawn.quick)
+        self.best_factor = factor_for_draws(self.pattern) if pairs else self._undrawn
         self._weights: tuple[np.ndarray, Weights] | None = None
 
     def with_pairs(self, pairs: int) -> Self:
@@ -135,46 +145,31 @@ class CollapsedIntegral(OuterLaplace):
 
     @property
     def is_quick(self) -> bool:
-        return super().is_quick and not self.pairs
+        return super().is_quick and not self.pairs and not self.has_next_term
 
     def coarse(self) -> Integral | None:
         if self.pattern.inner.dimension >= _MANY_INNER:
             return SparseLaplace(self.structure)
-        return self._undrawn_copy() if self.is_adaptive or not self.is_quick else None
+        return self._quick_copy() if self.is_adaptive or not self.is_quick else None
 
-    def _undrawn_copy(self) -> Self:
-        """The quick values."""
+    def _quick_copy(self) -> Self:
         other = self.with_pairs(0)
-        other._undrawn = other.algebra = Algebra(self.algebra.quick, self.algebra.quick)
-        other.is_adaptive = False
+        other._undrawn = other.best_factor = self.modes.factorise
+        other.is_adaptive = other.has_next_term = False
         return other
 
     def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
         """It need be no better than a small part of the other's error."""
         if theta is None:
             return self
-        if (
-            isinstance(other, OuterLaplace)
-            and not other.pattern.inner.count
-            and (solved := other.solve(theta))
-        ):
-            effects = solved.mode.point.effects
-            self.start_at(theta, effects[self.pattern.outer], self.frames_at(effects))
-        values = (self._undrawn_copy().values(theta[None]), other.values(theta[None]))
-        gap = np.nan_to_num(abs(np.subtract(*values).sum()), posinf=0)
+        if isinstance(other, SparseLaplace) and (solved := other.modes.solve(theta)):
+            self.modes.warm.last = theta, *self.modes.split(solved.mode.point.effects)
         result = self._copy()
-        result._aim_at(max(self.target, _PART * gap / 2))
+        result._aim_at(max(self.target, _PART * distance(self._quick_copy(), other, theta) / 2))
         if result.target > UNEVEN:
-            result._undrawn = result.algebra = Algebra(self.algebra.quick, self.algebra.quick)
+            result._undrawn = result.best_factor = self.modes.factorise
+            result._may_expand = False
         return result
-
-    def frames_at(self, effects: np.ndarray) -> np.ndarray | None:
-        inner, own = self.pattern.inner, self.pattern.inner.of >= 0
-        if not inner.count:
-            return None
-        centres = np.zeros((1, self.kernel.packs.count, inner.dimension))
-        centres[0, inner.of[own], inner.slot[own]] = effects[own]
-        return self.kernel.frames(centres)
 
     def weights(self, solved: Solved) -> Weights:
         known = self._weights
@@ -183,81 +178,98 @@ class CollapsedIntegral(OuterLaplace):
             known = self._weights = solved.theta, weights
         return known[1]
 
+    def _added(self, solved: Solved) -> np.ndarray | float:
+        """What the draws, or the next term, add to Laplace's value."""
+        if self.pairs:
+            return self.weights(solved).correction
+        return _next_terms(solved).mean(axis=0) if self.has_next_term else 0.0
+
     def best_values(self, solved: Solved) -> np.ndarray:
-        return super().best_values(solved) + (self.weights(solved).correction if self.pairs else 0)
+        return super().best_values(solved) + self._added(solved)
 
     def best_scores(self, solved: Solved) -> tuple[np.ndarray, np.ndarray]:
-        if not self.pairs:
-            return super().best_scores(solved)
-        weights, scores = Draws(
-            self.density, self.best(solved), self._noise, self.proposal
-        ).scores()
-        self._weights = solved.theta, weights
-        return laplace_values(self.best(solved)) + weights.correction, scores
+        if self.pairs:
+            draws = Draws(self.density, self.best(solved), self._noise, self.proposal)
+            weights, scores = draws.scores()
+            self._weights = solved.theta, weights
+            return self.best_values(solved), scores @ self.structure.inputs.jacobian(solved.theta)
+        values, scores = super().best_scores(solved)
+        if self.has_next_term:
+            return values + self._added(solved), scores + self._next_term_scores(solved)
+        return values, scores
+
+    def _next_term_scores(self, solved: Solved) -> np.ndarray:
+        here, hessian = _next_terms(solved).mean(axis=0), self.hessian(solved, _TERM_REACH)
+        return next_term_scores(self.modes, solved, here, hessian)
 
     def best_mcse(self, solved: Solved) -> float:
-        return self.weights(solved).mcse if self.pairs else super().best_mcse(solved)
+        if self.pairs:
+            return self.weights(solved).mcse
+        of_term = monte_carlo_error(_next_terms(solved)) if self.has_next_term else 0.0
+        return float(np.hypot(super().best_mcse(solved), of_term))
+
+    def reach(self, shift: float) -> float:
+        return _TERM_REACH if self.has_next_term else super().reach(shift)
+
+    def continued(self, theta: np.ndarray) -> Correction | None:
+        """The next term has no exact gradient, so a search needs it to be continued everywhere."""
+        is_away = self.anchor is not None and not np.array_equal(theta, self.anchor.theta)
+        if self.has_next_term and is_away and self.tangent:
+            return self.tangent.correction
+        return super().continued(theta)
+
+    def bends_little(self, solved: Solved, found: Hessian) -> bool:
+        return self.has_next_term or super().bends_little(solved, found)
+
+    def rule_values(self, theta: np.ndarray) -> np.ndarray:
+        solved = self.modes.solve(theta)
+        return solved.mode.point.values if solved else np.full(self.pattern.blocks, -np.inf)
+
+    def with_good_rules(self, theta: np.ndarray) -> tuple[Self, RuleErrors]:
+        scheme, layout, result = self.density.scheme, self.density.layout, self
+        if scheme is None or (solved := self.modes.solve(theta)) is None:
+            return self, RuleErrors.none(layout.count)
+        kernel, point = layout.kernel, solved.mode.point
+        assert point.placed.frames is not None
+        arguments = kernel, point.placed.inputs, point.placed.frames, scheme, self.budget
+        given = kernel.given(point.placed.offsets)
+        found = refine(*arguments, is_concave(self.structure, theta), **given)
+        is_too_steep = is_steep(found.scheme.most, kernel.form.dimension) or bool(
+            found.errors.doubt.sum() > self.budget
+        )
+        if found.scheme is not scheme or is_too_steep != self.is_steep:
+            result = self.with_pairs(self.pairs)
+            result.modes = self.modes.of(OuterDensity(layout, found.scheme))
+            result.is_steep = is_too_steep
+            self.modes.warm.last = solved.theta, point.effects, found.frames
+        return result, found.errors.within(layout.parent)
 
     @np.errstate(all="ignore")
     def refined(self, theta: np.ndarray) -> Self:
-        checked = self._checked
-        if checked is not None and np.abs(theta - checked[0]).max(initial=0) < _NEARBY:
-            return self
-        result, errors = self._with_good_rules(theta)
-        has_draws_nearby = result._correction_at(theta) is not None and result.pairs > 0
-        if self.is_adaptive and not has_draws_nearby and (solved := result.solve(theta)):
+        was_checked = self.is_checked_at(theta)
+        result = self if was_checked else self.checked(theta)[0]
+        needs_draws = self.is_adaptive and not was_checked and not result.is_anchored_near(theta)
+        if needs_draws and (solved := result.modes.solve(theta)):
             result = result._with_enough_draws(solved)
-        result._checked = theta.copy(), errors
-        return result
-
-    def _with_good_rules(self, theta: np.ndarray) -> tuple[Self, _RuleErrors]:
-        """Rules only ever get finer, so a search cannot go in circles."""
-        scheme, layout, last = self.density.scheme, self.density.layout, self._memory.solved
-        if last and self._checked is None and last.density is not self.density:
-            other = self._copy()  # a search on the quick values has already chosen rules
-            other.density = last.density
-            return other._with_good_rules(theta)
-        if scheme is None or (solved := self.solve(theta)) is None:
-            return self, _RuleErrors(*np.zeros((2, layout.count)))
-        kernel, placed = self.kernel, solved.mode.point.placed
-        given, frames = kernel.given(placed.offsets), placed.frames
-        assert frames is not None
-        lowest = scheme.levels
-        missed: np.ndarray | float = 0.0
-        if not is_concave(self.structure, theta):
-            frames, needed, missed = find_other_modes(
-                kernel, placed.inputs, frames, self.rules, **given
-            )
-            lowest = np.maximum(lowest, needed)
-
-        def evaluate(scheme: Scheme) -> np.ndarray:
-            return kernel.integrate(placed.inputs, frames, scheme, **given)[0][0]
-
-        found = climb(evaluate, self.rules, kernel.packs, 0.8 * self.budget, lowest)
-        levels = found.levels
-        error = layout.by_cluster(found.error + missed)
-        is_inaccurate, result = bool(error.sum() > self.budget), self
-        if is_inaccurate != self.is_inaccurate or (levels != scheme.levels).any():
-            result, scheme = self.with_pairs(self.pairs), Scheme(self.rules, levels)
-            result.density, result.is_inaccurate = OuterDensity(layout, scheme), is_inaccurate
-            result.is_steep = (
-                is_inaccurate or scheme.most ** (1 / kernel.form.dimension) > STEEP_NODES
-            )
-            self.start_at(theta, solved.mode.point.effects, frames)
-        gap = layout.by_cluster(np.nan_to_num(found.finest - evaluate(scheme)))
-        return result, _RuleErrors(gap, error)
+        return OuterLaplace.refined(result, theta)
 
     def _with_enough_draws(self, solved: Solved) -> Self:
+        """Once the weights have been too uneven they count as such, so a search cannot circle."""
         room = _ROOM if self.pairs else 1
-        found = self._sample(solved, lambda _: room * self.target, room)
-        pairs = found.pairs if found else 0
-        if pairs == self.pairs and self.has_uneven_weights == (found is None):
+        if not self.has_uneven_weights and (
+            found := self._sample(solved, lambda _: room * self.target, room)
+        ):
+            if found.pairs == self.pairs:
+                return self
+            result = self.with_pairs(found.pairs)
+            result.proposal, result._weights = found.proposal, (solved.theta, found.weights)
+            return result
+        has_next_term = self._may_expand and is_small(_next_terms(solved), self.pattern.size)
+        if self.has_uneven_weights and has_next_term == self.has_next_term:
             return self
-        result = self.with_pairs(pairs)
-        result.has_uneven_weights = found is None
-        if found:
-            result.proposal = found.proposal
-            result._weights = solved.theta, found.weights
+        result = self.with_pairs(0)
+        result.has_uneven_weights = True
+        result.has_next_term = result._may_expand = has_next_term
         return result
 
     def _sample(self, solved: Solved, goal: Goal, room: float = 1) -> Sample | None:
@@ -273,61 +285,51 @@ class CollapsedIntegral(OuterLaplace):
     @np.errstate(all="ignore")
     def reference(self, theta: np.ndarray) -> Reference:
         good = self.refined(theta)
-        if (solved := good.solve(theta)) is None:
+        if (solved := good.modes.solve(theta)) is None:
             return Reference(np.full(self.pattern.blocks, -np.inf), np.inf)
-        assert good._checked is not None
-        rules, messages = good._checked[1], []
-        if (error := float(rules.error.sum())) > self.budget:
-            messages.append(
-                "The inner effects' integrands are too abrupt for the finest rule, so the log "
-                f"marginal likelihood is uncertain by about {error:.2g}. Check it with NUTS()."
-            )
+        by_rules = ErrorControl.reference(good, theta)
         lacking, uncertainty = good._sampling_error(solved)
-        values = good.values_at(solved) + rules.gap + lacking
-        return Reference(values, error + uncertainty, tuple(messages))
+        return Reference(by_rules.values + lacking, by_rules.error + uncertainty, by_rules.messages)
 
     def _sampling_error(self, solved: Solved) -> tuple[np.ndarray | float, float]:
         """What endless draws would add to the values, and the error in the total of that."""
         if self.is_adaptive and self.pairs:
             return 0.0, self.mcse(solved.theta)
-        own = self.weights(solved).correction if self.pairs else 0.0
+        if self.has_next_term:
+            term = _next_terms(self.anchor or solved).mean(axis=0).sum()
+            return 0.0, REMAINING_SHARE * abs(term) + self.mcse(solved.theta)
+        own = self._added(solved)
 
         def goal(weights: Weights) -> float:
             return _PART * max(self.target, abs((weights.correction - own).sum()))
 
         if not self.has_uneven_weights and (found := self._sample(solved, goal)):
             return found.weights.correction - own, found.weights.mcse
-        terms = self._next_term(solved.mode)
-        spread = float(terms.sum(axis=1).std(ddof=1) / np.sqrt(len(terms)))
-        return terms.mean(axis=0) - own, spread
+        terms = _next_terms(solved)
+        return terms.mean(axis=0) - own, monte_carlo_error(terms)
 
     @np.errstate(all="ignore")
-    def error_changes(self, theta: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
-        if not self.has_uneven_weights:
-            return None
-        modes = (self.find_mode(there, _NEAR_MODE) for there in (theta, *(theta + steps)))
-        here, *there = (
-            self._next_term(mode).sum(axis=1).mean() if mode else np.nan for mode in modes
-        )
-        return np.array(there) - here
+    def error_slope(self, theta: np.ndarray) -> np.ndarray | None:
+        if self.has_next_term and self.tangent:
+            return REMAINING_SHARE * self.tangent.correction.scores.sum(axis=0)
+        with suppress(LinAlgError):
+            if self.has_uneven_weights and (solved := self.modes.solve(theta)):
+                return self._next_term_scores(solved).sum(axis=0)
+        return None
 
     def outer_mode(self, theta: np.ndarray) -> np.ndarray | None:
-        if (solved := self.solve(theta)) is None:
+        if (solved := self.modes.solve(theta)) is None:
             return None
         effects = self.structure.effects_start.copy()
         effects[self.pattern.outer] = solved.mode.point.effects
         return effects
-
-    def _next_term(self, mode: Mode) -> np.ndarray:
-        noise = fixed_noise(self.pattern.size, _EXPANSION_PAIRS)
-        return Draws(self.density, mode, noise).next_term()
 
     @property
     def _weighed_proposal(self) -> Proposal | None:
         return self.proposal if self.pairs else None
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
-        if (solved := self.solve(theta)) is None:
+        if (solved := self.modes.solve(theta)) is None:
             return unknown_distribution(self.structure.effects.size)
         return conditional_distribution(
             self.density, self.best(solved), most_pairs(self.density), self._weighed_proposal
@@ -338,7 +340,7 @@ class CollapsedIntegral(OuterLaplace):
         values = np.full((len(thetas), self.pattern.blocks), -np.inf)
         effects = np.full((len(thetas), self.structure.effects.size), np.nan)
         for theta, at in repeats(thetas):
-            if solved := self.solve(theta, keep=False):
+            if solved := self.modes.solve(theta, keep=False):
                 values[at] = self.values_at(solved)
                 effects[at] = draw_effects(
                     self.density, self.best(solved), len(at), self._weighed_proposal, rng
@@ -346,7 +348,7 @@ class CollapsedIntegral(OuterLaplace):
         return values, effects
 
     def graph(self, raw: Any) -> Any:
-        ordered, solved = sparse_order(self.pattern, self.pairs > 0), self.last_solved()
+        ordered, solved = sparse_order(self.pattern, self.pairs > 0), self.modes.last_solved()
         if ordered is None or solved is None:
             return super().graph(raw)
         points = None

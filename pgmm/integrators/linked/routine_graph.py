@@ -29,7 +29,7 @@ from pgmm.kernel.sparse.block_search import INVERSE, LOG, WEIGHT, elementwise, r
 from pgmm.kernel.sparse.triplets import Triplets, add_sampled
 from pgmm.structure.sparsity import dense
 
-_TOLERANCE = np.array([1e-20])  # of the mode; the log determinant's error is its root
+TOLERANCE = 1e-20  # the Newton decrement at the mode; the log determinant's error is its root
 
 type _Slope = Callable[[np.ndarray], np.ndarray]
 
@@ -77,7 +77,7 @@ class _Total:
         run.assign(self.map.fixed, design.times(self.given, run))
         run.assign(self.map.loadings, run.take(self.given, loadings))
         run.assign(self.map.kernel_inputs, run.take(self.given, layout.read))
-        begin = Start(start.effects, start.placed.frames, _TOLERANCE)
+        begin = Start(start.effects, start.placed.frames, np.array([TOLERANCE]))
         mode, self.is_mode = search(self.density, ordered, self.map, begin)
         assert isinstance(mode.factor, Cholesky)
         self.mode, self.factor = mode.point, mode.factor

@@ -24,13 +24,11 @@ class SparseFrames:
         self.of, self.slot = structure.clusters.of, structure.clusters.slot
 
     def adapt(self, inputs: np.ndarray, start: np.ndarray) -> np.ndarray:
-        laplace, packs, d = self.laplace, self.kernel.packs, self.kernel.form.dimension
+        modes, packs, d = self.laplace.modes, self.kernel.packs, self.kernel.form.dimension
         effects = self.kernel.unpack(start)[0][0, self.of, self.slot]
         frames = np.full((len(inputs), packs.count, self.kernel.form.frame), np.nan)
         for frame, own in zip(frames, inputs, strict=True):
-            if mode := laplace.search(
-                laplace.density.layout.at(own), effects, None, laplace.tolerance
-            ):
+            if mode := modes.search(modes.density.layout.at(own), effects, None, modes.tolerance):
                 # The clusters are independent, so they share a solve. An empty slot is standard.
                 centres, covariances = (
                     np.zeros((packs.count, d)),
@@ -63,7 +61,7 @@ class SparseFrames:
                 of_centres[self.of, self.slot],
             )
             with suppress(np.linalg.LinAlgError):
-                factor = self.laplace.algebra.best(point.curvature)
+                factor = self.laplace.best_factor(point.curvature)
                 row[:] = density.scores(
                     point, density.through_mode(point, factor, selected, of_mode)[0]
                 )

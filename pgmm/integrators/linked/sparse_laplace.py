@@ -14,9 +14,10 @@ from pgmm.integrators.linked.factors.selection import Algebra, choose_algebra, s
 from pgmm.integrators.linked.factors.sparse import Ordered
 from pgmm.integrators.linked.offsets.fields import make_offsets
 from pgmm.integrators.linked.outer.density import OuterDensity
+from pgmm.integrators.linked.outer.modes import Modes
 from pgmm.integrators.linked.outer.outer_laplace import OuterLaplace, repeats, unknown_distribution
 from pgmm.integrators.linked.pattern import Pattern, find_inner, no_clusters, split_pattern
-from pgmm.integrators.linked.routine_graph import compiled_graph
+from pgmm.integrators.linked.routine_graph import TOLERANCE, compiled_graph
 from pgmm.structure.structure import Structure
 
 
@@ -57,10 +58,11 @@ class SparseLaplace(OuterLaplace):
 
     def __init__(self, structure: Structure) -> None:
         self.joint = structure.derived(Joint)
-        super().__init__(structure, self.joint.density, self.joint.algebra)
+        modes = Modes(structure, self.joint.density, self.joint.algebra.quick, TOLERANCE)
+        super().__init__(structure, modes, self.joint.algebra.best)
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
-        if (solved := self.solve(theta)) is None:
+        if (solved := self.modes.solve(theta)) is None:
             return unknown_distribution(self.pattern.size)
         factor = self.best(solved).factor
         if not isinstance(factor, JointGaussian):
@@ -73,7 +75,7 @@ class SparseLaplace(OuterLaplace):
         values = np.full((len(thetas), self.pattern.blocks), -np.inf)
         effects = np.full((len(thetas), size), np.nan)
         for theta, at in repeats(thetas):
-            if solved := self.solve(theta, keep=False):
+            if solved := self.modes.solve(theta, keep=False):
                 steps = self.best(solved).factor.correlate(rng.standard_normal((size, len(at))))
                 values[at], effects[at] = (
                     self.values_at(solved),
@@ -82,7 +84,7 @@ class SparseLaplace(OuterLaplace):
         return values, effects
 
     def graph(self, raw: Any) -> Any:
-        outer, solved = sparse_order(self.joint.split), self.last_solved()
+        outer, solved = sparse_order(self.joint.split), self.modes.last_solved()
         if outer is None or solved is None:
             return super().graph(raw)
         ordered = self.joint.after_inner(outer.triangle.order)

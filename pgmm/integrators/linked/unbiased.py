@@ -26,8 +26,9 @@ from pgmm.integrators.linked.outer.importance import (
     fixed_noise,
     opposite_pairs,
 )
+from pgmm.integrators.linked.outer.modes import laplace_values, skew
 from pgmm.integrators.linked.outer.newton import Mode
-from pgmm.integrators.linked.outer.outer_laplace import laplace_values, repeats, skew
+from pgmm.integrators.linked.outer.outer_laplace import repeats
 from pgmm.structure.structure import Structure
 
 # Variances of a log estimate, which costs a share 1 - exp(-variance) of the parameters' draws.
@@ -52,14 +53,14 @@ class UnbiasedIntegral(CollapsedIntegral):
     @property
     def _affordable_pairs(self) -> int:
         nodes = self.density.scheme.mean if self.density.scheme else 1
-        return int(np.clip(_WORK / (2 * self.kernel.size * nodes), 1, _MOST_PAIRS))
+        return int(np.clip(_WORK / (2 * self.density.kernel.size * nodes), 1, _MOST_PAIRS))
 
     @np.errstate(all="ignore")
     def refined(self, theta: np.ndarray) -> Self:
         before = self._checked
         result = super().refined(theta)
         is_known = result._checked is before or result.has_uneven_weights
-        if is_known or (solved := result.solve(theta)) is None:
+        if is_known or (solved := result.modes.solve(theta)) is None:
             return result
         pairs, most = result.own_pairs, max(result.own_pairs, result._affordable_pairs)
         is_uneven = not self.is_quick  # a rough factor's log determinant is not that of its draws
@@ -92,7 +93,7 @@ class UnbiasedIntegral(CollapsedIntegral):
         """The values, and the draws behind them. The same ``theta`` gets the same noise again."""
         rng = np.random.default_rng([1, *np.ascontiguousarray(theta).view(np.uint32)])
         with suppress(LinAlgError):
-            if mode := self.find_mode(theta, _ROUGH):
+            if mode := self.modes.find(theta, _ROUGH):
                 noise = opposite_pairs(rng.standard_normal((self.own_pairs, self.pattern.size)))
                 draws = self._about(mode, noise, self.own_pairs)
                 logs = draws.weights().logs
@@ -125,7 +126,7 @@ class GivenOuter:
     """
 
     def __init__(self, integral: CollapsedIntegral, theta: np.ndarray) -> None:
-        solved = integral.solve(theta)
+        solved = integral.modes.solve(theta)
         assert solved is not None
         self.inputs, self.density = integral.structure.inputs, integral.density
         self._mode = solved.mode

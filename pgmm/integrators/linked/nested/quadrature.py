@@ -69,7 +69,7 @@ class Nested(Integral):
         self._kept: tuple[Outer, np.ndarray, list] | None = None
 
     def outer(self, theta: np.ndarray, keep: bool = True) -> Outer | None:
-        if (solved := self.laplace.solve(theta, keep)) is None:
+        if (solved := self.laplace.modes.solve(theta, keep)) is None:
             return None
         outer, mode = self._outer, solved.mode
         if not (outer and outer.mode is mode.point):
@@ -249,7 +249,7 @@ class Nested(Integral):
     def graph(self, raw: Any) -> Any:
         """With the outer slots last and reversed, a joint factor gives the outer frames."""
         levels, laplace = self.levels, self.laplace
-        if (solved := laplace.last_solved()) is None:
+        if (solved := laplace.modes.last_solved()) is None:
             return super().graph(raw)
         order = np.concatenate([levels.inner, levels.outer[:, ::-1]], axis=None)
         ordered = Ordered(laplace.pattern, order[order < levels.size])

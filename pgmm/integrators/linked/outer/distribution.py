@@ -12,8 +12,8 @@ from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.factors.elimination import JointGaussian
 from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.importance import Draws, Proposal, Weights, fixed_noise
+from pgmm.integrators.linked.outer.modes import skew
 from pgmm.integrators.linked.outer.newton import Mode
-from pgmm.integrators.linked.outer.outer_laplace import skew
 from pgmm.kernel.rows.offsets import Placed
 
 _STORED = 1 << 22  # draws times effects, from which the moments are found

@@ -10,8 +10,8 @@ import numpy as np
 from pgmm.integrators.linked.factors.selection import largest_block
 from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.importance import Draws, Proposal, Weights, fixed_noise
+from pgmm.integrators.linked.outer.modes import skew
 from pgmm.integrators.linked.outer.newton import Mode
-from pgmm.integrators.linked.outer.outer_laplace import skew
 
 FEWEST_PAIRS, MOST_PAIRS = 16, 1024
 UNEVEN = 0.25  # a Monte Carlo error in one block, beyond which it cannot itself be estimated

@@ -176,24 +176,6 @@ class Draws:
         direct = density.scores(point, total) / totals[:, None]
         return found, direct + density.scores(point, through)
 
-    def next_term(self) -> np.ndarray:
-        """The next term of Laplace's expansion, as each pair estimates it: (pair, block).
-
-        A log weight is a sum over many effects, so the log of its mean is about the mean of its
-        even part plus half the variance of its odd part. That part is cubic, and the variance of a
-        cubic follows from its gradient, whose square is far steadier than its own.
-        """
-        logs, slopes = [], []
-        for run in self.runs():
-            _, rows = self.density.differentiate(run.placed, run.integrals)
-            slopes.append(self.mode.point.map.z_transposed @ rows.slopes.T)
-            logs.append(run.log_weights)
-        even = np.vstack(logs).reshape(-1, 2, self.pattern.blocks).mean(axis=1)
-        gradients = np.hstack(slopes).reshape(self.pattern.size, -1, 2).mean(axis=2)
-        solved = self.mode.factor.solve(gradients)
-        others = (solved.sum(axis=1, keepdims=True) - solved) / (len(even) - 1)
-        return even + block_sums(self.pattern, gradients * (solved + 2 * others)) / 6
-
 
 def _weighted(x: np.ndarray, weights: np.ndarray, block: np.ndarray) -> np.ndarray:
     """Each draw's ``x`` times the weight of its block. One of no weight may have overflowed."""

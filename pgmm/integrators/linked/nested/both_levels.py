@@ -10,18 +10,16 @@ from typing import Self
 
 import numpy as np
 
-from pgmm.integrators.base import Integral, Reference
-from pgmm.integrators.clusters.control import (
-    MANY_CLUSTERS,
-    SAME_THETA,
-    SAME_VALUE,
-    STEEP_NODES,
-    Climb,
-    allowance,
-    climb,
-    ladder,
-)
+from pgmm.integrators.base import Integral
+from pgmm.integrators.clusters.control import Climb, allowance, climb, ladder
 from pgmm.integrators.clusters.other_modes import find_other_modes
+from pgmm.integrators.clusters.refinement import (
+    MANY_CLUSTERS,
+    ErrorControl,
+    RuleErrors,
+    distance,
+    is_steep,
+)
 from pgmm.integrators.linked.nested.levels import Outer
 from pgmm.integrators.linked.nested.quadrature import Nested
 from pgmm.integrators.linked.sparse_laplace import SparseLaplace
@@ -52,7 +50,7 @@ class _OnePack:
     constants: np.ndarray
 
 
-class NestedControlled(Nested):
+class NestedControlled(ErrorControl, Nested):
     """Each level has half of the error that is allowed. The rules only get finer, except that
     inner rules which have become very costly are chosen afresh.
     """
@@ -60,61 +58,33 @@ class NestedControlled(Nested):
     tolerance = LOOSE
 
     def __init__(self, structure: Structure, tol: float) -> None:
-        super().__init__(structure, 1)
+        Nested.__init__(self, structure, 1)
         self.budget = allowance(tol, structure.clusters.count)
         d = self.shift.shape[1]
         self.rules = _within(ladder(d), _MOST * d**3)
         self.rule, self.level = self.rules[0], 0
         self.scheme = Scheme(ladder(self.kernel.form.dimension), self.scheme.levels)
-        self._checked: tuple[np.ndarray, Reference] | None = None
-        self._checked_values = np.zeros(0)
 
     def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
         """On a large data set, it need be no better than a hundredth of Laplace's error."""
         is_large = self.packs.count > MANY_CLUSTERS
         if theta is None or not is_large or not isinstance(other, SparseLaplace):
             return self
-        gap = np.nan_to_num(
-            abs((self.values(theta[None]) - other.values(theta[None])).sum()), posinf=0
-        )
         rough = copy(self)
-        rough.budget = max(self.budget, gap / 100)
+        rough.budget = max(self.budget, distance(self, other, theta) / 100)
         return rough
 
-    def refined(self, theta: np.ndarray) -> Self:
-        return self._check(theta)[0]
-
-    def reference(self, theta: np.ndarray) -> Reference:
-        return self._check(theta)[1]
-
-    def _check(self, theta: np.ndarray) -> tuple[Self, Reference]:
-        """The integral with good rules at ``theta``, and its best values there."""
-        if (checked := self._checked) and np.array_equal(checked[0], theta):
-            return self, checked[1]
-        if (reference := self._nearby_reference(theta)) is not None:
-            return self, reference
+    def with_good_rules(self, theta: np.ndarray) -> tuple[Self, RuleErrors]:
         other = copy(self)
         other.shift, other.stretch = self.shift.copy(), self.stretch.copy()
-        has_changed, reference = other._choose_rules(theta)
-        result = other if has_changed or other.is_inaccurate != self.is_inaccurate else self
-        result._checked = theta.copy(), reference
-        result._checked_values = result.values(theta[None])[0]
-        return result, reference
+        has_changed, errors = other._choose_rules(theta)
+        return other if has_changed else self, errors
 
-    def _nearby_reference(self, theta: np.ndarray) -> Reference | None:
-        """If every cluster's integrand is all but the one whose error was measured."""
-        if not (checked := self._checked) or np.abs(theta - checked[0]).max(initial=0) > SAME_THETA:
-            return None
-        changes = self.values(theta[None])[0] - self._checked_values
-        if not (np.abs(changes) < SAME_VALUE * np.bincount(self.levels.parent) ** 0.5).all():
-            return None
-        return replace(checked[1], values=checked[1].values + changes)
-
-    def _choose_rules(self, theta: np.ndarray) -> tuple[bool, Reference]:
+    def _choose_rules(self, theta: np.ndarray) -> tuple[bool, RuleErrors]:
         """On a copy that no one else holds yet. It returns whether the rules have changed."""
         if not (outer := self.outer(theta)):
-            return False, Reference(np.full(self.levels.count, -np.inf), np.inf)
-        before, missed = (self.level, self.scheme.levels), np.zeros(self.levels.count)
+            return False, RuleErrors.none(self.levels.count)
+        before, missed = (self.level, self.scheme.levels), np.zeros(self.packs.count)
         # Inner rules that an earlier point needed would now cost too much.
         if self.is_inaccurate or self.scheme.most > _COSTLY:
             self.scheme = Scheme(self.scheme.rules, 0 * self.scheme.levels)
@@ -130,26 +100,14 @@ class NestedControlled(Nested):
             # The inner errors are a mean over the outer nodes, which a like rule hardly changes.
             if self.level <= level + 2:
                 break
-        error = above.error + np.bincount(self.levels.parent, inner.error) + missed
-        rest = np.bincount(self.levels.parent, np.nan_to_num(inner.finest - inner.values))
-        reference = Reference(above.finest + rest, float(error.sum()), self._warn(error))
-        widths = (
-            len(self.rule) ** (1 / self.shift.shape[1]),
-            self.scheme.most ** (1 / self.kernel.form.dimension),
+        parts = np.ones(len(missed))
+        below = RuleErrors(inner.gap, inner.error, missed, parts).within(self.levels.parent)
+        errors = replace(below, gap=below.gap + above.gap, unsettled=below.unsettled + above.error)
+        self.is_steep = is_steep(len(self.rule), self.shift.shape[1]) or is_steep(
+            self.scheme.most, self.kernel.form.dimension
         )
-        self.is_steep, self.is_inaccurate = max(widths) > STEEP_NODES, error.sum() > self.budget
         has_new_rules = self.level != before[0] or (self.scheme.levels != before[1]).any()
-        return bool(moved or has_new_rules), reference
-
-    def _warn(self, error: np.ndarray) -> tuple[str, ...]:
-        if error.sum() <= self.budget:
-            return ()
-        dim, labels = self.structure.cluster_labels
-        return (
-            f"The integrand of {dim} {labels[error.argmax()]} is too abrupt, or has modes too far "
-            f"apart, for the finest rule, so the log marginal likelihood is uncertain by about "
-            f"{error.sum():.2g}. Check it with NUTS().",
-        )
+        return bool(moved or has_new_rules), errors
 
     def _find_other_modes(self, outer: Outer) -> np.ndarray:
         """Widen the rules for further modes, and return the log mass of those left out."""
@@ -161,7 +119,7 @@ class NestedControlled(Nested):
         while self.shift.shape[1] == 1 and self.rule[:, 0].max() < _WIDE:
             self.level += 1
             self.rule = self.rules[self.level]
-        return np.bincount(self.levels.parent, missed)
+        return missed
 
     def _centre(self, outer: Outer) -> bool:
         """Move the outer rules to the modes of their own integrands, and return whether any moved.
