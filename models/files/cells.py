@@ -1,11 +1,9 @@
 """What the cells of a text file mean: numbers, logical values, labels or nothing.
 
-Each distinct cell of a column is judged once. Measurements have too many for that, so pandas
-parses a column whose first rows hold plain numbers.
+Each distinct cell of a column is judged once.
 """
 
 import re
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -26,8 +24,6 @@ WIDE_NUMBERS = {wide: plain for wide, plain in WIDE.items() if plain in "0123456
 LOOKALIKES = WIDE | str.maketrans("\u00a0\u2018\u2019\u201c\u201d\u2013\u2014", " ''\"\"--")
 # By decimal mark, the characters that may separate thousands.
 THOUSANDS = {".": ",' \u00a0\u202f\u2019", ",": ".' \u00a0\u202f\u2019"}
-FIRST_ROWS = 1000  # which show what each column holds
-LARGEST_EXACT = 2**53  # a float holds every whole number up to here
 
 
 class Uses(NamedTuple):
@@ -50,11 +46,11 @@ class Column:
 
     @classmethod
     def of(cls, text: pd.Series) -> Self:
-        codes, distinct = pd.factorize(text.to_numpy())
+        codes, distinct = pd.factorize(text)
         first = np.searchsorted(np.maximum.accumulate(codes), np.arange(len(distinct)))
         cells = pd.Series(distinct, text.index[first], "str", text.name)
         cells = cells.str.strip("\0").str.strip()
-        if not "".join(cells.tolist()).isascii():
+        if cells.str.contains(r"[^\x00-\x7f]").any():
             cells = cells.str.normalize("NFC").str.translate(WIDE_NUMBERS)
             cells = cells.groupby(cells.str.translate(LOOKALIKES).to_numpy()).transform("first")
         column = cls(cells, codes).without(MISSING)
@@ -74,7 +70,8 @@ class Column:
         for mark, thousands in THOUSANDS.items():
             if _is_number(self.cells[:1], mark).all() and _is_number(self.cells, mark).all():
                 digits = self.cells.str.replace(f"[{thousands}]", "", regex=True)
-                found[mark] = digits.str.replace(mark, ".").str.replace("\u2212", "-").astype(float)
+                digits = digits.str.replace(mark, ".").str.replace("\u2212", "-")
+                found[mark] = digits.astype("float64[pyarrow]").astype(float)  # which is quickest
         return found
 
     @property
@@ -85,18 +82,10 @@ class Column:
 
 def interpret(text: Delimited, uses: Uses) -> pd.DataFrame:
     """The table, with each column as numbers, logical values or text."""
-    first = text.read(list(text.columns), dtype=object, nrows=FIRST_ROWS)
-    sample = {name: Column.of(first[name]) for name in text.columns}
-    marks = _marks(sample, uses)
-    if len(first) < FIRST_ROWS:
-        table, columns = first, sample
-    else:
-        table = _with_plain_numbers(text, sample, uses, marks)
-        columns = {name: Column.of(table[name]) for name in sample if table[name].dtype != float}
-        marks |= _marks(columns, uses)
-    is_filled = np.zeros(len(table), bool)
-    for name in table:
-        is_filled |= columns[name].codes >= 0 if name in columns else table[name].notna().to_numpy()
+    table = text.cells.copy(deep=False)
+    columns = {name: Column.of(table[name]) for name in table}
+    marks = _marks(columns, uses)
+    is_filled = np.any([column.codes >= 0 for column in columns.values()], axis=0)
     last = len(table) - 1 - int(is_filled[::-1].argmax())
     for name, column in columns.items():
         if _is_total(column, last):
@@ -110,47 +99,6 @@ def _marks(columns: dict[str, Column], uses: Uses) -> set[str]:
     """The decimal marks that some column proves, since it can be read with no other."""
     readings = [column.readings for name, column in columns.items() if name not in uses.groups]
     return {mark for found in readings if len(found) == 1 for mark in found}
-
-
-def _with_plain_numbers(
-    text: Delimited, sample: dict[str, Column], uses: Uses, marks: set[str]
-) -> pd.DataFrame:
-    """All rows: floats where pandas's reading is the only one, and otherwise labels or text."""
-    mark = "," if marks == {","} else "."
-    is_mark_certain = len(marks) == 1 or text.separator == ","
-    is_whole = {name: column.cells.str.isdigit().all() for name, column in sample.items()}
-
-    def needs_text(name: str) -> bool:
-        column = sample[name]
-        if mark not in column.readings:
-            return True
-        if uses.is_known and name in uses.covariates:
-            return False
-        if name in uses.groups and not (is_whole[name] and column.codes.min() >= 0):
-            return True
-        return column.is_coded or (is_whole[name] and text.has_leading_zeros)
-
-    numbers = [name for name in sample if not needs_text(name)]
-    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-        table = text.read(
-            list(sample),
-            dtype={name: object for name in sample if name not in numbers},
-            na_values=dict.fromkeys(numbers, MISSING + MISSING_NUMBER),
-            decimal=mark,
-        )
-    doubtful = []
-    for name in numbers:
-        values, kind = table[name], table[name].dtype.kind
-        if kind == "i" and name in uses.groups:
-            continue
-        is_certain = kind == "i" or (kind == "f" and is_mark_certain and name not in uses.groups)
-        if is_certain and not (is_whole[name] and values.max() > LARGEST_EXACT):
-            table[name] = values.astype(float)
-        else:
-            doubtful.append(name)
-    if doubtful:
-        table[doubtful] = text.read(doubtful, dtype=object)[doubtful]
-    return table
 
 
 def _is_total(column: Column, row: int) -> bool:

@@ -1,7 +1,4 @@
-"""The layout of a table in a text file: its separator, its header and its rows.
-
-pandas reads the cells. It would pad a short row without a word, so the rows are checked here.
-"""
+"""A table in a text file: its separator, its header and its cells, which stay text here."""
 
 import csv
 import io
@@ -9,10 +6,9 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from statistics import mode
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -21,106 +17,58 @@ from ..formula.columns import require
 
 SEPARATORS = ",;\t| "
 TOP = 60  # lines from which the separator and the header are found
-_CHUNK = 1 << 17  # bytes, which stay in the cache
+_ROWS_AT_ONCE = 10_000  # whose cells are held as Python's strings, which take much more memory
 
-type Rows = dict[int, list[str]]  # by the line on which each ends
+type Row = tuple[int, list[str]]  # the line on which it ends, and its cells
 
 
 @dataclass(frozen=True)
 class Delimited:
-    """The rows below a header.
+    """The ``cells`` of the columns that have a name, indexed by their lines."""
 
-    Attributes
-    ----------
-    text
-        The whole file, in UTF-8.
-    start
-        The position in ``text`` of the line below the header.
-    columns
-        The position in a row of each column that has a name.
-    """
-
-    text: bytes
-    start: int
+    cells: pd.DataFrame
     separator: str
-    header_line: int
-    columns: dict[str, int]
 
     @classmethod
-    def find(cls, text: bytes, wanted: list[str], name: str) -> Self:
-        """Find the table in ``text``, with its columns spelled as ``wanted``."""
+    def read(cls, text: bytes, wanted: list[str], name: str) -> Self:
+        """Find the table in UTF-8 ``text``, with its columns spelled as ``wanted``."""
         separator = _separator("".join(islice(_lines(text), TOP)))
-        filled = ((line, row) for line, row in _rows(_lines(text), separator) if _width(row))
-        if len(top := dict(islice(filled, TOP))) < 2:
+        rows = _rows(text, separator)
+        if len(top := dict(islice((row for row in rows if _width(row[1])), TOP))) < 2:
             raise ValueError(f"{name} has no rows of data.")
         line = _header_line(top, wanted)
-        if not (below := [row for at, row in top.items() if at > line]):
+        if not (below := {at: row for at, row in top.items() if at > line}):
             raise ValueError(f"There are no rows below the header on line {line}.")
         header = [unicodedata.normalize("NFC", cell.strip()) for cell in top[line]]
-        header = respell(["", *header] if _has_row_names(header, below) else header, wanted)
-        start = len("".join(islice(_lines(text), line)).encode())
-        columns = {cell: at for at, cell in enumerate(header) if cell}
-        return cls(text, start, separator, line, columns)
+        has_row_names = _has_row_names(header, list(below.values()))
+        header = respell(["", *header] if has_row_names else header, wanted)
+        header, rows = header[: _width(header)], chain(below.items(), rows)
+        parts = []
+        while (part := _next_cells(rows, header, line)) is not None:
+            parts.append(part)
+        return cls(pd.concat(parts), separator)
 
-    @property
-    def width(self) -> int:
-        return max(self.columns.values()) + 1
 
-    @cached_property
-    def has_leading_zeros(self) -> bool:
-        """Whether any cell may start as "01" does."""
-        characters = np.frombuffer(self.text, np.uint8)
-        for start in range(0, len(characters), _CHUNK):
-            part = characters[start : start + _CHUNK + 2]
-            before, first, second = part[:-2], part[1:-1], part[2:]
-            # Blanks, tabs and line ends have codes below that of the quotation mark.
-            is_start = (before == ord(self.separator)) | (before <= ord('"'))
-            if (is_start & (first == ord("0")) & (second >= ord("0")) & (second <= ord("9"))).any():
-                return True
-        return False
-
-    def read(self, names: list[str], **options: Any) -> pd.DataFrame:
-        """These columns by ``pandas.read_csv``, indexed by their lines."""
-        lines, by_position = self._index, {at: name for name, at in self.columns.items()}
-        table = pd.read_csv(
-            _bytes(self.text, self.start),
-            sep=self.separator,
-            names=[by_position.get(at, f" {at}") for at in range(self.width)],
-            usecols=names,
-            index_col=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            keep_default_na=False,
-            **options,
-        )
-        return table.set_axis(lines[: len(table)])
-
-    @cached_property
-    def _index(self) -> pd.Index:
-        """The line on which each row ends. A row with too few or too many cells is an error."""
-        if count := self._count_if_regular():
-            return pd.RangeIndex(self.header_line + 1, self.header_line + 1 + count, name="line")
-        lines, width = [], self.width
-        for line, row in _rows(_lines(self.text, self.start), self.separator, self.header_line):
-            if len(row) != width and _width(row) and (len(row) < width or _width(row) > width):
+def _next_cells(rows: Iterator[Row], header: list[str], header_line: int) -> pd.DataFrame | None:
+    """Of some more rows, if there are any. One with too few or too many cells is an error."""
+    lines, cells, width = [], list[str](), len(header)
+    for line, row in islice(rows, _ROWS_AT_ONCE):
+        if len(row) != width:
+            if _width(row) and not _width(row) <= width < len(row):
                 raise ValueError(
-                    f"Line {line} has {len(row)} cells, but the header on line {self.header_line} "
+                    f"Line {line} has {len(row)} cells, but the header on line {header_line} "
                     f"has {width}. Remove any notes, and put quotation marks round cells that hold "
                     "the separator."
                 )
-            lines.append(line)
-        return pd.Index(lines, name="line")
-
-    def _count_if_regular(self) -> int:
-        """The number of lines if each has the header's separators, else 0. It parses no cell."""
-        separator = self.separator.encode()
-        others = bytes(set(range(256)) - {*separator, *b'"\r\n'})
-        above = self.text[: self.start].translate(None, others)
-        skeleton = self.text.translate(None, others)[len(above) :].replace(b"\r\n", b"\n")
-        skeleton = re.sub(rb'"[^"\n]*"', b"", skeleton.replace(b'""', b""))
-        skeleton += b"" if self.text.endswith(b"\n") else b"\n"
-        count = skeleton.count(b"\n")
-        return count if skeleton == (separator * (self.width - 1) + b"\n") * count else 0
+            row = (row + [""] * width)[:width]
+        lines.append(line)
+        cells += row
+    columns = {name: cells[at::width] for at, name in enumerate(header) if name}
+    return (
+        pd.DataFrame(columns, pd.Index(np.array(lines), name="line"), dtype="str")
+        if lines
+        else None
+    )
 
 
 def respell(header: list[str], wanted: list[str]) -> list[str]:
@@ -149,24 +97,16 @@ def _separator(sample: str) -> str:
     return dialect.delimiter if dialect and dialect.delimiter else ","
 
 
-def _bytes(text: bytes, start: int) -> io.BytesIO:
-    """The text from ``start`` on, without a copy."""
-    stream = io.BytesIO(text)
-    stream.seek(start)
-    return stream
+def _lines(text: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(text), encoding="utf-8", newline="")
 
 
-def _lines(text: bytes, start: int = 0) -> Iterator[str]:
-    return io.TextIOWrapper(_bytes(text, start), encoding="utf-8", newline="")
-
-
-def _rows(lines: Iterator[str], separator: str, above: int = 0) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line on which it ends, if there are ``above`` lines before these."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = above
+def _rows(text: bytes, separator: str) -> Iterator[Row]:
+    reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True, strict=True)
+    line = 0
     try:
         for row in reader:
-            line = above + reader.line_num
+            line = reader.line_num
             yield line, row
     except csv.Error as error:
         raise ValueError(f"Line {line + 1} has a stray quotation mark: {error}.") from None
@@ -177,7 +117,7 @@ def _width(row: list[str]) -> int:
     return max((at + 1 for at, cell in enumerate(row) if cell.strip()), default=0)
 
 
-def _header_line(top: Rows, wanted: list[str]) -> int:
+def _header_line(top: dict[int, list[str]], wanted: list[str]) -> int:
     """The row with most of the wanted names, or else the first about as full as the data."""
     filled = {line: sum(bool(cell.strip()) for cell in row) for line, row in top.items()}
     usual = mode(filled.values())

@@ -61,10 +61,10 @@ FORMATS = {
     ".gz": Format(lambda path: gzip.decompress(path.read_bytes())),
     ".bz2": Format(lambda path: bz2.decompress(path.read_bytes())),
     ".xz": Format(lambda path: lzma.decompress(path.read_bytes())),
-    ".parquet": Format(pd.read_parquet, "pyarrow"),
-    ".pq": Format(pd.read_parquet, "pyarrow"),
-    ".feather": Format(pd.read_feather, "pyarrow"),
-    ".arrow": Format(pd.read_feather, "pyarrow"),
+    ".parquet": Format(pd.read_parquet),
+    ".pq": Format(pd.read_parquet),
+    ".feather": Format(pd.read_feather),
+    ".arrow": Format(pd.read_feather),
     ".xlsx": Format(pd.ExcelFile, "openpyxl"),
     ".xlsm": Format(pd.ExcelFile, "openpyxl"),
     ".xls": Format(pd.ExcelFile, "xlrd"),
@@ -107,10 +107,10 @@ def read(
         table = content.reset_index([name for name in content.index.names if name is not None])
         table.index = pd.RangeIndex(1, len(table) + 1, name="row")
         return table.set_axis(respell(list(map(str, table.columns)), wanted), axis="columns")
-    text = Delimited.find(_utf8(content, path.name), wanted, path.name)
+    text = Delimited.read(_utf8(content, path.name), wanted, path.name)
     if formula is None:
-        return interpret(text, Uses(set(text.columns), set(), is_known=False))
-    syntax = parse(formula, tuple(text.columns), zero, dispersion)
+        return interpret(text, Uses(set(text.cells.columns), set(), is_known=False))
+    syntax = parse(formula, tuple(text.cells.columns), zero, dispersion)
     covariates = plain_columns(syntax) | set(extra)
     groups = set(syntax.columns(syntax.groups)) - covariates
     return interpret(text, Uses(covariates, groups, is_known=True))
@@ -120,8 +120,8 @@ def read_labels(path: Path, count: int) -> pd.DataFrame:
     """The first columns of a table, read as a formula's groups are."""
     if isinstance(content := _load(path, []), pd.DataFrame):
         return content.iloc[:, :count].rename(columns=str)
-    text = Delimited.find(_utf8(content, path.name), [], path.name)
-    names = list(text.columns)[:count]
+    text = Delimited.read(_utf8(content, path.name), [], path.name)
+    names = list(text.cells.columns)[:count]
     return interpret(text, Uses(set(), set(names), is_known=True))[names]
 
 
@@ -152,8 +152,6 @@ def _load(path: Path, wanted: list[str]) -> pd.DataFrame | bytes:
 def _utf8(content: bytes, name: str) -> bytes:
     import chardet
 
-    if content.isascii() and b"\0" not in content:  # UTF-8 as it stands
-        return content
     found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=ENCODINGS)
     if found["encoding"] is None:
         raise ValueError(

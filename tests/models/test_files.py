@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pgmm.models import glmm, read
-from pgmm.models.files import cells
 
 FORMULA = "cured ~ `durée totale` + (1 | site)"
 TEXT = "site,durée totale,cured\n1,0.5,yes\n01,1.25,no\n1.0,-3,no\nZürich,4e2,yes\n"
@@ -205,35 +204,12 @@ def test_a_missing_reader_is_named(tmp_path, monkeypatch):
         read(tmp_path / "data.xlsx")
 
 
-# What the first rows of a column hold, and a cell that comes much later.
-LATE = [
-    *[("7", late) for late in ("07", "7.0", ".", "None", "1.500", "1,5", "x", "", " 8 ", "1e3")],
-    *[("0.5", late) for late in ("1.500", "1,5", "1,234.5", "inf", "\u22121", "TRUE", "#N/A")],
-    ("0,5", "1.500"),
-    ("0,5", "2.5"),
-    ("1.500", "980"),
-    ("TRUE", "false"),
-    ("", "3"),
-    ("7", "9007199254740993"),
-]
-
-
-@pytest.mark.parametrize("formula", [None, "y ~ a + (1 | g)", "y ~ (1 | a)"])
-@pytest.mark.parametrize("separator", ",;")
-def test_a_long_file_is_read_as_a_short_one_is(tmp_path, monkeypatch, separator, formula):
-    def outcome(text, first_rows):
-        monkeypatch.setattr(cells, "FIRST_ROWS", first_rows)
-        try:
-            data = load(tmp_path, text, formula)
-        except ValueError as error:
-            return str(error)
-        return data.to_csv(), data.dtypes.to_dict()
-
-    for early, late in LATE:
-        rows = [("y", "a", "g"), *[("1", early, "u")] * 3, ("2", late, "v")]
-        quoted = [[f'"{cell}"' if "," in cell else cell for cell in row] for row in rows]
-        text = "\n".join(map(separator.join, quoted))
-        assert outcome(text, 2) == outcome(text, 1000), (early, late)
+def test_a_cell_far_down_a_long_file_counts_as_an_early_one_does(tmp_path):
+    early = "y,g\n" + "0.5,7\n" * 25_000
+    data = load(tmp_path, (early + "\n2,07\n3,\u00e9\n").encode("cp1252"), "y ~ (1 | g)")
+    assert data.g.drop_duplicates().to_dict() == {2: "7", 25_003: "07", 25_004: "\u00e9"}
+    with pytest.raises(ValueError, match="Line 25002, column 'y': '1x'"):
+        load(tmp_path, early + "1x,7\n", "y ~ (1 | g)")
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
