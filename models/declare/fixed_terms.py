@@ -102,6 +102,14 @@ class FixedPart:
         """The same for sum-to-zero contrasts whose coefficients are differences between levels."""
         return self._coding("differences")
 
+    @cached_property
+    def constant(self) -> np.ndarray:
+        """The coefficients that add one to every row, or zeros if there are none."""
+        values, rows = _spanning_values(self._layout)
+        matrix = self._layout.matrix(values, rows)[:, self._hidden :]
+        found = np.linalg.lstsq(matrix, np.ones(rows))[0]
+        return found * np.allclose(matrix @ found, 1)
+
     def _coding(self, contrast: str) -> np.ndarray:
         values, rows = _spanning_values(self._layout)
         summed = self._layout.with_contrasts(contrast).matrix(values, rows)

@@ -22,9 +22,10 @@ from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.pymc.graphs import Graphs, Standard
 from pgmm.structure.pymc.precisions import Structured
-from pgmm.structure.pymc.roles import find_roles, quote
+from pgmm.structure.pymc.roles import find_roles, is_ordered, quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.builder import TermBuilder
+from pgmm.structure.terms.hidden_intercept import hidden_intercept
 from pgmm.structure.terms.loadings import linear_parameters
 from pgmm.structure.tracing.arrays import (
     Arrays,
@@ -132,6 +133,11 @@ def bind(
                 builder.add(name, *part)
     try:
         found = builder.finish()
+        firsts = [
+            parameters.slices[rv.name].start for rv in roles.parameters if is_ordered(model, rv)
+        ]
+        intercept = hidden_intercept(found.terms, found.inputs, firsts, raw, effects_start)
+        found = found if intercept is None else builder.finish(intercept=intercept)
     except FloatingPointError:
         raise checks.bad_data(graphs, data) from None
     if (forms := len({term.density for term in found.terms})) > MAX_FORMS:

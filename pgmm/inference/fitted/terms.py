@@ -43,6 +43,8 @@ def term_hypotheses(solution: Solution, table: pd.DataFrame, kind: int) -> Hypot
             # A categorical response has a row of coefficients for each level, and all are tested.
             levels = np.eye(len(own) // len(part.names))
             for term, contrasts in terms:
+                # A dispersion of one, or a share of zeros of a half, is no null hypothesis.
+                contrasts = contrasts if name == "beta" else _without_level(contrasts, part)
                 estimable = _estimable(np.kron(levels, contrasts), aliased, idle)
                 found[term if name == "beta" else prefix + term] = estimable @ own
         elif (own @ (table["role"] == "fixed").to_numpy()).all():
@@ -57,6 +59,12 @@ def pack_hypotheses(hypotheses: Hypotheses) -> xr.Dataset:
 
 def unpack_hypotheses(group: xr.Dataset) -> Hypotheses:
     return {term: group[str(i)].values for i, term in enumerate(group.attrs["terms"])}
+
+
+def _without_level(contrasts: np.ndarray, part: FixedPart) -> np.ndarray:
+    """Those of their combinations that a shift of the whole predictor leaves as they are."""
+    shifts = _cleaned(contrasts, part.constant[:, None]) if part.constant.any() else np.zeros(0)
+    return null_space(shifts.T).T @ contrasts if shifts.any() else contrasts
 
 
 def _containing(part: FixedPart, term: FixedTerm) -> np.ndarray:

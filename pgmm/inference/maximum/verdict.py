@@ -116,7 +116,7 @@ class _Estimates:
 
     @cached_property
     def _column_sizes(self) -> np.ndarray:
-        return np.linalg.norm(inverse_of_upper(self.structure.inputs.basis), axis=0)
+        return np.linalg.norm(inverse_of_upper(np.triu(self.structure.inputs.basis)), axis=0)
 
     def _strike(self, which: np.ndarray) -> None:
         self.values[which] = np.nan

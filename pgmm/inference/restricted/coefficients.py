@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.linalg import norm
-from pymc.distributions.transforms import Ordered
 
 from pgmm.algebra.expression import symbol
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.inference.maximum.search import free_directions
 from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, mean_coefficients
+from pgmm.structure.pymc.roles import is_ordered
 from pgmm.structure.responses.response import is_mean_parameter
 from pgmm.structure.sparsity import least_squares, side_by_side
 from pgmm.structure.structure import Structure
@@ -100,8 +100,7 @@ def _is_cutpoint(structure: Structure) -> np.ndarray:
     found = np.zeros(structure.parameters.size, bool)
     for rv in structure.roles.parameters:
         at = structure.parameters.slices[rv.name]
-        is_ordered = isinstance(structure.model.rvs_to_transforms[rv], Ordered)
-        found[at] = is_ordered and not structure.is_covariance[at].any()
+        found[at] = is_ordered(structure.model, rv) and not structure.is_covariance[at].any()
     return found
 
 

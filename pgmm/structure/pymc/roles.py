@@ -421,3 +421,8 @@ class _Graph:
             return True
         inner = (v.owner.op for v in ancestors([x], self.sources[x]) if v.owner and self.sources[v])
         return any(isinstance(getattr(op, "scalar_op", None), _POSITIVE) for op in inner)
+
+
+def is_ordered(model: pm.Model, rv: Variable) -> bool:
+    """Whether its first coordinate is its least element, and the others are the logs of gaps."""
+    return isinstance(model.rvs_to_transforms[rv], pm.distributions.transforms.Ordered)

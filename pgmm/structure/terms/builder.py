@@ -28,6 +28,7 @@ from pgmm.algebra.functions import stable_gamma, switch, without_complements
 from pgmm.precision.base import Precision
 from pgmm.structure.sparsity import WIDE, dense, is_sparse_enough, side_by_side
 from pgmm.structure.terms.blocks import Block, BlockBuilder
+from pgmm.structure.terms.hidden_intercept import centred, mean_row, measured_from
 from pgmm.structure.terms.inputs import Inputs
 from pgmm.structure.terms.loadings import (
     Predictors,
@@ -192,14 +193,18 @@ class TermBuilder:
         )
         return tuple(linear(zip(terms[at], numbers[at], strict=True)) for at in rows)
 
-    def finish(self, basis: np.ndarray | None = None) -> Reading:
-        """By default the regression coefficients get the ``basis`` that whitens their designs."""
+    def finish(self, basis: np.ndarray | None = None, intercept: int | None = None) -> Reading:
+        """By default the regression coefficients get the ``basis`` that whitens their designs.
+
+        ``intercept`` is the model's `hidden_intercept`, if it has one.
+        """
         blocks = BlockBuilder([each.predictors.parts for each in self._densities], self.effects)
         self._entries, size = blocks.entries, len(self.is_untransformed)
         splitters = [_Splitter(self, each.size) for each in self._densities]
         terms, fields = self._with_fields(
             list(map(_term, self._densities, blocks.random, splitters))
         )
+        mean = np.zeros(size) if intercept is None else _centre_regressions(splitters)
         pairs = [p for s in splitters for p in zip(s.designs, s.coefficients, strict=True)]
         regressions = [design for design, coefficients in pairs if coefficients is None]
         is_regressor = regressors(regressions, size)
@@ -250,10 +255,10 @@ class TermBuilder:
         is_covariance, is_linear = self._roles()
         return Reading(
             terms=tuple(
-                replace(term, designs=tuple(map(place, term.designs, splitter.coefficients)))
+                replace(term, designs=tuple(map(place, splitter.designs, splitter.coefficients)))
                 for term, splitter in zip(terms, splitters, strict=True)
             ),
-            inputs=inputs,
+            inputs=inputs if intercept is None else measured_from(mean, intercept, inputs),
             fields=fields,
             priors=tuple(self._priors.values()),
             blocks=tuple(
@@ -278,6 +283,15 @@ class TermBuilder:
         for field in self._fields:
             is_covariance[field.scaling()] = True
         return is_covariance, is_linear
+
+
+def _centre_regressions(splitters: Sequence[_Splitter]) -> np.ndarray:
+    """Take their mean row off all of them, and return it."""
+    places = [(s, i) for s in splitters for i, x in enumerate(s.coefficients) if x is None]
+    mean = mean_row([split.designs[i] for split, i in places])
+    for split, i in places:
+        split.designs[i] = centred(split.designs[i], mean)
+    return mean
 
 
 def _term(density: _Density, random: Sequence[Expr], split: _Splitter) -> Term:

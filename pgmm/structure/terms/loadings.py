@@ -142,11 +142,14 @@ class _Finder:
     def _split(self, x: Expr) -> Expr:
         """A linear expression as its fixed part, plus a multiple of a ``random`` symbol."""
         slopes = {c: derivative(x, variable(c)) for c in columns(x) if c in self.effects}
-        self.scaling.update(*map(parameters_in, slopes.values()))
+        scaling = set[int]().union(*map(parameters_in, slopes.values()))
         try:
             part = {c: found for c, slope in slopes.items() if (found := self._separate(slope))}
         except _NotSeparable:
+            # The parameters of a curve whose height is random belong to the mean.
+            self.scaling |= scaling - parameters_in(self._without_effects(x))
             return x
+        self.scaling |= scaling
         if not part:
             return x
         first = next(iter(part.values()))
