@@ -1,24 +1,22 @@
-"""Design matrices, which formulaic builds from variables that are already evaluated."""
+"""Design matrices, from variables that are already evaluated."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
-from itertools import product
+from functools import cached_property, lru_cache, reduce
+from itertools import chain, product
 from typing import Any
 
 import formulaic
 import numpy as np
 import pandas as pd
-from formulaic.materializers import FactorValues, PandasMaterializer
 from formulaic.parser.types import Factor
 from formulaic.parser.types import Term as Product
 from formulaic.transforms.contrasts import ContrastsRegistry
-from interface_meta import override
 from scipy import sparse
 from scipy.linalg import helmert
 
-from pgmm.structure.sparsity import is_sparse_enough
+from pgmm.structure.sparsity import Entries, is_sparse_enough
 from pgmm.threads import by_chunks
 
 from .columns import spell
@@ -26,9 +24,10 @@ from .parser import Node
 from .syntax import Term
 
 MAX_CELLS = 2 * 10**9
-_CELLS_AT_ONCE = 2**24  # of the columns that formulaic holds before they are written
-_LEAST_ROWS = 4096  # in each of its calls, so that Python's time for a column stays small
-_CACHED_CELLS = 100_000  # turned from columns into rows at a time, so that they stay in the cache
+_LEAST_ROWS = 1024  # made at a time, so that Python's time for a column stays small
+_CACHED_CELLS = 100_000  # made at a time, so that they stay in the cache
+
+type Block = list[tuple[Node, bool]]  # variables whose columns are multiplied; each may be reduced
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +71,15 @@ class Coding:
             return [values == code for code in range(reduced, len(self.levels))]
         return [column[values] for column in self._contrasts.T]
 
-    def sparse_columns(self, values: np.ndarray, reduced: bool) -> list[sparse.csc_matrix]:
+    def nonzero(self, values: np.ndarray, reduced: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's `entries`, and their places among the columns: both (row, entry)."""
         if self.levels is None:
-            matrix = sparse.csc_matrix(values.reshape(len(values), -1), dtype=float)
-        elif not reduced or self.contrast == "treatment":
-            matrix = sparse.eye(len(self.levels), format="csr")[values].tocsc()[:, int(reduced) :]
-        else:
-            matrix = sparse.csr_matrix(self._contrasts)[values].tocsc()
-        return [matrix[:, j] for j in range(matrix.shape[1])]
+            entries = values.reshape(len(values), -1)
+            return entries, np.broadcast_to(np.arange(entries.shape[1]), entries.shape)
+        if not reduced or self.contrast == "treatment":
+            return values[:, None] >= reduced, (values[:, None] - reduced).clip(0)
+        places = np.argsort(self._contrasts == 0, axis=1, kind="stable")[:, : self.entries]
+        return np.take_along_axis(self._contrasts, places, 1)[values], places[values]
 
     @cached_property
     def _contrasts(self) -> np.ndarray:
@@ -95,24 +95,22 @@ class Coding:
 
 
 class Layout:
-    """The columns of some terms, in R's order.
-
-    formulaic decides where a factor is reduced, and multiplies the columns. It sees only keys and
-    arrays, since it would run a term's text as Python.
-    """
+    """The columns of some terms, in R's order. Within a term the first variable varies fastest."""
 
     def __init__(self, terms: tuple[Term, ...], codings: Mapping[Node, Coding], most: int) -> None:
         self.terms = terms
         self.codings = {variable: codings[variable] for term in terms for variable in term}
-        self._keys = {variable: f"v{i}" for i, variable in enumerate(self.codings)}
         self._least = self._least_columns(most)
-        one = Factor("1", eval_method="literal")
-        products = [
-            Product([Factor(self._keys[x], eval_method="lookup") for x in t] or [one])
-            for t in terms
-        ]
-        self._formula = formulaic.SimpleFormula(products, _ordering="none")
-        self._structure: Any = None
+
+    @cached_property
+    def _blocks(self) -> list[list[Block]]:
+        """By term. One whose margins are absent needs several to span its cells."""
+        variables = list(self.codings)
+        found = _reductions(
+            tuple(tuple(map(variables.index, term)) for term in self.terms),
+            tuple(coding.levels is not None for coding in self.codings.values()),
+        )
+        return [[[(variables[i], x) for i, x in block] for block in term] for term in found]
 
     def _least_columns(self, most: int) -> int:
         """The matrix spans each term's cells, and also has each term's reduced columns."""
@@ -137,53 +135,42 @@ class Layout:
                 f"The design matrix would have {rows} rows and {self._least} columns. "
                 "Make a factor with so many levels a group, as in (1 | g)."
             )
-        step = max(_LEAST_ROWS, _CELLS_AT_ONCE // max(self._least, 1))
-        columns = self._build(values, slice(0, min(step, rows)), "numpy")
-        matrix = np.empty((rows, len(columns)))
-        for start in range(0, rows, step):
-            at = slice(start, min(start + step, rows))
-            _write(matrix[at], self._build(values, at, "numpy") if start else columns)
+        matrix = np.empty((rows, len(self.names)))
+
+        def write(at: slice) -> None:
+            own, columns = matrix[at], list[np.ndarray]()
+            for block in chain.from_iterable(self._blocks):
+                parts = [self.codings[x].columns(values[x][at], reduced) for x, reduced in block]
+                choices = product(*parts[::-1]) if block else [[np.ones(len(own))]]
+                columns += (reduce(np.multiply, each) for each in choices)
+            own[:] = np.array(columns, float).T
+
+        if matrix.size:
+            by_chunks(write, rows, max(_LEAST_ROWS, _CACHED_CELLS // matrix.shape[1]))
         return matrix
 
     def sparse(self, values: Mapping[Node, np.ndarray], rows: int) -> sparse.csr_array:
         """The same matrix, in memory that follows its entries that are not zero."""
-        return sparse.csr_array(self._build(values, slice(0, rows), "sparse"))
-
-    def _build(self, values: Mapping[Node, np.ndarray], rows: slice, output: str) -> Any:
-        context = {
-            key: FactorValues(
-                values[variable][rows],
-                kind="categorical",
-                spans_intercept=self.codings[variable].levels is not None,
-                encoder=partial(_encode, self.codings[variable], values[variable][rows], output),
-            )
-            for variable, key in self._keys.items()
-        }
-        spec = formulaic.ModelSpec(self._formula, output=output, na_action="ignore")
-        frame = pd.DataFrame(index=pd.RangeIndex(rows.stop - rows.start))
-        built = (_Columns if output == "numpy" else PandasMaterializer)(
-            frame, context
-        ).get_model_matrix(spec)
-        self._structure = built.model_spec.structure
-        return built.__wrapped__
+        parts = []
+        for block in chain.from_iterable(self._blocks):
+            entries, places, width = np.ones((rows, 1)), np.zeros((rows, 1), int), 1
+            for x, reduced in block:
+                own, at = self.codings[x].nonzero(values[x], reduced)
+                entries = (own[:, :, None] * entries[:, None]).reshape(rows, -1)
+                places = (at[:, :, None] * width + places[:, None]).reshape(rows, -1)
+                width *= self.codings[x].size(reduced)
+            parts += [Entries(entries, places).matrix(width)] if width else []
+        return sparse.hstack(parts, format="csr")
 
     @cached_property
     def names_by_term(self) -> list[list[str]]:
-        """Each term's columns, such as ``arm[drug]:time``. The first variable varies fastest."""
-        if self._structure is None:
-            blank = {
-                x: np.zeros((1, *filter(None, [c.width])), int) for x, c in self.codings.items()
-            }
-            self._build(blank, slice(0, 1), "numpy")
-        codings = {key: self.codings[variable] for variable, key in self._keys.items()}
-        found = []
-        for term in self._structure:
-            names: list[str] = []
-            for scoped in term.scoped_terms:
-                parts = [codings[x.factor.expr].names(x.reduced) for x in scoped.factors]
-                names += (":".join(each[::-1]) or "Intercept" for each in product(*parts[::-1]))
-            found.append(names)
-        return found
+        """Each term's columns, such as ``arm[drug]:time``."""
+
+        def names(block: Block) -> list[str]:
+            parts = [self.codings[x].names(reduced) for x, reduced in block]
+            return [":".join(each[::-1]) or "Intercept" for each in product(*parts[::-1])]
+
+        return [[name for block in blocks for name in names(block)] for blocks in self._blocks]
 
     @property
     def names(self) -> list[str]:
@@ -194,34 +181,24 @@ class Layout:
         return Layout(self.terms, codings, len(self.names))
 
 
-class _Columns(PandasMaterializer):
-    """Gives a list of columns. formulaic's own class would copy each three times to stack them."""
+@lru_cache
+def _reductions(terms: tuple[tuple[int, ...], ...], is_factor: tuple[bool, ...]) -> list[Any]:
+    """Where formulaic reduces each numbered variable, by term and block.
 
-    @override
-    def _get_columns_for_term(self, factors: list, spec: Any, scale: float = 1) -> dict[str, Any]:
-        choices = product(*(factor.items() for factor in factors[::-1]))
-        return {
-            ":".join(name for name, _ in each): reduce(np.multiply, (x for _, x in each))
-            for each in choices
-        }
-
-    @override
-    def _encode_constant(
-        self, value: Any, metadata: Any, encoder_state: Any, spec: Any, drop_rows: Any
-    ) -> Any:
-        return np.broadcast_to(float(value), self.nrows)
-
-    @override
-    def _combine_columns(self, cols: Any, spec: Any, drop_rows: Any) -> Any:
-        return [column for _, column in cols]
-
-
-def _write(matrix: np.ndarray, columns: list[np.ndarray]) -> None:
-    def write(at: slice) -> None:
-        matrix[at] = np.array([column[at] for column in columns], float).T
-
-    if columns:
-        by_chunks(write, len(matrix), max(1024, _CACHED_CELLS // len(columns)))
+    It sees only made-up names and rows, since it would run a term's text as Python.
+    """
+    one = Factor("1", eval_method="literal")
+    products = (Product([Factor(f"v{i}", eval_method="lookup") for i in t] or [one]) for t in terms)
+    rows = {f"v{i}": pd.Categorical([0, 1]) if x else [0.0, 1.0] for i, x in enumerate(is_factor)}
+    formula = formulaic.SimpleFormula(list(products), _ordering="none")
+    built: Any = formula.get_model_matrix(pd.DataFrame(rows, range(2)), output="numpy")
+    return [
+        [
+            [(int(x.factor.expr[1:]), x.reduced) for x in block.factors]
+            for block in term.scoped_terms
+        ]
+        for term in built.model_spec.structure
+    ]
 
 
 class TooWide(Exception):
@@ -230,12 +207,3 @@ class TooWide(Exception):
 
 def term_name(term: Term) -> str:
     return ":".join(variable.label for variable in term) or "Intercept"
-
-
-def _encode(
-    coding: Coding, values: np.ndarray, output: str, _: Any, reduced_rank: bool, **unused: Any
-) -> FactorValues:
-    columns = (coding.sparse_columns if output == "sparse" else coding.columns)(
-        values, reduced_rank
-    )
-    return FactorValues(dict(enumerate(columns)), spans_intercept=False)  # already reduced

@@ -152,7 +152,7 @@ def fuzz(seed, count):
             text = text[:at] + rng.choice(["", *"()[,'`=$!é\n"]) + text[at + 1 :]
         try:
             with warnings.catch_warnings(action="error"):
-                encoder = Encoder(parse(text, tuple(data)), "gaussian", None)
+                encoder = Encoder(parse(text, tuple(data)), "gaussian", None, {})
                 linear = encoder.learn(data, None)[0].predictors["mean"]
         except ValueError as error:
             quoted = re.findall(r"""(['"])(.+?)\1""", str(error))
