@@ -77,6 +77,13 @@ class Formula:
         return tuple(filter(None, (*self._notes, *self._encoder.doubts())))
 
     @property
+    def known(self) -> dict[str, KnownCovariance]:
+        """The known covariances, by the name of the effects that have them."""
+        known = self._encoder.groups.known
+        by_index = {self._names.get(f"index_{group}"): each for group, each in known.items()}
+        return {name: by_index[index] for name, index in self.clusters.items() if index in by_index}
+
+    @property
     def shared(self) -> tuple[str, ...]:
         """The names of the effects that are part of the mean, as a smooth's are."""
         return tuple(each.effects for each in self.terms if each.is_in_mean)

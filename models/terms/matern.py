@@ -15,7 +15,7 @@ from ..formula.timeline import NewLevels
 from .contract import PenalisedTerm, TermDesign, TermRows, settings_of
 from .correlated import Correlated, range_prior
 
-NEIGHBOURS = {1: 10, 2: 15, 3: 20}  # by the number of coordinates
+NEIGHBOURS = {1: 10, 2: 20, 3: 30}  # by the number of coordinates
 MOST_EXACT = 500  # places in a copy whose correlations are not approximated
 _MOST_EXACT_PAIRS = 1_000_000  # in all copies
 MOST_NEIGHBOURS = 100
@@ -45,6 +45,7 @@ class Matern(PenalisedTerm):
 
     call: TermCall
     field: ExactField | VecchiaField
+    copies: pd.Index | None
 
     def design(self, rows: TermRows) -> TermDesign:
         fitted, keys = self.field.places, _keys(self.call, rows)
@@ -93,6 +94,7 @@ def learn_matern(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, Te
         holds_data=True,
         call=call,
         field=field,
+        copies=_copies(call, rows),
     )
     return [(term, TermDesign(index, slopes))]
 

@@ -18,6 +18,7 @@ from pgmm.inference.errors.options import Ddf, Options
 from pgmm.inference.errors.sandwich import sandwich
 from pgmm.inference.errors.satterthwaite import satterthwaite
 from pgmm.inference.marginal import highest_value
+from pgmm.inference.maximum.field_error import FieldError, field_error
 from pgmm.inference.maximum.solution import Solution, against_exact, solve
 from pgmm.inference.restricted.coefficients import absorbed
 from pgmm.inference.restricted.maximum import restricted, restricted_only
@@ -153,7 +154,12 @@ class Estimation:
     @cached_property
     def value(self) -> Estimate:
         """The maximum of the unrestricted likelihood."""
-        return self.known_value or highest_value(self.unrestricted)
+        found = self.known_value or highest_value(self.unrestricted)
+        return replace(found, error=found.error + self.field_error.size)
+
+    @cached_property
+    def field_error(self) -> FieldError:
+        return field_error(self.solution)
 
     @property
     def log_restricted(self) -> float:
@@ -178,6 +184,7 @@ class Estimation:
     @property
     def messages(self) -> tuple[str, ...]:
         solution, found = self.solution, [*self.solution.verdict.messages, *self.remarks]
+        found += self.field_error.messages
         is_lost = np.isnan(self.errors.se) & ~np.isnan(solution.verdict.jacobian).any(axis=1)
         if is_lost.any() and self.ddf == "satterthwaite" and not self.restricted.is_usable:
             found.append(_NO_RESTRICTED)

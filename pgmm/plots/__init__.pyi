@@ -7,6 +7,7 @@ from .estimates import parameters as parameters
 from .fitted import means as means
 from .many import pvalues as pvalues
 from .many import volcano as volcano
+from .maps import field as field
 from .page import report as report
 from .residuals import residuals as residuals
 from .study import coverage as coverage

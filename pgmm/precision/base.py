@@ -55,11 +55,14 @@ class Precision(ABC):
         The number of its parameters, unless a function of the user's decides that.
     basis : (level, coordinate) or None
         If the levels' values are bound to a subspace, they are ``basis @ z``.
+    approximation
+        In words, if it only stands in for the precision that is meant.
     """
 
     pattern: Symmetric
     count: int | None
     basis: Any = None
+    approximation: str = ""
     _last: tuple[bytes, Evaluated] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,6 +89,10 @@ class Precision(ABC):
 
     @abstractmethod
     def _evaluate(self, parameters: np.ndarray) -> Evaluated: ...
+
+    def refined(self) -> Precision:
+        """A closer `approximation`, by which the error of this one is measured."""
+        return self
 
     def coordinates(self, values: np.ndarray) -> np.ndarray:
         """The ``z`` (coordinate, n) of the levels' values (level, n)."""

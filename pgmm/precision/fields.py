@@ -150,10 +150,13 @@ class VecchiaField(Innovations):
         parents[order] = np.where(earlier >= 0, order[earlier], -1)
         parents[places.copy[parents] != places.copy[:, None]] = -1
         super().__init__(parents, self._on_neighbours(places, parents), order)
+        if neighbours < np.bincount(places.copy).max() - 1:
+            self.approximation = f"Vecchia's approximation with {neighbours} neighbours"
 
     def refined(self) -> VecchiaField:
-        """With twice the neighbours, to measure the approximation's error."""
-        return VecchiaField(self.places, self.correlation, 2 * self.neighbours)
+        """Half as many neighbours again remove most of the error."""
+        more = self.neighbours + max(self.neighbours // 2, 5)
+        return VecchiaField(self.places, self.correlation, more) if self.approximation else self
 
     def kriging(self, new: Places) -> Callable[[float], tuple[sparse.csr_array, np.ndarray]]:
         """For a range, the weights (new place, place) and the variance that they leave."""

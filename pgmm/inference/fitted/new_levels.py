@@ -23,19 +23,19 @@ class Interpolated:
     levels: NewLevels
     _last: dict[float, Any] = field(default_factory=dict)
 
+    def parameter(self, key: str, theta: np.ndarray) -> float:
+        variable = self.structure.named[f"{key}_{self.name.removeprefix('u_')}"]
+        return float(self.structure.evaluate(variable, theta))
+
     def regression(self, theta: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
         """The weights (new level, effect), and the variance that they leave."""
-        structure, suffix = self.structure, self.name.removeprefix("u_")
-        sd, value = (
-            float(structure.evaluate(structure.named[f"{key}_{suffix}"], theta))
-            for key in ("sd", self.levels.parameter)
-        )
+        structure, value = self.structure, self.parameter(self.levels.parameter, theta)
         if value not in self._last:  # most steps in theta leave it alone
             self._last.clear()
             self._last[value] = self.levels.regression(value)
         weights, variances = self._last[value]
         slopes = effect_slopes(structure, structure.named[self.name], theta)
-        return weights @ (slopes / (sd or 1)), variances
+        return weights @ (slopes / (self.parameter("sd", theta) or 1)), variances
 
 
 def with_new_levels(
@@ -61,6 +61,15 @@ def with_new_levels(
         return (shared + (first == second) * noise[first])[place]
 
     return ConditionalDistribution(mixing @ effects.mean, covariance)
+
+
+def new_level_moments(
+    effects: ConditionalDistribution, term: Interpolated, theta: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the variance of each new level, on the scale of the fitted ones."""
+    whole, sd = with_new_levels(effects, [term], theta, lambda _: True), term.parameter("sd", theta)
+    own = np.arange(len(effects.mean), len(whole.mean))
+    return sd * whole.mean[own], sd**2 * whole.covariance(own, own)
 
 
 def _of_combinations(covariance: Covariance, left: Any, right: Any) -> np.ndarray:
