@@ -25,6 +25,10 @@ FAMILIES = (
     *("truncated_poisson", "truncated_nb2", "hurdle_poisson", "hurdle_nb2", "hurdle_gamma"),
     *("gamma", "beta", "lognormal", "student", "weibull", "ordinal", "categorical"),
 )
+DDFS = (
+    *("small-sample", "kenward-roger", "kenward-roger-observed", "satterthwaite"),
+    *("between-within", "asymptotic"),
+)
 RULES = ("midpoint", "trapezoid", "simpson", "legendre")
 FAILURE, USAGE, NO_MAXIMUM, INTERRUPTED = 1, 2, 3, 130
 _SPELLING = (
@@ -127,6 +131,13 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--method", metavar="M", type=_choice, help=f"{_SPELLING} (default: exact)")
     reml = "restricted estimates, or none and z tests (default: for a linear Gaussian model)"
     fit.add_argument("--reml", action=argparse.BooleanOptionalAction, help=reml)
+    add = fit.add_argument
+    add("--ddf", metavar="RULE", choices=DDFS, help=f"the errors and df: {', '.join(DDFS)}")
+    add("--robust", action="store_true", help="cluster-robust errors, in every table")
+    term = 'such as arm, "arm:dose", or "arm | visit" for arm within each visit. Repeat it for more'
+    many: dict[str, Any] = {"metavar": "TERM", "type": _text, "action": "append"}
+    add("--means", **many, help=f"the marginal means of a term, {term}")
+    add("--contrasts", **many, help="the differences between all pairs of those means")
     add = compare.add_argument
     several = "Repeat it, or use commas (default: aghq,laplace,gva,advi)"
     add("--method", metavar="M", type=_choices, action="extend", help=f"{_SPELLING}. {several}")
@@ -174,16 +185,15 @@ def _run(options: argparse.Namespace) -> int:
         if options.out:
             options.out.mkdir(parents=True, exist_ok=True)
         result = _answer(model, options)
+        tables = _tables(result, options) if isinstance(result, pgmm.Fit) else []
     text = str(result)
     remarks = [str(warning.message) for warning in caught]
     unsaid = [_line(r) for r in remarks if not all(_line(x) in _line(text) for x in r.splitlines())]
     print("\n".join([text, *dict.fromkeys(unsaid)]), flush=True)
-    if isinstance(result, pgmm.Fit) and (tests := result.anova())["p"].notna().any():
-        from pgmm.results.summary import term_text
-
-        print(f"\n{term_text(tests)}", flush=True)
+    for table in tables:
+        print(f"\n{table}", flush=True)
     if options.out:
-        _write(result, options.out, "fit" if options.command == "fit" else "comparison")
+        _write(result, options)
     if isinstance(result, pgmm.Fit) and result.status in ("diverged", "failed"):
         print(f"pgmm: No maximum was found. {_line(' '.join(result.messages))}", file=sys.stderr)
         return NO_MAXIMUM
@@ -206,7 +216,14 @@ def _answer(model: pm.Model, options: argparse.Namespace) -> pgmm.Fit | pgmm.Com
     shown = sys.stdout.isatty() and not options.quiet
     if options.command == "fit":
         method = options.method and options.method()
-        return pgmm.fit(model, method, reml=options.reml, progressbar=shown)
+        return pgmm.fit(
+            model,
+            method,
+            reml=options.reml,
+            ddf=options.ddf,
+            robust=options.robust,
+            progressbar=shown,
+        )
     return pgmm.compare(
         model,
         options.method and [choice() for choice in options.method],
@@ -219,11 +236,23 @@ def _answer(model: pm.Model, options: argparse.Namespace) -> pgmm.Fit | pgmm.Com
     )
 
 
-def _write(result: pgmm.Fit | pgmm.Comparison, folder: Path, stem: str) -> None:
+def _tables(fit: pgmm.Fit, options: argparse.Namespace) -> list[str]:
+    """The tests of the terms, and any means and contrasts."""
+    from pgmm.inference.fitted.means.named import named_tables
+    from pgmm.results.summary import table_text, term_text
+
+    tests = [term_text(x) for x in [fit.anova()] if x["p"].notna().any()]
+    return [*tests, *(table_text(*x) for x in named_tables(fit, options.means, options.contrasts))]
+
+
+def _write(result: pgmm.Fit | pgmm.Comparison, options: argparse.Namespace) -> None:
     """The saved result and the report, under the first name that neither file has yet."""
+    folder, stem = options.out, "fit" if options.command == "fit" else "comparison"
     stems = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
     pairs = ((folder / f"{name}.nc", folder / f"{name}.html") for name in stems)
     saved, page = next(pair for pair in pairs if not any(path.exists() for path in pair))
     result.save(saved)
-    pgmm.plots.report(result, page)
+    pgmm.plots.report(
+        result, page, **{key: vars(options).get(key) for key in ("means", "contrasts")}
+    )
     print(f"\nWrote {saved} and {page}" + ", and kept the earlier files" * (saved.stem != stem))

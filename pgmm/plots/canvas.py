@@ -36,11 +36,16 @@ def colours(methods: Iterable[str]) -> dict[str, str]:
 
 
 def short_label(label: object) -> str:
-    """A user's label on one short line, which Matplotlib will not read as mathematics."""
-    text = "".join(c if c.isprintable() else " " for c in str(label))
+    """A user's label as `plain_text`, on one short line."""
+    text = str(label)
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]}…{text[1 - _LONGEST // 2 :]}"
-    return text.replace("$", r"\$")
+    return plain_text(text)
+
+
+def plain_text(text: str) -> str:
+    """Text that Matplotlib will not read as mathematics."""
+    return "".join(c if c.isprintable() else " " for c in text).replace("$", r"\$")
 
 
 def panels(

@@ -7,12 +7,14 @@ from itertools import batched
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from arviz_plots import PlotCollection
 from arviz_stats.base import array_stats
 from matplotlib.axes import Axes
 
-from pgmm.plots.canvas import GUIDE, colours, legend, panels, short_label
+from pgmm.inference.fitted.confint import select
+from pgmm.plots.canvas import GUIDE, colours, figure_of, legend, panels, plain_text, short_label
 from pgmm.plots.fitted import coefficients
 from pgmm.plots.text import Compared
 
@@ -125,7 +127,7 @@ def effects(
     could go. For a `Fit` there is only the caterpillar, with the intervals of ``Fit.effects``.
     """
     if not isinstance(result, Compared):
-        return _fitted_effects(result, figure_kwargs)
+        return _fitted_effects(result, var_names, figure_kwargs)
     table = _select(result.tables["effects"], var_names)
     colour, names = colours(result.summary().index), list(result.trees)
     series = list(dict.fromkeys(table["series"].values))[:MOST_SERIES]
@@ -189,8 +191,14 @@ def _against(ax: Axes, part: xr.Dataset, quantity: str, colour: Mapping[str, str
     ax.set(xlabel="the reference's mean", ylim=(min(low, centre - 0.05), max(high, centre + 0.05)))
 
 
-def _fitted_effects(fit: Fit, figure_kwargs: Mapping[str, Any] | None) -> PlotCollection:
-    groups = list(fit.effects().groupby("effect", sort=False))[:MOST_SERIES]
+def _fitted_effects(
+    fit: Fit, var_names: Names, figure_kwargs: Mapping[str, Any] | None
+) -> PlotCollection:
+    table = fit.effects()
+    kinds = pd.DataFrame(index=table.index.unique("effect"))
+    if not (chosen := select(kinds, var_names)[:MOST_SERIES]):
+        raise ValueError("The model has no effects to plot. Use pgmm.plots.parameters.")
+    groups = [(name, table.loc[[name]]) for name in chosen]
     collection, axes = panels(len(groups), 2, (5.5, 3.4), figure_kwargs)
     (colour,) = colours([repr(fit.method)]).values()
     for ax, (name, part) in zip(axes, groups, strict=True):
@@ -198,6 +206,7 @@ def _fitted_effects(fit: Fit, figure_kwargs: Mapping[str, Any] | None) -> PlotCo
         ax.axhline(0, **GUIDE)
         ax.vlines(x, part["lower"], part["upper"], colour, alpha=0.3, rasterized=len(x) > _CROWD)
         ax.plot(x, part["mean"], color=colour, **_dots(len(x)))
-        ax.set(title=short_label(name), ylabel="mean and 95% interval")
+        ax.set(title=short_label(name), ylabel="Effect and 95% interval")
         _ranks(ax, part.index.get_level_values("label"))
+    figure_of(collection).suptitle(plain_text(fit.facts.response_name))
     return collection

@@ -6,6 +6,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +14,16 @@ import matplotlib.pyplot as plt
 from arviz_plots import PlotCollection
 
 from pgmm.files import save
+from pgmm.inference.fitted.means.grid import Names
+from pgmm.inference.fitted.means.named import named_tables
 from pgmm.inference.maximum.verdict import SOUND
-from pgmm.plots import text
+from pgmm.plots import fitted, text
 from pgmm.plots.canvas import figure_of
 from pgmm.plots.errors import clusters, cost, nodes
 from pgmm.plots.estimates import effects, parameters
 from pgmm.plots.text import Compared, bullets, table
 from pgmm.results.storage import PathLike
-from pgmm.results.summary import term_table
+from pgmm.results.summary import as_text, term_table
 
 if TYPE_CHECKING:
     from pgmm.inference.fitted.fit import Fit
@@ -91,13 +94,37 @@ def figures(result: Compared) -> list[Callable[..., PlotCollection]]:
     return [draw for draw, is_wanted in wanted.items() if is_wanted]
 
 
-def report(result: Compared | Fit, path: PathLike) -> None:
-    """Write a `Comparison` or a `Fit` as one HTML file, with no script and no outside link."""
+def report(
+    result: Compared | Fit, path: PathLike, *, means: Names = None, contrasts: Names = None
+) -> None:
+    """Write a `Comparison` or a `Fit` as one HTML file, with no script and no outside link.
+
+    Parameters
+    ----------
+    means, contrasts
+        One term of a fit or a list of them, each of which gets that table. ``"arm | visit"`` is
+        ``arm`` within each level of ``visit``. Means get a figure too.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile, pgmm
+    >>> formula = "seizures ~ trt + lbase + (1 | subject)"
+    >>> fit = pgmm.fit(pgmm.models.glmm(formula, pgmm.models.load("epil"), "poisson"))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pgmm.plots.report(fit, path := pathlib.Path(folder, "fit.html"), contrasts="trt")
+    ...     "Contrasts of trt" in path.read_text(encoding="utf-8")
+    True
+    """
     if isinstance(result, Compared):
+        if means or contrasts:
+            raise ValueError("A comparison of methods has no means or contrasts. Report a fit.")
         title, parts = text.title(result), _comparison(result)
     else:
         criterion = "Restricted maximum" if result.reml else "Maximum"
-        title, parts = f"{criterion} likelihood by {result.method!r}", _fit(result)
+        title, parts = (
+            f"{criterion} likelihood by {result.method!r}",
+            _fit(result, means, contrasts),
+        )
     page = _PAGE.format(title=escape(title), body="\n".join(parts))
     save(path, page.encode())
 
@@ -116,12 +143,18 @@ def _comparison(result: Compared) -> Iterator[str]:
             yield _folded("The effects that are shifted the most", table(worst))
 
 
-def _fit(fit: Fit) -> Iterator[str]:
+def _fit(fit: Fit, means: Names, contrasts: Names) -> Iterator[str]:
     yield fit._repr_html_()
     if fit.has_terms and (tests := fit.anova())["p"].notna().any():
-        yield _section("Terms", "Type III F tests.") + table(term_table(tests))
+        yield _section("Terms", tests.attrs["caption"]) + table(term_table(tests))
         caption = "The fixed effects, with 95% intervals."
         yield _section("Coefficients", caption) + _image(parameters, fit, "Coefficients")
+    for title, found in named_tables(fit, means, contrasts):
+        yield _section(title, found.attrs["caption"]) + table(as_text(found))
+        if "mean" in found:
+            yield _image(
+                partial(fitted.means, terms=found.attrs["terms"], by=found.attrs["by"]), fit, title
+            )
     if fit.status in SOUND and fit.facts.effects:
         caption = "The 95% intervals allow for the uncertainty of the parameters."
         yield _section("Effects", caption) + _image(effects, fit, "Effects")

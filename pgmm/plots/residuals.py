@@ -15,7 +15,7 @@ from scipy.stats import beta
 
 from pgmm.inference.fitted.fit import Fit
 from pgmm.inference.fitted.shares import residual_sd
-from pgmm.plots.canvas import COLOURS, GUIDE, panels
+from pgmm.plots.canvas import COLOURS, GUIDE, figure_of, panels, plain_text
 
 _POINTS = 3000  # more would hide each other
 _QUARTILES = (0.25, 0.5, 0.75)
@@ -40,6 +40,10 @@ def residuals(
         For `Fit.residuals`, such as ``kind`` or ``random_seed``.
     """
     table = fit
+    if isinstance(fit, pd.DataFrame) and options:
+        raise ValueError(
+            f"{next(iter(options))}= is for fit.residuals(), and this table is already made."
+        )
     if isinstance(fit, Fit):
         options.setdefault("kind", _usual_kind(fit))
         table = fit.residuals(**options)
@@ -69,6 +73,7 @@ def residuals(
         right.axhline(float(quantile(level)), **GUIDE)
         right.plot(centres, binned.quantile(level), "o-", color=COLOURS["Laplace"], markersize=3)
     right.set_ylabel(f"{names[1]}, with its quartiles")
+    figure_of(collection).suptitle(plain_text(table.attrs.get("caption", "")), fontsize="medium")
     return collection
 
 

@@ -148,6 +148,8 @@ class Facts(Estimates):
     identity
         A ``digest`` of names and labels, and the joint log ``density`` at a fixed point. It
         takes a pass over the rows, so only a saved fit has it.
+    smooths
+        The effects that are part of the mean, and belong to no group.
     response_name
         The response, as the model writes it.
     icc_expressions
@@ -170,10 +172,16 @@ class Facts(Estimates):
     response: dict[str, Any]
     extent: dict[str, int]
     identity: dict[str, Any] = field(default_factory=dict)
+    smooths: tuple[str, ...] = ()
     response_name: str = ""
     icc_expressions: dict[str, str] = field(default_factory=dict)
     ratios: dict[str, tuple[str, float | None]] = field(default_factory=dict)
     saved_errors: dict[Rule, Wald] = field(default_factory=dict)
+
+    @property
+    def clusters(self) -> dict[str, tuple[int, int, int]]:
+        """The `groups` without the smooths."""
+        return {name: sizes for name, sizes in self.groups.items() if name not in self.smooths}
 
     def to_groups(self) -> dict[str, xr.Dataset]:
         values = {f.name: getattr(self, f.name) for f in fields(self)}

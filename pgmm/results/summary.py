@@ -214,8 +214,8 @@ def sizes(facts: Facts) -> dict[str, str]:
         each = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
         return f"{name}: {levels:,} levels of {each} {'row' if most == 1 else 'rows'}"
 
-    groups = "; ".join(group(name, *counts) for name, counts in facts.groups.items())
-    lines = {"Rows": f"{facts.rows:,.12g}", "Groups": groups}
+    groups = "; ".join(group(name, *counts) for name, counts in facts.clusters.items())
+    lines = {"Rows": f"{facts.rows:,.12g}", "Groups": groups or "none"}
     if facts.icc:
         lines["ICC"] = "; ".join(_share(facts, name) for name in facts.icc)
     return lines

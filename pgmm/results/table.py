@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 WIDTH = 100  # of printed text
+_MOST_COLUMNS = 20
 
 
 class Table(pd.DataFrame):
@@ -28,7 +29,8 @@ class Table(pd.DataFrame):
 
     def __repr__(self) -> str:
         caption = fill(self.attrs.get("caption", ""), WIDTH, break_on_hyphens=False)
-        return "\n".join(filter(None, [caption, repr(self._shown())]))
+        with pd.option_context("display.width", WIDTH, "display.max_columns", _MOST_COLUMNS):
+            return "\n".join(filter(None, [caption, repr(self._shown())]))
 
     def _repr_html_(self) -> str | None:
         if (body := self._shown()._repr_html_()) is None:

@@ -2,12 +2,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from pgmm.models.families.family import FAMILIES
 
 import pgmm
 from pgmm import cli
+from pgmm.inference.errors.options import Ddf
 
 FORMULA = "cbind(incidence, size - incidence) ~ period + (1 | herd)"
 FAMILY = ["--family", "binomial"]
@@ -36,6 +38,20 @@ def test_help_loads_nothing_heavy():
 
 def test_every_family_is_offered():
     assert set(cli.FAMILIES) == set(FAMILIES)
+
+
+def test_the_command_gives_means_and_contrasts_with_the_chosen_errors(cbpp, tmp_path, capsys):
+    assert cli.DDFS == get_args(Ddf)
+    options = ["--ddf", "between-within", "--robust", "--means", "period", "--contrasts", "period"]
+    status, printed, _ = run(capsys, "fit", cbpp, FORMULA, *FAMILY, *options, "--out", tmp_path)
+    model = pgmm.models.glmm(FORMULA, pgmm.models.load("cbpp"), "binomial")
+    fit = pgmm.fit(model, ddf="between-within", robust=True)
+    ends = fit.means("period")["upper"].iloc[0], fit.contrasts("period")["lower"].iloc[0]
+    assert status == 0
+    for text in (printed, (tmp_path / "fit.html").read_text(encoding="utf-8")):
+        assert all(part in text for part in ("p1 - p2", "robust", *(f"{x:.4f}" for x in ends)))
+    status, _, error = run(capsys, "fit", cbpp, FORMULA, *FAMILY, "--means", "period | age")
+    assert (status, "'age'" in error) == (1, True)
 
 
 def test_fit_writes_its_result_and_overwrites_nothing(cbpp, tmp_path, capsys, reference):

@@ -108,6 +108,12 @@ def test_tables_agree_with_r(name):
         assert list(table[column]) == pytest.approx(R[name][column], rel=1e-3, abs=1e-5), column
 
 
+def test_comparisons_with_one_level_have_dunnetts_adjustment():
+    table = linear().contrasts("f", against="p")
+    for column in ("lower", "upper", "p"):  # which R finds by simulation, to about 1e-3
+        assert list(table[column]) == pytest.approx(R["against"][column], abs=2e-3)
+
+
 def test_letters_agree_with_multcomp():
     table = linear().means(["f", "arm"], letters=True)
     assert {" ".join(cell): own for cell, own in table["letters"].items()} == R["letters"]

@@ -46,6 +46,7 @@ def gather(estimation: Estimation, estimates: Estimates) -> Facts:
         rows=rows,
         parameters=structure.parameters.size - lost,
         groups=_group_sizes(structure),
+        smooths=formula.shared if formula else (),
         icc=icc(components),
         icc_expressions=icc_expressions(components, estimates.table),
         ratios=coefficient_ratios(structure),

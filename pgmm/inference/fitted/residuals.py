@@ -11,13 +11,14 @@ import pandas as pd
 import xarray as xr
 
 from pgmm.arguments import check_choice, check_count
-from pgmm.inference.fitted.expectation import expectation, shared_effects
+from pgmm.inference.fitted.expectation import CLUSTERS, expectation, shared_effects
 from pgmm.inference.fitted.predict import flat_index, row_index
 from pgmm.inference.fitted.shares import residual_effects, residual_sd
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.simulate import Replicate, Simulator
 from pgmm.models import formula_of
 from pgmm.results.progress import track
+from pgmm.results.table import captioned
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
@@ -125,7 +126,9 @@ def ranks(
         equal += replicate.responses[name] == y
     rank = (below + rng.random(y.shape) * (equal + 1)) / (draws + 1)
     unit = _unit(structure)
-    return _table(structure, name, observed=y * unit, expected=expected * unit, residual=rank)
+    return _table(
+        structure, name, "Rank", cluster, observed=y * unit, expected=expected * unit, residual=rank
+    )
 
 
 def ordinary(solution: Solution, cluster: Source, name: str | None) -> pd.DataFrame:
@@ -147,7 +150,7 @@ def ordinary(solution: Solution, cluster: Source, name: str | None) -> pd.DataFr
     if not rows.needs_inverse:  # the effects that are not fitted add to the spread
         sd = np.sqrt(sd**2 + rows.variance(solution.theta))
     columns = {"observed": y, "expected": expected, "residual": y - expected}
-    return _table(structure, name, **columns, scaled=(y - expected) / sd)
+    return _table(structure, name, "Ordinary", cluster, **columns, scaled=(y - expected) / sd)
 
 
 def chosen_response(structure: Structure, name: str | None) -> str:
@@ -157,6 +160,10 @@ def chosen_response(structure: Structure, name: str | None) -> str:
     return name or names[0]
 
 
-def _table(structure: Structure, name: str, /, **columns: Any) -> pd.DataFrame:
+def _table(
+    structure: Structure, name: str, kind: str, cluster: Source, /, **columns: Any
+) -> pd.DataFrame:
     index = flat_index(row_index(structure, name, columns["observed"].shape or (1,), True))
-    return pd.DataFrame({key: np.ravel(values) for key, values in columns.items()}, index)
+    table = pd.DataFrame({key: np.ravel(values) for key, values in columns.items()}, index)
+    which = f", {CLUSTERS[cluster]}" if structure.effects.size else ""
+    return captioned(table, f"{kind} residuals of {name}{which}.")

@@ -113,7 +113,7 @@ def _about(
     if set(statuses := row(lambda fit: fit.status)) != {"converged"}:
         rows["Status"] = statuses
     rows["Rows"] = row(lambda fit: int(n) if (n := fit.facts.rows).is_integer() else n)
-    for name in dict.fromkeys(name for fit in fits.values() for name in fit.facts.groups):
+    for name in dict.fromkeys(name for fit in fits.values() for name in fit.facts.clusters):
         sizes = (fit.facts.groups.get(name, [""])[0] for fit in fits.values())
         rows[f"Levels of {name.removeprefix('u_')}"] = list(sizes)
     rows["Parameters"] = row(lambda fit: fit.facts.parameters)

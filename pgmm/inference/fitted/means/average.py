@@ -65,7 +65,9 @@ def cell_means(
     elif response.has_one_link and grid.over != "data":
         eta, variance = _predictors(solution, grid, cluster, points)
         at = list(zip(points.thetas, eta[..., 0], variance[..., 0], strict=True))
-        inverse = InverseLink.near(response.graphs, structure, structure.data, *at[0])
+        inverse = InverseLink.near(
+            response.graphs, structure, response.data(len(grid.cells)), *at[0]
+        )
         mean = np.array([inverse.average(*each) for each in at])[..., None]
         is_eta = cluster == "zero" and not response.is_shifted
         free = eta if is_eta else response.free(mean)

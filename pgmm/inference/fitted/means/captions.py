@@ -26,9 +26,10 @@ def which(grid: Grid, cluster: str | None) -> str:
     return "".join(f", {part}" for part in parts if part)
 
 
-def ratios(ratio: str, response: Response) -> str:
+def ratios(ratio: str, response: Response, scale: str) -> str:
     """As in "odds ratios of cure"."""
-    return f"{plural(ratio)} of {response.name}"
+    is_part = scale == "predictor" and response.formula.zero
+    return f"{plural(ratio)} of {response.name}" + (" apart from its zero part" if is_part else "")
 
 
 def adjustment(adjust: str, count: int) -> str:

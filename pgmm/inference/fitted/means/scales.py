@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import expit, logit
 
 from pgmm.inference.fitted.link import INVERSES, Link, find_link
+from pgmm.inference.fitted.new_data import Data
 from pgmm.inference.fitted.ratios import log_slope, ratio_of_means, ratio_on_link, where
 from pgmm.models import Formula, formula_of
 from pgmm.models.families.family import LINKS
@@ -80,6 +81,14 @@ class Response:
             return None
         return "response" if self.is_linear else self.formula.link
 
+    def data(self, count: int) -> Data:
+        """The model's data for so many rows, where only their number matters."""
+        arrays, model = (
+            self.formula.encode(self.formula.first_row.take([0] * count)),
+            self.structure.model,
+        )
+        return self.structure.data | {model[name]: values for name, values in arrays.items()}
+
     def levels(self, scale: str) -> pd.Index | None:
         """The labels of the means that each cell has."""
         levels, is_ordinal = self.formula.levels, self.formula.family == "ordinal"
@@ -111,7 +120,7 @@ class Response:
             return -LINKS[self.formula.link].forward(mean.cumsum(axis=-1)[..., :-1])
         if not self.is_shifted:
             return free
-        data, zero = self.structure.data, np.zeros(1)
+        data, zero = self.data(1), np.zeros(1)
         shifts = [np.log(self.graphs.inverse(self.structure, data, x, zero)) for x in thetas]
         return free - np.reshape(shifts, (-1, 1, 1))
 

@@ -182,7 +182,7 @@ def contrasts(request: Request, against: Any, adjust: Adjust | None, exponentiat
         rows.shape[1], "contrast", names[first] + (" / " if ratio else " - ") + names[second], True
     )
     subject = (
-        captions.ratios(ratio, request.response)
+        captions.ratios(ratio, request.response, request.scale)
         if ratio
         else f"differences in the {_subject(request)}"
     )
