@@ -4,8 +4,7 @@ Each margin's basis is rotated to make its penalty diagonal. The penalties of a 
 then diagonal too, and the functions that none of them touches are the products of polynomials.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
@@ -13,11 +12,13 @@ from itertools import product
 import numpy as np
 
 from ..formula.syntax import TermCall
-from .margins import MOST_FUNCTIONS, Margin, distinct_points
+from .margins import Margin, distinct_points
 from .splines import Basis
 from .thin_plate import monomials, polynomial
 
 _CELLS_AT_ONCE = 2**16  # of a basis, so that they stay in the cache
+
+type Columns = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,20 @@ class Curves:
     penalties: np.ndarray
     transform: np.ndarray  # from a constant and the products of the margins to the columns
 
-    def __call__(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, points: np.ndarray) -> Columns:
         """The polynomials and the penalised functions at these points, (row, variable)."""
+        chunks = _chunks(len(points), len(self.transform))
+        return self.transformed(
+            ((x, _products(self.sides, points[x])) for x in chunks), len(points)
+        )
+
+    def transformed(self, products: Iterable[tuple[slice, np.ndarray]], size: int) -> Columns:
+        """The same, from the margins' products in each chunk of the rows."""
         count = len(self.names)
-        free, others = (np.empty((len(points), n)) for n in (count, self.penalties.shape[1]))
-        for rows in _chunks(len(points), len(self.transform)):
-            columns = _products(self.sides, points[rows]) @ self.transform
-            free[rows], others[rows] = columns[:, :count], columns[:, count:]
+        free, others = (np.empty((size, n)) for n in (count, self.penalties.shape[1]))
+        for rows, each in products:
+            np.matmul(each, self.transform[:, :count], out=free[rows])
+            np.matmul(each, self.transform[:, count:], out=others[rows])
         return free, others
 
 
@@ -64,16 +72,12 @@ def learn_curves(
     points: np.ndarray,
     frequencies: np.ndarray | None,
     sums_to_zero: bool,
-) -> Curves:
-    """The penalised functions are made orthogonal to the polynomials over the rows.
+) -> tuple[Curves, Columns]:
+    """The functions, and their values at the fitted ``points``.
 
-    That changes no penalty, and leaves the polynomials' coefficients as the smooth's trend.
+    The penalised functions are made orthogonal to the polynomials over those points. That changes
+    no penalty, and leaves the polynomials' coefficients as the smooth's trend.
     """
-    if (size := math.prod(margin.k for margin in margins)) > MOST_FUNCTIONS:
-        raise ValueError(
-            f"{call.label!r} has {size:,} basis functions, and the limit is {MOST_FUNCTIONS:,}. "
-            "Give a smaller k."
-        )
     shares = np.ones(len(points)) if frequencies is None else frequencies
     shares = shares / shares.sum()
     sides = [_side(call, margin, points, shares) for margin in margins]
@@ -82,11 +86,10 @@ def learn_curves(
     penalties = np.array(list(product(*(side.penalties for side in sides)))).T
     first = 1 + len(names)  # the first column that is no polynomial
     wiggly = np.flatnonzero(penalties.any(axis=0))
-    cross = 0
-    for rows in _chunks(len(points), first + size):
-        columns = _products(sides, points[rows])
-        cross += columns.T * shares[rows] @ columns
-    assert isinstance(cross, np.ndarray)
+    products = [
+        (x, _products(sides, points[x])) for x in _chunks(len(points), first + penalties.shape[1])
+    ]
+    cross = reduce(np.add, (each.T * shares[rows] @ each for rows, each in products))
     transform = np.eye(len(cross))
     free = list(range(1, first))
     if sums_to_zero and call.function != "ti":
@@ -97,7 +100,8 @@ def learn_curves(
     unit = line / lengths
     rest = rest - unit @ np.linalg.pinv(unit.T @ cross @ unit) @ (unit.T @ cross @ rest)
     penalties, scales = _standardised(penalties[:, wiggly], (rest * (cross @ rest)).sum(axis=0))
-    return Curves(sides, names, penalties, np.hstack([line, rest * scales]))
+    curves = Curves(sides, names, penalties, np.hstack([line, rest * scales]))
+    return curves, curves.transformed(products, len(points))
 
 
 def _standardised(penalties: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

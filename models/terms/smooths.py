@@ -1,6 +1,7 @@
 """The terms ``s``, ``te`` and ``ti``, as mgcv defines them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,8 +17,10 @@ from ..formula.columns import spell
 from ..formula.parser import Literal
 from ..formula.syntax import TermCall
 from .contract import PenalisedTerm, Scope, TermDesign, TermRows, settings_of
-from .curves import Curves, learn_curves
+from .curves import Columns, learn_curves
 from .margins import MOST_FUNCTIONS, margins_of
+
+MOST_CELLS = 500_000_000  # rows times basis functions of one call, which take 4 GB
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,8 +29,8 @@ class Smooth(PenalisedTerm):
 
     Attributes
     ----------
-    curves
-        None for ``bs="re"``, whose one column is the product of its variables.
+    columns_at
+        From points (row, variable) to the unpenalised and the penalised columns, without ``by``.
     penalties : (sd, column)
         The precision of a column's effects is the sum of ``penalties / sd^2``.
     by_level
@@ -37,7 +40,7 @@ class Smooth(PenalisedTerm):
     """
 
     call: TermCall
-    curves: Curves | None
+    columns_at: Callable[[np.ndarray], Columns]
     penalties: np.ndarray
     points: np.ndarray
     by_level: int | None = None
@@ -45,13 +48,6 @@ class Smooth(PenalisedTerm):
 
     def design(self, rows: TermRows) -> TermDesign:
         return self.arrange(rows, *self.columns_at(_points(self.call, rows)))
-
-    def columns_at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The unpenalised and the penalised columns, before ``by`` multiplies them."""
-        if self.curves is None:
-            return points[:, :0], points.prod(axis=1, keepdims=True)
-        free, others = self.curves(points)
-        return (free[:, :0], np.hstack([free, others])) if self.group else (free, others)
 
     def arrange(self, rows: TermRows, free: np.ndarray, others: np.ndarray) -> TermDesign:
         if (by := _multiplier(self.call, rows, self.by_level)) is not None:
@@ -62,25 +58,20 @@ class Smooth(PenalisedTerm):
 
 
 def learn_smooth(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, TermDesign]]:
-    """A factor ``by`` gives each level a smooth of its own, or if ordered each but the first."""
     bs = dict(call.settings).get("bs")
     kind = bs.value if isinstance(bs, Literal) and call.function == "s" else None
     if kind == "re" and not call.group:
-        raise ValueError(
-            f"{call.label!r} needs a factor for its clusters. Write factor() round it."
-        )
+        raise ValueError(f"{call.label!r} needs a factor for its clusters, as in factor(g).")
     if call.group and kind not in ("re", "fs"):
         raise ValueError(f"{call.label!r} has a group. Write s(x, group, bs='fs').")
-    points = _points(call, rows)
-    smooth = _random_effect(call, rows, points) if kind == "re" else _curve(call, rows, points)
-    copies = _for_each_level(smooth, rows)
-    if (size := len(copies) * len(smooth.columns)) > MOST_FUNCTIONS:
-        raise ValueError(
-            f"{call.label!r} has {size:,} basis functions, and the limit is {MOST_FUNCTIONS:,}. "
-            "For a curve in each of many clusters, write s(x, group, bs='fs')."
-        )
-    columns = smooth.columns_at(points)
-    return [(each, each.arrange(rows, *columns)) for each in copies]
+    learn = _random_effect if kind == "re" else _cluster_curves if kind == "fs" else _curve
+    smooth, columns = learn(call, rows, _points(call, rows))
+    terms = []
+    for code, (label, name) in _copies(call, rows).items():
+        names = {"label": smooth.label + label, "name": _name(smooth.name, name)}
+        copy = replace(smooth, **names, by_level=code, multiplier=_multiplier(call, rows, code))
+        terms.append((copy, copy.arrange(rows, *columns)))
+    return terms
 
 
 def independent(scope: Scope) -> TensorVariable:
@@ -99,51 +90,67 @@ def by_margin(penalties: Penalties, scope: Scope) -> TensorVariable:
     return StructuredNormal(scope.name, penalties, weights, dims=scope.dims)
 
 
-def _curve(call: TermCall, rows: TermRows, points: np.ndarray) -> Smooth:
-    by = None if call.by is None or rows.codings[call.by].levels is not None else call.by
-    has_constant = bool(call.group) or (by is not None and np.ptp(rows.numbers(by, call)) > 0)
-    curves = learn_curves(call, margins_of(call), points, rows.frequencies, not has_constant)
-    count, penalties = len(curves.names), curves.penalties
-    size = _size(_multiplier(call, rows, None) if by else None, rows)
-    about = _about(call, rows, points) | {"curves": curves, "columns": range(penalties.shape[1])}
-    if call.group:  # each polynomial has an sd of its own, and the other functions share one
-        which = np.append(np.arange(count), np.full(penalties.shape[1], count))
-        sizes = [*(_size(x, rows) for x in curves(points)[0].T), 1]
-        return Smooth(
-            **about | {"columns": [*curves.names, *map(str, about["columns"])]},
-            penalty=by_column,
-            penalties=1.0 * (which == np.arange(count + 1)[:, None]),
-            constants={"which_sd": which},
-            sd_labels=[*curves.names, "curve"],
-            sd_scale=1 / (size * np.array(sizes)),
-        )
+def _curve(call: TermCall, rows: TermRows, points: np.ndarray) -> tuple[Smooth, Columns]:
+    """It sums to zero over the rows, unless it is the slope on a number that varies."""
+    by, margins = _numeric_by(call, rows), margins_of(call)
+    _check_size(call, rows, len(points), [margin.k for margin in margins])
+    curves, columns = learn_curves(call, margins, points, rows.frequencies, not np.ptp(by))
     smooth = Smooth(
-        **about,
-        penalty=independent,
-        penalties=penalties,
-        unpenalised=curves.names,
-        sd_scale=1 / size,
-    )
-    if len(penalties) == 1:
-        return smooth
-    labels = [x.label for x in call.variables]
-    penalty = partial(by_margin, Penalties([sparse.diags_array(each) for each in penalties]))
-    return replace(smooth, penalty=penalty, sd_labels=labels, holds_data=True)
-
-
-def _random_effect(call: TermCall, rows: TermRows, points: np.ndarray) -> Smooth:
-    settings_of(call, ("bs",))
-    slope = ":".join(x.label for x in call.covariates)
-    by = None if call.by is None or rows.codings[call.by].levels is not None else call.by
-    column = points.prod(axis=1) * (1 if by is None else rows.numbers(by, call))
-    return Smooth(
         **_about(call, rows, points),
-        curves=None,
+        columns_at=curves,
+        columns=range(curves.penalties.shape[1]),
+        unpenalised=curves.names,
+        penalty=independent,
+        penalties=curves.penalties,
+        sd_scale=1 / _size(by, rows),
+    )
+    if len(margins) > 1:
+        penalty = partial(by_margin, Penalties(list(map(sparse.diags_array, curves.penalties))))
+        labels = [x.label for x in call.variables]
+        smooth = replace(smooth, penalty=penalty, sd_labels=labels, holds_data=True)
+    return smooth, columns
+
+
+def _cluster_curves(call: TermCall, rows: TermRows, points: np.ndarray) -> tuple[Smooth, Columns]:
+    """``bs="fs"``. Each polynomial has an sd of its own, and the other functions share one."""
+    margins = margins_of(call)
+    _check_size(call, rows, len(points), [margins[0].k])
+    curves, (free, others) = learn_curves(call, margins, points, rows.frequencies, False)
+    count = len(curves.names)
+    which = np.append(np.arange(count), np.full(others.shape[1], count))
+    sizes = np.array([*(_size(column, rows) for column in free.T), 1])
+    penalties = 1.0 * (which == np.arange(count + 1)[:, None])
+    smooth = Smooth(
+        **_about(call, rows, points),
+        columns_at=replace(curves, names=[], penalties=penalties),
+        columns=[*curves.names, *map(str, range(others.shape[1]))],
+        penalty=by_column,
+        penalties=penalties,
+        constants={"which_sd": which},
+        sd_labels=[*curves.names, "curve"],
+        sd_scale=1 / (sizes * _size(_numeric_by(call, rows), rows)),
+    )
+    return smooth, (free[:, :0], np.hstack([free, others]))
+
+
+def _random_effect(call: TermCall, rows: TermRows, points: np.ndarray) -> tuple[Smooth, Columns]:
+    """``bs="re"``: an intercept for each cluster, or a slope on the product of the variables."""
+    settings_of(call, ("bs",))
+    _check_size(call, rows, len(points), [1])
+    slope = ":".join(x.label for x in call.covariates)
+    smooth = Smooth(
+        **_about(call, rows, points),
+        columns_at=_product,
         columns=[slope] if slope else [],
         penalty=independent,
         penalties=np.ones((1, 1)),
-        sd_scale=1 / _size(column, rows),
+        sd_scale=1 / _size(points.prod(axis=1) * _numeric_by(call, rows), rows),
     )
+    return smooth, _product(points)
+
+
+def _product(points: np.ndarray) -> Columns:
+    return points[:, :0], points.prod(axis=1, keepdims=True)
 
 
 def _about(call: TermCall, rows: TermRows, points: np.ndarray) -> dict[str, Any]:
@@ -153,25 +160,28 @@ def _about(call: TermCall, rows: TermRows, points: np.ndarray) -> dict[str, Any]
     return {"label": label, "name": name, "call": call, "group": rows.group, "points": points}
 
 
-def _for_each_level(smooth: Smooth, rows: TermRows) -> list[Smooth]:
-    call = smooth.call
+def _copies(call: TermCall, rows: TermRows) -> dict[int | None, tuple[str, str]]:
+    """A factor ``by`` gives each level a smooth of its own, or if ordered each but the first.
+
+    By the level's code, these are the ends of their labels and of their names.
+    """
     if call.by is None:
-        return [smooth]
+        return {None: ("", "")}
     coding = rows.codings[call.by]
-    parts: dict[int | None, tuple[str, str]] = {None: (coding.label, coding.label)}
-    if coding.levels is not None:
-        levels = list(enumerate(map(spell, coding.levels.tolist())))[coding.is_ordered :]
-        parts = {code: (f"{coding.label}[{level}]", level) for code, level in levels}
-    return [
-        replace(
-            smooth,
-            label=f"{smooth.label}:{label}",
-            name=_name(smooth.name, name),
-            by_level=code,
-            multiplier=_multiplier(call, rows, code),
+    if coding.levels is None:
+        return {None: (f":{coding.label}", coding.label)}
+    levels = list(enumerate(map(spell, coding.levels.tolist())))[coding.is_ordered :]
+    return {code: (f":{coding.label}[{level}]", level) for code, level in levels}
+
+
+def _check_size(call: TermCall, rows: TermRows, count: int, sizes: list[int]) -> None:
+    size = len(_copies(call, rows)) * int(np.prod(sizes, dtype=float))
+    if size > (most := min(MOST_FUNCTIONS, MOST_CELLS // count)):
+        advice = ", or for many clusters write s(x, group, bs='fs')" if call.by else ""
+        raise ValueError(
+            f"{call.label!r} has {size:,} basis functions, and the limit for {count:,} rows is "
+            f"{most:,}. Give a smaller k{advice}."
         )
-        for code, (label, name) in parts.items()
-    ]
 
 
 def _points(call: TermCall, rows: TermRows) -> np.ndarray:
@@ -192,14 +202,18 @@ def _points(call: TermCall, rows: TermRows) -> np.ndarray:
 def _multiplier(call: TermCall, rows: TermRows, level: int | None) -> np.ndarray | None:
     if call.by is None:
         return None
-    return rows.numbers(call.by, call) if level is None else rows.values[call.by] == level
+    return np.array(rows.numbers(call.by, call) if level is None else rows.values[call.by] == level)
 
 
-def _size(column: np.ndarray | None, rows: TermRows) -> float:
+def _numeric_by(call: TermCall, rows: TermRows) -> np.ndarray | float:
+    is_number = call.by is not None and rows.codings[call.by].levels is None
+    return rows.numbers(call.by, call) if call.by and is_number else 1.0
+
+
+def _size(column: np.ndarray | float, rows: TermRows) -> float:
     """Its root mean square."""
-    if column is None:
-        return 1.0
-    return float(np.sqrt(np.average(column**2, weights=rows.frequencies))) or 1.0
+    weights = rows.frequencies if np.ndim(column) else None
+    return float(np.sqrt(np.average(np.square(column), weights=weights))) or 1.0
 
 
 def _name(*parts: str) -> str:

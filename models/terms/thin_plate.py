@@ -4,7 +4,7 @@ A thin plate spline has a radial function at every distinct point. The leading e
 matrix of those functions give the best approximation to it of a given size.
 """
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations_with_replacement
@@ -12,7 +12,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
 from scipy.spatial.distance import cdist
-from scipy.special import xlogy
+from scipy.special import comb, xlogy
 
 from .splines import Basis
 
@@ -50,7 +50,7 @@ def thin_plate(distinct: np.ndarray, size: int, order: int) -> Basis:
     penalty = np.abs(penalty).clip(np.finfo(float).eps * np.abs(penalty).max())
     weights = vectors @ allowed @ rotation / np.abs(values).max()
     root = np.eye(len(penalty), size) * np.sqrt(penalty / penalty.max())[:, None]
-    return Basis(partial(_values, radial, weights, centre, spread, terms), root, order)
+    return Basis(partial(_values, radial.times(weights), centre, spread, terms), root, order)
 
 
 def _thinned(distinct: np.ndarray) -> np.ndarray:
@@ -74,25 +74,21 @@ class _Radial:
         powers = distances**self.power
         return powers if self.power % 2 else xlogy(powers, distances)
 
-    def sums(self, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """``matrix(points) @ weights``, without that matrix."""
-        if self.knots.shape[1] == 1:
-            return self._sums_on_line(points[:, 0], weights)
+    def times(self, weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """The function ``matrix(points) @ weights``, which never holds all that matrix."""
+        if self.knots.shape[1] > 1:
+            return partial(self._in_parts, weights)
+        # On a line, |x - knot|^power is a polynomial on each side of a knot. Running sums of its
+        # binomial expansion give the coefficients between each two knots.
+        factors = np.vander(-self.knots[:, 0], self.power + 1, increasing=True).T
+        factors = factors * comb(self.power, np.arange(self.power + 1))[:, None]
+        running = np.zeros((self.power + 1, len(self.knots) + 1, weights.shape[1]))
+        np.cumsum(factors[:, :, None] * weights, axis=1, out=running[:, 1:])
+        return partial(_piecewise, self.knots[:, 0], 2 * running - running[:, -1:])
+
+    def _in_parts(self, weights: np.ndarray, points: np.ndarray) -> np.ndarray:
         parts = np.array_split(points, 1 + len(points) * len(self.knots) // _CELLS_AT_ONCE)
         return np.concatenate([self.matrix(part) @ weights for part in parts])
-
-    def _sums_on_line(self, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """|x - knot|^power is a polynomial on each side of a knot, so running sums serve all x."""
-        knots = self.knots[:, 0]
-        passed, total = np.searchsorted(knots, x), np.zeros((len(x), weights.shape[1]))
-        for q in range(self.power + 1):  # Horner's rule, on the binomial expansion
-            running = np.zeros((len(knots) + 1, weights.shape[1]))
-            np.cumsum(
-                math.comb(self.power, q) * (-knots[:, None]) ** q * weights, 0, out=running[1:]
-            )
-            total *= x[:, None]
-            total += (2 * running - running[-1]).take(passed, axis=0)
-        return total
 
     def leading(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The largest eigenvalues of the knots' own matrix, whatever their sign, and vectors."""
@@ -103,20 +99,29 @@ class _Radial:
             return values[largest], vectors[:, largest]
         if knots.shape[1] == 1:
             matrix = LinearOperator(
-                (size, size), lambda v: self.sums(knots, v[:, None]), dtype=float
+                (size, size), lambda v: self.times(v[:, None])(knots), dtype=float
             )
         else:
             matrix = self.matrix(knots)
         return eigsh(matrix, count, v0=np.random.default_rng(0).normal(size=size))
 
 
+def _piecewise(knots: np.ndarray, coefficients: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Horner's rule, for ``coefficients`` (falling power, piece, function)."""
+    piece = np.searchsorted(knots, points[:, 0])
+    total = coefficients[0].take(piece, axis=0)
+    for each in coefficients[1:]:
+        total *= points
+        total += each.take(piece, axis=0)
+    return total
+
+
 def _values(
-    radial: _Radial,
-    weights: np.ndarray,
+    radial: Callable[[np.ndarray], np.ndarray],
     centre: np.ndarray,
     spread: np.ndarray,
     terms: list[tuple[int, ...]],
     points: np.ndarray,
 ) -> np.ndarray:
     points = points - centre
-    return np.hstack([radial.sums(points, weights), polynomial(points / spread, terms)])
+    return np.hstack([radial(points), polynomial(points / spread, terms)])

@@ -101,7 +101,7 @@ def _clusters(ax: Axes, smooth: FittedSmooth, names: list[str]) -> None:
     solution, term = smooth.solution, smooth.term
     effects = smooth.mean(solution.theta, solution.integral.conditional(solution.theta))
     ax.axhline(0, **GUIDE)
-    if term.curves is None:
+    if len(term.columns) < 2:
         quantiles = ndtri((np.arange(len(effects)) + 0.5) / len(effects))
         ax.plot(quantiles, np.sort(effects), ".", color=_COLOUR)
         ax.set(xlabel="Normal quantile", ylabel="Effect")
