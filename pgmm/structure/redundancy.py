@@ -17,8 +17,8 @@ from pgmm.structure.structure import Structure
 from pgmm.structure.terms.blocks import Block
 from pgmm.structure.terms.term import Term
 
-_STEP = 1e-4  # of a central difference
-_DEPENDENT = 1e-6  # a singular value of the derivatives, each of unit length, that is zero
+_STEP = 1e-5  # of a central difference
+_DEPENDENT = 1e-8  # a singular value of the derivatives, each of unit length, that is zero
 _ENOUGH_ROWS = 2000  # of a sample of the clusters, in which full rank is looked for first
 
 
@@ -35,7 +35,10 @@ def _null_space(structure: Structure) -> np.ndarray:
     unit = np.eye(len(structure.start))[~structure.is_coefficient]
     if len(unit) < 2:
         return unit[:0]
-    inputs = structure.inputs(structure.generic_theta + _STEP * np.stack([unit, -unit]))
+    theta = structure.generic_theta.copy()
+    for factor in structure.factors.values():  # whose start is all but singular for a calendar year
+        theta[factor[factor >= 0]] = (np.eye(*factor.shape) + 0.3)[factor >= 0]
+    inputs = structure.inputs(theta + _STEP * np.stack([unit, -unit]))
     slopes = _probed_derivatives(structure, inputs, len(unit) + 2)
     lengths = np.linalg.norm(slopes, axis=0)
     acts = lengths > 0  # which is false for NaN too

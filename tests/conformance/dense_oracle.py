@@ -36,12 +36,17 @@ def log_marginal(log_density, mean, covariance, is_laplace=False):
 
 
 def _loadings(covariance, members):
-    """(row, effect), on the independent standard effects of the row's own cluster."""
+    """(row, effect), on the independent standard effects of the row's own cluster.
+
+    They are a Cholesky factor's, so that fixed points give a smooth function of the covariance.
+    """
     loadings = np.zeros(covariance.shape)
     for rows in members:
-        values, vectors = np.linalg.eigh(covariance[np.ix_(rows, rows)])
-        is_kept = values > 1e-11 * values.max()
-        loadings[rows, : is_kept.sum()] = vectors[:, is_kept] * np.sqrt(values[is_kept])
+        rest, rank = covariance[np.ix_(rows, rows)], 0
+        for j, variance in enumerate(rest.diagonal().copy()):
+            if rest[j, j] > 1e-9 * variance:
+                loadings[rows, rank] = column = rest[j] / np.sqrt(rest[j, j])
+                rest, rank = rest - np.outer(column, column), rank + 1
     return loadings[:, loadings.any(axis=0)]
 
 
