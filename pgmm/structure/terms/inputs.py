@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative
-from pgmm.algebra.expression import ZERO, Expr, intercept, summands, symbol
+from pgmm.algebra.expression import ZERO, Expr, intercept, summands, symbol, walk
+from pgmm.differences import jacobian
 from pgmm.structure.terms.dense_products import chain
+
+_MOST_OPERATIONS = 500  # in the first derivatives, up to which the second ones are written out too
 
 
 class _Derivatives(NamedTuple):
@@ -47,6 +51,7 @@ class Inputs:
         self.linear[np.arange(-len(coordinates), 0), coordinates] = 1
         self.linear.flags.writeable = False
         self._derivatives: list[_Derivatives] = []
+        self._last_jacobian = b"", self.linear
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
         """(..., input) from (..., parameter)."""
@@ -90,10 +95,14 @@ class Inputs:
         """(input, parameter)."""
         if not self.curved:
             return self.linear
-        indices, values = self._entries(1, theta)
-        raw = np.zeros((len(self.curved), len(theta)))
-        raw[tuple(indices)] = values
-        return np.concatenate([raw @ self.basis, self.linear])
+        if (last := self._last_jacobian)[0] != theta.tobytes():  # one point asks several times
+            indices, values = self._entries(1, theta)
+            raw = np.zeros((len(self.curved), len(theta)))
+            raw[tuple(indices)] = values
+            matrix = np.concatenate([raw @ self.basis, self.linear])
+            matrix.flags.writeable = False
+            last = self._last_jacobian = theta.tobytes(), matrix
+        return last[1]
 
     def pull_back(
         self, theta: np.ndarray, gradient: np.ndarray, hessian: np.ndarray | None
@@ -109,11 +118,31 @@ class Inputs:
         """The Hessian of ``weights @ inputs``: (parameter, parameter)."""
         if not self.curved:
             return np.zeros(self.basis.shape)
+        if self._is_intricate:
+            return self._curvature_by_differences(theta, weights)
         (which, row, column), values = self._entries(2, theta)
         used, places = np.unique([row, column], return_inverse=True)
         raw = np.zeros((len(used), len(used)))
         np.add.at(raw, tuple(places), weights[which] * values)
         return self.basis[used].T @ raw @ self.basis[used]
+
+    @cached_property
+    def _is_intricate(self) -> bool:
+        """Whether the second derivatives are too many to write out, as a Toeplitz factor's are."""
+        return sum(1 for _ in walk(self._of_order(1).entries.values())) > _MOST_OPERATIONS
+
+    def _curvature_by_differences(self, theta: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        first = self._of_order(1)
+        which, column = first.indices
+        summing = weights[which, None] * self.basis[column]  # (derivative, parameter)
+
+        def gradients(thetas: np.ndarray) -> np.ndarray:
+            raw = thetas @ self.basis.T
+            slopes = first.evaluator(lambda leaf: raw[:, leaf.index])
+            return np.transpose([np.broadcast_to(x, len(raw)) for x in slopes]) @ summing
+
+        matrix = jacobian(gradients, theta)
+        return (matrix + matrix.T) / 2
 
     def pull_back_each(
         self, thetas: np.ndarray, gradients: np.ndarray, hessians: np.ndarray

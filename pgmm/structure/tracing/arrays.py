@@ -169,6 +169,8 @@ def zeros(x: Traced) -> np.ndarray:
 
     def find(e: Expr) -> Any:
         match e.op:
+            case _ if e.kinds == {"theta"}:  # whose shared parts could be met countless times
+                return False
             case "symbol" if e.value.kind == "data":
                 return e.value.array == 0
             case "symbol" if e.value.kind == "choice":
