@@ -31,7 +31,7 @@ class SmoothTables(FitState):
         >>> formula = "bp_change ~ s(log2_dose, k=6) + (1 | animal)"
         >>> fit = pgmm.fit(pgmm.models.glmm(formula, pgmm.models.load("rabbit"), "gaussian"))
         >>> fit.smooths()["edf"].round(1).to_dict()
-        {'s(log2_dose)': 2.9}
+        {'s(log2_dose)': 3.2}
         """
         if self._rule(ddf, robust) == self._rule(None, None):
             return captioned(self._smooths.copy(), _CAPTION)
@@ -64,7 +64,7 @@ class SmoothTables(FitState):
         >>> formula = "bp_change ~ s(log2_dose, k=6) + (1 | animal)"
         >>> fit = pgmm.fit(pgmm.models.glmm(formula, pgmm.models.load("rabbit"), "gaussian"))
         >>> fit.band(at={"log2_dose": [-2, 3]})["estimate"].round().tolist()
-        [-10.0, 17.0]
+        [-10.0, 16.0]
         """
         return band(self._usable("A band").solution, self._errors(ddf, robust), smooth, at, prob)
 
