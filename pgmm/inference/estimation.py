@@ -25,7 +25,6 @@ from pgmm.inference.restricted.maximum import restricted, restricted_only
 from pgmm.integrators.base import Integral, Method
 from pgmm.integrators.choice import has_exact
 from pgmm.integrators.gaussian.equations.integral import has_equations
-from pgmm.integrators.gaussian.equations.kenward_roger import DEFAULT_LINKED_ROWS, linked_rows
 from pgmm.integrators.gaussian.kenward_roger import has_linear_terms
 from pgmm.integrators.gaussian.linear_model import is_linear_gaussian
 from pgmm.models import formula_of
@@ -67,8 +66,8 @@ def estimate(
         For a structure with other data bound, gives the same with no bounds on its coefficients.
     """
     options.check(structure, method)
-    is_default = options == Options() or options == Options(reml=True)
-    if is_default and has_equations(structure) and linked_rows(structure) > DEFAULT_LINKED_ROWS:
+    # The expected information of such a model takes a solve for each row, and so has a limit.
+    if options in (Options(), Options(reml=True)) and has_equations(structure):
         options = replace(options, ddf="kenward-roger-observed")
     # The tests treat a coefficient as free, whatever bounds its prior sets.
     if options.reml is not False and (unbounded := without_bounds(structure)):

@@ -1,7 +1,7 @@
 """Cholesky factors of symmetric matrices on a fixed pattern, with their selected inverses.
 
 The pattern is analysed once. A small or full matrix is left to LAPACK, and a large sparse one is
-ordered by nested dissection and factored in supernodes.
+ordered by minimum degree and factored in supernodes.
 """
 
 from __future__ import annotations
@@ -143,17 +143,15 @@ class DenseFactor(Factor):
         return self._inverse[np.maximum(a, b), np.minimum(a, b)]
 
 
-def _dissection(graph: sparse.csr_array) -> np.ndarray:
-    """METIS's order. Rows that meet very many others would only slow it, and come last."""
-    import pymetis
+def _order(graph: sparse.csr_array) -> np.ndarray:
+    """Rows that meet very many others would only slow the search for an order, and come last."""
+    from pgmm.precision.ordering import minimum_degree
 
     is_crowded = np.diff(graph.indptr) > 10 * np.sqrt(graph.shape[0])
     kept = np.flatnonzero(~is_crowded)
     rest = graph[kept][:, kept] if is_crowded.any() else graph
-    if rest.nnz > len(kept):
-        adjacency = pymetis.CSRAdjacency(rest.indptr, rest.indices)
-        kept = kept[np.asarray(pymetis.nested_dissection(adjacency)[0])]
-    return np.append(kept, np.flatnonzero(is_crowded))
+    order = minimum_degree(rest.indptr.astype(np.int64), rest.indices.astype(np.int64))
+    return np.append(kept[order], np.flatnonzero(is_crowded))
 
 
 class SparseAnalysis(Analysis):
@@ -165,7 +163,7 @@ class SparseAnalysis(Analysis):
         half = sparse.csr_array((is_off[is_off], (rows[is_off], columns[is_off])), (size, size))
         graph = half + half.T
         adjacency = graph.indptr.astype(np.int64), graph.indices.astype(np.int64)
-        self.order = supernodes.postorder(*adjacency, _dissection(graph))
+        self.order = supernodes.postorder(*adjacency, _order(graph))
         self.rank = np.argsort(self.order)
         first, row_start, own = supernodes.find_supernodes(*adjacency, self.order, MAX_STORED // 4)
         widths, heights = np.diff(first), np.diff(row_start)

@@ -7,6 +7,7 @@ SIAM J. Sci. Comput. 1993). The inverse on the same pattern is by Takahashi's re
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,16 @@ from llvmlite.binding import add_symbol
 from numba import njit, types
 from numba.extending import get_cython_function_address
 
-compiled = njit(cache=True, nogil=True, error_model="numpy")
-
 # A column joins a supernode if no more than this share of the panel, and a few more, are zeros.
 _ZEROS_SHARE, _FREE_ZEROS = 0.08, 12
+
+
+def compiled(function: Any) -> Any:
+    """Numba keeps the machine code on disk, unless it finds no folder that it can write to."""
+    result = njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):
+        result.enable_caching()
+    return result
 
 
 class Supernodes(NamedTuple):

@@ -203,6 +203,16 @@ class Fields:
     def sources(self) -> np.ndarray:
         return np.unique(np.concatenate([field.sources for field in self.members]))
 
+    @property
+    def are_constant(self) -> bool:
+        return not any(isinstance(field, Field) for field in self.members)
+
+    def locate(self, elements: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The member that holds some ``elements``, and their indices in it."""
+        starts = np.cumsum([0, *(field.size for field in self.members)])
+        number = np.searchsorted(starts, elements[0], "right") - 1
+        return self.members[number], elements - starts[number]
+
     def at(self, inputs: np.ndarray) -> Affine:
         """The map from the `sources` to all the elements."""
         maps = [field.at(inputs[at]) for field, at in zip(self.members, self.inputs, strict=True)]

@@ -10,15 +10,8 @@ from pgmm.integrators.gaussian.equations.system import System
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
 
-# The expected information takes a solve for each linked row. Past the first of these numbers the
-# default is the observed information, and past the second the expected one is refused.
-DEFAULT_LINKED_ROWS, MAX_LINKED_ROWS = 1000, 5000
+MAX_LINKED_ROWS = 5000  # for the expected information, whose traces take a solve for each
 _AT_ONCE = 1 << 21  # numbers in a block of right sides
-
-
-def linked_rows(structure: Structure) -> int:
-    """The most rows in a cluster, once they are pooled."""
-    return int(np.bincount(EquationsIntegral(structure).model.design.cluster).max())
 
 
 def equation_terms(

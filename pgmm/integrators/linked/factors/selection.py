@@ -10,6 +10,7 @@ from pgmm.integrators.linked.factors.dense import Dense
 from pgmm.integrators.linked.factors.elimination import Factorise
 from pgmm.integrators.linked.factors.lanczos import Probed, Rough
 from pgmm.integrators.linked.factors.sparse import Ordered, banded_work
+from pgmm.integrators.linked.factors.supernodal import Supernodal
 from pgmm.integrators.linked.pattern import Pattern
 
 MAX_DENSE = 4000  # outer effects in a block, which then takes 128 MB and about a second
@@ -41,6 +42,8 @@ def choose_algebra(pattern: Pattern) -> Algebra:
         dense_work = (np.bincount(pattern.block) ** 3.0).sum() / 6
         if banded_work(pattern) < min(MAX_WORK, dense_work / _DENSE_GAIN):
             return Algebra(ordered := Ordered.by_degree(pattern), ordered)
+    if pattern.has_priors and largest > COSTLY:  # whose smooth fields defeat conjugate gradients
+        return Algebra(supernodal := Supernodal(pattern), supernodal)
     if pattern.has_fields and largest <= MAX_DENSE:  # iteration gains nothing on a full matrix
         return Algebra(Dense, Dense)
     if largest <= ROUTINE_BLOCK and len(pattern.link_cluster) <= _ROUTINE_LINKS:
@@ -54,7 +57,7 @@ def describe_factor(pattern: Pattern, factorise: Factorise) -> str:
     effects = f"{largest_block(pattern):,} linked effect{'s' * (largest_block(pattern) > 1)}"
     if factorise in (Probed, Rough):
         return f"conjugate gradients and a random log determinant, as {effects} cannot be factored"
-    is_sparse = isinstance(factorise, Ordered) and largest_block(pattern) > SMALL
+    is_sparse = isinstance(factorise, Ordered | Supernodal) and largest_block(pattern) > SMALL
     return f"a {'sparse' if is_sparse else 'dense'} Cholesky factor of {effects}"
 
 

@@ -41,7 +41,7 @@ class Squares:
         self.links = rows[of_links], (np.arange(len(members)) - first)[of_links]
 
 
-def _entries(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
+def curvature_places(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
     """Where the curvature has entries, some of them more than once."""
     squares = pattern.derived(Squares)
     return np.append(pattern.row, squares.a), np.append(pattern.column, squares.b)
@@ -49,7 +49,7 @@ def _entries(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
 
 def _like_curvature(pattern: Pattern) -> sparse.csc_matrix:
     """A positive definite matrix with the curvature's pattern."""
-    a, b = _entries(pattern)
+    a, b = curvature_places(pattern)
     half = sparse.csc_matrix((np.ones(len(a)), (a, b)), (pattern.size, pattern.size))
     return half + half.T + 2 * len(a) * sparse.identity(pattern.size, format="csc")
 
@@ -57,7 +57,7 @@ def _like_curvature(pattern: Pattern) -> sparse.csc_matrix:
 def banded_work(pattern: Pattern) -> float:
     """The multiplications in a banded factorisation, which a minimum-degree order usually beats."""
     order = reverse_cuthill_mckee(pattern.derived(_like_curvature), symmetric_mode=True)
-    a, b = np.argsort(order)[np.array(_entries(pattern))]
+    a, b = np.argsort(order)[np.array(curvature_places(pattern))]
     first = np.arange(pattern.size)
     np.minimum.at(first, np.maximum(a, b), np.minimum(a, b))
     heights = np.cumsum(np.bincount(first, minlength=pattern.size) - 1.0)
@@ -69,7 +69,7 @@ class Ordered:
 
     def __init__(self, pattern: Pattern, order: np.ndarray) -> None:
         self.pattern, self.squares = pattern, pattern.derived(Squares)
-        self.triangle = triangle = Triangle(*_entries(pattern), order)
+        self.triangle = triangle = Triangle(*curvature_places(pattern), order)
         self.size, a, b = len(triangle.rows), self.squares.a, self.squares.b
         entries, cells = triangle.find(pattern.row, pattern.column), triangle.find(a, b)
         self._put_entries = Triplets.summing(entries, self.size)

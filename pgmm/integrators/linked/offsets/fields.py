@@ -7,7 +7,6 @@ and ``Y`` becomes ``Y M``. So the mode, the factors and the draws know nothing o
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +16,8 @@ from scipy import sparse
 
 from pgmm.differences import jacobian
 from pgmm.integrators.linked.factors.selection import MAX_DENSE
-from pgmm.integrators.linked.offsets.linear_map import LinearMap, Offsets
+from pgmm.integrators.linked.offsets.bases import BasisOffsets, reads_only_bases
+from pgmm.integrators.linked.offsets.linear_map import LinearMap, Offsets, Operator
 from pgmm.integrators.linked.pattern import Pattern
 from pgmm.structure.clusters import Clusters
 from pgmm.structure.errors import StructureError
@@ -28,6 +28,7 @@ from pgmm.structure.variables import Vector
 
 MAX_CELLS = 20_000_000  # of the matrix T, of which a few copies are kept for each parameter
 MAX_CROSSINGS = 2_000_000  # a field's effects times the others that share a row with it
+_BASIS_ROOM = 10  # times both, for constant bases, of which there is one copy
 # The derivative of T is extrapolated from two long steps. It is then smooth enough to be
 # differenced again, although the factor of an ill-conditioned covariance has lost digits.
 _STEP = 2e-3
@@ -44,10 +45,13 @@ def check_fields(method: object, structure: Structure) -> None:
         for effects in term.effects:
             others[effects] = True
     others[fields.sources] = False
+    values, room = (
+        (structure.rows, _BASIS_ROOM) if reads_only_bases(structure) else (fields.size, 1)
+    )
     amounts = {
         "effects": (count, MAX_DENSE),
-        "products of an effect and a value that rows read": (count * fields.size, MAX_CELLS),
-        "pairs with other effects": (count * int(others[:size].sum()), MAX_CROSSINGS),
+        "products of an effect and a value that rows read": (count * values, room * MAX_CELLS),
+        "pairs with other effects": (count * int(others[:size].sum()), room * MAX_CROSSINGS),
     }
     for what, (amount, limit) in amounts.items():
         if amount > limit:
@@ -60,7 +64,9 @@ def check_fields(method: object, structure: Structure) -> None:
 
 
 def make_offsets(structure: Structure, pattern: Pattern) -> Offsets:
-    return (Offsets if structure.fields is None else FieldOffsets)(structure, pattern)
+    if structure.fields is None:
+        return Offsets(structure, pattern)
+    return (BasisOffsets if reads_only_bases(structure) else FieldOffsets)(structure, pattern)
 
 
 class FieldOffsets(Offsets):
@@ -118,14 +124,6 @@ def _with_free_elements(structure: Structure, inner: Clusters) -> tuple[Structur
     return wide, Pattern(wide, replace(inner, of=of, slot=slot))
 
 
-@dataclass(frozen=True)
-class _Operator:
-    times: Callable[[np.ndarray], np.ndarray]
-
-    def __matmul__(self, x: np.ndarray) -> np.ndarray:
-        return self.times(x)
-
-
 @dataclass(frozen=True, eq=False)
 class FieldMap(LinearMap):
     """A cotangent of its loadings is that of the ``plain`` ones, followed by that of ``T``."""
@@ -157,11 +155,11 @@ class FieldMap(LinearMap):
 
     @property
     def z(self) -> Any:
-        return _Operator(lambda x: self.plain.z @ self._widen(x))
+        return Operator(lambda x: self.plain.z @ self._widen(x))
 
     @property
     def z_transposed(self) -> Any:
-        return _Operator(lambda x: self._narrow(self.plain.z_transposed @ x))
+        return Operator(lambda x: self._narrow(self.plain.z_transposed @ x))
 
     def _of_elements(self, of_offsets: np.ndarray) -> np.ndarray:
         return (self.plain.z_transposed @ of_offsets)[self.layout.pattern.size :]

@@ -7,7 +7,7 @@ whatever the random terms are. The entries of ``Z`` are the *loadings*; they dep
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations_with_replacement
@@ -128,7 +128,9 @@ class Offsets:
     def __init__(self, structure: Structure, pattern: Pattern) -> None:
         self.pattern, self.count = pattern, structure.cluster_count
         inner, is_inner = pattern.inner, pattern.inner.of >= 0
-        cuts = [Cut(part, is_inner) for t in structure.terms for part in by_kinds(t, is_inner)]
+        # The elements of a basis are numbered on from the effects, and are never inner.
+        kinds = np.pad(is_inner, (0, structure.fields.size if structure.fields else 0))
+        cuts = [Cut(part, kinds) for term in structure.terms for part in by_kinds(term, kinds)]
         cuts += map(PriorCut, structure.priors)
         ends = np.cumsum([cut.term.size for cut in cuts])
         own = KernelTerms.of(cuts, np.split(np.arange(ends[-1]), ends[:-1]))
@@ -179,7 +181,7 @@ class Offsets:
         offsets, effects = [], []
         pairs: list = []
         for cut, first in zip(cuts, firsts, strict=True):
-            if slots := list(cut.slots()):
+            if slots := [x for x in cut.slots() if x.effects[0] < structure.effects.size]:
                 start = self.parts[-1].places.stop if self.parts else 0
                 sums = ClusterSums(self.offset_sums.owners[first], self.count)
                 self.parts.append(TermLoadings(cut.term, slots, start, sums))
@@ -246,6 +248,14 @@ class Offsets:
     def from_linking(self) -> Triplets:
         """Puts values for the ``linking`` loadings in their places among all."""
         return Triplets.summing(self.linking, len(self.offset))
+
+
+@dataclass(frozen=True)
+class Operator:
+    times: Callable[[np.ndarray], np.ndarray]
+
+    def __matmul__(self, x: np.ndarray) -> np.ndarray:
+        return self.times(x)
 
 
 @dataclass(frozen=True, eq=False)
