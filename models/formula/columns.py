@@ -76,7 +76,7 @@ def spell(level: Any) -> str:
 
 def recode(values: pd.Categorical, levels: pd.Index) -> np.ndarray:
     """Each value's position in `levels`, or -1."""
-    if values.categories is levels:
+    if values.categories is levels or values.categories.empty:
         return values.codes
     found = values.categories
     if (found.dtype.kind in "iuf") != (levels.dtype.kind in "iuf"):

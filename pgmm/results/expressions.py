@@ -74,7 +74,7 @@ class Expression:
 
     def wald(self, estimates: Estimates, errors: Wald, prob: float) -> dict[str, float]:
         """By the delta method, on a scale that keeps both ends of the interval in range."""
-        estimate = float(self(self._values(estimates)))
+        estimate = np.float64(self(self._values(estimates)))
         (variance,), (df,) = errors.each(self.gradient(estimates)[None])
         se = np.sqrt(variance) if variance > 0 else np.nan
         lower, upper = self.support.wald(estimate, t_quantile(prob, df) * se)

@@ -96,22 +96,42 @@ def test_check_finds_dispersion_zeros_and_outliers_only_where_they_are():
     assert pgmm.fit(model).check(random_seed=1).at["outliers", "p"] < 0.05
 
 
-def test_influence_is_deletion_by_generalised_least_squares():
-    found = fit("y ~ arm + x + (1 | g)")
-    x = np.column_stack([np.ones(len(DATA)), DATA["arm"] == "b", DATA["arm"] == "c", DATA["x"]])
-    same = DATA["g"].to_numpy()[:, None] == DATA["g"].to_numpy()
-    sd, sigma = (found.estimates[name].item() for name in ("sd_g", "sigma"))
-    weighted = x.T @ np.linalg.inv(sd**2 * same + sigma**2 * np.eye(len(x)))
-    table, information = found.influence(), weighted @ x
+@pytest.mark.parametrize(
+    ("terms", "group", "asked"),
+    [("(1 | g)", "g", None), ("(1 | g) + (1 | f)", "f", "f"), ("(1 | g) + (1 | f)", "g", None)],
+)
+def test_influence_is_deletion_by_generalised_least_squares(terms, group, asked):
+    found, y = fit(f"y ~ arm + x + {terms}"), DATA["y"].to_numpy()
+    x = np.column_stack([np.ones(len(y)), DATA["arm"] == "b", DATA["arm"] == "c", DATA["x"]])
+    variance = found.estimates["sigma"].item() ** 2 * np.eye(len(y))
+    for name in "gf" if "f" in terms else "g":
+        labels = DATA[name].to_numpy()
+        variance += found.estimates[f"sd_{name}"].item() ** 2 * (labels[:, None] == labels)
+
+    def least_squares(kept):
+        weighted = np.linalg.solve(variance[np.ix_(kept, kept)], x[kept]).T
+        return np.linalg.solve(weighted @ x[kept], weighted @ y[kept]), weighted @ x[kept]
+
+    table, (estimate, information) = found.influence(asked), least_squares(np.isfinite(y))
     covariance = np.linalg.inv(information)
-    for label, row in table.iterrows():
-        kept = (DATA["g"] != label).to_numpy()
-        without = np.linalg.solve(weighted[:, kept] @ x[kept], weighted[:, kept] @ DATA["y"][kept])
-        move, own = found.estimates["beta"].values - without, weighted[:, ~kept] @ x[~kept]
+    for label, row in (table.loc[group] if table.index.nlevels > 1 else table).iterrows():
+        without, left = least_squares((DATA[group] != label).to_numpy())
+        move = estimate - without
         assert row["cooks_distance"] == pytest.approx(move @ information @ move / 4, rel=1e-4)
         assert row["dfbetas[x]"] == pytest.approx(move[3] / covariance[3, 3] ** 0.5, abs=1e-5)
-        share = (covariance @ own @ covariance)[1, 1] / covariance[1, 1]
+        share = 1 - (covariance @ left @ covariance)[1, 1] / covariance[1, 1]
         assert row["leverage[arm[b]]"] == pytest.approx(share, abs=1e-6)
+
+
+def test_a_clusters_influence_on_counts_is_close_to_that_of_leaving_it_out():
+    formula = "count ~ x + offset(log(days)) + (1 | g)"
+    found = fit(formula, "poisson", True)
+    table = found.influence()
+    assert found.influence("g").to_numpy() == pytest.approx(table.to_numpy(), abs=1e-3)
+    label = table["dfbetas[x]"].abs().idxmax()
+    without = pgmm.fit(glmm(formula, DATA[DATA["g"] != label], "poisson"), pgmm.Laplace())
+    move = (found.estimates["beta"] - without.estimates["beta"]) / found.se["beta"]
+    assert table.at[label, "dfbetas[x]"] == pytest.approx(move.item(1), rel=0.05)
 
 
 def imputed(terms, **options):

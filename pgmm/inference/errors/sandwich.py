@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pgmm.differences import jacobian
+from pgmm.differences import forward_jacobian, jacobian
 from pgmm.inference.errors.errors import Errors
 from pgmm.integrators.base import Integral
 from pgmm.results.sandwich import Sandwich, inflation
@@ -61,5 +61,9 @@ def leverages(integral: Integral, theta: np.ndarray, axes: np.ndarray) -> np.nda
     def scores(moves: np.ndarray) -> np.ndarray:
         return np.array([integral.scores(theta + move @ axes) @ axes.T for move in moves])
 
-    slopes = jacobian(scores, np.zeros(len(axes)), _STEP * np.eye(len(axes)))
+    origin, unit = np.zeros(len(axes)), np.eye(len(axes))
+    if integral.is_closed:  # with no error but rounding, a short step one way is enough
+        slopes = forward_jacobian(scores, origin, _STEP**3 * unit) / _STEP**3
+    else:
+        slopes = jacobian(scores, origin, _STEP * unit)
     return -(slopes + slopes.mT) / 2

@@ -35,6 +35,7 @@ class Element:
             for name, at in map(solution.estimands.vector.owner, positions)
         ]
         x = expression(parts, apply)
+        self.has_bounded_part = np.isfinite(solution.estimands.supports[:, positions]).all(0).any()
         leaves = sorted(x.symbols, key=lambda leaf: leaf.index)
         self._evaluate = Evaluator([x, *(derivative(x, variable(leaf)) for leaf in leaves)])
         self._basis = solution.structure.inputs.basis

@@ -160,7 +160,8 @@ class _Profile:
                 self.first = rival
         end = self._crossing(side)
         support = self.element.support
-        if np.isfinite(support.ceiling - support.floor) and side * end < _NEAR_END:
+        is_bounded = np.isfinite(support.ceiling - support.floor) and self.element.has_bounded_part
+        if is_bounded and side * end < _NEAR_END:
             # The profile of a correlation can rise again toward plus or minus one.
             for value in side * np.linspace(side * end, _NEAR_END, 4)[1:]:
                 try:

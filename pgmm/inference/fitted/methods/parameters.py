@@ -185,14 +185,19 @@ class ParameterTables(FitState):
         caption = sentences(f"{100 * prob:g}% {how.replace('wald', 'Wald')} interval")
         return captioned(found, caption, prob=prob, method=how)
 
-    def influence(self) -> pd.DataFrame:
+    def influence(self, group: str | None = None, *, progressbar: bool = True) -> pd.DataFrame:
         """A row for each cluster, with its ``cooks_distance`` and its leverage on each coefficient.
 
         ``leverage[x]`` is the cluster's share of the information on the coefficient ``x``, and
         ``leverage`` adds up to the number of coefficients. ``dfbetas[x]`` is that estimate less
         the one without the cluster, in standard errors. The variances are held as they are, and
-        outside a linear model the deletion is one Newton step. Of nested groups, the outermost
-        are the clusters.
+        outside a linear model the deletion is one Newton step.
+
+        Parameters
+        ----------
+        group
+            One of a formula's groups, whose levels are then left out in turn. By default it is the
+            outermost of nested groups, and each of crossed ones.
 
         Examples
         --------
@@ -202,7 +207,7 @@ class ParameterTables(FitState):
         >>> int(fit.influence()["cooks_distance"].idxmax())
         309
         """
-        return influence(self._sound("Influence"), self._estimates)
+        return influence(self._sound("Influence"), self._estimates, group, progressbar)
 
     def _intervals(
         self,
