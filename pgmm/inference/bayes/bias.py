@@ -6,19 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgmm.inference.bayes.importance import Importance, Target, extremes
-from pgmm.inference.bayes.parameters import MAX_PROPOSED, Draws
+from pgmm.inference.bayes.draws import Draws, Request
+from pgmm.inference.bayes.exact import Exact
+from pgmm.inference.bayes.mode import Approximation
+from pgmm.inference.bayes.targets import NOTHING, MethodTarget
 from pgmm.inference.maximum.solution import MATTERS
-from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
 from pgmm.integrators.choice import find_reference, has_exact
+from pgmm.integrators.unbiased.parts import NoMachineCode, Parts
 from pgmm.results.progress import track
 from pgmm.structure.structure import Structure
 
 _TYPICAL = 32  # draws at which a method is checked against quadrature
 _SAMPLED = 12  # and against a reference that itself needs draws
 _FEW = 4  # and at which one that controls its error is
-_EXACT = 1000  # proposals for the exact posterior
+_EXACT = 2000  # draws of the exact posterior
 # A probe starts at the most extreme draw, and goes on by these steps on the unconstrained scale.
 _PROBES = (0.0, 0.5, 1.0, 2.0, 3.0, 5.0)
 _PLAUSIBLE = 4.0  # a fall in the log posterior within which there should have been draws
@@ -42,7 +44,7 @@ class Gaps:
     messages: tuple[str, ...]
 
     @classmethod
-    def at(cls, target: Target, points: np.ndarray) -> Gaps:
+    def at(cls, target: MethodTarget, points: np.ndarray) -> Gaps:
         own = target.integral.values(points).sum(axis=1)
         references = [
             find_reference(target.integral, theta)
@@ -64,17 +66,14 @@ def typical(method: Method, structure: Structure, thetas: np.ndarray) -> np.ndar
     return thetas[np.linspace(0, len(thetas) - 1, count).astype(int)]
 
 
-def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generator) -> Bias:
+def measure(method: Method, target: MethodTarget, mode: Approximation, draws: Draws) -> Bias:
     """Compare with the exact integral at some of the draws, and beyond them.
 
     The exact posterior is the method's, reweighted by the exponential of the gap. While the gap's
     sd is small, no mean moves by more than that many posterior sds. Otherwise the method's draws
     say little about the exact posterior, which is then sampled too.
     """
-    integral, structure = target.integral, target.integral.structure
-    if integral.is_unbiased:  # Only the inner effects' rules have an error.
-        worst = extremes(integral, draws.thetas) if integral.is_inaccurate else draws.thetas[:0]
-        return Bias(integral.budget, Gaps.at(target, worst).messages if len(worst) else ())
+    structure = target.structure
     gaps = Gaps.at(target, typical(method, structure, draws.thetas))
     spread, messages = gaps.spread(), gaps.messages
     error = float(abs(gaps.values.mean() + spread**2 / 2) + gaps.errors.mean())
@@ -82,11 +81,8 @@ def measure(method: Method, target: Target, draws: Draws, rng: np.random.Generat
     missed = () if method.is_exact else probe(method, target, draws.thetas, gaps.values.mean())
     if spread <= MATTERS and not missed:
         return Bias(error, messages)
-    is_comparable = has_exact(structure) and structure.parameters.size <= MAX_PROPOSED
-    if is_comparable and not method.is_exact:
-        rough = Target(AGHQ(tol=1e-2).bind(structure), target.progressbar)
-        if found := _against_exact(rough, draws, rng):
-            return Bias(found.error, messages + (found.messages or missed))
+    if not method.is_exact and (found := _against_exact(method, target, mode, draws)):
+        return Bias(found.error, messages + (found.messages or missed))
     if missed:
         return Bias(np.nan, messages + missed)
     return Bias(error, (*messages, varying_error(method, structure, spread)))
@@ -104,7 +100,7 @@ def varying_error(method: Method, structure: Structure, spread: float) -> str:
     )
 
 
-def probe(method: Method, target: Target, thetas: np.ndarray, gap: float) -> tuple[str, ...]:
+def probe(method: Method, target: MethodTarget, thetas: np.ndarray, gap: float) -> tuple[str, ...]:
     """Look past the draws for a region that only the method's error has kept them out of.
 
     An error that grows with an sd can push all draws to where it is small. So each parameter but
@@ -135,16 +131,20 @@ def probe(method: Method, target: Target, thetas: np.ndarray, gap: float) -> tup
     return ()
 
 
-def _against_exact(exact: Target, draws: Draws, rng: np.random.Generator) -> Bias | None:
-    structure, sampler = exact.integral.structure, Importance(exact, rng)
-    sampler.adapt()
-    run = sampler.extend(sampler.run(_EXACT))
-    if not run.is_enough(_EXACT):
+def _against_exact(
+    method: Method, target: MethodTarget, mode: Approximation, draws: Draws
+) -> Bias | None:
+    structure, request = target.structure, Request(1, _EXACT, NOTHING, target.rng, target.progressbar)
+    try:
+        exact = Exact(Parts(structure, mode.mean), mode, request).draw()
+    except NoMachineCode:
         return None
-    error, shifts = abs(run.log_total()[0] - draws.log_evidence), []
+    if exact.messages:
+        return None
+    error, shifts = abs(exact.log_evidence - draws.log_evidence), []
     variables = {name: structure.named[name] for name in structure.parameters.shapes}
     ours = structure.values(draws.thetas, None, variables)
-    theirs = structure.values(run.thetas[run.resample(10 * _EXACT, rng)], None, variables)
+    theirs = structure.values(exact.thetas, None, variables)
     for name, x in theirs.items():
         # Medians and quartiles exist under any tail.
         low, middle, high = np.quantile(x.reshape(len(x), -1), [0.16, 0.5, 0.84], axis=0)
@@ -153,11 +153,11 @@ def _against_exact(exact: Target, draws: Draws, rng: np.random.Generator) -> Bia
         i = int(shift.argmax())
         shifts.append((shift[i], structure.labels.element(name, x.shape[1:], i), own[i], middle[i]))
     largest, name, before, after = max(shifts)
-    noise = 1.25 * np.sqrt(1 / run.effective_size + 1 / draws.attrs["effective_draws"])
+    noise = 1.25 * np.sqrt(sum(1 / x.attrs["effective_draws"] for x in (exact, draws)))
     if largest < max(MATTERS, 3 * noise):
         return Bias(error, ())
     text = (
         f"Under the exact likelihood the posterior would move by up to {largest:.2g} sds (the "
-        f"median of {name!r}, from {before:.3g} to {after:.3g}). Use AGHQ()."
+        f"median of {name!r}, from {before:.3g} to {after:.3g}). Use {_instead(method, structure)}."
     )
     return Bias(error, (text,))

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
+from pgmm.algebra.expression import summands
 from pgmm.differences import quadratic
 from pgmm.inference.maximum.newton import maximise, numerical_hessian, spectrum
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.structure.checks.data import explain_infinite
 from pgmm.structure.structure import Structure
+from pgmm.structure.tracing.arrays import MAX_SMALL, Arrays
 
 TAIL = 3.0  # standard deviations from the mode at which the rules are checked too
 _FARTHEST = 2.0  # and no farther in a log sd, where a flat mode says little about the tails
 _ROUNDS = 10
-_MIRRORS = 5
 _PLATEAU = 15.0  # a level stretch this far below the mode is one that no sampler reaches
 _WIDTHS = 10.0 ** np.arange(-9, 9)
-_DENSE = 100  # parameters up to which the prior's Hessian has its cross terms
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,28 @@ class Approximation:
     root: np.ndarray
     converged: bool = True
 
+    def triangular(self) -> np.ndarray:
+        """A ``root`` whose first axes alone move the parameters that are not coefficients."""
+        order = np.argsort(self.integral.structure.is_coefficient, kind="stable")
+        upper = np.linalg.qr(self.root[order].T, mode="r")
+        return (upper.T * np.sign(upper.diagonal()))[np.argsort(order)]
 
-def approximate(integral: Integral) -> Approximation:
-    """The Gaussian at the posterior's mode."""
+    def distances(self, thetas: np.ndarray) -> np.ndarray:
+        """From the mean, in sds."""
+        return np.linalg.norm(np.linalg.solve(self.root, (thetas - self.mean).T), axis=0)
+
+
+def approximate(integral: Integral, start: np.ndarray | None = None) -> Approximation:
+    """The Gaussian at the posterior's mode, or at the one that is nearest to ``start``."""
     structure = integral.structure
-    theta, bounded = _start(integral), ~structure.is_untransformed
+    if not structure.parameters.size:
+        return Approximation(integral.refined(np.zeros(0)), np.zeros(0), np.zeros((0, 0)))
+    theta, bounded = _start(integral) if start is None else start, ~structure.is_untransformed
+    widths = _widths(structure, theta)
 
     def objective(theta: np.ndarray, hessian: bool) -> Expansion:
         found = integral.expand(theta, hessian)
-        prior = expand_prior(structure, theta, _widths(structure, theta))
+        prior = expand_prior(structure, theta, widths)
         matrix = None if found.hessian is None else found.hessian + prior.hessian
         # The mode only places a proposal, so Louis's Hessian is as good as exact.
         return Expansion(found.value + prior.value, found.gradient + prior.gradient, matrix, True)
@@ -53,13 +67,15 @@ def approximate(integral: Integral) -> Approximation:
             raise ValueError("The likelihood is not finite at the model's initial point.")
         settled, theta = optimum.converged or optimum.theta is theta, optimum.theta
         values, vectors = spectrum(-optimum.hessian)
+        if not settled:
+            widths = _widths(structure, theta)
         if optimum.converged and values.min(initial=0) < -1e-3:  # a saddle, as between twin modes
             theta = theta + vectors[:, 0] / max(1, np.linalg.norm(vectors[:, 0]))
             continue
         before, integral = integral, integral.refined(theta)
         if integral is before and settled:
             break
-    root = _root(integral, theta, optimum.hessian)
+    root = _root(integral, theta, optimum.hessian, widths)
     for j in np.flatnonzero(bounded):
         sd = np.linalg.norm(root[j])
         step = root @ root[j] / sd * min(TAIL, _FARTHEST / sd)
@@ -83,36 +99,6 @@ def _start(integral: Integral) -> np.ndarray:
     return starts[(log_densities + integral.values(starts).sum(axis=1)).argmax()]
 
 
-def reflections(integral: Integral, mode: Approximation) -> np.ndarray:
-    """The changes of sign that lead to twin modes, as maps of ``theta``, the identity first.
-
-    Each element of a parameter is tried, and each parameter as a whole.
-    """
-    structure, d = integral.structure, len(mode.mean)
-    basis, whole = structure.inputs.basis, np.zeros((len(structure.parameters.shapes), d), bool)
-    for row, at in zip(whole, structure.parameters.slices.values(), strict=True):
-        row[at] = True
-    flips = np.vstack([np.eye(d, dtype=bool), whole])
-    signs = 1 - 2.0 * flips[~(flips & ~structure.is_untransformed).any(axis=1)]
-    near = mode.mean + mode.root.sum(axis=1) / np.sqrt(4 * d)  # no coordinate is zero by symmetry
-    points = np.vstack([near, np.linalg.solve(basis, (signs * (basis @ near)).T).T])
-    with np.errstate(all="ignore"):
-        values, priors = integral.values(points).sum(axis=1), structure.log_prior(points)
-        same = (abs(values - values[0]) < 1e-3) & (priors > priors[0] - 12)
-    far = np.linalg.norm(np.linalg.solve(mode.root, (points - near).T), axis=0) > 3
-    group = np.ones((1, d))
-    for sign in signs[(same & far)[1:]]:
-        if not (group == sign).all(axis=1).any():
-            group = np.vstack([group, group * sign])
-        if len(group) > 2**_MIRRORS:
-            name = structure.coordinate_name(sign.argmin())
-            raise ValueError(
-                f"The likelihood cannot tell the signs of {name!r} and others, so the posterior "
-                "has too many modes. Give them positive priors."
-            )
-    return np.array([np.eye(d), *(np.linalg.solve(basis, s[:, None] * basis) for s in group[1:])])
-
-
 def require_decay(integral: Integral, mode: Approximation) -> None:
     """Refuse a posterior that stays level far from its mode, and so has no finite integral.
 
@@ -120,8 +106,8 @@ def require_decay(integral: Integral, mode: Approximation) -> None:
     """
     structure = integral.structure
     basis, is_untransformed = structure.inputs.basis, structure.is_untransformed
-    axes = np.linalg.inv(basis).T
-    axes *= (np.where(is_untransformed, 1e3, 10) / np.linalg.norm(axes, axis=1))[:, None]
+    axes = structure.derived(_axes)
+    axes = axes * (np.where(is_untransformed, 1e3, 10) / np.linalg.norm(axes, axis=1))[:, None]
     onward = is_untransformed * (mode.mean - structure.start)
     rays = np.vstack([axes, -axes, 1e3 * onward * (np.linalg.norm(onward) > 1)])
     with np.errstate(all="ignore"):
@@ -137,38 +123,71 @@ def require_decay(integral: Integral, mode: Approximation) -> None:
                 )
 
 
-def _root(integral: Integral, theta: np.ndarray, guide: np.ndarray) -> np.ndarray:
+def _root(integral: Integral, theta: np.ndarray, guide: np.ndarray, fine: np.ndarray) -> np.ndarray:
     structure = integral.structure
     likelihood = integral.expand(theta).hessian
     if likelihood is None:
         likelihood = numerical_hessian(integral.gradients, theta, np.eye(len(theta)), guide)
     # A coefficient's prior is measured across the posterior's width, which smooths over a kink.
-    fine, total = _widths(structure, theta), guide
+    root = _inverse_root(guide)
+    sds = np.linalg.norm(structure.inputs.basis @ root, axis=1)
     for _ in range(5):
-        widths = np.where(structure.is_untransformed, (abs(total.diagonal()) + 1e-30) ** -0.5, fine)
-        before, total = total, likelihood + expand_prior(structure, theta, widths).hessian
-        if np.allclose(total.diagonal(), before.diagonal(), rtol=0.2, atol=0):
+        widths = np.where(structure.is_untransformed, sds, fine)
+        root = _inverse_root(likelihood + expand_prior(structure, theta, widths).hessian)
+        before, sds = sds, np.linalg.norm(structure.inputs.basis @ root, axis=1)
+        if np.allclose(sds, before, rtol=0.1, atol=0):
             break
-    values, vectors = spectrum(-total)
+    return root
+
+
+def _inverse_root(hessian: np.ndarray) -> np.ndarray:
+    values, vectors = spectrum(-hessian)
     return vectors / np.sqrt(np.maximum(abs(values), 1e-14))
 
 
+def _linked_pairs(structure: Structure) -> np.ndarray:
+    """The pairs (2, pair) of PyMC's unconstrained values that meet in a term of the prior."""
+    pairs: set[tuple[int, int]] = set()
+    for part in structure.prior_parts[0]:
+        whole = Arrays().small(part) if part.size <= MAX_SMALL else np.zeros(0)
+        for term in (term for x in whole.flat for term, _ in summands(x)):
+            pairs.update(combinations(sorted(leaf.index for leaf in term.symbols), 2))
+    return np.array(sorted(pairs), int).reshape(-1, 2).T
+
+
+def _axes(structure: Structure) -> np.ndarray:
+    """The move of ``theta`` for a unit of each of PyMC's unconstrained values."""
+    return np.linalg.inv(structure.inputs.basis).T
+
+
+@np.errstate(all="ignore")
 def expand_prior(structure: Structure, theta: np.ndarray, widths: np.ndarray) -> Expansion:
-    """By central differences. Those that leave the prior's support count as zero."""
-    with np.errstate(all="ignore"):
-        value, *slopes = quadratic(structure.log_prior, theta, widths, len(theta) > _DENSE)
+    """By central differences in PyMC's unconstrained values, where few of them interact.
+
+    Those that leave the prior's support count as zero.
+    """
+    axes, basis, pairs = structure.derived(_axes), structure.inputs.basis, structure.derived(_linked_pairs)
+    value, *slopes = quadratic(
+        lambda steps: structure.log_prior(theta + steps @ axes), 0 * theta, widths, pairs
+    )
     gradient, hessian = (np.nan_to_num(x, posinf=0, neginf=0) for x in slopes)
-    return Expansion(value, gradient, hessian)
+    return Expansion(value, gradient @ basis, basis.T @ hessian @ basis)
 
 
 def _widths(structure: Structure, theta: np.ndarray) -> np.ndarray:
     """Steps of about a hundredth of the prior's own scale, which follows each covariate's unit."""
-    widths = np.full(len(theta), 1e-3)
-    steps = _WIDTHS[:, None, None] * np.eye(len(theta))[structure.is_untransformed]
-    if steps.size:
-        with np.errstate(all="ignore"):
+    widths, axes = np.full(len(theta), 1e-3), structure.derived(_axes)
+    unknown = np.flatnonzero(structure.is_untransformed)
+    with np.errstate(all="ignore"):
+        here = structure.log_prior(theta)
+        # A prior that never bends is flat, and any step will do.
+        for lengths in np.array_split(_WIDTHS, 1 + len(unknown) // 20):
+            if not (len(unknown) and len(lengths)):
+                break
+            steps = lengths[:, None, None] * axes[unknown]
             up, down = structure.log_prior(theta + np.array([steps, -steps]))
-            here = structure.log_prior(theta)
             bent = ~(abs(up + down - 2 * here) < 1e-5 * (1 + 1e-4 * abs(here)))
-        widths[structure.is_untransformed] = _WIDTHS[bent.argmax(axis=0)]
+            is_found = bent.any(axis=0)
+            widths[unknown[is_found]] = lengths[bent.argmax(axis=0)][is_found]
+            unknown = unknown[~is_found]
     return widths

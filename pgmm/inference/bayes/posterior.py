@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
+import math
 import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pymc as pm
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pgmm.arguments import Effects, Seed, check_count
 from pgmm.inference.bayes import bias, trees
-from pgmm.inference.bayes.evidence import improper, require_proper
-from pgmm.inference.bayes.importance import Target, extremes
-from pgmm.inference.bayes.parameters import ACCURACY, FEWEST, draw_parameters
-from pgmm.integrators.base import Integrator, Method
+from pgmm.inference.bayes.draws import Draws, Request
+from pgmm.inference.bayes.evidence import improper, log_prior_mass, require_proper
+from pgmm.inference.bayes.exact import Exact
+from pgmm.inference.bayes.importance import FEWEST
+from pgmm.inference.bayes.mode import Approximation, approximate, require_decay
+from pgmm.inference.bayes.named import draw_named
+from pgmm.inference.bayes.pointwise import Pointwise, check_unit, given_effects, log_prior
+from pgmm.inference.bayes.targets import Keep, MethodTarget
+from pgmm.integrators.aghq import AGHQ
+from pgmm.integrators.base import Integral, Integrator, Method
 from pgmm.integrators.choice import has_exact, resolve
+from pgmm.integrators.collapsed import Collapsed
+from pgmm.integrators.nuts import NUTS
+from pgmm.integrators.plan import for_posterior_mode
 from pgmm.integrators.sampler import Sampler
+from pgmm.integrators.unbiased.parts import NoMachineCode, Parts
 from pgmm.kernel.codegen.program import compile_seconds
 from pgmm.results.estimate import Estimate
-from pgmm.structure.errors import DataError
+from pgmm.structure.errors import DataError, NoEffects, StructureError
 from pgmm.structure.parameter_values import encode_draws
 from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
 
-AFFORDABLE = 1e10  # draws times rows times nodes, for the log likelihood of NUTS's or ADVI's draws
+
+@dataclass(frozen=True)
+class _Call:
+    """The arguments of `posterior`."""
+
+    model: pm.Model
+    effects: Effects
+    shape: tuple[int, int]
+    keep_effects: bool
+    log_likelihood: Any
+    rng: np.random.Generator
+    progressbar: bool
 
 
 def posterior(
@@ -37,40 +62,42 @@ def posterior(
     chains: int = 4,
     effects: Effects = None,
     keep_effects: bool = True,
-    log_likelihood: bool = True,
+    log_likelihood: bool | Literal["rows"] | ArrayLike | Mapping[str, ArrayLike] = True,
     random_seed: Seed = None,
     progressbar: bool = True,
 ) -> xr.DataTree:
     """p(parameters, effects | y) under the model's priors.
 
-    An integrator removes the effects, and the parameters are drawn by importance sampling from a
-    proposal fitted to pilot runs. If its Pareto k or effective size stay poor, NUTS runs on the
-    integrated model. The effects then come from the method's own conditional distribution.
-    ``NUTS()`` and ``ADVI()`` work on the joint model.
+    By default the posterior is exact up to Monte Carlo error. After a pilot, it comes from the
+    cheaper of two samplers: importance sampling of the parameters, with an unbiased estimate of
+    each one's likelihood, or NUTS on the joint model in the frame of its Laplace approximation. A
+    model that pgmm cannot read gets ``NUTS()``.
 
     Parameters
     ----------
     method
-        At its default ``tol``, ``AGHQ()`` is checked to keep the errors of the clusters' log
-        likelihoods within 0.01 in all, even at the most extreme draws. Any other ``tol`` is used
-        as given.
+        ``AGHQ()`` and ``Collapsed()`` mean the default. Any other integrator, or either with a
+        setting, gives the posterior of its own likelihood, and says how far that is from the exact
+        one. ``NUTS()`` and ``ADVI()`` work on PyMC's own density.
     effects
         The free variables to integrate out. By default, the arrays whose spread is set by another.
     keep_effects
         Whether to return the effects, and the Deterministics that depend on them.
     log_likelihood
-        Whether to return each cluster's marginal log likelihood, with which ``az.loo`` leaves out
-        whole clusters. For ``NUTS()`` and ``ADVI()`` it is the exact one, where quadrature applies
-        and takes no more than about 1e10 evaluations of a row.
+        What ``az.loo`` is to leave out. ``True`` is each cluster, with its effects integrated out,
+        or each row if there are no separate clusters. ``"rows"`` is each row, given the effects.
+        An array with a label for each row is each of those groups, with the effects that only it
+        sees integrated out; several observed variables take a dict of such arrays. ``False`` is
+        nothing.
 
     Returns
     -------
     DataTree
-        The groups ``posterior``, ``sample_stats``, ``observed_data`` and ``log_likelihood``.
-        ``posterior.attrs`` holds ``method``, ``sampler``, ``messages``, ``effective_draws``,
-        ``pareto_k``, and ``compile_seconds``, ``run_seconds`` and ``check_seconds`` (for measuring
-        the method's error). Under proper priors it also holds ``log_evidence``, with its
-        ``_mcse``, ``_error`` and ``_kind``.
+        The groups ``posterior``, ``sample_stats``, ``observed_data``, ``log_prior`` and
+        ``log_likelihood``. ``posterior.attrs`` holds ``method``, ``sampler``, ``plan``,
+        ``messages``, ``sound``, ``effective_draws``, ``pareto_k``, and ``compile_seconds``,
+        ``run_seconds`` and ``check_seconds`` (for measuring the method's error). Under proper
+        priors it also holds ``log_evidence``, with its ``_mcse``, ``_error`` and ``_kind``.
 
     Raises
     ------
@@ -83,41 +110,32 @@ def posterior(
     >>> tree = pgmm.posterior(pgmm.models.cbpp(), random_seed=1, progressbar=False)
     >>> round(float(tree.posterior["sd_herd"].median()), 1)
     0.7
+    >>> tree.posterior.attrs["sampler"], tree.log_likelihood.attrs["unit"]
+    ('importance', 'clusters')
     """
     model = as_pymc(model)
     check_count("draws", draws)
     check_count("chains", chains)
-    shape, rng = (chains, draws), np.random.default_rng(random_seed)
-    keep = trees.Keep(keep_effects, log_likelihood)
+    check_unit(log_likelihood)
+    rng = np.random.default_rng(random_seed)
+    call = _Call(model, effects, (chains, draws), keep_effects, log_likelihood, rng, progressbar)
     if isinstance(method, Sampler):
-        return _joint(model, method, effects, shape, keep, rng, progressbar)
+        return _joint(call, method, _readable(model, effects))
     began = _clock()
-    structure = read(model, effects)
-    chosen: Integrator = resolve(method, structure, "posterior")
-    keep.check(structure, max(chains * draws, FEWEST))
-    target = Target(chosen.bind_for_weights(structure, ACCURACY), progressbar)
-    store = trees.Store(target, keep, rng)
-    found = draw_parameters(target, shape, rng, store)
-    tree, drawn = trees.build(store, found, shape), _clock()
-    error = bias.measure(chosen, target, found, rng)
-    messages, ended = found.messages + error.messages, _clock()
-    compiling = found.attrs.get("compile_seconds", 0.0)
-    attrs: dict[str, Any] = found.attrs | {
-        "method": repr(chosen),
-        "messages": "\n".join(messages),
-        "sound": int(not messages),
-        "draws_are_sound": int(not found.messages),
-        "compile_seconds": float(ended[0] - began[0] + compiling),
-        "run_seconds": float(drawn[1] - began[1] - compiling),
-        "check_seconds": float(ended[1] - drawn[1]),
-    }
-    if not improper(model, list(structure.effects.shapes)):
-        attrs["log_evidence"], attrs["log_evidence_mcse"] = found.log_evidence, found.mcse
-        attrs["log_evidence_error"], attrs["log_evidence_kind"] = error.error, chosen.kind
-    tree.attrs["method"] = repr(chosen)
-    tree["posterior"].attrs.update(attrs)
-    if messages:
-        warnings.warn(attrs["messages"], stacklevel=2)
+    try:
+        structure = read(model, effects)
+    except StructureError as refusal:
+        if method is not None:
+            raise
+        if not isinstance(refusal, NoEffects):
+            return _joint(call, NUTS(), None, f"pgmm cannot read the model. {refusal}")
+        structure = read(model, [])
+    try:
+        tree, warning = _integrated(call, structure, method, began)
+    except NoMachineCode as obstacle:
+        return _joint(call, NUTS(), structure, f"importance sampling would not do, and {obstacle}.")
+    if warning:
+        warnings.warn(warning, stacklevel=2)
     return tree
 
 
@@ -126,48 +144,96 @@ def _clock() -> tuple[float, float]:
     return compile_seconds(), perf_counter() - compile_seconds()
 
 
-def _joint(
-    model: pm.Model,
-    method: Sampler,
-    effects: Effects,
-    shape: tuple[int, int],
-    keep: trees.Keep,
-    rng: np.random.Generator,
-    progressbar: bool,
-) -> xr.DataTree:
-    from pgmm.inference import sampled  # which loads nutpie and ArviZ
+def _mode(integral: Integral, is_proper: bool) -> Approximation:
+    mode = approximate(integral)
+    if not is_proper:
+        require_decay(mode.integral, mode)
+    return mode
 
+
+def _integrated(
+    call: _Call, structure: Structure, method: Method | None, began: tuple[float, float]
+) -> tuple[xr.DataTree, str]:
+    """The tree, and what to warn of."""
+    chosen: Integrator = resolve(method, structure, "posterior")
+    pointwise = Pointwise(structure, call.log_likelihood, call.progressbar)
+    trees.check_size(structure, max(math.prod(call.shape), FEWEST), call.keep_effects, pointwise.width)
+    is_proper = not improper(call.model, list(structure.effects.shapes))
+    keep = Keep(call.keep_effects or pointwise.unit in ("rows", "groups"), pointwise.unit == "clusters")
+    request = Request(*call.shape, keep, call.rng, call.progressbar, is_proper)
+    found = parts = target = None
+    if method is None or method in (AGHQ(), Collapsed()):
+        mode = _mode(for_posterior_mode(structure), is_proper)
+        engine = Exact(parts := Parts(structure, mode.mean), mode, request)
+        # Quadrature can follow a cluster's effects to modes that random points would miss.
+        if engine.likelihood.choices or not has_exact(structure):
+            found = engine.draw()
+    if found is None:
+        mode = _mode(chosen.bind(structure), is_proper)
+        found = draw_named(target := MethodTarget(mode.integral, call.rng, call.progressbar), mode, request)
+    tree = trees.build(structure, found, call.shape, call.keep_effects, call.rng)
+    trees.add_likelihood(tree, pointwise, found, call.rng, parts)
+    drawn = _clock()
+    error = bias.measure(chosen, target, mode, found) if target else bias.Bias(0.0, ())
+    messages, ended = found.messages + error.messages, _clock()
+    compiling = found.attrs.get("compile_seconds", 0.0)
+    attrs: dict[str, Any] = found.attrs | {
+        "method": repr(chosen),
+        "messages": "\n".join([*messages, *found.notes, *pointwise.notes]),
+        "sound": int(not messages),
+        "draws_are_sound": int(not found.messages),
+        "compile_seconds": float(ended[0] - began[0] + compiling),
+        "run_seconds": float(drawn[1] - began[1] - compiling),
+        "check_seconds": float(ended[1] - drawn[1]),
+    }
+    if is_proper:
+        attrs["log_evidence"] = found.log_evidence - log_prior_mass(call.model)
+        attrs["log_evidence_mcse"] = found.mcse
+        attrs["log_evidence_error"], attrs["log_evidence_kind"] = error.error, chosen.kind
+    tree.attrs["method"] = repr(chosen)
+    tree["posterior"].attrs.update(attrs)
+    return tree, "\n".join([*messages, *pointwise.notes])
+
+
+def _readable(model: pm.Model, effects: Effects) -> Structure | None:
     try:
-        structure = read(model, effects)
+        return read(model, effects)
     except DataError:
         raise
     except Exception:  # The samplers run on PyMC's own density, so they need no reading of ours.
-        structure = None
-    (chains, draws), size = shape, shape[0] * shape[1]
-    with_values = keep.likelihood and structure is not None and _is_affordable(structure, size)
-    if structure is not None:
-        trees.Keep(True, with_values).check(structure, size, optional=False)
-    dropped = [] if keep.effects else trees.with_effects(model, effects)
-    options: dict[str, Any] = {"random_seed": rng, "progressbar": progressbar}
-    tree = sampled.posterior(model, method, effects=effects, draws=draws, chains=chains, **options)
+        return None
+
+
+def _joint(call: _Call, method: Sampler, structure: Structure | None, why: str = "") -> xr.DataTree:
+    """``why`` is the reason for a sampler that the user did not name."""
+    from pgmm.inference import sampled  # which loads nutpie and ArviZ
+
+    model, (chains, draws), size = call.model, call.shape, math.prod(call.shape)
+    pointwise = structure and Pointwise(structure, call.log_likelihood, call.progressbar)
+    if structure and pointwise:
+        trees.check_size(structure, size, True, pointwise.width, optional=False)
+    dropped = [] if call.keep_effects else trees.with_effects(model, call.effects)
+    options: dict[str, Any] = {"random_seed": call.rng, "progressbar": call.progressbar}
+    options |= {"effects": call.effects, "draws": draws, "chains": chains}
+    if why and sampled.has_discrete(model):
+        tree, name = sampled.by_pymc(model, **options), "PyMC's own choice of samplers"
+    else:
+        tree, name = sampled.posterior(model, method, **options), repr(method)
     drawn = tree["posterior"].to_dataset()
-    if with_values and structure is not None:
-        thetas = encode_draws(structure, drawn).reshape(size, -1)
-        exact = resolve(None, structure, "posterior").bind_for_weights(structure, ACCURACY)
-        for theta in [*extremes(exact, thetas), np.median(thetas, axis=0)]:
-            exact = exact.refined(theta)
-        store = trees.Store(Target(exact, progressbar), trees.Keep(False), rng)
-        store(thetas)
-        tree["log_likelihood"] = trees.by_cluster(structure, store.values.reshape(*shape, -1))
+    if structure and pointwise:
+        thetas, none = encode_draws(structure, drawn), np.zeros((size, 0))
+        tree["log_prior"] = log_prior(structure, thetas)
+        trees.add_likelihood(tree, pointwise, Draws(thetas.reshape(size, thetas.shape[2]), none, none), call.rng)
+    elif call.log_likelihood is not False and (rows := given_effects(model, drawn, call.log_likelihood)):
+        tree["log_likelihood"] = rows
     tree["posterior"] = drawn.drop_vars(dropped, errors="ignore")
-    tree["posterior"].attrs.setdefault("sampler", type(method).__name__.lower())
-    tree["posterior"].attrs.setdefault("pareto_k", np.nan)
+    attrs = tree["posterior"].attrs
+    attrs["plan"] = f"{name} on PyMC's own density" + (f", because {why}" if why else ".")
+    notes = [attrs["messages"], attrs["plan"] * bool(why), *(pointwise.notes if pointwise else ())]
+    attrs["messages"] = "\n".join(filter(None, notes))
+    attrs.setdefault("sampler", type(method).__name__.lower())
+    attrs.setdefault("pareto_k", np.nan)
     return tree
-
-
-def _is_affordable(structure: Structure, size: int) -> bool:
-    work = sum(term.size * 10.0 ** len(term.effects) for term in structure.terms)
-    return size * work <= AFFORDABLE and has_exact(structure)
 
 
 def log_evidence(
@@ -182,14 +248,15 @@ def log_evidence(
 ) -> Estimate:
     """log p(y), with the parameters and the effects integrated out under the model's priors.
 
-    An integrator gives it by importance sampling of the parameters, ``NUTS()`` by bridge sampling,
-    and ``ADVI()`` as its ELBO. The arguments are those of `posterior`.
+    Importance sampling gives it as its mean weight, NUTS by bridge sampling, and ``ADVI()`` as its
+    ELBO. The prior of an ``ordered`` variable is its distribution given that order. The arguments
+    are those of `posterior`.
 
     Raises
     ------
     ValueError
         If the prior is not known to integrate to one: with ``pm.Flat`` and its like, a Potential on
-        the parameters, or a transform such as ``ordered`` that cuts off part of a distribution.
+        the parameters, or a transform that cuts off an unknown share of a distribution.
 
     Examples
     --------

@@ -17,7 +17,7 @@ _STEPS = 40
 # The noise is wider than the fit asks. With a guard g, that costs about 2 * _SLACK * g**2 in
 # efficiency, and keeps the largest weights near the centre.
 _SLACK = 0.8
-_LEAST_SHARE = 0.05  # of the draws, for a part of a mixture
+_SPARE_SHARE = 0.1  # of the draws, which the parts of a mixture get in equal numbers
 _FEWEST_TO_FIT = 20  # effective draws
 
 
@@ -204,42 +204,64 @@ class Mixture:
             else part
             for part, own in zip(self.parts, each, strict=True)
         )
-        shares = each.sum(axis=1).clip(_LEAST_SHARE)
-        return Mixture(parts, shares / shares.sum())
+        return Mixture(parts, with_floor(each.sum(axis=1)))
 
 
 @dataclass(frozen=True)
 class Mirrored:
-    """A proposal with its images under reflections of ``theta`` that the likelihood cannot see.
+    """A proposal with its images under maps of ``theta`` that the likelihood cannot see.
 
-    An sd or a loading that may have either sign gives the posterior such twin modes.
+    An sd that may have either sign gives the posterior such twin modes, and so do the components
+    of a mixture. The prior may favour some of them, so each image has its own share of the draws.
 
     Attributes
     ----------
     images
-        (image, parameter, parameter): a group of linear maps, with the identity first.
+        (image, parameter, parameter): linear maps that keep volumes, with the identity first.
     """
 
     proposal: Source
     images: np.ndarray
+    shares: np.ndarray
 
     def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray:
         thetas = self.proposal.draw(size, guard, rng)
-        chosen = rng.integers(len(self.images), size=size)
+        chosen = rng.choice(len(self.images), size, p=self.shares)
         for i, image in enumerate(self.images[1:], 1):
             thetas[chosen == i] = thetas[chosen == i] @ image.T
         return thetas
 
     def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray:
-        return np.logaddexp.reduce(self._parts(thetas, guard)) - np.log(len(self.images))
+        return np.logaddexp.reduce(self._parts(thetas, guard) + np.log(self.shares)[:, None])
 
     def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Mirrored:
-        """Fit to the draws, each reflected to where the proposal is densest."""
-        nearest = np.argmax(self._parts(thetas, 0.5), axis=0)
-        folded = np.empty_like(thetas)
-        for i, image in enumerate(self.images):
-            folded[nearest == i] = thetas[nearest == i] @ image.T
-        return replace(self, proposal=self.proposal.fit(folded, weights, log_source))
+        """Fit to the draws, each taken back from the image that is densest there."""
+        nearest, folded = self._parts(thetas, 0.5).argmax(axis=0), np.empty_like(thetas)
+        for i, inverse in enumerate(np.linalg.inv(self.images)):
+            folded[nearest == i] = thetas[nearest == i] @ inverse.T
+        shares = with_floor(np.bincount(nearest, weights, len(self.images)))
+        proposal = self.proposal.fit(folded, weights, log_source - np.log(shares[nearest]))
+        return replace(self, proposal=proposal, shares=shares)
 
-    def _parts(self, thetas: np.ndarray, guard: float) -> list[np.ndarray]:
-        return [self.proposal.log_density(thetas @ image.T, guard) for image in self.images]
+    def _parts(self, thetas: np.ndarray, guard: float) -> np.ndarray:
+        inverses = np.linalg.inv(self.images)
+        return np.array([self.proposal.log_density(thetas @ x.T, guard) for x in inverses])
+
+
+class Nothing:
+    """The proposal for a model without parameters."""
+
+    def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray:
+        return np.zeros((size, 0))
+
+    def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray:
+        return np.zeros(len(thetas))
+
+    def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Nothing:
+        return self
+
+
+def with_floor(masses: np.ndarray) -> np.ndarray:
+    """Shares of the draws in proportion to the masses, but with a few for even the lightest."""
+    shares = masses / masses.sum() + _SPARE_SHARE / len(masses)
+    return shares / shares.sum()

@@ -11,9 +11,10 @@ import xarray as xr
 
 from pgmm.arguments import Seed
 from pgmm.inference.bayes import bias, trees
-from pgmm.inference.bayes.importance import Target, extremes
+from pgmm.inference.bayes.draws import Draws
 from pgmm.inference.bayes.marginalize import MarginalModel
-from pgmm.inference.bayes.parameters import Draws
+from pgmm.inference.bayes.pointwise import Pointwise
+from pgmm.inference.bayes.targets import Keep, MethodTarget, extremes
 from pgmm.inference.maximum.solution import MATTERS
 from pgmm.integrators.base import Method
 from pgmm.structure.parameter_values import encode_draws
@@ -47,7 +48,7 @@ def recover(
     -------
     DataTree
         ``tree`` with the effects and their Deterministics in ``posterior``, and with the groups
-        ``observed_data`` and ``log_likelihood`` (by cluster).
+        ``observed_data``, ``log_prior`` and ``log_likelihood``, as `posterior` has them.
     """
     if not isinstance(marginal_model, MarginalModel) or marginal_model.method is None:
         raise TypeError(
@@ -55,15 +56,18 @@ def recover(
         )
     marginal_model.warn_if_stale()
     method, integral = marginal_model.method, marginal_model.integral
-    thetas, keep = _thetas(integral.structure, tree), trees.Keep()
+    structure, rng = integral.structure, np.random.default_rng(random_seed)
+    thetas, pointwise = _thetas(structure, tree), Pointwise(structure, True, progressbar)
     given = tree["posterior"].to_dataset()
-    keep.check(integral.structure, len(thetas), optional=False)
-    target = Target(copy(integral), progressbar)  # so that every call starts from the same modes
+    trees.check_size(structure, len(thetas), True, pointwise.width, optional=False)
+    # The integral is copied so that every call starts from the same modes.
+    target = MethodTarget(copy(integral), rng, progressbar)
     error, messages = _check(method, target, thetas)
-    target.refine(extremes(integral, thetas))
-    store = trees.Store(target, keep, np.random.default_rng(random_seed))
-    shape = given.sizes["chain"], given.sizes["draw"]
-    found = trees.build(store, Draws(thetas, np.nan, np.nan, {}), shape)
+    target.settle(thetas)
+    keep, shape = Keep(True, pointwise.unit == "clusters"), (given.sizes["chain"], given.sizes["draw"])
+    draws = Draws(thetas, *target.fetch(thetas, target.new_numbers(len(thetas)), keep))
+    found = trees.build(structure, draws, shape, True, rng)
+    trees.add_likelihood(found, pointwise, draws, rng)
 
     lead = {dim: given[dim] for dim in trees.LEAD}
     drawn = found["posterior"].to_dataset().assign_coords(lead)
@@ -74,13 +78,14 @@ def recover(
         method=repr(method), integration_error=error, messages="\n".join(messages)
     )
     result["observed_data"] = found["observed_data"].to_dataset()
-    result["log_likelihood"] = found["log_likelihood"].to_dataset().assign_coords(lead)
+    for group in {"log_likelihood", "log_prior"}.intersection(found.children):
+        result[group] = found[group].to_dataset().assign_coords(lead)
     if messages:
         warnings.warn("\n".join(messages), stacklevel=2)
     return result
 
 
-def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, list[str]]:
+def _check(method: Method, target: MethodTarget, thetas: np.ndarray) -> tuple[float, list[str]]:
     """The largest error of the integral at typical and extreme draws, and what to say of it.
 
     The exact posterior is the sampled one reweighted by the exponential of the error, so to first
@@ -88,7 +93,7 @@ def _check(method: Method, target: Target, thetas: np.ndarray) -> tuple[float, l
     """
     integral = target.integral
     typical = bias.typical(method, integral.structure, thetas)
-    gaps = bias.Gaps.at(target, np.vstack([typical, extremes(integral, thetas)]))
+    gaps = bias.Gaps.at(target, np.vstack([typical, extremes(integral.structure, thetas)]))
     sizes, spread, messages = abs(gaps.values), gaps.spread(len(typical)), [*gaps.messages]
     if method.is_exact:
         if sizes.max() > max(_HARMLESS, integral.budget):

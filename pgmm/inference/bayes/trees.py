@@ -1,9 +1,9 @@
-"""From draws of the parameters to an ArviZ tree: effects, Deterministics and log likelihoods."""
+"""From draws of the parameters to an ArviZ tree: effects, Deterministics and log priors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 
 import numpy as np
 import pymc as pm
@@ -12,9 +12,10 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pgmm.arguments import Effects
-from pgmm.inference.bayes.importance import Target
-from pgmm.inference.bayes.parameters import Draws
+from pgmm.inference.bayes.draws import Draws
+from pgmm.inference.bayes.pointwise import Pointwise, given_effects, log_prior
 from pgmm.integrators.joint.tree import LEAD, build_tree
+from pgmm.integrators.unbiased.parts import NoMachineCode, Parts
 from pgmm.structure.pymc.roles import find_roles
 from pgmm.structure.structure import Structure
 from pgmm.structure.tracing.arrays import Traced, has_effects
@@ -23,77 +24,46 @@ MAX_BYTES = 4e9  # for the draws that are kept
 _CHUNK = 1 << 18  # numbers computed at once, which stay in the cache
 
 
-@dataclass(frozen=True)
-class Keep:
-    """The optional parts of a tree: the effects' draws, and each cluster's log likelihood."""
+def variables(structure: Structure, keep_effects: bool) -> dict[str, Traced]:
+    return {n: x for n, x in structure.named.items() if keep_effects or not has_effects(x)}
 
-    effects: bool = True
-    likelihood: bool = True
 
-    def variables(self, structure: Structure) -> dict[str, Traced]:
-        return {n: x for n, x in structure.named.items() if self.effects or not has_effects(x)}
-
-    def check(self, structure: Structure, size: int, optional: bool = True) -> None:
-        """Refuse more than `MAX_BYTES` of draws. The effects may not be ``optional``."""
-        width = sum(x.size for x in self.variables(structure).values())
-        needed = 8 * size * (width + self.likelihood * structure.cluster_count)
-        if needed > MAX_BYTES:
-            ways = ["keep_effects=False"] * (self.effects and optional)
-            ways += ["log_likelihood=False"] * self.likelihood
-            raise ValueError(
-                f"{size:,} draws would take {needed / 1e9:.1f} GB, and the limit is "
-                f"{MAX_BYTES / 1e9:g} GB. Pass {' or '.join([*ways, 'fewer draws'])}."
-            )
+def check_size(
+    structure: Structure, size: int, keep_effects: bool, likelihoods: int, optional: bool = True
+) -> None:
+    """Refuse more than `MAX_BYTES` of draws. The effects may not be ``optional``."""
+    width = sum(x.size for x in variables(structure, keep_effects).values())
+    if (needed := 8 * size * (width + likelihoods)) > MAX_BYTES:
+        ways = ["keep_effects=False"] * (keep_effects and optional)
+        ways += ["log_likelihood=False"] * bool(likelihoods)
+        raise ValueError(
+            f"{size:,} draws would take {needed / 1e9:.1f} GB, and the limit is "
+            f"{MAX_BYTES / 1e9:g} GB. Pass {' or '.join([*ways, 'fewer draws'])}."
+        )
 
 
 def with_effects(model: pm.Model, effects: Effects) -> list[str]:
     """The names of the effects, and of all that depends on them."""
     chosen = set(find_roles(model, effects).effects)
-    variables = [*model.free_RVs, *model.deterministics]
-    return [x.name for x in variables if chosen.intersection(ancestors([x]))]
+    named = [*model.free_RVs, *model.deterministics]
+    return [x.name for x in named if chosen.intersection(ancestors([x]))]
 
 
-class Store:
-    """A target that keeps each cluster's value and a draw of the effects from its last call."""
-
-    def __init__(self, target: Target, keep: Keep, rng: np.random.Generator) -> None:
-        self.target, self.keep, self.rng = target, keep, rng
-        self.structure = target.integral.structure
-        self.values = self.effects = np.empty((0, 0))
-
-    def __call__(self, thetas: np.ndarray) -> np.ndarray:
-        structure, integral = self.structure, self.target.integral
-        self.values = np.zeros((len(thetas), self.keep.likelihood * structure.cluster_count))
-        self.effects = np.zeros((len(thetas), self.keep.effects * structure.effects.size))
-        with np.errstate(all="ignore"):
-            total, live = self.target.prior(thetas)
-            self.values[np.isinf(total)] = -np.inf
-            for at in (live[part] for part in self.target.chunks(len(live), "Sampling")):
-                if self.keep.effects:
-                    values, self.effects[at] = integral.sample(thetas[at], self.rng)
-                else:
-                    values = integral.weigh(thetas[at])
-                total[at] += values.sum(axis=1)
-                if self.keep.likelihood:
-                    self.values[at] = values
-        return total
-
-
-def build(store: Store, draws: Draws, shape: tuple[int, int]) -> xr.DataTree:
-    structure, size = store.structure, len(draws.thetas)
-    if draws.effects is not None:  # A sampler drew them, and it gives no cluster's likelihood.
-        store.effects, store.keep = draws.effects, Keep(store.keep.effects, likelihood=False)
-    elif draws.rows is None and (store.keep.effects or store.keep.likelihood):
-        store(draws.thetas)
-    rows = np.arange(size) if draws.rows is None else draws.rows
-    variables = store.keep.variables(structure)
-    arrays = {name: np.empty((size, *x.shape)) for name, x in variables.items()}
-    step = max(1, _CHUNK // max([1, *(x.size for x in variables.values())]))
+def build(
+    structure: Structure,
+    draws: Draws,
+    shape: tuple[int, int],
+    keep_effects: bool,
+    rng: np.random.Generator,
+) -> xr.DataTree:
+    """All groups but ``log_likelihood``."""
+    size, wanted = len(draws.thetas), variables(structure, keep_effects)
+    arrays = {name: np.empty((size, *x.shape)) for name, x in wanted.items()}
+    step = max(1, _CHUNK // max([1, *(x.size for x in wanted.values())]))
     for at in (slice(start, start + step) for start in range(0, size, step)):
-        effects = store.effects[rows[at]] if store.keep.effects else None
-        for name, values in structure.values(draws.thetas[at], effects, variables).items():
+        effects = draws.effects[at] if keep_effects else None
+        for name, values in structure.values(draws.thetas[at], effects, wanted).items():
             arrays[name][at] = values
-    store.effects = np.empty((0, 0))
 
     def by_chain(flat: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {name: x.reshape(shape + x.shape[1:]) for name, x in flat.items()}
@@ -101,15 +71,35 @@ def build(store: Store, draws: Draws, shape: tuple[int, int]) -> xr.DataTree:
     tree = build_tree(
         structure.model, by_chain(arrays), by_chain(draws.stats), labels=structure.labels
     )
-    tree["posterior"] = _completed(structure, tree["posterior"].to_dataset(), store.rng)
-    if store.keep.likelihood:
-        tree["log_likelihood"] = by_cluster(structure, store.values[rows].reshape(*shape, -1))
+    tree["posterior"] = _completed(structure, tree["posterior"].to_dataset(), rng)
+    tree["log_prior"] = log_prior(structure, draws.thetas.reshape(*shape, draws.thetas.shape[1]))
     return tree
 
 
-def by_cluster(structure: Structure, values: np.ndarray) -> xr.Dataset:
-    """The ``log_likelihood`` group: one variable, named for the first observed one."""
-    return structure.by_cluster(values, LEAD).to_dataset(name=structure.roles.likelihood[0].name)
+def add_likelihood(
+    tree: xr.DataTree,
+    pointwise: Pointwise,
+    draws: Draws,
+    rng: np.random.Generator,
+    parts: Parts | None = None,
+) -> None:
+    """From the clusters' values that came with the draws, or else from random points.
+
+    Rows that those cannot reach are left to PyMC, given all the effects.
+    """
+    if pointwise.unit is None:
+        return
+    drawn, values = tree["posterior"].to_dataset(), draws.values
+    if not values.size:
+        with suppress(NoMachineCode):
+            parts = parts or Parts(pointwise.structure, np.median(draws.thetas, axis=0))
+            units = pointwise.units(parts)
+            if draws.effects.size or units.is_free.all():
+                values = pointwise.estimate(parts, units, draws.thetas, draws.effects, rng)
+    if values.size:
+        tree["log_likelihood"] = pointwise.dataset(values.reshape(*map(drawn.sizes.get, LEAD), -1))
+    elif (found := given_effects(pointwise.structure.model, drawn, pointwise.wanted)) is not None:
+        tree["log_likelihood"] = found
 
 
 def _completed(structure: Structure, drawn: xr.Dataset, rng: np.random.Generator) -> xr.Dataset:
@@ -118,8 +108,8 @@ def _completed(structure: Structure, drawn: xr.Dataset, rng: np.random.Generator
     absent = [name for name in structure.effects.shapes if name not in drawn]
     dropped = with_effects(model, absent) if absent else []
 
-    def wanted(variables: Sequence[Variable]) -> list[str]:
-        return [str(x.name) for x in variables if x.name not in drawn and x.name not in dropped]
+    def wanted(named: Sequence[Variable]) -> list[str]:
+        return [str(x.name) for x in named if x.name not in drawn and x.name not in dropped]
 
     if names := wanted(structure.roles.unobserved):
         forward = pm.sample_posterior_predictive(

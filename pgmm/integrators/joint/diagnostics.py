@@ -4,7 +4,7 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy import fft, stats
 
-SUSPECTS = 30
+SUSPECTS = 6
 ESS_PER_CHAIN = 100
 
 

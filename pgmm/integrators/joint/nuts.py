@@ -13,6 +13,7 @@ import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from pgmm import threads
 from pgmm.compat import nutpie_target
 from pgmm.integrators.joint.density import Density, Differentiable, joint_density
 from pgmm.integrators.joint.diagnostics import ESS_PER_CHAIN, mixing
@@ -181,7 +182,7 @@ def _run(
             draws=draws * thin,
             tune=tune,
             chains=chains,
-            cores=None if is_slow else 1,
+            cores=min(chains, threads.count()) if is_slow else 1,
             seed=int(rng.integers(2**32)),
             target_accept=target_accept,
             save_warmup=False,

@@ -14,6 +14,11 @@ from pgmm.structure.variables import Labels
 LEAD = ("chain", "draw")
 
 
+def observations(model: pm.Model) -> dict[str, np.ndarray]:
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        return {name: np.array(value) for name, value in find_observations(model).items()}
+
+
 def build_tree(
     model: pm.Model,
     posterior: Mapping[str, np.ndarray],
@@ -23,11 +28,9 @@ def build_tree(
 ) -> xr.DataTree:
     """Arrays of shape (chain, draw, ...), labelled, with the observed data beside them."""
     labels = labels or Labels(model)
-    with pytensor.config.change_flags(mode="FAST_COMPILE"):
-        observed = {name: np.array(value) for name, value in find_observations(model).items()}
     groups = {
         "posterior": labels.dataset(posterior, LEAD).assign_attrs(attrs or {}),
         "sample_stats": labels.dataset(stats, LEAD),
-        "observed_data": labels.dataset(observed),
+        "observed_data": labels.dataset(observations(model)),
     }
     return xr.DataTree.from_dict(groups)

@@ -11,16 +11,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from pgmm.algebra.expression import Expr, add, symbol
+from pgmm.algebra.expression import Expr, add, symbol, walk
 from pgmm.algebra.functions import exp, log, sqrt, switch
+from pgmm.algebra.vectors import VectorFunction
 from pgmm.integrators.unbiased.likelihood import Estimator, Start
 from pgmm.integrators.unbiased.parts import Parts, as_table
 from pgmm.kernel.codegen.program import standalone
 from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.draws import nuts
 from pgmm.kernel.draws.steps import Table, clear, in_turn
-from pgmm.kernel.draws.tape import UNIT, NoMachineCode, Tape, Workspace, from_lanes, in_lanes
-from pgmm.structure.tracing.arrays import Arrays, Untraceable
+from pgmm.kernel.draws.tape import UNIT, Tape, Workspace, from_lanes, in_lanes
+from pgmm.structure.tracing.arrays import MAX_SMALL, Arrays, Rows, Traced, columns, is_data
 
 _INFORMED = 0.05  # the data's share of an effect's precision, below which its spread stays fixed
 _NEGLIGIBLE = 1e-3  # a slope, in posterior sds
@@ -85,19 +86,34 @@ def _prior_pivots(estimator: Estimator) -> np.ndarray:
     return pivots[estimator.pattern.order]
 
 
-def check_compiles(parts: Parts) -> None:
-    """Refuse a model in which the parameters pass through something that only Python can run."""
+def obstacle(parts: Parts) -> str:
+    """What the parameters pass through that only Python can run, if anything, as a clause."""
     if parts.varying:
-        raise NoMachineCode(f"the precision of {parts.varying[0].name!r} has parameters")
+        return f"the precision of {parts.varying[0].name!r} has parameters"
     if None in parts.fields.values():
-        raise NoMachineCode("its parameters change the whole matrix of a field")
+        return "its parameters change the whole matrix of a field"
+    arrays = [x for group in parts.structure.prior_parts for x in group]
+    arrays += [scaled.moves for scaled in parts.fields.values() if scaled]
+    if any(x.size > MAX_SMALL for x in arrays):
+        return f"its prior has over {MAX_SMALL:,} terms"
+    roots = [e for x in arrays if not is_data(x) for e in _outline(x)]
+    for x in walk([*roots, *parts.structure.inputs.curved]):
+        if isinstance(x.value, VectorFunction):
+            return f"its parameters pass through {x.value}"
+    return ""
+
+
+def _outline(x: Traced) -> list[Expr]:
+    """The expressions in which all of an array's operations occur."""
+    if not isinstance(x, Rows):
+        return list(x.flat)
+    return [*x.pieces, *(e for p in x.pieces for c in columns(p) for e in c.coefficients)]
 
 
 class FramedDensity:
     """log p(y, theta, effects), with the Jacobians, at points ``(a, b)`` of a `Frame`."""
 
     def __init__(self, parts: Parts, frame: Frame) -> None:
-        check_compiles(parts)
         structure, tape, count = parts.structure, Tape(), len(frame.mean)
         self.frame, self.size, self._tape = frame, count + len(frame.order), tape
         position, self._height = tape.new(self.size), tape.new(1)
@@ -105,12 +121,8 @@ class FramedDensity:
         self.constant = np.linalg.slogdet(basis @ frame.root)[1]
         self._effects = self._place_effects(a, position[count:])
         raw = tape.affine(basis @ frame.root, a, basis @ frame.mean)
-        try:
-            scales = [x for f in parts.fields.values() for x in Arrays().small(f.moves)]  # type: ignore[union-attr]
-            prior = _log_prior(parts)
-        except Untraceable as error:
-            raise NoMachineCode(f"its prior {error}") from None
-        found = tape.expressions([prior, *inputs.curved, *scales], raw)
+        scales = [x for f in parts.fields.values() if f for x in Arrays().small(f.moves)]
+        found = tape.expressions([_log_prior(parts), *inputs.curved, *scales], raw)
         tape.add(np.ones((1, 1)), found[:1], self._height)
         curved, moves = np.split(found[1:], [len(inputs.curved)])
         linear = tape.affine(inputs.linear @ frame.root, a, inputs.linear @ frame.mean)

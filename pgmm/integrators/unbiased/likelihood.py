@@ -69,7 +69,8 @@ class Estimator:
         self.is_gaussian = not self.pattern.size or self.structure.derived(is_quadratic)
         self._spaces = PerThread(partial(Workspace, layout.tape.size, layout.steps))
         self._costs = {name: sum(s.cost for s in steps) for name, steps in layout.steps.items()}
-        self._sizes = np.bincount(self._arguments["unit of effect"], minlength=units.count)
+        self.unit_of_effect = self._arguments["unit of effect"]  # in the pattern's order
+        self._sizes = np.bincount(self.unit_of_effect, minlength=units.count)
 
     def cost(self, points: Points) -> float:
         """About the time for one theta, in multiplications."""
@@ -137,10 +138,11 @@ class Estimator:
         share(run, list(pairwise(np.linspace(0, blocks, jobs + 1).astype(int).tolist())))
         return Estimates(totals.ravel()[: len(thetas)], unit_lanes, effect_lanes)
 
-    def frames(self, thetas: np.ndarray, start: Start) -> tuple[np.ndarray, list[sparse.csc_array]]:
+    def frames(self, thetas: np.ndarray, start: Start, given: np.ndarray | None = None) -> tuple[np.ndarray, list[sparse.csc_array]]:
         """For up to eight thetas the effects' modes, and the factors in the pattern's order."""
+        given = None if given is None else given[: len(thetas)]
         offsets, lower = np.zeros((len(thetas), start.slopes.shape[1])), self.pattern.lower
-        modes = self(thetas, start, offsets, effects=True).effects()
+        modes = self(thetas, start, offsets, given=given, effects=True).effects()
         entries = self._spaces.value.work[self.layout.entries].T[: len(thetas)]
         shape = lower.indices, lower.indptr
         return modes, [sparse.csc_array((x.copy(), *shape), lower.shape) for x in entries]

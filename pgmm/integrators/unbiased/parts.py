@@ -13,13 +13,17 @@ from pgmm.algebra.calculus import Evaluator, substitute
 from pgmm.algebra.expression import ONE, Expr, add, symbol, walk
 from pgmm.integrators.unbiased.fields import Scaled, as_scaled
 from pgmm.kernel.draws.steps import Table
-from pgmm.kernel.draws.tape import NoMachineCode, Tape
+from pgmm.kernel.draws.tape import Tape
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.prior import Prior
 from pgmm.structure.terms.term import Design, Term
 
 MAX_FIELD_ENTRIES = 3_000_000  # each takes about 250 bytes, with its copy in every lane
 _NARROW = 2  # columns of a design, up to which they are multiplied where they are used
+
+
+class NoMachineCode(Exception):
+    """Only PyTensor's density of the model can be sampled. The text is a clause that says why."""
 
 
 class Parts:

@@ -10,8 +10,7 @@ import qdldl
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from pgmm.integrators.unbiased.parts import Parts
-from pgmm.kernel.draws.tape import NoMachineCode
+from pgmm.integrators.unbiased.parts import NoMachineCode, Parts
 from pgmm.structure.clusters import Clusters, components
 
 MAX_INNER = 8  # effects in a cluster that gets a lattice

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
+
+_NORMAL_REACH = 3.0
+_WIDEST_GAP = 1.5  # between the points of a lattice, in sds, at which a mode is still well measured
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,34 @@ class Points:
         offsets, signs, shape = _lattice(self.lattice, dimension)
         found = {"lattice": offsets, "signs": signs, "shape": shape}
         return found | {"draws": self.draws, "points": self.lattice}
+
+    def reach(self, dimension: int) -> float:
+        """The sds from the centre within which the points would find a second mode."""
+        if self.draws > 1 or dimension > 1:
+            return _NORMAL_REACH
+        tail = _lattice(self.lattice, dimension)[2][0]
+        return max(_NORMAL_REACH, tail * np.log(_WIDEST_GAP * self.lattice / tail))
+
+    def forecast(self, tried: Mapping[Points, float]) -> float:
+        """A hopeful variance, from those of fewer points.
+
+        Draws lower it by their number, and a lattice for one effect by far more.
+        """
+        fewer = (p for p in tried if p.lattice == self.lattice and p.draws < self.draws)
+        return max((tried[p] * p.draws / self.draws / 2 for p in fewer), default=0.0)
+
+
+def choices(dimension: int, has_outer: bool) -> list[Points]:
+    """For inner clusters of this ``dimension``, which is zero if there are none."""
+    pairs = (2, 4, 8, 16, 32, 64)
+    if not dimension:
+        return [Points(draws) for draws in pairs]
+    if has_outer:
+        sizes = (0, 8, 16) if dimension == 1 else (0, 8, 32)
+        return [Points(draws, size) for draws in pairs[:5] for size in sizes]
+    if dimension == 1:  # Normal points would cost as much, and their weights have no bound.
+        return [Points(1, size) for size in (6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512)]
+    return [Points(4), Points(8), *(Points(1, 2**n) for n in range(3, 10))]
 
 
 @cache

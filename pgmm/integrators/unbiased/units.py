@@ -30,11 +30,11 @@ class Units:
         return cls(max(structure.cluster_count, 1), of_rows, np.ones(structure.effects.size, bool))
 
     @classmethod
-    def groups(cls, parts: Parts, of_rows: Sequence[np.ndarray], integrates: bool) -> Units:
+    def groups(cls, parts: Parts, of_rows: Sequence[np.ndarray], count: int, integrates: bool) -> Units:
         """Groups of the likelihood's rows. An effect that only one group sees is integrated out,
         if it ``integrates`` any, and so are all that its prior links it to.
         """
-        count, size = 1 + max(map(np.max, of_rows)), parts.structure.effects.size
+        size = parts.structure.effects.size
         owner = _owners(parts, of_rows, count) if integrates and size else np.full(size, -1)
         completed = [
             owner[term.effects[0].clip(max=size - 1)]
@@ -42,7 +42,7 @@ class Units:
             else rows
             for term, rows in zip(parts.terms, of_rows, strict=True)
         ]
-        return cls(int(count), completed, owner >= 0)
+        return cls(count, completed, owner >= 0)
 
 
 def _owners(parts: Parts, of_rows: Sequence[np.ndarray], count: int) -> np.ndarray:

@@ -11,7 +11,6 @@ from llvmlite import ir
 from scipy import sparse
 
 from pgmm.algebra.expression import Expr, intercept, node, summands, symbol, walk
-from pgmm.algebra.vectors import VectorFunction
 from pgmm.kernel.codegen.simd import INT, LANES
 from pgmm.kernel.codegen.writer import Writer
 from pgmm.kernel.draws.steps import Step, Table, in_turn, linear
@@ -19,10 +18,6 @@ from pgmm.kernel.rows.packs import aligned
 
 UNIT = 1  # the place that holds a one
 FIRST_FREE = 2
-
-
-class NoMachineCode(Exception):
-    """A part of the model has no program. The text completes a sentence."""
 
 
 class Tape:
@@ -101,8 +96,6 @@ def _operation(x: Expr) -> Expr | None:
     """The node's own operation on ``operand`` symbols, unless that is linear."""
     if x.op in ("sum", "constant"):
         return None
-    if isinstance(x.value, VectorFunction):
-        raise NoMachineCode(f"its parameters pass through {x.value}")
     operands = tuple(symbol("operand", j) for j in range(len(x.args)))
     return node(x.op, operands, x.value, (-np.inf, np.inf))
 

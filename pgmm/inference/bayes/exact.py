@@ -1,0 +1,110 @@
+"""The exact posterior, by whichever of two samplers is forecast to cost less.
+
+Importance sampling weighs each proposal of the parameters by an unbiased estimate of its
+likelihood. NUTS moves the parameters and the effects together, in the frame of their Laplace
+approximation. Costs are counts of operations and never times, so a seed fixes the choice.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from pgmm.inference.bayes import chains
+from pgmm.inference.bayes.draws import Draws, Request, resampled
+from pgmm.inference.bayes.importance import FEWEST, Importance, pilot_size
+from pgmm.inference.bayes.mode import Approximation
+from pgmm.inference.bayes.regions import MATTERS, Regions, find_regions
+from pgmm.inference.bayes.targets import RandomTarget
+from pgmm.integrators.unbiased.joint import Frame, FramedDensity, obstacle
+from pgmm.integrators.unbiased.likelihood import Estimator
+from pgmm.integrators.unbiased.parts import NoMachineCode, Parts
+from pgmm.integrators.unbiased.tuning import RandomLikelihood
+from pgmm.integrators.unbiased.units import Units
+
+_GRADIENTS = 100  # that NUTS needs for an effective draw, with its warm-up and its diagnosis
+_PYTENSOR = 30  # how much slower it is on PyTensor's density, if there is no program of pgmm's
+_FITTING = 1.5e5  # the cost of fitting the proposal, for each parameter and pilot draw
+_PREFERRED = 20  # what importance sampling may cost instead, where it alone gives the right answer
+_CLIMBS = 1000  # about the evaluations that dispersed starts take
+
+
+class Exact:
+    """The pilot, after which `draw` chooses."""
+
+    def __init__(self, parts: Parts, mode: Approximation, request: Request) -> None:
+        self.parts, self.mode, self.request = parts, mode, request
+        estimator, rng = Estimator(parts, Units.clusters(parts)), request.rng
+        self.likelihood = RandomLikelihood(estimator, mode.mean, mode.triangular(), rng)
+        self.target = RandomTarget(self.likelihood, request.progressbar)
+        self.size, self._obstacle = max(request.size, FEWEST), obstacle(parts)
+        gradient = estimator.gradient_cost + 2 * len(mode.mean) ** 2 + 2e4
+        self.nuts_cost = self.size * _GRADIENTS * gradient * (_PYTENSOR if self._obstacle else 1)
+
+    def draw(self) -> Draws:
+        """Raises `NoMachineCode` if only NUTS on PyTensor's density is left."""
+        likelihood, request = self.likelihood, self.request
+        can_climb = _CLIMBS * likelihood.cost < self.nuts_cost
+        regions = find_regions(self.target, self.mode, request.rng, can_climb)
+        is_preferred = regions.elsewhere > MATTERS
+        found = self._by_importance(regions, self.nuts_cost * (_PREFERRED if is_preferred else 1))
+        if found is None:
+            if self._obstacle:
+                raise NoMachineCode(self._obstacle)
+            found = self._by_nuts(regions)
+            if found.messages and not is_preferred:
+                found = self._by_importance(regions, self.nuts_cost * _PREFERRED) or found
+        return replace(found, messages=found.messages + regions.messages)
+
+    def _by_importance(self, regions: Regions, budget: float) -> Draws | None:
+        """None if it would cost more than the ``budget``, or its weights stay uneven."""
+        likelihood, request, count = self.likelihood, self.request, len(self.mode.mean)
+        budget -= _FITTING * count * pilot_size(count) * (1 + count / 25)
+        likelihood.most_cost = budget / self.size
+        if not (regions.is_placed and likelihood.cost < likelihood.most_cost):
+            return None
+        offsets = request.rng.normal(size=(32, count)).clip(-1.5, 1.5)
+        likelihood.tune(likelihood.mean + offsets @ likelihood.root.T)
+        if np.isinf(likelihood.variance):
+            return None
+        sampler = Importance(self.target, regions.proposal(), request.rng)
+        most = min(likelihood.most_cost / likelihood.cost, 50)
+        if (run := sampler.sample(request.size, request.keep, most)) is None:
+            return None
+        found = resampled(self.target, run, request)
+        plan = f"Importance sampling of the parameters{self._points()}{self._modes(regions)}."
+        return replace(found, attrs=found.attrs | {"plan": plan})
+
+    def _points(self) -> str:
+        estimator, points = self.likelihood.estimator, self.likelihood.points
+        pattern = estimator.pattern
+        if not pattern.size:
+            return ", as the model has no effects"
+        if estimator.is_gaussian:
+            return ", with the effects integrated out exactly, as they are normal given the data"
+        inner = f"{points.lattice} random points for each of {pattern.inner.count:,} clusters"
+        outer = f"{points.draws} random draws of {pattern.size - pattern.inner_size * bool(points.lattice):,} effects"
+        used = [outer] * (points.draws > 1) + [inner] * bool(points.lattice)
+        return f", each with an unbiased likelihood from {' and '.join(used)}"
+
+    @staticmethod
+    def _modes(regions: Regions) -> str:
+        count = len(regions.log_masses)
+        return f", across {count} modes" if count > 1 else ""
+
+    def _by_nuts(self, regions: Regions) -> Draws:
+        mode, likelihood = regions.peaks[0].mode, self.likelihood
+        frame = Frame.at(likelihood.estimator, mode.mean, mode.triangular(), likelihood.start)
+        found = chains.draw(FramedDensity(self.parts, frame), self.parts.structure, self.request)
+        plan = (
+            "NUTS on the parameters and the effects together, in the frame of their Laplace "
+            "approximation, because importance sampling would cost more."
+        )
+        messages = found.messages + regions.beyond_a_chain()
+        if not likelihood.choices:
+            messages += (
+                "Given the parameters, the effects have separate modes, between which NUTS does "
+                "not move. Identify the model, as by positive priors.",
+            )
+        return replace(found, attrs=found.attrs | {"plan": plan}, messages=messages)

@@ -1,0 +1,187 @@
+"""The separate regions of a posterior: its modes, their twins, and a proposal for them all."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from pgmm.inference.bayes.mode import Approximation, approximate
+from pgmm.inference.bayes.proposal import Mirrored, Mixture, Nothing, Proposal, Source, with_floor
+from pgmm.inference.bayes.ridge import Ridge, find_ridge
+from pgmm.inference.bayes.symmetries import find_images
+from pgmm.inference.bayes.targets import Target
+from pgmm.structure.concavity import is_concave
+
+MAX_MODES = 12
+MATTERS = 0.01  # a share of the posterior
+_OUTWEIGHED = 15.0  # how much lower a region's log mass must be, for it to get no proposals
+_AXES = 24  # along which a start is climbed, the first being the covariances'
+_CLIMB = 40  # steps
+_STEP = 1e-2  # of a difference, in the first mode's sds
+_LENGTHS = np.array([3, 1, 0.3, 0.03])
+_SAME = 1.0  # sds between two modes that are one
+
+
+@dataclass(frozen=True)
+class Peak:
+    """A mode with its ``images``, and about the log of the mass at each."""
+
+    mode: Approximation
+    images: np.ndarray
+    log_masses: np.ndarray
+
+    @classmethod
+    def at(cls, target: Target, mode: Approximation, images: np.ndarray) -> Peak:
+        return cls(mode, images, target(images @ mode.mean) + np.linalg.slogdet(mode.root)[1])
+
+    def distances(self, thetas: np.ndarray) -> np.ndarray:
+        """To the nearest image, in sds."""
+        return np.min([self.mode.distances(thetas @ x.T) for x in np.linalg.inv(self.images)], 0)
+
+    def proposal(self) -> Source:
+        leading = ~self.mode.integral.structure.is_untransformed
+        gaussian = Proposal.gaussian(self.mode.mean, self.mode.root, leading)
+        if len(self.images) == 1:
+            return gaussian
+        return Mirrored(gaussian, self.images, with_floor(softmax(self.log_masses)))
+
+
+@dataclass(frozen=True)
+class Regions:
+    """The ``peaks``, with the heaviest first. ``messages`` say if some may be missing."""
+
+    peaks: list[Peak]
+    ridge: Ridge | None = None
+    messages: tuple[str, ...] = ()
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether a proposal can start from them."""
+        return self.peaks[0].mode.converged or self.ridge is not None
+
+    @property
+    def log_masses(self) -> np.ndarray:
+        ridge = [self.ridge.log_mass] if self.ridge else []
+        return np.concatenate([*(peak.log_masses for peak in self.peaks), ridge])
+
+    @property
+    def elsewhere(self) -> float:
+        """About the share of the posterior that is not at the first mode."""
+        return float(1 - softmax(self.log_masses)[0]) if len(self.log_masses) > 1 else 0.0
+
+    def beyond_a_chain(self) -> tuple[str, ...]:
+        """What to say if a Markov chain has been run in place of importance sampling."""
+        if self.elsewhere < MATTERS:
+            return ()
+        return (
+            f"About {self.elsewhere:.0%} of the posterior lies at other modes, between which NUTS "
+            "does not move. Identify the model, as by positive priors or the ordered transform.",
+        )
+
+    def proposal(self) -> Source:
+        if not len(self.peaks[0].mode.mean):
+            return Nothing()
+        parts = [peak.proposal() for peak in self.peaks]
+        parts += [self.ridge.proposal] if self.ridge else []
+        if len(parts) == 1:
+            return parts[0]
+        return Mixture(tuple(parts), np.full(len(parts), 1 / len(parts)))
+
+
+@np.errstate(all="ignore")
+def find_regions(
+    target: Target, mode: Approximation, rng: np.random.Generator, can_climb: bool = True
+) -> Regions:
+    """From one mode. Dispersed starts are climbed until a round of them finds nothing new."""
+    structure = target.structure
+    if not len(mode.mean):
+        return Regions([Peak(mode, np.zeros((1, 0, 0)), np.zeros(1))])
+    peaks = [Peak.at(target, mode, images := find_images(target, mode))]
+    ridge, messages = find_ridge(mode, target), ()
+    count, known = 4 if is_concave(structure, mode.mean) else 8, 0
+    # A prior that is not symmetric may have moved a twin, so the first starts include those.
+    starts = np.vstack([(images @ mode.mean)[1:][:count], _dispersed(mode, count, rng)])
+    while can_climb and not ridge and known < len(peaks):
+        known = len(peaks)
+        for theta, height in zip(*_climb(target, peaks, starts), strict=True):
+            top = max(peak.log_masses.max() for peak in peaks) - np.linalg.slogdet(mode.root)[1]
+            if height > top - 2 * _OUTWEIGHED and not _is_inside(peaks, theta[None]):
+                _add_peak(target, peaks, theta)
+        if len(peaks) > MAX_MODES:
+            text = f"The posterior has over {MAX_MODES} separate modes, and some may be missing."
+            messages = (f"{text} Identify the model, or narrow its priors.",)
+            break
+        starts = _dispersed(mode, 8 * min(len(peaks), 4), rng)
+    peaks.sort(key=lambda peak: -logsumexp(peak.log_masses))
+    least = max(logsumexp(peaks[0].log_masses), ridge.log_mass if ridge else -np.inf) - _OUTWEIGHED
+    heavy = [peaks[0], *(peak for peak in peaks[1:] if logsumexp(peak.log_masses) > least)]
+    return Regions(heavy, ridge if ridge and ridge.log_mass > least else None, messages)
+
+
+def _add_peak(target: Target, peaks: list[Peak], start: np.ndarray) -> None:
+    try:
+        found = approximate(peaks[0].mode.integral, start)
+    except ValueError:  # the method has no value there
+        return
+    peak = Peak.at(target, found, peaks[0].images)
+    is_new = min(each.distances(found.mean[None])[0] for each in peaks) > _SAME
+    matters = peak.log_masses.max() > max(each.log_masses.max() for each in peaks) - _OUTWEIGHED
+    if found.converged and is_new and matters:
+        peaks.append(peak)
+
+
+def _dispersed(mode: Approximation, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Opposite pairs, within a factor of e**2 of each positive parameter, and past each sign."""
+    structure, sds = mode.integral.structure, np.linalg.norm(mode.root, axis=1)
+    sizes = np.where(structure.is_untransformed, abs(mode.mean - structure.start), 1)
+    moves = rng.uniform(-2, 2, (count // 2, len(sds))) * np.maximum(sizes, 3 * sds)
+    return mode.mean + np.vstack([moves, -moves])
+
+
+def _is_inside(peaks: list[Peak], thetas: np.ndarray) -> np.ndarray:
+    """Whether each lies among the draws that a known mode's Gaussian would have."""
+    radius = np.sqrt(min(thetas.shape[1], _AXES)) + 1
+    return np.min([peak.distances(thetas) for peak in peaks], axis=0) < radius
+
+
+def _climb(target: Target, peaks: list[Peak], starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By BFGS, all starts at once: where they end, and how high, with the highest first.
+
+    A climb stops as soon as it is inside a known mode.
+    """
+    mode = peaks[0].mode
+    root = mode.triangular()
+    axes, size = root.T[:_AXES], min(len(root), _AXES)
+    thetas = mode.mean + np.linalg.solve(root, (starts - mode.mean).T).T[:, :size] @ axes
+    heights, inverses = target(thetas), np.tile(np.eye(size), (len(thetas), 1, 1))
+    slopes, moves = np.zeros((2, len(thetas), size))
+    live = np.flatnonzero(np.isfinite(heights))
+    for _ in range(_CLIMB):
+        if not len(live := live[~_is_inside(peaks, thetas[live])]):
+            break
+        ahead = target((thetas[live, None] + _STEP * axes).reshape(-1, len(root)))
+        new = np.nan_to_num((ahead.reshape(-1, size) - heights[live, None]) / _STEP, neginf=0)
+        inverses[live], slopes[live] = _updated(inverses[live], moves[live], slopes[live] - new), new
+        steps = (inverses[live] @ new[..., None])[..., 0]
+        longest = np.abs(steps @ axes)[:, ~target.structure.is_untransformed].max(1, initial=1)
+        trials = _LENGTHS[:, None, None] * steps / longest[:, None]
+        found = target((thetas[live] + trials @ axes).reshape(-1, len(root))).reshape(-1, len(live))
+        moves[live], gains = trials[found.argmax(0), range(len(live))], found.max(0) - heights[live]
+        is_higher = gains > 0
+        inverses[live[~is_higher]] /= 100
+        moves[live[~is_higher]] = 0
+        thetas[live] += moves[live] @ axes
+        heights[live] += np.maximum(gains, 0)
+        live = live[(steps * new).sum(axis=1) > 0.05]
+    order = np.argsort(-heights)
+    return thetas[order], heights[order]
+
+
+def _updated(inverses: np.ndarray, moves: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """BFGS's inverse Hessians, for those steps along which the density was concave."""
+    bends = (moves * changes).sum(axis=1)
+    scaled = moves / np.where(bends > 0, bends, np.inf)[:, None]
+    left = np.eye(moves.shape[1]) - scaled[:, :, None] * changes[:, None]
+    return left @ inverses @ left.mT + scaled[:, :, None] * moves[:, None]
