@@ -110,11 +110,11 @@ def forward_jacobian(function: Batched, x: np.ndarray, steps: np.ndarray) -> np.
 
 
 def quadratic(
-    function: Batched, x: np.ndarray, widths: np.ndarray, is_separable: bool = False
+    function: Batched, x: np.ndarray, widths: np.ndarray, pairs: np.ndarray | None = None
 ) -> tuple[float, np.ndarray, np.ndarray]:
-    """The value, gradient and Hessian from one batch. A separable function has no cross terms."""
+    """The value, gradient and Hessian from one batch. Only some ``pairs`` may interact."""
     size, single = len(x), np.diag(widths)
-    rows, columns = np.triu_indices(0 if is_separable else size, 1)
+    rows, columns = np.triu_indices(size, 1) if pairs is None else pairs
     steps = np.vstack([np.zeros(size), single, single[rows] + single[columns]])
     up, down = np.split(function(np.vstack([x + steps, x - steps])), 2)
     seconds = up[1:] + down[1:] - 2 * up[0]

@@ -12,7 +12,6 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.type import RandomType
-from scipy import special
 
 from pgmm.compat import set_coords
 from pgmm.precision import StructuredNormal
@@ -32,7 +31,7 @@ from ..families.family import (
 )
 from ..formula import covariances
 from ..formula.covariances import COVARIANCES
-from .contents import Contents, Group, Outline, Penalised, tagged, unique
+from .contents import Contents, Group, Outline, Penalised, tagged
 
 NEGATIVE, ABOVE_ONE = -1e-9, 1 + 1e-9
 
@@ -250,10 +249,8 @@ class _Declaration:
                 "cutpoints", start, width, dims=dim, default_transform=transform
             )
         if all(all(p.broadcastable) for p in cutpoints.owner.op.dist_params(cutpoints.owner)):
-            # Equal priors start at equal values, and put only 1 / k! of their mass on one order.
+            # Equal priors would start at equal values, which are in no order.
             self.model.set_initval(cutpoints, start.get_value())
-            name = unique("cutpoints_orders", {self.outline.response, *self.model.coords})
-            pm.Potential(name, pt.as_tensor(special.gammaln(len(start.get_value()) + 1.0)))
         return cutpoints
 
     def location(self, eta: TensorVariable) -> list[TensorVariable]:

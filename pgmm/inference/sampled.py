@@ -67,16 +67,28 @@ def by_pymc(model: pm.Model, *, effects: Effects, **options: Any) -> xr.DataTree
     if effects is not None:
         find_roles(model, effects)
     began = perf_counter()
-    tree = pm.sample(model=model, cores=1, compute_convergence_checks=False, quiet=True, **options | {"progressbar": False})
+    tree = pm.sample(
+        model=model,
+        cores=1,
+        compute_convergence_checks=False,
+        quiet=True,
+        **options | {"progressbar": False},
+    )
     drawn = (tree["posterior"][rv.name].values.astype(float) for rv in model.free_RVs)
     # An indicator that never changes is no fault of the sampler's.
-    moving = {rv.name: x[..., np.ptp(x, axis=(0, 1)) > 0] for rv, x in zip(model.free_RVs, drawn, strict=True)}
+    moving = {
+        rv.name: x[..., np.ptp(x, axis=(0, 1)) > 0]
+        for rv, x in zip(model.free_RVs, drawn, strict=True)
+    }
     r_hat, ess, messages = mixing(moving)
     if divergences := int(np.sum(tree["sample_stats"].get("diverging", 0))):
         messages.append(f"{divergences} transitions diverged, so the draws may be biased.")
     attrs = {"method": "pm.sample", "sampler": "pymc", "max_r_hat": r_hat, "min_ess": ess}
     attrs |= {"messages": "\n".join(messages), "sound": int(not messages)}
-    tree["posterior"].attrs |= attrs | {"compile_seconds": np.nan, "run_seconds": perf_counter() - began}
+    tree["posterior"].attrs |= attrs | {
+        "compile_seconds": np.nan,
+        "run_seconds": perf_counter() - began,
+    }
     if messages:
         warnings.warn(attrs["messages"], stacklevel=4)
     return tree

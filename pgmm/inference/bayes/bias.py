@@ -134,7 +134,10 @@ def probe(method: Method, target: MethodTarget, thetas: np.ndarray, gap: float) 
 def _against_exact(
     method: Method, target: MethodTarget, mode: Approximation, draws: Draws
 ) -> Bias | None:
-    structure, request = target.structure, Request(1, _EXACT, NOTHING, target.rng, target.progressbar)
+    structure, request = (
+        target.structure,
+        Request(1, _EXACT, NOTHING, target.rng, target.progressbar),
+    )
     try:
         exact = Exact(Parts(structure, mode.mean), mode, request).draw()
     except NoMachineCode:

@@ -73,7 +73,8 @@ def _is_ordered(rv: Variable, model: pm.Model) -> bool:
         return False
     default = default_transform(rv)
     if not others:
-        return not isinstance(default, transforms.Ordered) and (default is not None) >= last.positive
+        is_whole = not last.positive or isinstance(default, _POSITIVE)
+        return is_whole and not isinstance(default, transforms.Ordered)
     return len(others) == 1 and not last.positive and not _is_restricted(rv, others[0])
 
 

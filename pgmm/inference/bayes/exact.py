@@ -17,17 +17,30 @@ from pgmm.inference.bayes.importance import FEWEST, Importance, pilot_size
 from pgmm.inference.bayes.mode import Approximation
 from pgmm.inference.bayes.regions import MATTERS, Regions, find_regions
 from pgmm.inference.bayes.targets import RandomTarget
+from pgmm.integrators.base import Integral
+from pgmm.integrators.gaussian.integral import has_closed_form
+from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.linked.sparse_laplace import SparseLaplace
 from pgmm.integrators.unbiased.joint import Frame, FramedDensity, obstacle
 from pgmm.integrators.unbiased.likelihood import Estimator
 from pgmm.integrators.unbiased.parts import NoMachineCode, Parts
 from pgmm.integrators.unbiased.tuning import RandomLikelihood
 from pgmm.integrators.unbiased.units import Units
+from pgmm.structure.structure import Structure
 
 _GRADIENTS = 100  # that NUTS needs for an effective draw, with its warm-up and its diagnosis
 _PYTENSOR = 30  # how much slower it is on PyTensor's density, if there is no program of pgmm's
 _FITTING = 1.5e5  # the cost of fitting the proposal, for each parameter and pilot draw
 _PREFERRED = 20  # what importance sampling may cost instead, where it alone gives the right answer
 _CLIMBS = 1000  # about the evaluations that dispersed starts take
+
+
+def guide(structure: Structure) -> Integral:
+    """Laplace's integral, whose mode and curvature only place the samplers."""
+    # For several effects a cluster, the kernel's exact Hessian takes seconds to compile.
+    if structure.clusters.dimension > 2 and not has_closed_form(structure):
+        return SparseLaplace(structure)
+    return Laplace().bind(structure)
 
 
 class Exact:

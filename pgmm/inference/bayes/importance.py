@@ -108,7 +108,9 @@ class Importance:
         weights = _tempered(pool.log_ratios, min(len(pool.thetas) / 10, 300))
         # A large pool is thinned, but for its heavy draws.
         chances = np.minimum(_FITTED * (weights + 1 / len(weights)) / 2, 1)
-        kept = (self.rng.random(len(chances)) < chances) & (abs(pool.thetas).max(axis=1, initial=0) < 1e30)
+        kept = (self.rng.random(len(chances)) < chances) & (
+            abs(pool.thetas).max(axis=1, initial=0) < 1e30
+        )
         kept &= np.isfinite(pool.log_source)
         weights = (weights / chances)[kept]
         self.proposal = self.proposal.fit(

@@ -166,7 +166,11 @@ def expand_prior(structure: Structure, theta: np.ndarray, widths: np.ndarray) ->
 
     Those that leave the prior's support count as zero.
     """
-    axes, basis, pairs = structure.derived(_axes), structure.inputs.basis, structure.derived(_linked_pairs)
+    axes, basis, pairs = (
+        structure.derived(_axes),
+        structure.inputs.basis,
+        structure.derived(_linked_pairs),
+    )
     value, *slopes = quadratic(
         lambda steps: structure.log_prior(theta + steps @ axes), 0 * theta, widths, pairs
     )

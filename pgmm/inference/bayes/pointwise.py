@@ -42,7 +42,9 @@ class Groups:
 
 def check_unit(unit: Any) -> None:
     is_labels = isinstance(unit, Mapping) or (not isinstance(unit, str) and np.ndim(unit) > 0)
-    if not (is_labels or isinstance(unit, bool | np.bool_) or (isinstance(unit, str) and unit == "rows")):
+    if not (
+        is_labels or isinstance(unit, bool | np.bool_) or (isinstance(unit, str) and unit == "rows")
+    ):
         raise ValueError(
             "log_likelihood must be True, False, 'rows', or an array with a label for each row, "
             f"such as data['subject']. It is {unit!r}."
@@ -76,7 +78,12 @@ def _labels(model: pm.Model, name: str, shape: tuple[int, ...], given: Any) -> p
             return given
     kept = getattr(getattr(model, "formula", None), "index", None)
     # A formula drops incomplete rows, and the user's column still has them.
-    if kept is not None and len(given) > len(kept) and given.index.is_unique and kept.isin(given.index).all():
+    if (
+        kept is not None
+        and len(given) > len(kept)
+        and given.index.is_unique
+        and kept.isin(given.index).all()
+    ):
         given = given.loc[kept]
     if not shape or len(given) not in (shape[0], math.prod(shape)):
         raise ValueError(
@@ -137,7 +144,9 @@ class Pointwise:
             terms = [term for term in self._terms if term.source == x.name]
             ends = [t.size if t.positions is None else t.positions.max() + 1 for t in terms]
             shape = observed[x.name].shape[: graph.ndim] if x.name in observed else ()
-            shapes[x.name] = shape if math.prod(shape) >= max(ends, default=0) else (int(max(ends)),)
+            shapes[x.name] = (
+                shape if math.prod(shape) >= max(ends, default=0) else (int(max(ends)),)
+            )
             if any(t.positions is None and t.size != math.prod(shapes[x.name]) for t in terms):
                 return {}
         return shapes
@@ -146,7 +155,11 @@ class Pointwise:
     def width(self) -> int:
         if self.unit == "rows":
             return sum(map(math.prod, self.shapes.values()))
-        return len(self.groups.labels) if self.unit == "groups" else self.structure.cluster_count * bool(self.unit)
+        return (
+            len(self.groups.labels)
+            if self.unit == "groups"
+            else self.structure.cluster_count * bool(self.unit)
+        )
 
     def units(self, parts: Parts) -> Units:
         if self.unit == "clusters":
@@ -197,7 +210,9 @@ class Pointwise:
             found = by_group(self.groups, values).to_dataset(name=first)
         else:
             array, kept = structure.by_cluster(values, LEAD), self._observed_clusters
-            found = (array if len(kept) == values.shape[2] else array[..., kept]).to_dataset(name=first)
+            found = (array if len(kept) == values.shape[2] else array[..., kept]).to_dataset(
+                name=first
+            )
         return found.assign_attrs(unit=self.unit)
 
 
@@ -243,5 +258,7 @@ def log_prior(structure: Structure, thetas: np.ndarray) -> xr.Dataset:
     names, tracer = [x.name for x in variables], structure.tracer()
     traced = map(tracer, graphs.kept(("log prior", *names), derive) if variables else [])
     with np.errstate(all="ignore"):
-        found = {n: np.array(structure.evaluate(x, thetas)) for n, x in zip(names, traced, strict=True)}
+        found = {
+            n: np.array(structure.evaluate(x, thetas)) for n, x in zip(names, traced, strict=True)
+        }
     return structure.labels.dataset(found, LEAD)

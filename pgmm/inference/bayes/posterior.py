@@ -18,7 +18,7 @@ from pgmm.arguments import Effects, Seed, check_count
 from pgmm.inference.bayes import bias, trees
 from pgmm.inference.bayes.draws import Draws, Request
 from pgmm.inference.bayes.evidence import improper, log_prior_mass, require_proper
-from pgmm.inference.bayes.exact import Exact
+from pgmm.inference.bayes.exact import Exact, guide
 from pgmm.inference.bayes.importance import FEWEST
 from pgmm.inference.bayes.mode import Approximation, approximate, require_decay
 from pgmm.inference.bayes.named import draw_named
@@ -29,7 +29,6 @@ from pgmm.integrators.base import Integral, Integrator, Method
 from pgmm.integrators.choice import has_exact, resolve
 from pgmm.integrators.collapsed import Collapsed
 from pgmm.integrators.nuts import NUTS
-from pgmm.integrators.plan import for_posterior_mode
 from pgmm.integrators.sampler import Sampler
 from pgmm.integrators.unbiased.parts import NoMachineCode, Parts
 from pgmm.kernel.codegen.program import compile_seconds
@@ -157,20 +156,26 @@ def _integrated(
     """The tree, and what to warn of."""
     chosen: Integrator = resolve(method, structure, "posterior")
     pointwise = Pointwise(structure, call.log_likelihood, call.progressbar)
-    trees.check_size(structure, max(math.prod(call.shape), FEWEST), call.keep_effects, pointwise.width)
+    trees.check_size(
+        structure, max(math.prod(call.shape), FEWEST), call.keep_effects, pointwise.width
+    )
     is_proper = not improper(call.model, list(structure.effects.shapes))
-    keep = Keep(call.keep_effects or pointwise.unit in ("rows", "groups"), pointwise.unit == "clusters")
+    keep = Keep(
+        call.keep_effects or pointwise.unit in ("rows", "groups"), pointwise.unit == "clusters"
+    )
     request = Request(*call.shape, keep, call.rng, call.progressbar, is_proper)
     found = parts = target = None
     if method is None or method in (AGHQ(), Collapsed()):
-        mode = _mode(for_posterior_mode(structure), is_proper)
+        mode = _mode(guide(structure), is_proper)
         engine = Exact(parts := Parts(structure, mode.mean), mode, request)
         # Quadrature can follow a cluster's effects to modes that random points would miss.
         if engine.likelihood.choices or not has_exact(structure):
             found = engine.draw()
     if found is None:
         mode = _mode(chosen.bind(structure), is_proper)
-        found = draw_named(target := MethodTarget(mode.integral, call.rng, call.progressbar), mode, request)
+        found = draw_named(
+            target := MethodTarget(mode.integral, call.rng, call.progressbar), mode, request
+        )
     tree = trees.build(structure, found, call.shape, call.keep_effects, call.rng)
     trees.add_likelihood(tree, pointwise, found, call.rng, parts)
     drawn = _clock()
@@ -223,8 +228,12 @@ def _joint(call: _Call, method: Sampler, structure: Structure | None, why: str =
     if structure and pointwise:
         thetas, none = encode_draws(structure, drawn), np.zeros((size, 0))
         tree["log_prior"] = log_prior(structure, thetas)
-        trees.add_likelihood(tree, pointwise, Draws(thetas.reshape(size, thetas.shape[2]), none, none), call.rng)
-    elif call.log_likelihood is not False and (rows := given_effects(model, drawn, call.log_likelihood)):
+        trees.add_likelihood(
+            tree, pointwise, Draws(thetas.reshape(size, thetas.shape[2]), none, none), call.rng
+        )
+    elif call.log_likelihood is not False and (
+        rows := given_effects(model, drawn, call.log_likelihood)
+    ):
         tree["log_likelihood"] = rows
     tree["posterior"] = drawn.drop_vars(dropped, errors="ignore")
     attrs = tree["posterior"].attrs

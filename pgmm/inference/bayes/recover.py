@@ -64,7 +64,10 @@ def recover(
     target = MethodTarget(copy(integral), rng, progressbar)
     error, messages = _check(method, target, thetas)
     target.settle(thetas)
-    keep, shape = Keep(True, pointwise.unit == "clusters"), (given.sizes["chain"], given.sizes["draw"])
+    keep, shape = (
+        Keep(True, pointwise.unit == "clusters"),
+        (given.sizes["chain"], given.sizes["draw"]),
+    )
     draws = Draws(thetas, *target.fetch(thetas, target.new_numbers(len(thetas)), keep))
     found = trees.build(structure, draws, shape, True, rng)
     trees.add_likelihood(found, pointwise, draws, rng)

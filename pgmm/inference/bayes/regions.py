@@ -21,7 +21,6 @@ _AXES = 24  # along which a start is climbed, the first being the covariances'
 _CLIMB = 40  # steps
 _STEP = 1e-2  # of a difference, in the first mode's sds
 _LENGTHS = np.array([3, 1, 0.3, 0.03])
-_SAME = 1.0  # sds between two modes that are one
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ def _add_peak(target: Target, peaks: list[Peak], start: np.ndarray) -> None:
     except ValueError:  # the method has no value there
         return
     peak = Peak.at(target, found, peaks[0].images)
-    is_new = min(each.distances(found.mean[None])[0] for each in peaks) > _SAME
+    is_new = not _is_inside(peaks, found.mean[None])
     matters = peak.log_masses.max() > max(each.log_masses.max() for each in peaks) - _OUTWEIGHED
     if found.converged and is_new and matters:
         peaks.append(peak)
@@ -163,7 +162,10 @@ def _climb(target: Target, peaks: list[Peak], starts: np.ndarray) -> tuple[np.nd
             break
         ahead = target((thetas[live, None] + _STEP * axes).reshape(-1, len(root)))
         new = np.nan_to_num((ahead.reshape(-1, size) - heights[live, None]) / _STEP, neginf=0)
-        inverses[live], slopes[live] = _updated(inverses[live], moves[live], slopes[live] - new), new
+        inverses[live], slopes[live] = (
+            _updated(inverses[live], moves[live], slopes[live] - new),
+            new,
+        )
         steps = (inverses[live] @ new[..., None])[..., 0]
         longest = np.abs(steps @ axes)[:, ~target.structure.is_untransformed].max(1, initial=1)
         trials = _LENGTHS[:, None, None] * steps / longest[:, None]

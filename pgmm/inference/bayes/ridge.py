@@ -167,7 +167,9 @@ def find_ridge(mode: Approximation, log_posterior: Batched) -> Ridge | None:
         return None
     information = free.T @ -top.hessian @ free
     own = mode.integral.information(theta, np.flatnonzero(~is_free))
-    prior = expand_prior(structure, theta, np.linalg.norm(structure.inputs.basis @ mode.root, axis=1)).hessian
+    prior = expand_prior(
+        structure, theta, np.linalg.norm(structure.inputs.basis @ mode.root, axis=1)
+    ).hessian
     assert prior is not None
     information[np.ix_(~is_free, ~is_free)] = own - prior[np.ix_(~is_free, ~is_free)]
     values, vectors = spectrum(information)

@@ -85,14 +85,17 @@ class Target(ABC):
         """A smooth log posterior. Where weights are noisy, it has Laplace's likelihood."""
         total, live = self._prior(thetas)
         for start in range(0, len(live), self.step):
-            total[rows := live[start : start + self.step]] += self._smooth(thetas[rows])
+            rows = live[start : start + self.step]
+            total[rows] += self._smooth(thetas[rows])
         return total
 
     @np.errstate(all="ignore")
     def weigh(self, thetas: np.ndarray, keep: Keep = NOTHING) -> tuple[np.ndarray, np.ndarray]:
         """The log posterior at new proposals, and their numbers."""
         (total, live), numbers = self._prior(thetas), self.new_numbers(len(thetas))
-        width = keep.effects * self.structure.effects.size + keep.values * self.structure.cluster_count
+        width = (
+            keep.effects * self.structure.effects.size + keep.values * self.structure.cluster_count
+        )
         for rows in self._chunks(live, "Sampling"):
             has_room = 0 < width * (len(rows) + sum(len(n) for n, _ in self._stored)) <= _STORED
             found = self._weigh(thetas[rows], numbers[rows], keep if has_room else NOTHING)

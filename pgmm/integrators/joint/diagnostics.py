@@ -70,7 +70,7 @@ def _suspects(x: np.ndarray) -> np.ndarray:
     if len(x) <= 4 * SUSPECTS:
         return np.arange(len(x))
     scores = []
-    for chunk in np.array_split(x, len(x) // 100):
+    for chunk in np.array_split(x, 1 + len(x) // 100):
         chunk = np.ascontiguousarray(chunk)
         both = np.array([chunk, _spread(chunk)])
         halves = both[..., : x.shape[2] // 2 * 2].reshape(2, len(chunk), 2 * x.shape[1], -1)

@@ -138,7 +138,9 @@ class Estimator:
         share(run, list(pairwise(np.linspace(0, blocks, jobs + 1).astype(int).tolist())))
         return Estimates(totals.ravel()[: len(thetas)], unit_lanes, effect_lanes)
 
-    def frames(self, thetas: np.ndarray, start: Start, given: np.ndarray | None = None) -> tuple[np.ndarray, list[sparse.csc_array]]:
+    def frames(
+        self, thetas: np.ndarray, start: Start, given: np.ndarray | None = None
+    ) -> tuple[np.ndarray, list[sparse.csc_array]]:
         """For up to eight thetas the effects' modes, and the factors in the pattern's order."""
         given = None if given is None else given[: len(thetas)]
         offsets, lower = np.zeros((len(thetas), start.slopes.shape[1])), self.pattern.lower

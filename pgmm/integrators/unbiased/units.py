@@ -30,7 +30,9 @@ class Units:
         return cls(max(structure.cluster_count, 1), of_rows, np.ones(structure.effects.size, bool))
 
     @classmethod
-    def groups(cls, parts: Parts, of_rows: Sequence[np.ndarray], count: int, integrates: bool) -> Units:
+    def groups(
+        cls, parts: Parts, of_rows: Sequence[np.ndarray], count: int, integrates: bool
+    ) -> Units:
         """Groups of the likelihood's rows. An effect that only one group sees is integrated out,
         if it ``integrates`` any, and so are all that its prior links it to.
         """

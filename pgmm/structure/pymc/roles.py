@@ -30,7 +30,7 @@ from pytensor.xtensor.math import Dot as DimsDot
 from pytensor.xtensor.shape import Concat, Transpose
 
 from pgmm.arguments import Effects
-from pgmm.structure.errors import StructureError
+from pgmm.structure.errors import NoEffects, StructureError
 
 # By distribution, the position of the argument that moves it without spreading it.
 LOCATION: dict[str | None, int] = {
@@ -206,7 +206,7 @@ def _guess(graph: _Graph, free: list[Variable]) -> list[Variable]:
     chosen += [rv for rv in scalars if population(rv) in populations]
     is_by_hand = getattr(graph.model, "formula", None) is None
     if not chosen and is_by_hand and (indexed := [rv for rv in arrays if graph.is_indexed(rv)]):
-        raise StructureError(
+        raise NoEffects(
             "The model has no random effect: no array's spread is set by another free variable. "
             f"If {quote(indexed)} should be integrated out, name it in effects=. To fit the model "
             "without effects, pass effects=[]."
