@@ -74,8 +74,3 @@ class AGHQ(Integrator):
         if self.nodes is None:
             return plan.controlled(structure, self.tol)
         return plan.fixed_rule(structure, int(self.nodes), self.engine)
-
-    def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
-        if self != AGHQ():
-            return self.bind(structure)
-        return plan.controlled_for_weights(structure, accuracy)

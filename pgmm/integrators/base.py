@@ -65,10 +65,6 @@ class Integrator(Method, ABC):
         """The integral, with rules that are good enough at ``theta``."""
         return self.bind(structure).refined(theta)
 
-    def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
-        """An integral for importance weights, which need the total only to ``accuracy``."""
-        return self.bind(structure)
-
 
 @dataclass(frozen=True)
 class Expansion:
@@ -101,8 +97,8 @@ class Integral(Portable, ABC):
     engine: ClassVar[str] = "a rule of the method's own"  # its name in a `Plan`
     # Whether it was refined to the rules for a cliff, and whether even the finest fell short.
     is_steep = is_inaccurate = False
-    # Whether `weigh` draws some effects afresh, and whether its weights were found too uneven.
-    is_unbiased = has_uneven_weights = False
+    # Whether its draws of the effects were found too uneven to average.
+    has_uneven_weights = False
     is_closed = False  # whether it is a closed form, with no error but rounding
     budget = 0.0  # the error that it allows itself in the total, if it controls its error
 
@@ -135,10 +131,6 @@ class Integral(Portable, ABC):
     @abstractmethod
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """(batch, cluster) from (batch, parameter). Minus infinity where there is no value."""
-
-    def weigh(self, thetas: np.ndarray) -> np.ndarray:
-        """`values` for importance weights, which may be noisy if they are right on average."""
-        return self.values(thetas)
 
     @abstractmethod
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
@@ -189,7 +181,7 @@ class Integral(Portable, ABC):
 
     @abstractmethod
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """`weigh`, and one draw of the effects for each ``theta``: (batch, effect)."""
+        """`values`, and one draw of the effects for each ``theta``: (batch, effect)."""
 
     def reference(self, theta: np.ndarray) -> Reference | None:
         """The exact values, if the method knows them itself. Otherwise quadrature is asked."""

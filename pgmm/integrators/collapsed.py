@@ -71,8 +71,3 @@ class Collapsed(Integrator):
     def bind(self, structure: Structure) -> Integral:
         self.check(structure)
         return plan.collapsed(structure, self.draws)
-
-    def bind_for_weights(self, structure: Structure, accuracy: float) -> Integral:
-        if self.draws is not None:
-            return self.bind(structure)
-        return plan.collapsed_for_weights(structure, accuracy)

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from pgmm.integrators.base import Integral
 from pgmm.integrators.clusters import sobol
-from pgmm.integrators.clusters.control import allowance
 from pgmm.integrators.clusters.controlled import Controlled
 from pgmm.integrators.clusters.framed import ClusterLaplace, RuleIntegral
 from pgmm.integrators.design import describe_design, has_small_clusters
@@ -25,8 +24,6 @@ from pgmm.integrators.linked.factors.selection import choose_algebra, describe_f
 from pgmm.integrators.linked.nested.both_levels import NestedControlled
 from pgmm.integrators.linked.nested.quadrature import Nested, is_nested
 from pgmm.integrators.linked.sparse_laplace import SparseLaplace
-from pgmm.integrators.linked.unbiased import UnbiasedIntegral
-from pgmm.kernel.rows.kernel import ROUGH
 from pgmm.kernel.rows.rules import hermite_rule
 from pgmm.results.plan import Plan
 from pgmm.structure.concavity import is_quadratic
@@ -63,13 +60,13 @@ def _laplace(structure: Structure) -> Integral:
     return ClusterLaplace(structure) if has_small_clusters(structure) else SparseLaplace(structure)
 
 
-def controlled(structure: Structure, tol: float, batch_tolerance: float = 0.0) -> Integral:
+def controlled(structure: Structure, tol: float) -> Integral:
     """The likelihood to within ``tol``, for small clusters or two nested levels."""
     if has_closed_form(structure):
         return ClosedForm(structure)
     if is_nested(structure):
         return NestedControlled(structure, tol)
-    return Controlled(structure, tol, batch_tolerance=batch_tolerance)
+    return Controlled(structure, tol)
 
 
 def collapsed(structure: Structure, draws: int | None) -> Integral:
@@ -79,20 +76,6 @@ def collapsed(structure: Structure, draws: int | None) -> Integral:
     if _takes_sobol_points(structure) and draws != 0:
         return sobol.SobolIntegral(structure, draws)
     return CollapsedIntegral(structure, draws)
-
-
-def controlled_for_weights(structure: Structure, accuracy: float) -> Integral:
-    # The margin is for draws farther out than those at which the rules are chosen.
-    tol = max(TOLERANCE, accuracy / 4 / allowance(1, structure.clusters.count))
-    return controlled(structure, tol, batch_tolerance=ROUGH)
-
-
-def collapsed_for_weights(structure: Structure, accuracy: float) -> Integral:
-    if has_small_clusters(structure):
-        return controlled_for_weights(structure, accuracy)
-    if _takes_sobol_points(structure):
-        return sobol.SobolIntegral(structure, target=sobol.TARGET_FOR_WEIGHTS)
-    return UnbiasedIntegral(structure)
 
 
 def _takes_sobol_points(structure: Structure) -> bool:

@@ -11,9 +11,8 @@ from conftest import DATA
 from scipy import special, stats
 
 import pgmm
-from pgmm.inference.bayes import bias, posterior
-from pgmm.inference.bayes.importance import Target
-from pgmm.integrators.linked import unbiased
+from pgmm.inference.bayes import bias, exact, posterior
+from pgmm.inference.bayes.targets import MethodTarget
 from pgmm.structure.parameter_values import encode
 from pgmm.structure.reading import read
 
@@ -32,32 +31,25 @@ def assert_agrees_with_nuts(name, tree):
         assert draws.std(axis=1) == pytest.approx(sd, rel=0.2), variable
 
 
-def test_weights_for_a_sum_to_zero_effect_agree_with_nuts():
-    tree = pgmm.posterior(field_models.zero_sum(), draws=500, random_seed=1)
-    assert tree["posterior"].attrs["sampler"] == "importance"
-    assert_agrees_with_nuts("zero_sum", tree)
+@pytest.mark.parametrize("sampler", ["importance", "nuts"])
+@pytest.mark.parametrize("name", ["zero_sum", "bym2", "centred_teams", "hsgp_with_groups"])
+def test_either_sampler_agrees_with_long_runs_of_nutpie(name, sampler, monkeypatch):
+    monkeypatch.setattr(exact, "_GRADIENTS", 1e4 if sampler == "importance" else 0)
+    tree = pgmm.posterior(getattr(field_models, name)(), log_likelihood=False, random_seed=1)
+    assert tree["posterior"].attrs["sampler"] == sampler
+    assert_agrees_with_nuts(name, tree)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")  # PyMC's own, from SciPy
-def test_nuts_takes_over_where_the_weights_are_uneven(monkeypatch):
-    monkeypatch.setattr(unbiased, "_UNEVEN", 2)
-    tree = pgmm.posterior(field_models.car(), draws=1000, chains=2, random_seed=1)
-    assert tree["posterior"].attrs["sampler"] == "nuts"
-    assert_agrees_with_nuts("car", tree)
-
-
-def test_the_weights_do_not_vouch_for_an_item_response_model():
-    structure = read(field_models.two_parameter_irt())
-    at = {"sd_ability": 0.95, "sd_a": 0.7, "mean_b": -1.0, "sd_b": 1.7}
-    integral = pgmm.Collapsed().bind_for_weights(structure, 0.01)
-    assert integral.refined(encode(structure, at)).has_uneven_weights
+@pytest.mark.parametrize("name", ["car", "latent_gp", "two_parameter_irt"])
+def test_the_default_agrees_with_long_runs_of_nutpie(name):
+    assert_agrees_with_nuts(name, pgmm.posterior(getattr(field_models, name)(), random_seed=1))
 
 
 def test_a_probe_finds_the_region_that_laplaces_error_hides():
     structure, rng = read(field_models.two_parameter_irt()), np.random.default_rng(0)
     centre = encode(structure, {"sd_ability": 0.95, "sd_a": 0.04, "mean_b": -1.0, "sd_b": 1.6})
     thetas = centre + rng.normal(size=(200, 4)) * [0.1, 0.4, 0.3, 0.15]  # as Laplace draws them
-    target = Target(pgmm.Laplace().bind(structure))
+    target = MethodTarget(pgmm.Laplace().bind(structure), rng, False)
     gap = bias.Gaps.at(target, centre[None]).values[0]
     (message,) = bias.probe(pgmm.Laplace(), target, thetas, gap)
     assert "higher values of 'sd_a'" in message and "Collapsed()" in message

@@ -37,11 +37,10 @@ class Controlled(ErrorControl, RuleIntegral):
         structure: Structure,
         tol: float,
         start: np.ndarray | None = None,
-        batch_tolerance: float = 0.0,
     ) -> None:
         RuleIntegral.__init__(self, structure, start=start)
         # A good rule does not care where exactly its frame lies.
-        self.tolerance, self.batch_tolerance = LOOSE if tol < _COARSE else TIGHT, batch_tolerance
+        self.tolerance = LOOSE if tol < _COARSE else TIGHT
         self.tol, self.budget = tol, allowance(tol, structure.clusters.count)
         self.scheme = Scheme(
             ladder(self.kernel.form.dimension), np.zeros(len(self.packs.cluster), int)

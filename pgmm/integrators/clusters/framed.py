@@ -60,7 +60,6 @@ class Framed(Integral):
     """
 
     tolerance = TIGHT
-    batch_tolerance = 0.0  # a looser one for batches, whose values are then not quite smooth
     window: Triplets | None = None  # a linear map of each frame, in lanes
     reads_data = True  # or else the frames are those of the effects' own distribution
 
@@ -90,8 +89,7 @@ class Framed(Integral):
 
     def search(self, inputs: np.ndarray) -> np.ndarray:
         """The frames for a batch of inputs."""
-        tolerance = max(self.tolerance, self.batch_tolerance * (len(inputs) > 1))
-        return self.kernel.adapt(inputs, self.warm, tolerance, **self.options)
+        return self.kernel.adapt(inputs, self.warm, self.tolerance, **self.options)
 
     def frames(self, inputs: np.ndarray) -> np.ndarray:
         if (last := self._last) and last[1] is self.warm and np.array_equal(inputs, last[0]):

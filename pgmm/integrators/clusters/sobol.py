@@ -32,7 +32,6 @@ FEWEST_POINTS, MOST_POINTS = 128, 16_384
 # root, as a standard error shrinks, so that it moves an estimate by as little.
 TARGET, _MANY_CLUSTERS = 0.02, 200
 # In a posterior only the error's change with the parameters counts, which is a part of it.
-TARGET_FOR_WEIGHTS = 0.05
 _ROUGH_TARGET = 0.2  # for the search that finds roughly where a maximum is
 _STEEP_POINTS = 1024  # which that search needs only where an integrand has a cliff
 _TOLERATED = 5  # times the target, beyond which the most points are reported as too few

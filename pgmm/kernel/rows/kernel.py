@@ -21,8 +21,8 @@ from pgmm.kernel.rows.sweep import Sweep
 from pgmm.structure.structure import Structure
 from pgmm.threads import share
 
-# Newton decrements at which a mode is found: for Laplace, for a good rule, and for a mere weight.
-TIGHT, LOOSE, ROUGH = 1e-22, 1e-8, 1e-2
+# Newton decrements at which a mode is found: for Laplace, and for a good rule.
+TIGHT, LOOSE = 1e-22, 1e-8
 _JOB = 20_000  # steps times nodes: enough work to be worth a thread
 _MAX_JOBS = 16
 _MAX_ENTRIES = 1 << 21  # in the jobs' Hessians together, past which adding them up takes long
