@@ -97,7 +97,8 @@ class Exact:
         if estimator.is_gaussian:
             return ", with the effects integrated out exactly, as they are normal given the data"
         inner = f"{points.lattice} random points for each of {pattern.inner.count:,} clusters"
-        outer = f"{points.draws} random draws of {pattern.size - pattern.inner_size * bool(points.lattice):,} effects"
+        drawn = pattern.size - pattern.inner_size * bool(points.lattice)
+        outer = f"{points.draws} random draws of {drawn:,} effects"
         used = [outer] * (points.draws > 1) + [inner] * bool(points.lattice)
         return f", each with an unbiased likelihood from {' and '.join(used)}"
 

@@ -140,7 +140,7 @@ class Importance:
         return bool(np.isfinite(self.target.noise))
 
     def sample(self, draws: int, keep: Keep, most: float) -> Weighted | None:
-        """A run that is worth so many ``draws``, unless that takes over ``most`` proposals for each.
+        """A run that is worth so many ``draws``, unless each takes over ``most`` proposals.
 
         Proposals are added for as long as the weights are even. Otherwise the run starts anew.
         """

@@ -202,7 +202,7 @@ class Pointwise:
         return values
 
     def dataset(self, values: np.ndarray) -> xr.Dataset:
-        """From (chain, draw, unit). Clusters and groups are named for the first observed variable."""
+        """From (chain, draw, unit). Clusters and groups take the first variable's name."""
         structure, first = self.structure, self.structure.roles.likelihood[0].name
         if self.unit == "rows":
             found = structure.labels.dataset(Vector(self.shapes).split(values), LEAD)
