@@ -123,6 +123,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--dispersion", metavar="FORMULA", type=_text, help="of the family's own parameter")
         add("--weights", metavar="COLUMN", type=_text, help="the column of the rows' weights")
         add("--weights-are", choices=("frequency", "precision"), help="for a continuous response")
+        add("--variances", metavar="COLUMN", type=_text, help="the rows' known residual variances")
         for kind, what in _COVARIANCES.items():
             each: dict[str, Any] = {"type": _group_and_file, "action": "append", "default": []}
             add(f"--{kind}", metavar="GROUP=FILE", help=f"a group's covariance: {what}", **each)
@@ -172,7 +173,8 @@ def _run(options: argparse.Namespace) -> int:
     options.data.stat()  # A wrong path need not wait for PyMC to load.
     with warnings.catch_warnings(record=True) as caught:
         parts = {name: getattr(options, name) for name in ("zero", "dispersion", "weights")}
-        data = pgmm.models.read(options.data, options.formula, **parts)
+        numbers = {"weights": options.weights or options.variances}
+        data = pgmm.models.read(options.data, options.formula, **parts | numbers)
         model = pgmm.models.glmm(
             options.formula,
             data,
@@ -180,6 +182,7 @@ def _run(options: argparse.Namespace) -> int:
             options.link,
             weights_are=options.weights_are,
             covariance=_covariances(options),
+            variances=options.variances,
             **parts,
         )
         if options.out:

@@ -117,6 +117,23 @@ def known(kind):
     return {"covariance": {"g": found}}
 
 
+def toeplitz(d, sd_g=1.0, corr_g=(0.5, 0.4, 0.2, 0.1, 0.1, 0)):
+    return intercept(d, sd_g) * np.append(1, corr_g)[lags(d.t)]
+
+
+def by_arm(d, sd_g_arm00=0.6, sd_g_arm01=1.2):
+    return intercept(d, np.where(d.arm == "arm00", sd_g_arm00, sd_g_arm01))
+
+
+def any_times(d, sd_g=1.0, range_g=2.0):
+    return intercept(d, sd_g) * np.exp(-lags(d.b) / range_g)
+
+
+def matern(d, sd_matern=1.0, range_matern=1.5):
+    scaled = 3**0.5 * np.hypot(lags(d.b), lags(d.c)) / range_matern
+    return sd_matern**2 * (1 + scaled) * np.exp(-scaled)
+
+
 @dataclass(frozen=True)
 class Case:
     """``y ~ x + terms``, with ``options`` for `glmm`.
@@ -184,6 +201,12 @@ TERMS = {
     "kinship": Case("(1 | g)", "gaussian", siblings, options=known("matrix")),
     "tree": Case("(1 | g)", "gaussian", siblings, options=known("tree")),
     "map": Case("(1 | g)", "poisson", trios, options=known("map")),
+    "homtoep": Case("homtoep(0 + factor(t) | g)", "gaussian", toeplitz, options=NO_RESIDUAL),
+    "by": Case("us(1 | g, by = arm)", "poisson", by_arm),
+    "ou": Case("ou(b | g)", "gaussian", any_times),
+    "ou of counts": Case("ou(b | g)", "poisson", any_times, LAPLACE),
+    "matern": Case("matern(b, c)", "gaussian", matern),
+    "matern of counts": Case("matern(b, c)", "poisson", matern, LAPLACE),
 }
 FAMILIES = {name: Case("(1 | g)", name, has_oracle=name != "categorical") for name in LAWS}
 CASES = FAMILIES | PATHS | TERMS

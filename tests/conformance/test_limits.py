@@ -38,6 +38,10 @@ def exchangeable(count):
     return repeated_measures("cs", count, corr_g=0.5)
 
 
+def toeplitz(count):
+    return repeated_measures("toep", count, partial_corr_g=1 / np.arange(2, count + 1))
+
+
 def ordered_levels(count):
     data, cuts = visits(count), np.linspace(-3, 3, count - 1)
     chances = np.diff(stats.logistic.cdf([-np.inf, *cuts, np.inf]))
@@ -45,7 +49,7 @@ def ordered_levels(count):
     return model, {"beta": [0], "cutpoints": cuts}, 3 * np.log(chances).sum()
 
 
-LIMITS = [(unstructured, 20), (exchangeable, 40), (ordered_levels, 100)]
+LIMITS = [(unstructured, 20), (exchangeable, 40), (toeplitz, 20), (ordered_levels, 100)]
 
 
 @pytest.mark.parametrize(("declare", "limit"), LIMITS)
