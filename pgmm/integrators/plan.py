@@ -6,6 +6,7 @@ Every choice of an engine is made here, and `plan_of` puts the result into words
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -91,6 +92,14 @@ class ClosedForm(GaussianIntegral):
 
 def plan_of(integral: Integral) -> Plan:
     """What an integral does, and why it was chosen."""
+    plan = _plan_of_engine(integral)
+    if approximations := [x for p in integral.structure.priors if (x := p.precision.approximation)]:
+        points = "; ".join(filter(None, [plan.points, *approximations]))
+        return replace(plan, accuracy="approximate", points=points)
+    return plan
+
+
+def _plan_of_engine(integral: Integral) -> Plan:
     structure = integral.structure
     reason = describe_design(structure)
     found = obstacle(structure) if structure.is_row_wise else structure.derived(equations)
