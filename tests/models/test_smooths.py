@@ -104,6 +104,17 @@ def test_a_curve_for_each_cluster_is_a_set_of_random_slopes():
     assert new.to_numpy() == pytest.approx(line.to_numpy())
 
 
+def test_two_ordered_levels_give_the_smooth_of_a_binary_response():
+    """A cutpoint is then minus the intercept, but it is no linear coefficient."""
+    data = DATA.assign(high=1 * (DATA["y"] > -0.7))
+    ordinal, binary = (
+        pgmm.fit(glmm("high ~ s(a) + (1 | g)", data, family)) for family in ("ordinal", "bernoulli")
+    )
+    assert ordinal.status == "converged"
+    assert ordinal.log_restricted == pytest.approx(binary.log_restricted, abs=0.03)
+    assert ordinal.band().to_numpy() == pytest.approx(binary.band().to_numpy(), abs=0.01)
+
+
 def test_a_saved_fit_keeps_its_smooths(tmp_path):
     fit = fitted(FITS["by_number"]["formula"], "gaussian")
     fit.save(tmp_path / "fit.nc")

@@ -248,7 +248,9 @@ class OuterLaplace(Integral):
         """That of ``F`` along the moving mode, without the log determinant's small part."""
         jacobian = self.structure.inputs.jacobian(theta)
         are_linear = hessians.linear_coefficients(self.modes, jacobian)[which].all()
-        if not are_linear or (solved := self.modes.solve(theta)) is None:
+        if (solved := self.modes.solve(theta)) is None:
             return super().information(theta, which)
+        if not are_linear:  # as cutpoints are. `expand` may give the Hessian of a nearby point
+            return -hessians.guide(self.modes, solved).matrix[np.ix_(which, which)]
         own = jacobian[self.density.layout.designed][:, which]
         return -own.T @ solved.profile[1] @ own
