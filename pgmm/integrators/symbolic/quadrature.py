@@ -58,6 +58,15 @@ def _grad(total: Any, wrt: Any) -> Any:
     return pt.grad(total, wrt, disconnected_inputs="ignore")
 
 
+def _inverse(matrices: Any) -> Any:
+    """PyTensor takes a 1 x 1 matrix for a tridiagonal one, which its solver then fails on."""
+    return 1 / matrices if matrices.type.shape[-1] == 1 else pt.linalg.inv(matrices)
+
+
+def _root(matrices: Any) -> Any:
+    return pt.sqrt(matrices) if matrices.type.shape[-1] == 1 else pt.linalg.cholesky(matrices)
+
+
 class ModeAndHessian(Op):
     """Each cluster's mode and the Hessian there, from the parameters and a start for the search.
 
@@ -104,7 +113,7 @@ class ModeAndHessian(Op):
         total = _grad(through_hessian - (multiplier * joint.slope).sum(), joint.parameters)
         real = {joint.parameters: inputs[0], joint.effects: outputs[0], for_hessian: of_hessian}
         on_mode = graph_replace(on_mode, real | {for_mode: of_mode}, strict=False)
-        real[multiplier] = pt.linalg.solve(outputs[1], on_mode, b_ndim=1)
+        real[multiplier] = (_inverse(outputs[1]) * on_mode[:, None, :]).sum(axis=-1)
         return [graph_replace(total, real, strict=False), disconnected_type()]
 
 
@@ -151,7 +160,7 @@ def adaptive_hermite(
     """The rule with so many ``nodes`` along each axis, placed by each cluster's mode."""
     joint = find_mode.joint
     mode, hessian = find_mode(parameters, start)
-    scale = pt.linalg.cholesky(pt.linalg.inv(-hessian))
+    scale = _root(_inverse(-hessian))
     x, log_weights = _product_rule(nodes, joint.effects.type.shape[1])
     points = mode + (scale * x[:, None, None, :]).sum(axis=-1)
     at_points = vectorize_graph(joint.value, {joint.parameters: parameters, joint.effects: points})
