@@ -1,5 +1,6 @@
 """The labels in a table of parents or of neighbours."""
 
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,16 @@ from ..formula.known import text_of
 _EXACT = 2**53  # whole numbers that a float holds
 
 
-def coded_labels(table: Any, count: int, needs: str) -> tuple[np.ndarray, pd.Index]:
+def coded_labels(table: Any, count: int, most: int, needs: str) -> tuple[np.ndarray, pd.Index]:
     """The first columns as (row, column) codes, with -1 for an empty cell, and their labels.
 
     A column with a missing value has been read as floats, so 7, 7.0 and "7" are one label.
     """
+    if isinstance(table, str | PathLike):
+        raise TypeError(f"{needs}, in a DataFrame. Read the file first, as with models.read().")
     frame = as_frame(table)
+    if len(frame) > most:
+        raise ValueError(f"{needs}, in at most {most:,} rows, but it has {len(frame):,}.")
     if frame.shape[1] < count or not len(frame):
         raise ValueError(f"{needs}, but it has {len(frame)} rows and {frame.shape[1]} columns.")
     cells = pd.concat([frame.iloc[:, j].astype(object) for j in range(count)])

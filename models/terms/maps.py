@@ -13,7 +13,7 @@ from pgmm.precision import Penalties
 from ..formula.known import KnownCovariance, text_of
 from .labels import coded_labels
 
-MOST_AREAS = 500_000
+MOST_AREAS, MOST_PAIRS = 500_000, 10_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -55,7 +55,8 @@ def neighbours(pairs: Any) -> Map:
            [-0.27,  0.54, -0.27],
            [-1.09, -0.27,  1.36]])
     """
-    codes, labels = coded_labels(pairs, 2, "A map needs two columns of areas that are neighbours")
+    needs = "A map needs two columns of areas that are neighbours"
+    codes, labels = coded_labels(pairs, 2, MOST_PAIRS, needs)
     if (size := len(labels)) > MOST_AREAS:
         raise ValueError(f"The map has {size:,} areas, and the limit is {MOST_AREAS:,}.")
     a, b = codes[(codes >= 0).all(axis=1) & (codes[:, 0] != codes[:, 1])].T

@@ -51,11 +51,6 @@ def pedigree(table: Any) -> Pedigree:
     """
     from .inbreeding import inbreeding_of  # which imports Numba
 
-    if len(table) > MOST_INDIVIDUALS and not isinstance(table, str):
-        raise ValueError(
-            f"The pedigree has {len(table):,} rows, and the limit is {MOST_INDIVIDUALS:,}. Keep "
-            "the individuals that have records, and their ancestors."
-        )
     labels, parents = _parents(table)
     order = _parents_first(parents, labels)
     inbreeding, variances = inbreeding_of(parents, order)
@@ -67,7 +62,7 @@ def pedigree(table: Any) -> Pedigree:
 def _parents(table: Any) -> tuple[pd.Index, np.ndarray]:
     """All individuals, and their parents' positions, (individual, 2), with -1 for unknown."""
     needs = "A pedigree needs three columns, an individual and its two parents"
-    codes, labels = coded_labels(table, 3, needs)
+    codes, labels = coded_labels(table, 3, MOST_INDIVIDUALS, needs)
     if (codes[:, 0] < 0).any():
         raise ValueError(f"Row {codes[:, 0].argmin() + 1} of the pedigree has no individual.")
     count = codes[:, 0].max() + 1  # those with rows of their own come first

@@ -60,7 +60,7 @@ def gather(estimation: Estimation, estimates: Estimates) -> Facts:
 def _group_sizes(structure: Structure) -> dict[str, tuple[int, int, int]]:
     """For each effect: its levels, and the fewest and the most rows in one that has any.
 
-    Behind a field no row belongs to one level, so both are zero.
+    Behind a field or a basis no row belongs to one level, so both are zero.
     """
     sizes = {}
     for shown, (name, at) in zip(
@@ -68,7 +68,10 @@ def _group_sizes(structure: Structure) -> dict[str, tuple[int, int, int]]:
     ):
         shape = structure.effects.shapes[name] or (1,)
         axis = structure.level_axis(name)
-        if structure.fields is not None and at.start in structure.fields.sources:
+        is_field = structure.fields is not None and at.start in structure.fields.sources
+        if is_field or any(
+            x.name == name and x.precision.basis is not None for x in structure.priors
+        ):
             sizes[shown] = max(structure.user_effects[shown].shape, default=1), 0, 0
             continue
         counts = np.zeros(shape[axis], int)
