@@ -71,6 +71,7 @@ def at_joint(task: JointTask, method: Method, rng: np.random.Generator) -> Run:
         effects=task.chosen,
         draws=task.draws,
         chains=task.chains,
+        log_likelihood=False,
         random_seed=rng,
         progressbar=task.progressbar,
     )

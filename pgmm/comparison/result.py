@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 import xarray as xr
 
+from pgmm.comparison.verdict import answer
 from pgmm.plots.text import overview, overview_html
 from pgmm.results import storage
 from pgmm.results.storage import PathLike
@@ -49,7 +50,8 @@ class Comparison:
             ``kind`` and ``difference`` from the reference's; for fits, ``likelihood_lost`` under
             the exact likelihood; ``max_shift``, the largest shift in the reference's sds, and its
             ``parameter``; ``sd_ratio``, the ratio of sds that is farthest from one; the like for
-            the effects; ``seconds`` and ``compile_seconds``; ``status``, ``verdict``, ``messages``.
+            the effects; ``seconds`` and ``compile_seconds``; ``status``; ``will_do``, with the
+            ``verdict`` that says why; and ``messages``.
         """
         return storage.to_frame(self.tables["summary"])
 
@@ -95,6 +97,9 @@ def restore(tree: xr.DataTree) -> Comparison:
     for each in trees.values():
         each.name = None
     tables = {name: node.to_dataset() for name, node in tree["tables"].children.items()}
+    if "will_do" not in (summary := storage.to_frame(tables["summary"])):  # an earlier format
+        summary.insert(summary.shape[1] - 2, "will_do", summary["verdict"].map(answer))
+        tables["summary"] = storage.from_frame(summary)
     return Comparison(tree.attrs["level"], trees, tree.attrs["notes"], tables)
 
 

@@ -258,7 +258,7 @@ def at_posterior(task: Task, method: Method, rng: np.random.Generator) -> Run:
         effects=list(structure.effects.shapes),
         draws=task.draws,
         chains=task.chains,
-        log_likelihood=task.keep_effects,
+        log_likelihood=task.keep_effects and structure.clusters.count > 1,
         random_seed=rng,
         progressbar=task.progressbar,
     )

@@ -81,6 +81,7 @@ def summarise(
             row |= _parameter_columns(own)
         row |= _effect_columns(theirs)
         row |= {"seconds": run.clock.running, "compile_seconds": run.clock.compiling}
+        will_do = None
         if run is reference and run.tree is not None:
             text = f"reference, unsound: {unsound}" if unsound else "reference"
         elif run.status in NO_ANSWER:
@@ -88,18 +89,20 @@ def summarise(
         elif reference.status in NO_ANSWER:
             text = f"not compared: the reference {reference.status}"
         else:
-            found = verdict.findings(own, unit) + verdict.findings(theirs, "sd", "effects")
+            found = {"parameters": verdict.findings(own, unit)} if own.sizes["element"] else {}
+            found["effects"] = verdict.findings(theirs, "sd", "effects")
             mcse = math.hypot(value.mcse, base.mcse)
             is_bound = value.kind == "lower_bound"
-            found += verdict.likelihood_finding(name, row["difference"], mcse, is_bound)
+            found[name] = verdict.likelihood_finding(name, row["difference"], mcse, is_bound)
             limits = np.concatenate([own["shift_limit"], theirs["shift_limit"]])
-            text = verdict.verdict(found, float(limits.max(initial=0)), unit)
+            will_do, text = verdict.verdict(found, limits.max(initial=0), unit)
             if run.status not in SOUND:
-                text = f"{run.status}, and {text}"
+                will_do, text = None, f"{run.status}, and {text}"
             if unsound:
-                text += " (against an unsound reference)"
+                will_do, text = None, f"{text} (against an unsound reference)"
         rows[method] = row | {
             "status": run.status,
+            "will_do": will_do or verdict.answer(text),
             "verdict": text,
             "messages": "\n".join(run.messages),
         }

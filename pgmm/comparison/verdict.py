@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 import xarray as xr
@@ -18,15 +20,19 @@ RATIO = (0.01, 0.1)  # in the log of a ratio of sds
 LIKELIHOOD = (0.01, 0.5)  # in log units
 _BRIDGE_DRAWS = 400  # the effective number of draws that a likelihood's mcse is taken to rest on
 
-GRADES = ("agrees", "close", "differs")
+# Whether a method will do, by the first word of its verdict.
+ANSWERS = {"agrees": "yes", "close": "yes", "differs": "no", "reference": ""}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A difference beyond Monte Carlo error. ``grade`` indexes `GRADES`."""
+    """A difference beyond Monte Carlo error, as a multiple of one that would change an analysis."""
 
-    grade: int
+    size: float
     text: str
+
+
+_size = attrgetter("size")
 
 
 def differences(table: xr.Dataset) -> xr.Dataset:
@@ -81,8 +87,8 @@ def findings(row: xr.Dataset, unit: str, crowd: str | None = None) -> list[Findi
         else:
             text = f"{labels[i]} is {size:.2g} {unit} {'high' if sizes[i] > 0 else 'low'}"
         if crowd and serious.sum() > 1:
-            text += f" (the worst of {serious.sum():,} {crowd} in {len(labels):,})"
-        found.append(Finding(1 + bool(serious[i]), text))
+            text += f", the worst of {serious.sum():,} {crowd}"
+        found.append(Finding(size / matters, text))
     return found
 
 
@@ -93,19 +99,33 @@ def likelihood_finding(name: str, difference: float, mcse: float, is_bound: bool
         return []
     subject = f"the bound on {name}" if is_bound else name
     text = f"{subject} is {size:.3g} {'high' if difference > 0 else 'low'}"
-    return [Finding(1 + (size > LIKELIHOOD[1]), text)]
+    return [Finding(size / LIKELIHOOD[1], text)]
 
 
-def verdict(found: list[Finding], resolution: float, unit: str) -> str:
-    """One line that starts with a word of `GRADES`.
+def verdict(found: Mapping[str, list[Finding]], resolution: float, unit: str) -> tuple[str, str]:
+    """Whether the method will do; and ``agrees``, ``close`` or ``differs``, with the one reason.
 
-    ``resolution`` is the largest shift that Monte Carlo error could hide.
+    Parameters
+    ----------
+    found
+        The findings on the things compared, in the order in which a reader cares for them.
+    resolution
+        The largest shift that Monte Carlo error could hide.
     """
-    if not found:
-        if resolution < SHIFT[0]:
-            return GRADES[0]
-        return (
-            f"{GRADES[0]}: within Monte Carlo error, which could hide up to {resolution:.2g} {unit}"
-        )
-    grade = max(finding.grade for finding in found)
-    return f"{GRADES[grade]}: " + "; ".join(f.text for f in found if f.grade == grade)
+    worst = {name: max(each, key=_size) for name, each in found.items() if each}
+    for place, name in enumerate(found):
+        if name in worst and worst[name].size > 1:
+            will_do = f"for the {' and '.join(list(found)[:place])}" if place else "no"
+            return will_do, f"differs: {worst[name].text}"
+    if worst:
+        return "yes", f"close: at worst, {max(worst.values(), key=_size).text}"
+    if resolution < SHIFT[0]:
+        return "yes", "agrees"
+    return "yes", f"agrees: within Monte Carlo error, which could hide {resolution:.2g} {unit}"
+
+
+def answer(text: str) -> str:
+    """Whether a method will do, as far as its verdict's first word says."""
+    if "unsound reference" in text or text.startswith("not compared"):
+        return "cannot tell"
+    return ANSWERS.get(text.partition(":")[0], "no")

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from pgmm.plots.canvas import GUIDE, colours, figure_of, legend, panels, short_label
 from pgmm.plots.text import Compared
 
-_SMALLEST = 1e-4  # error that is told from zero on a log axis
+SMALLEST = 1e-4  # error that is told from zero on a log axis
 
 
 def _stored(result: Compared, name: str) -> xr.Dataset:
@@ -64,8 +64,8 @@ def _shape(ax: Axes, shape: xr.Dataset, colour: Mapping[str, str]) -> None:
     ax.spines["left"].set_visible(False)
     errors = shape["error"].fillna(0)
     worst = errors[int(np.abs(errors.values).argmax())]
-    if abs(worst) >= _SMALLEST:
-        text = f"{worst['method'].item()} is {worst.item():+.2g} off in log_marginal"
+    if abs(worst) >= SMALLEST:
+        text = f"{worst['method'].item()} is {worst.item():+.2g} off in the log likelihood"
         ax.set_xlabel(text, fontsize="small", color="0.35")
 
 
@@ -82,7 +82,7 @@ def nodes(result: Compared, *, figure_kwargs: Mapping[str, Any] | None = None) -
         style: dict[str, Any] = {"color": colour[rule], "linewidth": width, "markersize": 2 * width}
         ax.plot(table["nodes"], np.maximum(errors, floor), "o-", label=rule, **style)
     ax.axhline(floor, linestyle=":", label="limit of the check", **GUIDE)
-    ax.set(yscale="log", xlabel="nodes along each axis", ylabel="error in log_marginal")
+    ax.set(yscale="log", xlabel="nodes along each axis", ylabel="error in the log likelihood")
     ax.set_xticks(table["nodes"])
     figure_of(collection).legend(loc="outside right center", frameon=False)
     return collection
@@ -94,8 +94,9 @@ def cost(result: Compared, *, figure_kwargs: Mapping[str, Any] | None = None) ->
     The reference itself is a vertical line. Distances below 0.0001 are drawn at that size.
     """
     summary = result.summary()
+    whole = "evidence" if "log_evidence" in summary else "likelihood"
     measures = {
-        "difference": f"difference in {summary.columns[0]}",
+        "difference": f"difference in the log {whole}",
         "max_shift": "largest shift of a parameter, in sds",
         "effect_rms_shift": "typical shift of an effect, in sds",
     }
@@ -104,7 +105,7 @@ def cost(result: Compared, *, figure_kwargs: Mapping[str, Any] | None = None) ->
     collection, axes = panels(len(measures), 3, (4, 3.2), figure_kwargs)
     for ax, (column, text) in zip(axes, measures.items(), strict=True):
         ax.set(xscale="log", yscale="log", xlabel="seconds", ylabel=text)
-        sizes = summary[column].abs().clip(_SMALLEST)
+        sizes = summary[column].abs().clip(SMALLEST)
         for name in names:
             seconds = summary.at[name, "seconds"]
             if name == summary.index[0]:
@@ -112,6 +113,6 @@ def cost(result: Compared, *, figure_kwargs: Mapping[str, Any] | None = None) ->
             else:
                 ax.plot(seconds, sizes[name], "o", color=colour[name], markersize=9)
         ax.set_xlim(summary["seconds"].min() / 4, summary["seconds"].max() * 4)
-        ax.set_ylim(_SMALLEST / 2, max(1, 3 * sizes[np.isfinite(sizes)].max()))
+        ax.set_ylim(SMALLEST / 2, max(1, 3 * sizes[np.isfinite(sizes)].max()))
     legend(collection, colour, names)
     return collection

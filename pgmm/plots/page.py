@@ -19,7 +19,7 @@ from pgmm.inference.fitted.means.named import named_tables
 from pgmm.inference.maximum.verdict import SOUND
 from pgmm.plots import fitted, text
 from pgmm.plots.canvas import figure_of
-from pgmm.plots.errors import clusters, cost, nodes
+from pgmm.plots.errors import SMALLEST, clusters, cost, nodes
 from pgmm.plots.estimates import effects, parameters
 from pgmm.plots.text import Compared, bullets, table
 from pgmm.results.storage import PathLike
@@ -61,10 +61,7 @@ _KEY = (
     "A verdict is 'agrees' if no difference is beyond Monte Carlo error, and 'close' if those that "
     "are stay under 0.1 sd in a mean, 10% in an sd and 0.5 in the log likelihood."
 )
-_COLUMNS = (
-    "error is a method's own bias, and mcse its Monte Carlo error. Shifts are in the reference's "
-    "sds, and a ratio is the one farthest from 1."
-)
+_COLUMNS = "Shifts and ratios are against the reference. The worst ratio is the farthest from 1."
 CAPTIONS = {
     parameters: ("Parameters", "Posterior densities, or estimates ± 2 standard errors."),
     effects: (
@@ -83,13 +80,17 @@ CAPTIONS = {
 
 
 def figures(result: Compared) -> list[Callable[..., PlotCollection]]:
-    """The functions that have something to draw for this comparison."""
+    """The functions that have something to show for this comparison.
+
+    Where every method is exact, no cluster has an error, and no rule needs more nodes.
+    """
+    tables, summary = result.tables, result.summary()
     wanted: dict[Callable[..., PlotCollection], Any] = {
-        parameters: result.tables["parameters"].sizes["element"],
-        effects: True,
-        clusters: "shapes" in result.tables,
-        nodes: "nodes" in result.tables,
-        cost: True,
+        parameters: tables["parameters"].sizes["element"],
+        effects: tables["effects"].sizes["element"],
+        clusters: "shapes" in tables and (abs(tables["shapes"]["error"]) >= SMALLEST).any(),
+        nodes: "nodes" in tables and (tables["nodes"]["error"].sel(rule="AGHQ") >= SMALLEST).any(),
+        cost: not summary["verdict"].iloc[1:].str.fullmatch("agrees").all(),
     }
     return [draw for draw, is_wanted in wanted.items() if is_wanted]
 

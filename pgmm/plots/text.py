@@ -16,9 +16,25 @@ HELD = {
     "posterior": "by their posteriors under the same priors",
 }
 WIDTH = 100
-_WORDS = ["status", "verdict", "messages"]
-_FORMATS = {"log_marginal": ".3f", "log_evidence": ".3f", "error": ".2g", "mcse": ".2g"}
-_FORMATS |= {"difference": "z.3f", "likelihood_lost": "z.3f", "seconds": ".3g"}
+# The summary's columns as they are printed, and their formats.
+_ROWS = {
+    "max_shift": ("largest shift of a parameter ({unit})", "z.2f"),
+    "sd_ratio": ("worst ratio of a parameter's {unit}", "z.2f"),
+    "effect_rms_shift": ("typical shift of an effect (sd)", "z.2f"),
+    "effect_max_shift": ("largest shift of an effect (sd)", "z.2f"),
+    "effect_sd_ratio": ("worst ratio of an effect's sd", "z.2f"),
+    "log_marginal": ("log likelihood", ".3f"),
+    "log_evidence": ("log evidence", ".3f"),
+    "kind": ("which is only a bound", ""),
+    "difference": ("less the reference's", "z.3f"),
+    "error": ("its own error", "z.3f"),
+    "mcse": ("its Monte Carlo error", "z.3f"),
+    "likelihood_lost": ("exact log likelihood lost", "z.3f"),
+    "seconds": ("seconds", ".3g"),
+}
+_OWN = ("log_marginal", "log_evidence", "kind", "error", "mcse", "seconds")  # need no reference
+_KINDS = {"lower_bound": "yes"}
+_OWN_CHECK = "Under the exact likelihood"  # a method's warning of what its verdict has measured
 _MISSING = "-"
 
 
@@ -44,13 +60,28 @@ def title(result: Compared) -> str:
 
 
 def numbers(result: Compared) -> pd.DataFrame:
-    """The summary's numbers as text, with a column for each method that answered."""
-    summary = result.summary().loc[list(result.trees)].drop(columns=_WORDS)
-    cells = {
-        name: [_cell(value, _FORMATS.get(str(name), "z.2f")) for value in column]
-        for name, column in summary.items()
-    }
-    return pd.DataFrame(cells, list(summary.index)).T
+    """The summary's numbers as text, with a column for each method that answered.
+
+    A row in which no method differs, and the reference's distance from itself, are left out.
+    """
+    summary, unit = result.summary(), "se" if result.level == "fit" else "sd"
+    reference, summary = summary.index[0], summary.loc[list(result.trees)]
+    summary = summary.assign(kind=summary["kind"].map(_KINDS))
+    rows = {}
+    for name, (label, style) in _ROWS.items():
+        column = summary.get(name, pd.Series(None, summary.index))
+        column = column if name in _OWN else column.where(summary.index != reference)
+        cells = [_cell(value, style) for value in column]
+        nothing = {_MISSING, style and format(float("ratio" in name), style)}
+        if not nothing.issuperset(cells):
+            rows[label.format(unit=unit)] = cells
+    return pd.DataFrame(rows, list(summary.index)).T
+
+
+def verdicts(result: Compared) -> pd.DataFrame:
+    """Whether each method will do, and why. A sound reference is not judged."""
+    summary = result.summary()
+    return summary.loc[summary["will_do"] != "", ["will_do", "verdict"]]
 
 
 def _cell(value: float | str, style: str) -> str:
@@ -66,18 +97,19 @@ def remarks(result: Compared) -> list[str]:
         for name, row in result.summary().iterrows()
         for message in row["messages"].splitlines()
         if message not in row["verdict"]
+        and not (message.startswith(_OWN_CHECK) and row["verdict"].startswith("differs"))
     ]
     return [*result.notes, *said]
 
 
 def overview(result: Compared) -> str:
     """The whole of ``print(result)``."""
-    verdicts = result.summary()["verdict"]
-    width = max(map(len, verdicts.index)) + 2
+    lines = [("", "Will it do?", "Why"), *verdicts(result).itertuples()]
+    first, second = (max(len(line[j]) for line in lines) + 2 for j in range(2))
     blocks = [
         title(result),
+        "\n".join(_wrap(f"{a:{first}}{b:{second}}{c}", first + second) for a, b, c in lines),
         numbers(result).to_string(line_width=WIDTH),
-        "\n".join(_wrap(f"{name:{width}}{text}", width) for name, text in verdicts.items()),
         "\n".join(_wrap(text, 2) for text in remarks(result)),
     ]
     return "\n\n".join(filter(None, blocks))
@@ -94,11 +126,13 @@ def overview_html(result: Compared) -> str:
 
 
 def verdicts_html(result: Compared) -> str:
-    rows = (
-        f'<tr><th>{escape(str(name))}</th><td style="text-align: left">{escape(text)}</td></tr>'
-        for name, text in result.summary()["verdict"].items()
-    )
-    return f"<table>{''.join(rows)}</table>"
+    def row(name: str, *cells: str, tag: str = "td") -> str:
+        texts = (f'<{tag} style="text-align: left">{escape(x)}</{tag}>' for x in cells)
+        return f"<tr><th>{escape(name)}</th>{''.join(texts)}</tr>"
+
+    rows = result.summary()[["will_do", "verdict"]].itertuples()
+    head = row("", "Will it do?", "Why", tag="th")
+    return f"<table>{head}{''.join(row(*each) for each in rows)}</table>"
 
 
 def table(frame: pd.DataFrame) -> str:

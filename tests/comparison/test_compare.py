@@ -14,6 +14,7 @@ from scipy import integrate, optimize, signal, special, stats
 import pgmm
 from pgmm import ADVI, AGHQ, GHQ, GVA, MQL, NUTS, PQL, Laplace, Quadrature
 from pgmm.comparison import moments, tables
+from pgmm.plots import page
 from pgmm.structure.variables import Labels
 
 DATA = Path(__file__).parents[1] / "data"
@@ -134,7 +135,22 @@ def test_fit_level_matches_the_stored_fits(fits, reference):
     assert row["sd_ratio"] == pytest.approx(ratios.max(), rel=0.01)
     gap = case["laplace"]["loglik"] - case["exact"]["loglik"]
     assert row["difference"] == pytest.approx(gap, abs=1e-3)
-    assert row["verdict"].startswith("differs: beta[Intercept] is 2.1 se low")
+    assert (row["will_do"], row["verdict"]) == ("no", "differs: beta[Intercept] is 2.1 se low")
+
+
+def test_the_printout_leads_with_the_answer_and_is_in_words(fits):
+    _, verdicts, table = str(fits).split("\n\n")[:3]
+    assert verdicts.splitlines()[1].split(maxsplit=2)[:2] == ["Laplace()", "no"]
+    assert "typical shift of an effect" in table
+    assert "_" not in table and "Monte Carlo" not in table
+
+
+def test_a_method_may_do_for_the_parameters_and_not_for_the_effects():
+    options = {"level": "fit", "anatomy": False}
+    row = pgmm.compare(pgmm.models.cbpp(), [Laplace()], **options, **QUIET).summary().iloc[1]
+    assert row["max_shift"] < 0.1 < row["effect_max_shift"]
+    assert row["will_do"] == "for the parameters"
+    assert row["verdict"].startswith("differs: u_herd[")
 
 
 def test_likelihood_lost_is_under_the_exact_likelihood(fits):
@@ -211,8 +227,9 @@ def test_an_unsound_reference_is_flagged(reference):
 def test_a_gaussian_slope_model_is_exact_and_lists_each_correlation_once():
     data = pgmm.models.load("sleepstudy").rename(columns=str.lower)
     model = pgmm.models.glmm("reaction ~ days + (1 + days | subject)", data, "gaussian")
-    result = pgmm.compare(model, [Laplace()], level="fit", anatomy=False, **QUIET)
+    result = pgmm.compare(model, [Laplace()], level="fit", **QUIET)
     assert result.summary().loc["Laplace()", "verdict"] == "agrees"
+    assert page.figures(result) == [pgmm.plots.parameters, pgmm.plots.effects]
     assert list(result.parameters().loc["AGHQ()"].index) == list(pgmm.fit(model).summary().index)
 
 
