@@ -167,6 +167,10 @@ class Integral(Portable, ABC):
         """Its exact Hessian, where `log_det_information` gives only a guide."""
         return None
 
+    def information_gradient(self, theta: np.ndarray, axes: np.ndarray) -> np.ndarray | None:
+        """That of the `information` summed along some ``axes`` (axis, parameter), if it has one."""
+        return None
+
     def information_slopes(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray | None:
         """Its derivatives in ``theta[which]``: (parameter, coefficient, coefficient)."""
         return None

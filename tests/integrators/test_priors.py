@@ -39,10 +39,27 @@ def test_the_gradient_is_that_of_the_value(name, method):
     theta = structure.generic_theta
     integral, steps = method.at(structure, theta), 1e-4 * np.eye(len(theta))
     up, down = (integral.values(theta + sign * steps).sum(axis=1) for sign in (1, -1))
-    error = 1e-5 if method == pgmm.Laplace() else 0.02  # the inner nodes are held still
-    assert integral.expand(theta, False).gradient == pytest.approx((up - down) / 2e-4, abs=error)
+    # Quadrature's gradient holds the inner nodes still, which the term's parameters hardly move.
+    own, error = (slice(None), 1e-5) if method == pgmm.Laplace() else (slice(2), 3e-3)
+    found = integral.expand(theta, False).gradient
+    assert found[own] == pytest.approx((up - down)[own] / 2e-4, abs=error)
 
 
 def test_clusters_keep_their_quadrature_beside_a_precision():
     model = cases.declared("series", "poisson")
     assert "quadrature for 'g'" in str(pgmm.describe(model).plan)
+
+
+@pytest.mark.parametrize("name", ["series", "narrow smooths"])
+@pytest.mark.parametrize("method", [pgmm.Laplace(), pgmm.Collapsed(draws=0)], ids=repr)
+def test_the_gradient_of_the_coefficients_information(name, method):
+    model = cases.declared(name, "poisson")
+    structure = read(model, cases.effects_of(model))
+    theta, which = encode(structure, cases.AT), structure.is_coefficient
+    integral, unit = method.at(structure, theta), np.eye(len(theta))
+    up, down = (
+        [integral.information(x, which).trace() for x in theta + h * unit] for h in (1e-4, -1e-4)
+    )
+    expected = np.subtract(up, down) / 2e-4
+    error = 1e-5 if method == pgmm.Laplace() else 0.02 * np.abs(expected).max()
+    assert integral.information_gradient(theta, unit[which]) == pytest.approx(expected, abs=error)

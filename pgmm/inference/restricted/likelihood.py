@@ -17,6 +17,7 @@ from pgmm.inference.restricted.adjustment import Adjustments, differenced
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.factor_curvature import factor_curvature
 from pgmm.stacks import whiten
 from pgmm.structure.terms.dense_products import chain
 
@@ -53,7 +54,7 @@ class Restricted(Integral):
         added = self._closed_form(theta, hessian)
         own = self.inner.expand(theta, hessian or added is None)
         try:
-            added = added or self._expansion(theta, own, is_complete=False)
+            added = added or self._by_gradient(theta, own) or self._expansion(theta, own, False)
         except LinAlgError:
             return Expansion(-np.inf, np.full(len(theta), np.nan))
         value, gradient = own.value + added.value, own.gradient + added.gradient
@@ -120,6 +121,23 @@ class Restricted(Integral):
         return Expansion(
             value if np.isfinite(value) else -np.inf, -found.gradient / 2, matrix, True
         )
+
+    def _by_gradient(self, theta: np.ndarray, own: Expansion) -> Expansion | None:
+        """The adjustment, if the inner integral can differentiate its information."""
+        if type(self.inner).information_gradient is Integral.information_gradient:
+            return None
+        (theta, hessian), coefficients = self._at_best(theta, own), self.coefficients
+        root, which = whiten(self._information(theta)), coefficients.which
+        if not np.isfinite(root).all():
+            raise LinAlgError
+        axes = np.zeros((len(root), len(theta)))
+        axes[:, which] = root @ coefficients.span.T
+        if (slopes := self.inner.information_gradient(theta, axes)) is None:
+            return None
+        following = hessian[:, which] @ coefficients.covariance(-hessian[np.ix_(which, which)])
+        gradient = -(slopes + following @ slopes[which]) / 2 * coefficients.others
+        value = float(coefficients.constant(theta) + np.log(root.diagonal()).sum())
+        return Expansion(value, gradient, factor_curvature(self.structure, theta, gradient))
 
     def _expansion(self, theta: np.ndarray, own: Expansion, is_complete: bool) -> Expansion:
         """The adjustment by differences, from the inner integral's ``own`` expansion."""

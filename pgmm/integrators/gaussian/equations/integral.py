@@ -16,12 +16,12 @@ from scipy.linalg import LinAlgError
 
 from pgmm.integrators.base import Expansion, Integral, Reference
 from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.factor_curvature import factor_curvature
 from pgmm.integrators.gaussian.equations.system import Equations, Solved, System, equations
 from pgmm.integrators.gaussian.normal_form import mean_coefficients
 from pgmm.structure.structure import Structure
 
 _STEP = 2e-5  # of a forward difference, relative to a covariance factor or in a log
-_SINGULAR = 1e-7  # a singular value of a factor, beside its largest
 
 
 def has_equations(structure: Structure) -> bool:
@@ -75,25 +75,6 @@ class Point:
             parts[0][a] = (there.determinant - here.determinant) / steps[j]
             parts[1][a] = (there.gram - here.gram) / steps[j]
         return Slopes(*((x + x.swapaxes(0, 1)) / 2 for x in parts))
-
-    def factor_curvature(self, gradient: np.ndarray) -> np.ndarray:
-        """The part of a Hessian that arises as ``G = L L'``, from the ``gradient`` in ``theta``.
-
-        It is all the Hessian that there is at a variance of zero. With ``F`` the gradient in ``G``,
-        that in ``L`` is ``2 F L``, which is known in the lower triangle. So is ``L'`` times it.
-        """
-        total = np.zeros((len(gradient), len(gradient)))
-        for number, factor in self.structure.factors.items():
-            if factor.size == 1:
-                at = factor.item()
-                total[at, at] = gradient[at] / (self.theta[at] or np.inf)
-            elif self.structure.blocks[number].is_triangular:
-                root, slopes = (np.tril(x[factor]) for x in (self.theta, gradient))
-                lower, inverse = np.tril(root.T @ slopes), np.linalg.pinv(root, _SINGULAR)
-                twice = inverse.T @ (lower + np.tril(lower, -1).T) @ inverse
-                for j, column in enumerate(factor.T):
-                    total[np.ix_(column[j:], column[j:])] = twice[j:, j:]
-        return total
 
 
 class EquationsIntegral(Integral):
@@ -193,7 +174,7 @@ class EquationsIntegral(Integral):
         changes = system.changes(point.directions, residual.residuals, residual.effects)[..., 0]
         white = self._white(theta)
         mixed = point.slopes.gram @ self._weights(theta) @ white.T
-        matrix = self._mean_hessian(theta) + point.factor_curvature(gradient)
+        matrix = self._mean_hessian(theta) + factor_curvature(self.structure, theta, gradient)
         matrix[self._own] -= (system.products(system.solve(changes)) + mixed @ mixed.T) / 2
         return matrix - self._toward_edges(gradient)
 
@@ -237,7 +218,7 @@ class EquationsIntegral(Integral):
         if hessian:  # it takes the likelihood's own guide to that of the restricted likelihood
             own = self._gradient(theta)
             edges = self._toward_edges(own - gradient / 2) - self._toward_edges(own)
-            matrix = point.factor_curvature(gradient) + 2 * edges
+            matrix = factor_curvature(self.structure, theta, gradient) + 2 * edges
         return Expansion(float(2 * np.log(root.diagonal()).sum()), gradient, matrix)
 
     def log_det_hessian(self, theta: np.ndarray) -> np.ndarray:

@@ -19,12 +19,14 @@ from pgmm.algebra.calculus import Evaluator, derivative, substitute
 from pgmm.algebra.expression import ZERO, Expr, variable
 from pgmm.integrators.linked.offsets.cut import Cut, Slot, leaves
 from pgmm.integrators.linked.offsets.linear_map import LinearMap, Offsets, Operator
+from pgmm.integrators.linked.pattern import Pattern
 from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.sparse.triplets import Triplets, sampled_products
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.term import Term
 
 _CHUNK = 1 << 16  # numbers in a run of rows, which stays in the cache
+_LONGEST_PIECE = 64  # rows
 _ONE = -1  # stands for the input of a loading that is constant
 
 
@@ -84,6 +86,13 @@ class Panel:
     def offsets(self) -> np.ndarray:
         return self.first + self.number * LANES
 
+    @cached_property
+    def distinct(self) -> list[slice]:
+        """Runs of the columns, in none of which an effect comes twice."""
+        ends = [0, *(np.flatnonzero(np.diff(self.effects) <= 0) + 1), len(self.effects)]
+        is_one_run = len(set(self.effects.tolist())) == len(self.effects)
+        return [slice(None)] if is_one_run else list(map(slice, ends, ends[1:]))
+
     def runs(self) -> Iterator[slice]:
         step = max(_CHUNK // len(self.matrix), len(self.matrix))
         return (slice(start, start + step) for start in range(0, len(self.first), step))
@@ -118,16 +127,40 @@ class _Crossing:
     shares: np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
 class _Linking:
-    """A panel whose rows hold inner effects, with each row's ``level`` among their clusters.
+    """A panel whose rows hold inner effects, with each cluster's rows in pieces of one length.
 
-    The ``places`` of the links are (column, level).
+    A sum over a cluster's rows, for every node and column, is then a few small matrix products.
+
+    Attributes
+    ----------
+    matrix : (piece, row, column)
+        The panel's rows, and zeros where a cluster's last piece is short.
+    level : (piece,)
+        Its cluster, among those of the ``places`` (level, column) of the links.
     """
 
-    panel: Panel
-    level: np.ndarray
-    places: np.ndarray
+    def __init__(self, panel: Panel, owner: np.ndarray, pattern: Pattern) -> None:
+        self.panel, order = panel, np.argsort(owner[panel.first], stable=True)
+        clusters, starts, sizes = np.unique(owner[panel.first[order]], True, return_counts=True)
+        length = int(np.clip(sizes.mean() / 2, 1, _LONGEST_PIECE))
+        pieces = -(-sizes // length)
+        self.starts, self.level = np.cumsum(pieces) - pieces, np.arange(len(sizes)).repeat(pieces)
+        self.slots = np.arange(len(order)) + (length * self.starts - starts).repeat(sizes)
+        self.steps, self.lanes = np.divmod(panel.offsets[order], LANES)
+        self.matrix = np.zeros((len(self.level), length, len(panel.matrix)))
+        self.matrix.reshape(-1, len(panel.matrix))[self.slots] = panel.matrix.T[order]
+        self.places = pattern.find_link(clusters[:, None], panel.effects)
+
+    def sums(self, deviations: np.ndarray) -> np.ndarray:
+        """Of the rows times their deviations: (level, column, node)."""
+        padded = np.zeros((*self.matrix.shape[:2], deviations.shape[1]))
+        padded.reshape(-1, deviations.shape[1])[self.slots] = deviations[self.steps, :, self.lanes]
+        return np.add.reduceat(self.matrix.mT @ padded, self.starts)
+
+    def add_vjp(self, of_sums: np.ndarray, of_deviations: np.ndarray) -> None:
+        padded = (self.matrix @ of_sums[self.level]).reshape(-1, of_sums.shape[-1])
+        of_deviations[self.steps, :, self.lanes] += padded[self.slots]
 
 
 class BasisOffsets(Offsets):
@@ -152,11 +185,7 @@ class BasisOffsets(Offsets):
             self.squares += [self._square(*x) for x in combinations_with_replacement(own, 2)]
             self.crossings += [x for panel in own for x in self._crossings(panel)]
             if first[0] < self.kernel.inner_size:
-                clusters, level = np.unique(self.owner[first], return_inverse=True)
-                self.linkings += [
-                    _Linking(x, level, self.pattern.find_link(clusters, x.effects[:, None]))
-                    for x in own
-                ]
+                self.linkings += [_Linking(x, self.owner, self.pattern) for x in own]
 
     def _panel(
         self, structure: Structure, term: Term, first: np.ndarray, slots: list[Slot]
@@ -251,34 +280,23 @@ class BasisMap(LinearMap):
         parts = ((_sums(x, of_offsets) * effects[:, x.effects]).sum(0) for x in self.layout.panels)
         return np.concatenate([self.plain.z_vjp(of_offsets, effects), *parts])
 
-    def _by_node(self, own: _Linking, deviations: np.ndarray) -> Triplets:
-        """Sums over each cluster's rows, weighted by their deviations: (level and node, row)."""
-        nodes, (steps, lanes) = deviations.shape[1], np.divmod(own.panel.offsets, LANES)
-        rows = own.level[:, None] * nodes + np.arange(nodes)
-        columns, size = np.arange(len(rows)).repeat(nodes), own.places.shape[1] * nodes
-        return Triplets(deviations[steps, :, lanes].ravel(), rows.ravel(), columns, size)
-
     def links(self, deviations: np.ndarray) -> np.ndarray:
         links, nodes = self.plain.links(deviations), deviations.shape[1]
         for own in self.layout.linkings:
-            sums = (self._by_node(own, deviations) @ own.panel.matrix.T).T
-            sums *= self._of(own.panel)[:, None]
-            np.add.at(links[:, :nodes], own.places, sums.reshape(*own.places.shape, nodes))
+            sums = own.sums(deviations) * self._of(own.panel)[:, None]
+            for columns in own.panel.distinct:
+                links[own.places[:, columns], :nodes] += sums[:, columns]
         return links
 
     def links_vjp(
         self, deviations: np.ndarray, of_links: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         of_deviations, of_loadings = self.plain.links_vjp(deviations, of_links)
-        of_scales, nodes = np.zeros(len(self.scales)), deviations.shape[1]
+        of_scales = np.zeros(len(self.scales))
         for own in self.layout.linkings:
-            panel, summing = own.panel, self._by_node(own, deviations)
-            of_sums = of_links[own.places, :nodes].reshape(len(own.places), -1)
-            of_scales[panel.columns] += np.vecdot(of_sums, (summing @ panel.matrix.T).T)
-            of_sums *= self._of(panel)[:, None]
-            found = sampled_products(of_sums, summing.rows, panel.matrix, summing.columns)
-            steps, lanes = np.divmod(panel.offsets, LANES)
-            of_deviations[steps, :, lanes] += found.reshape(-1, nodes)
+            of_sums = of_links[own.places, : deviations.shape[1]]
+            of_scales[own.panel.columns] += np.einsum("lcn,lcn->c", of_sums, own.sums(deviations))
+            own.add_vjp(of_sums * self._of(own.panel)[:, None], of_deviations)
         return of_deviations, np.append(of_loadings, of_scales)
 
     def _crossed(self, own: _Crossing, seconds: np.ndarray) -> np.ndarray:

@@ -150,6 +150,7 @@ class Offsets:
         self.owner = np.zeros(self.kernel.size, int)
         for cut, first, owner in zip(cuts, firsts, owners, strict=True):
             self.owner[first + LANES * np.arange(len(cut.offsets))[:, None]] = owner
+        self._firsts = [(len(cut.offsets), first) for cut, first in zip(cuts, firsts, strict=True)]
         self.offset_sums = ClusterSums(self.parent[self.owner], self.count)
         self._lay_design(cuts, firsts, structure.inputs.size)
         self._lay_loadings(structure, cuts, firsts)
@@ -234,6 +235,25 @@ class Offsets:
             run.empty(len(self.offset)),
         )
         return LinearMap(self, np.zeros(0), *arrays, run=run)
+
+    def half_squares(self, x: np.ndarray) -> np.ndarray:
+        """The cotangent of the rows' second derivatives in ``x' F'' x / 2``, for (n, offset)."""
+        result = np.zeros(self.kernel.size * self.kernel.width)
+        for count, first in self._firsts:
+            parts = [x.take(first + k * LANES, axis=1) for k in range(count)]
+            for i, j in combinations_with_replacement(range(count), 2):
+                products = np.einsum("nr,nr->r", parts[i], parts[j])
+                result[self.kernel.second_of(first, j, i)] = products / (1 + (i == j))
+        return result
+
+    def through_clusters(self, deviations: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """That of the ``deviations``, whose sums within an inner cluster are squared in it."""
+        size, by_row = self.kernel.inner_size, deviations.swapaxes(1, 2)
+        owner, result = self.owner[:size], np.zeros((size, deviations.shape[1]))
+        for own in x[:, :size]:
+            summing = sparse.csc_array((own, owner, np.arange(size + 1)), (len(self.parent), size))
+            result += summing.T @ (summing @ by_row.reshape(result.shape))
+        return np.ascontiguousarray(result.reshape(by_row.shape).swapaxes(1, 2))
 
     def by_cluster(self, x: np.ndarray, run: Runner = NOW) -> np.ndarray:
         """Sums along the last axis, from the kernel's clusters to the structure's."""

@@ -184,8 +184,15 @@ class OuterDensity:
         By the implicit function theorem the move adds the gradient of ``multiplier . F'``, and that
         multiplier is returned too. For the inverse curvature it is about the mean less the mode.
         """
-        run, map, total = self.run, mode.map, total or self.zero(mode.map)
+        total = total or self.zero(mode.map)
         self._add_curvature_vjp(total, mode, matrix)
+        return total, self._follow_mode(total, mode, factor, of_mode)
+
+    def _follow_mode(
+        self, total: Cotangent, mode: Point, factor: Factor, of_mode: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Add what the mode's own move makes of a gradient, and return the multiplier."""
+        run, map = self.run, mode.map
         for _ in range(_CORRECTIONS if self.nodes_move else 1):
             # What is left of the gradient in the outer effects, which the multiplier must cancel.
             left = map.z_transposed @ total.offsets
@@ -194,7 +201,7 @@ class OuterDensity:
             multiplier = factor.solve(left[:, None])[:, 0]
             self._add_slope_vjp(total, mode, multiplier)
         run.add(total.loadings, map.z_vjp(total.offsets[None], mode.effects[None]))
-        return total, multiplier
+        return multiplier
 
     def laplace_gradient(self, mode: Point, factor: Factor) -> Cotangent:
         """That of ``F - log det(-F'') / 2`` along the moving mode."""
@@ -217,3 +224,22 @@ class OuterDensity:
             cross[:, at], own[:, at] = mode.map.z_transposed @ bent, design @ bent
         drift = factor.solve(cross)
         return drift, own + cross.T @ drift
+
+    def profile_vjp(
+        self, mode: Point, factor: Factor, moves: np.ndarray, drift: np.ndarray
+    ) -> Cotangent:
+        """The gradient of half that Hessian, summed along some ``moves`` (designed input, n).
+
+        The mode's ``drift`` along them is at a stationary point of it, and so may be held.
+        """
+        layout, map, rows = self.layout, mode.map, mode.rows
+        along = np.ascontiguousarray((layout.design.T @ moves + map.z @ drift).T)
+        vectors = {"slopes": rows.slopes, "of seconds": layout.half_squares(along)}
+        if self.scheme is not None:
+            vectors["of deviations"] = layout.through_clusters(rows.deviations, along)
+        total = self.zero(map)
+        self._pull(total, pullbacks.curvature_vjp, mode.placed, vectors)
+        bent = self.kernel.times_curvature(mode.placed, rows, along)
+        self.run.add(total.loadings, map.z_vjp(bent, np.ascontiguousarray(drift.T)))
+        self._follow_mode(total, mode, factor)
+        return total

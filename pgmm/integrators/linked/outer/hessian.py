@@ -2,6 +2,7 @@
 
 The log determinant hardly bends in the regression coefficients. So a *guide* for a search takes
 their block from ``F`` alone, which has a closed form, and a *complete* Hessian adds the rest.
+A guide also takes the average information for the sds of smooths, which needs no further mode.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ import numpy as np
 from scipy.linalg import LinAlgError
 
 from pgmm.differences import corrected
+from pgmm.integrators.factor_curvature import factor_curvature
 from pgmm.integrators.linked.outer.modes import Modes, Solved
+from pgmm.structure.structure import Structure
 from pgmm.structure.terms.dense_products import exceeds
 
 _STEP = 1e-6
@@ -34,6 +37,7 @@ class Hessian:
     solved: Solved
     matrix: np.ndarray
     is_linear: np.ndarray  # the coefficients that reach the rows through a design alone
+    is_averaged: np.ndarray  # the sds whose columns are those of the average information
     is_complete: bool
 
     @cached_property
@@ -72,12 +76,58 @@ def guide(modes: Modes, solved: Solved) -> Hessian:
     jacobian = modes.structure.inputs.jacobian(solved.theta)
     is_linear, own = linear_coefficients(modes, jacobian), jacobian[modes.density.layout.designed]
     drift, matrix = solved.profile[0] @ own, own.T @ solved.profile[1] @ own
-    gradient = solved.quick_scores.sum(axis=0) @ jacobian
-    for j in np.flatnonzero(~is_linear):
+    if (is_averaged := _joined_sds(modes.structure)).any():
+        _average(modes, solved, is_averaged, matrix, drift)
+        gradient = solved.quick_scores.sum(axis=0) @ jacobian
+        matrix += is_averaged * factor_curvature(modes.structure, solved.theta, gradient)
+    _difference(modes, solved, ~is_linear & ~is_averaged, matrix, drift)
+    modes.warm.drift = drift
+    return Hessian(
+        modes, solved, matrix, is_linear, is_averaged, not (is_linear | is_averaged).any()
+    )
+
+
+def _joined_sds(structure: Structure) -> np.ndarray:
+    """The coordinates that are the one sd of a smooth, or of effects with a precision."""
+    found = np.zeros(len(structure.start), bool)
+    for number, factor in structure.factors.items():
+        if factor.size == 1 and not structure.has_independent_levels(structure.blocks[number]):
+            found[factor] = True
+    return found
+
+
+def _average(
+    modes: Modes, solved: Solved, which: np.ndarray, matrix: np.ndarray, drift: np.ndarray
+) -> None:
+    """Fill in some sds' columns by the average information of the working linear model.
+
+    An sd moves the offsets as a covariate would, and has twice that covariate's information.
+    """
+    layout, inputs = modes.density.layout, modes.structure.inputs
+    point, factor = solved.mode.point, solved.mode.factor
+    maps = [layout.at(inputs(solved.theta + unit)) for unit in np.eye(len(which))[which]]
+    moves = np.array([x.z @ point.effects for x in maps]) - point.map.z @ point.effects
+    pulls = np.array([x.z_transposed @ point.rows.slopes[0] for x in maps]) - point.slope
+    bent = layout.kernel.times_curvature(point.placed, point.rows, moves).T
+    cross = point.map.z_transposed @ bent
+    own, others = np.hsplit(factor.solve(np.hstack([cross, pulls.T])), 2)
+    mixed = (
+        inputs.jacobian(solved.theta)[layout.designed].T @ (layout.design @ bent) + drift.T @ cross
+    )
+    explained = mixed.T @ np.linalg.lstsq(matrix, mixed)[0]  # by the coefficients
+    matrix[:, which], matrix[which] = 2 * mixed, 2 * mixed.T
+    matrix[np.ix_(which, which)] = 2 * (moves @ bent + cross.T @ own + explained)
+    drift[:, which] = own + others
+
+
+def _difference(
+    modes: Modes, solved: Solved, which: np.ndarray, matrix: np.ndarray, drift: np.ndarray
+) -> None:
+    """Fill in some columns by differences."""
+    gradient = solved.quick_scores.sum(axis=0) @ modes.structure.inputs.jacobian(solved.theta)
+    for j in np.flatnonzero(which):
         moved, drift[:, j] = _moved(modes, solved, np.arange(len(matrix)) == j, None)
         matrix[j] = matrix[:, j] = (moved - gradient) / _STEP
-    modes.warm.drift = drift
-    return Hessian(modes, solved, matrix, is_linear, not is_linear.any())
 
 
 def completed(known: Hessian) -> Hessian:
@@ -97,8 +147,10 @@ def completed(known: Hessian) -> Hessian:
         moved = np.array([_moved(modes, solved, step, drift @ step)[0] for step in steps])
         return (gradient - moved)[:, is_linear] * lengths / _STEP
 
-    own = np.ix_(is_linear, is_linear)
-    matrix[own] = -corrected(-matrix[own], times)
+    _difference(modes, solved, known.is_averaged, matrix, drift.copy())
+    if is_linear.any():
+        own = np.ix_(is_linear, is_linear)
+        matrix[own] = -corrected(-matrix[own], times)
     return replace(known, matrix=matrix, is_complete=True)
 
 

@@ -254,3 +254,16 @@ class OuterLaplace(Integral):
             return -hessians.guide(self.modes, solved).matrix[np.ix_(which, which)]
         own = jacobian[self.density.layout.designed][:, which]
         return -own.T @ solved.profile[1] @ own
+
+    @np.errstate(all="ignore")
+    def information_gradient(self, theta: np.ndarray, axes: np.ndarray) -> np.ndarray | None:
+        jacobian = self.structure.inputs.jacobian(theta)
+        are_linear = hessians.linear_coefficients(self.modes, jacobian)[axes.any(axis=0)].all()
+        if not are_linear or (solved := self.modes.solve(theta)) is None:
+            return None
+        moves, (point, factor) = (
+            jacobian[self.density.layout.designed] @ axes.T,
+            (solved.mode.point, solved.mode.factor),
+        )
+        total = self.density.profile_vjp(point, factor, moves, solved.profile[0] @ moves)
+        return -2 * self.density.scores(point, total).sum(axis=0) @ jacobian

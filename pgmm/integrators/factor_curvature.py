@@ -1,0 +1,29 @@
+"""What a guide to the Hessian must add when a covariance factor's entries are the coordinates."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pgmm.structure.structure import Structure
+
+_SINGULAR = 1e-7  # a singular value of a factor, beside its largest
+
+
+def factor_curvature(structure: Structure, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """The part of a Hessian that arises as ``G = L L'``, from the ``gradient`` in ``theta``.
+
+    It is all the Hessian that there is at a variance of zero. With ``F`` the gradient in ``G``,
+    that in ``L`` is ``2 F L``, which is known in the lower triangle. So is ``L'`` times it.
+    """
+    total = np.zeros((len(gradient), len(gradient)))
+    for number, factor in structure.factors.items():
+        if factor.size == 1:
+            at = factor.item()
+            total[at, at] = gradient[at] / (theta[at] or np.inf)
+        elif structure.blocks[number].is_triangular:
+            root, slopes = (np.tril(x[factor]) for x in (theta, gradient))
+            lower, inverse = np.tril(root.T @ slopes), np.linalg.pinv(root, _SINGULAR)
+            twice = inverse.T @ (lower + np.tril(lower, -1).T) @ inverse
+            for j, column in enumerate(factor.T):
+                total[np.ix_(column[j:], column[j:])] = twice[j:, j:]
+    return total
