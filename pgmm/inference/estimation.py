@@ -241,7 +241,7 @@ class Estimation:
 
     @cached_property
     def _axes(self) -> Axes:
-        return Axes.of(self.solution, small_sample.tested_coefficients(self.solution), self.reml)
+        return small_sample.tested_axes(self.solution, self.reml)
 
     @property
     def _plain(self) -> tuple[Errors, int]:
@@ -254,6 +254,6 @@ class Estimation:
         return replace(plain, name="none", jacobian=np.nan * plain.jacobian)
 
     def _counted(self, errors: Errors) -> Errors:
-        working = small_sample.working_model(self.solution, self._axes)
+        working = small_sample.working_model(self.solution.maximum, self._axes)
         name = "cluster-robust, between-within" if "robust" in errors.name else "between-within"
         return replace(errors, name=name, wald=between_within(working, errors.wald.covariance))

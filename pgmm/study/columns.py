@@ -26,12 +26,14 @@ class Columns:
 
     matrix: Any
     names: pd.Index
+    labels: pd.Index  # of the rows
 
     @classmethod
     def of(cls, responses: Any) -> Columns:
         if isinstance(responses, xr.DataArray):  # whose data may be Dask's
             found = cls.of(responses.data)
-            return cls(found.matrix, _distinct(responses.get_index(responses.dims[1])))
+            labels, names = map(responses.get_index, responses.dims)
+            return cls(found.matrix, _distinct(names), labels)
         matrix = as_frame(responses) if is_foreign_frame(responses) else responses
         if sparse.issparse(matrix):
             matrix = (
@@ -49,12 +51,12 @@ class Columns:
         if not isinstance(matrix, pd.DataFrame):
             if matrix.dtype.kind not in "biuf":
                 raise ValueError(f"responses must hold numbers, not {matrix.dtype}.")
-            return cls(matrix, pd.RangeIndex(matrix.shape[1]))
+            return cls(matrix, *map(pd.RangeIndex, matrix.shape[::-1]))
         if text := [name for name, dtype in matrix.dtypes.items() if dtype.kind not in "biuf"]:
             raise ValueError(
                 f"responses must hold numbers, and {quote(map(str, text[:5]))} do not."
             )
-        return cls(matrix, _distinct(matrix.columns))
+        return cls(matrix, _distinct(matrix.columns), matrix.index)
 
     @property
     def rows(self) -> int:

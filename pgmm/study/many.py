@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -143,11 +143,14 @@ class _Job:
         The row of the responses for each of the model's, unless they are the same.
     levels
         The numbers that an ordinal or a categorical response has for its codes 0, 1, ...
+    as_written
+        What the formula makes of a column, if it transforms its response.
     """
 
     refitter: Refitter
     rows: np.ndarray | None
     levels: pd.Index | None
+    as_written: Callable[[np.ndarray], np.ndarray] | None
 
     @classmethod
     def of(cls, structure: Structure, method: Method, options: Options, columns: Columns) -> _Job:
@@ -158,11 +161,18 @@ class _Job:
         levels = formula.levels if formula else None
         if levels is not None and np.asarray(levels).dtype.kind not in "iuf":
             levels = None
-        return cls(refitter, _rows(formula, columns, refitter.swap.layout.size), levels)
+        as_written = formula.as_written if formula and formula.computes_response else None
+        return cls(refitter, _rows(formula, columns, refitter.swap.layout.size), levels, as_written)
 
     def responses(self, block: Any) -> np.ndarray:
         """(response, row), as the model observes them. An unknown level has the code -1."""
         values = dense(block) if self.rows is None else dense(block)[:, self.rows]
+        for column in values if self.as_written else ():
+            is_present = ~np.isnan(column)
+            # A value that the transform cannot take is outside the support, and not missing.
+            column[is_present] = np.nan_to_num(
+                self.as_written(column[is_present]), nan=np.inf, posinf=np.inf, neginf=np.inf
+            )
         if self.levels is None:
             return values
         codes = self.levels.get_indexer(values.ravel()).reshape(values.shape)
@@ -197,18 +207,23 @@ def _rows(formula: Any, columns: Columns, size: int) -> np.ndarray | None:
             f"The model's own response is missing in {formula.lack_only_response:,} rows, which "
             "every other response would lose too. Declare the model with those values filled in."
         )
-    labels: Any = getattr(columns.matrix, "index", None)
-    is_labelled = isinstance(labels, pd.Index) and not labels.equals(pd.RangeIndex(len(labels)))
-    if formula and is_labelled and labels.is_unique and formula.index.is_unique:
-        rows = labels.get_indexer(formula.index)
-        if rows.min() < 0 <= rows.max():
-            absent = formula.index.tolist()[rows.argmin()]
-            raise ValueError(
-                f"responses has some of the data's row labels, but not {absent!r}. "
-                "Give it the same index, or pass responses.to_numpy() to take its rows in order."
-            )
+    labels = columns.labels
+    if formula and _is_labelled(labels) and not labels.equals(formula.index):
+        is_unique = labels.is_unique and formula.index.is_unique
+        rows = labels.get_indexer(formula.index) if is_unique else np.full(size, -1)
         if rows.min() >= 0:
             return rows
+        # Data whose rows are only numbered have no names to match, and their rows go in order.
+        is_numbered = formula.index.dtype.kind in "iu" and (
+            labels.dtype.kind not in "iu" or formula.index.equals(_kept_places(formula))
+        )
+        if rows.max() >= 0 or not (is_numbered or _is_in_order(labels, formula)):
+            absent = formula.index.tolist()[rows.argmin()]
+            fault = f"has no row labelled {absent!r}" if is_unique else "cannot be matched by label"
+            raise ValueError(
+                f"responses {fault}, as the data have. Its first label is {labels.tolist()[0]!r}. "
+                "Give it the same index, or pass responses.to_numpy() to take its rows in order."
+            )
     if columns.rows == size:
         return None
     is_kept = formula.is_kept if formula else np.ones(size, bool)
@@ -219,6 +234,19 @@ def _rows(formula: Any, columns: Columns, size: int) -> np.ndarray | None:
         f"responses has the shape {columns.matrix.shape}, and the data have {len(is_kept):,} rows. "
         f"{advice}, so that each response is a column."
     )
+
+
+def _is_labelled(index: pd.Index) -> bool:
+    return not index.equals(pd.RangeIndex(len(index)))
+
+
+def _kept_places(formula: Any) -> pd.Index:
+    return pd.Index(np.flatnonzero(formula.is_kept))
+
+
+def _is_in_order(labels: pd.Index, formula: Any) -> bool:
+    """Whether they are the labels of all the data's rows, of which the formula dropped some."""
+    return len(labels) == len(formula.is_kept) and labels[formula.is_kept].equals(formula.index)
 
 
 def _outside(job: _Job, name: Any, fault: _Fault) -> ValueError:

@@ -83,7 +83,7 @@ def lin(family, data, slope):
 )
 def test_score_is_lins_statistic(family, slope, rel):
     data, link = frame(family, 0, 0.3, slope), "probit" if family == "bernoulli" else None
-    found = variance_test(glmm(SLOPE if slope else INTERCEPT, data, family, link))
+    found = variance_test(glmm(SLOPE if slope else INTERCEPT, data, family, link), kind="score")
     assert found.statistic == pytest.approx(lin(family, data, slope), rel=rel)
     assert found.pvalue == pytest.approx(stats.norm.sf(found.statistic))
 
@@ -157,7 +157,7 @@ def test_other_components_are_kept(bar, df):
         tails = [stats.chi2.sf(ratio, k) for k in (df - 1, df) if k]
         assert found.pvalue == pytest.approx(sum(tails) / 2 if ratio > 1e-4 else 1, rel=0.01)
     with pytest.raises(pgmm.StructureError, match="Use kind='lrt'"):
-        variance_test(model, effect="u_g[x]")
+        variance_test(model, effect="u_g[x]", kind="score")
 
 
 def test_another_effect_is_kept():
@@ -193,3 +193,27 @@ def test_single_binary_rows_say_nothing_of_a_variance():
     model = glmm("y ~ 1 + (1 | g)", frame("bernoulli", size=1), "bernoulli")
     with pytest.raises(pgmm.StructureError, match="more than one row"):
         variance_test(model)
+
+
+@pytest.mark.parametrize("kind", [None, "calibrated-lrt"])
+def test_a_balanced_design_has_the_f_test_of_its_analysis_of_variance(rng, kind):
+    g = np.repeat(np.arange(6), 5)
+    y = rng.normal(size=30) + rng.normal(size=6)[g]
+    model = glmm("y ~ arm + (1 | g)", {"y": y, "g": g, "arm": g % 2}, "gaussian")
+    means = y.reshape(3, 2, 5).mean(axis=2)
+    f = 5 * means.var(axis=0, ddof=1).mean() / y.reshape(6, 5).var(axis=1, ddof=1).mean()
+    assert variance_test(model, kind=kind).pvalue == pytest.approx(stats.f.sf(f, 4, 24), rel=1e-3)
+
+
+def test_of_nested_variances_the_outer_is_tested_against_the_inner(rng):
+    b = np.repeat(np.arange(15), 4)
+    y = rng.normal(size=60) + 2 * rng.normal(size=15)[b] + 3 * rng.normal(size=5)[b // 3]
+    model = glmm("y ~ 1 + (1 | a) + (1 | b)", {"y": y, "a": b // 3, "b": b}, "gaussian")
+    found = variance_test(model, effect="u_a")
+    exact = stats.f_oneway(*y.reshape(5, 3, 4).mean(axis=2)).pvalue
+    assert (found.kind, found.pvalue) == ("calibrated-lrt", pytest.approx(exact, rel=1e-3))
+
+
+def test_by_default_a_whole_vector_is_tested_by_the_bootstrap():
+    model = glmm("y ~ x + (1 + x | g)", frame("poisson"), "poisson")
+    assert variance_test(model, replicates=4, random_seed=0).kind == "bootstrap"

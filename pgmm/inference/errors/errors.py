@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmm.inference.maximum.newton import spectrum
+from pgmm.inference.maximum.newton import Optimum, spectrum
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.coefficients import OWN_SHARE, Coefficients
-from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
 from pgmm.results.wald import Spread, Wald, satterthwaite
 from pgmm.stacks import whiten
 from pgmm.structure.terms.dense_products import chain
@@ -105,17 +104,16 @@ class Axes(NamedTuple):
     others: np.ndarray
 
     @classmethod
-    def of(cls, solution: Solution, coefficients: Coefficients, is_reml: bool) -> Axes:
-        directions, information = (x := solution.maximum.optimum).directions, -x.hessian
+    def of(cls, optimum: Optimum, coefficients: Coefficients, is_apart: bool = False) -> Axes:
+        """If ``is_apart``, as under a linear model's REML, the others leave the coefficients be."""
+        directions, information = optimum.directions, -optimum.hessian
         span = chain(directions[coefficients.which].T, coefficients.span)
         own = chain(_whitening(chain(span.T, information, span)), span.T)
         _, shares, rows = np.linalg.svd(directions[coefficients.others], full_matrices=False)
         rows = rows[shares > OWN_SHARE]
         following = rows - rows @ information @ own.T @ own
         whitening = _whitening(following @ information @ following.T)
-        # A linear model's restricted likelihood does not link the two.
-        is_linear = is_reml and solution.structure.derived(is_linear_gaussian)
-        return cls(own, whitening @ (rows if is_linear else following))
+        return cls(own, whitening @ (rows if is_apart else following))
 
     def in_theta(self, solution: Solution) -> np.ndarray:
         """Both, in the model's own coordinates."""

@@ -8,6 +8,7 @@ from pgmm.inference.errors.errors import Axes, Errors, padded
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.inference.restricted.likelihood import Restricted
+from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
 from pgmm.results.wald import Satterthwaite
 
 
@@ -18,7 +19,7 @@ def satterthwaite(restricted: Solution, estimates: Solution) -> Errors:
     """
     found = restricted.maximum
     coefficients = Coefficients.of(found.integral.structure, found.held)
-    split = Axes.of(restricted, coefficients, is_reml=True)
+    split = Axes.of(found.optimum, coefficients, restricted.structure.derived(is_linear_gaussian))
     steps = (split.others @ found.optimum.directions.T)[:, coefficients.others]
     slopes = Restricted(found.integral, coefficients).slopes(found.theta)
     is_missing = np.isnan(estimates.verdict.jacobian).any(axis=1, keepdims=True)

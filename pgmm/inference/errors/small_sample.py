@@ -23,6 +23,7 @@ import numpy as np
 from pgmm.inference.errors.errors import Axes, Errors, padded
 from pgmm.inference.errors.traces import Traces
 from pgmm.inference.errors.working import Working
+from pgmm.inference.maximum.records import Maximum
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.restricted.coefficients import Coefficients
 from pgmm.integrators.gaussian.kenward_roger import Terms, has_linear_terms, linear_terms
@@ -44,9 +45,11 @@ def small_sample(solution: Solution, is_reml: bool) -> Errors:
         axes = np.vstack([own, _other_axes(solution)])
         wald = kenward_roger(terms, expected_axes(terms), len(axes))
     else:
-        split = Axes.of(solution, tested_coefficients(solution), is_reml)
+        split = tested_axes(solution, is_reml)
         axes = split.in_theta(solution)
-        wald = of_working_model(working_model(solution, split), is_reml, len(axes)).member(0)
+        wald = of_working_model(working_model(solution.maximum, split), is_reml, len(axes)).member(
+            0
+        )
     name = "Kenward-Roger" if is_own else "Kenward-Roger, on the working linear model"
     return Errors(name, solution.theta, solution.verdict.jacobian, axes, wald)
 
@@ -60,12 +63,13 @@ def observed(solution: Solution) -> Errors:
     return Errors(name, solution.theta, solution.verdict.jacobian, axes, wald)
 
 
-def tested_coefficients(solution: Solution) -> Coefficients:
-    return Coefficients.tested(solution.maximum.integral.structure, solution.maximum.held)
+def tested_axes(solution: Solution, is_reml: bool) -> Axes:
+    found, is_linear = solution.maximum, solution.structure.derived(is_linear_gaussian)
+    coefficients = Coefficients.tested(found.integral.structure, found.held)
+    return Axes.of(found.optimum, coefficients, is_apart=is_reml and is_linear)
 
 
-def working_model(solution: Solution, axes: Axes) -> Working:
-    found = solution.maximum
+def working_model(found: Maximum, axes: Axes) -> Working:
     conditional = found.integral.conditional(found.theta)
     rows = chain(axes.coefficients, found.optimum.directions.T)
     arrays = found.theta[None], conditional.mean[None], rows[None]
@@ -126,5 +130,5 @@ def _information_shares(terms: Terms, directions: np.ndarray) -> tuple[np.ndarra
 def _other_axes(solution: Solution) -> np.ndarray:
     """The errors of a linear model's variance parameters, in the model's own coordinates."""
     found = solution.maximum
-    split = Axes.of(solution, Coefficients.of(found.integral.structure, found.held), True)
+    split = Axes.of(found.optimum, Coefficients.of(found.integral.structure, found.held), True)
     return split.others @ solution.optimum.directions.T

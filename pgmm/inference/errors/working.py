@@ -189,6 +189,12 @@ def has_dispersion(structure: Structure) -> bool:
     return bool((~structure.is_covariance & ~structure.derived(moves_mean)).any())
 
 
+def is_grouped(structure: Structure, effect: int) -> bool:
+    """Whether the effect at this place is one of a working model's."""
+    groupings = structure.derived(_groupings)
+    return any(effect in (x.block.effects if x.block else x.effects) for x in groupings)
+
+
 def observations(structure: Structure) -> float:
     """The rows, each counted as often as its frequency weight says."""
     known = responses(structure).values()

@@ -55,9 +55,21 @@ class Null:
             )
         return replace(reduced, aliased=(*reduced.aliased, *idle))
 
+    def place(self, structure: Structure) -> int:
+        """That of its first effect, in the flat vector."""
+        at, shape = structure.effects.slices[self.name], structure.effects.shapes[self.name]
+        if self.component is None:
+            return at.start
+        places = np.arange(at.start, at.stop).reshape(shape)
+        return int(places.take(0, structure.level_axis(self.name))[self.component])
+
+    def count(self, structure: Structure) -> int:
+        """The parameters of one variance and its covariances."""
+        return 1 if self.component is None else self._covariances(structure)
+
     def lost(self, full: Structure, reduced: Structure) -> int:
         """The number of parameters that vanish, which must be one variance and its covariances."""
-        count = 1 if self.component is None else self._covariances(full)
+        count = self.count(full)
         if (idle := len(reduced.aliased) - len(full.aliased)) > count:
             parts = [k for k, x in _nulls(full).items() if x.name == self.name and x != self]
             has_components = any("[" in part for part in parts)

@@ -25,6 +25,8 @@ _CLEARLY_REGULAR = 1e-2  # such an eigenvalue that no rounding error can give
 _HOPELESS = 0.05  # the share of a fall that a Newton step must promise back, to be worth a profile
 FAR_TRAVEL = 6  # in a transformed coordinate, after which rounding error may lead the search
 
+_MOVED = 1e-3  # the share of a direction from which it moves a coefficient
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -148,8 +150,22 @@ class _Walk:
             run = null_space.T @ (null_space @ (self.theta - self.structure.start))
             is_level_outwards = -CLEAR_DROP < self.drop(self.theta + run) < NEGLIGIBLE_DROP
             if is_level_outwards and self.drop(self.theta - run) > CLEAR_DROP:
-                return Finding.of(Limit("separated", run, null_space))
+                return Finding.of(Limit("separated", self._needed(run, null_space), null_space))
         return None
+
+    def _needed(self, run: np.ndarray, null_space: np.ndarray) -> np.ndarray:
+        """The ``run`` without the coefficients that could as well stay finite, and have no sign.
+
+        The interaction of an arm that has only zeros is one.
+        """
+        origin, span = self.theta - run, null_space
+        for row in self.structure.inputs.basis[::-1] if len(null_space) > 1 else ():
+            if np.linalg.norm(way := span @ row) > _MOVED * np.linalg.norm(row):
+                rest = free_directions(len(span), [way]).T @ span
+                trial = rest.T @ (rest @ run)
+                if self.drop(origin + 2 * trial) < NEGLIGIBLE_DROP:
+                    run, span = trial, rest
+        return run
 
     def outer_runaway(self) -> Finding | None:
         """How far the likelihood would rise is not known."""

@@ -32,7 +32,9 @@ def hidden_intercept(
     regressions = [x for term in terms for x in term.designs if is_regression(x)]
     if len({(x.start, x.width) for x in regressions}) != 1:
         return None
-    if 1 - (mean_row(regressions) ** 2).sum() > _NEARLY_CONSTANT:
+    rows = Design.stacked(regressions).matrix
+    mean, squares = rows.mean(axis=0), rows.T @ rows / len(rows)
+    if 1 - mean @ np.linalg.pinv(squares, hermitian=True) @ mean > _NEARLY_CONSTANT:
         return None
 
     def density(term: Term, shift: float, j: int) -> np.ndarray:
@@ -64,7 +66,7 @@ def centred(design: Design, mean: np.ndarray) -> Design:
 
 def measured_from(row: np.ndarray, intercept: int, inputs: Inputs) -> Inputs:
     """With the ``intercept`` taken from the predictor's mean, in the inputs and in ``theta``."""
-    mean = linear((symbol("theta", int(j)), row[j]) for j in np.flatnonzero(row))
+    mean = linear((symbol("theta", int(j)), float(row[j])) for j in np.flatnonzero(row))
     own, basis = symbol("theta", intercept), inputs.basis.copy()
     basis[intercept] += row @ inputs.basis
     expressions = [substitute(x, {own: own - mean}) for x in inputs.expressions]
