@@ -24,7 +24,7 @@ from .families.weights import check_variances, choose_meaning
 from .formula.functions import evaluate
 from .formula.known import KnownCovariance, known_covariances
 from .formula.parser import Node
-from .formula.syntax import Syntax, parse
+from .formula.syntax import Syntax, function_of, parse
 from .formula.timeline import NewLevels
 from .formula.transforms import Transform, find_transform
 from .terms.smooths import Smooth
@@ -125,6 +125,13 @@ class Formula:
     def transform(self) -> Transform | None:
         """The function that the formula applies to its response, if it can be undone."""
         return find_transform(self._encoder.syntax.response, self._encoder.state)
+
+    @property
+    def computes_response(self) -> bool:
+        """Whether the response is a number that the formula computes, as ``log(y)`` is."""
+        is_one_number = self.levels is None and not self._encoder.family.has_trials
+        function = function_of(self._encoder.syntax.response)
+        return is_one_number and function not in (None, "Surv", "cbind")
 
     def as_written(self, values: np.ndarray) -> np.ndarray:
         """What the formula makes of other values of its response's column, as by ``log(y)``."""

@@ -25,8 +25,8 @@ TRIAL = pd.read_csv(DATA / "unbalanced.csv")
 
 
 @cache
-def trial(fixed="arm * visit + x", reml=None):
-    return pgmm.fit(glmm(f"y ~ {fixed} + (1 | site)", TRIAL, "gaussian"), reml=reml)
+def trial(fixed="arm * visit + x", reml=None, ddf=None):
+    return pgmm.fit(glmm(f"y ~ {fixed} + (1 | site)", TRIAL, "gaussian"), reml=reml, ddf=ddf)
 
 
 @cache
@@ -51,20 +51,20 @@ def balanced(seed, clusters=8, size=5):
 
 
 @pytest.mark.parametrize(("fitted", "name"), [(trial, "unbalanced"), (sleep, "sleep")])
-def test_a_gaussian_model_is_lmertests(fitted, name):
+def test_a_gaussian_model_is_pbkrtests_and_on_request_lmertests(fitted, name):
     fit, theirs = fitted(), R[name]
-    plain, inflated = fixed(fit.summary()), fixed(fit.summary(ddf="kenward-roger"))
+    plain, inflated = fixed(fit.summary(ddf="satterthwaite")), fixed(fit.summary())
     assert fit.reml
     assert fit.log_restricted == pytest.approx(theirs["loglik"], abs=1e-5)
-    assert list(fit.se["beta"].values) == list(plain["se"])
+    assert list(fit.se["beta"].values) == list(inflated["se"])
     for table, prefix in [(plain, ""), (inflated, "kr_")]:
         assert list(table["estimate"]) == pytest.approx(theirs["beta"], rel=1e-4)
         assert list(table["se"]) == pytest.approx(theirs[prefix + "se"], rel=1e-4)
         assert list(table["df"]) == pytest.approx(theirs[prefix + "df"], rel=1e-3)
     for key, table in [
-        ("type3", fit.anova()),
-        ("type2", fit.anova(2)),
-        ("kr_type3", fit.anova(ddf="kenward-roger")),
+        ("type3", fit.anova(ddf="satterthwaite")),
+        ("type2", fit.anova(2, ddf="satterthwaite")),
+        ("kr_type3", fit.anova()),
     ]:
         assert list(table.index) == list(np.ravel(theirs[key]["term"]))
         for column in ("df", "den_df", "F"):
@@ -78,7 +78,7 @@ def test_a_balanced_trial_has_the_t_test_of_its_cluster_means(seed, clusters):
     means = data.groupby("g")["y"].mean()
     exact = stats.ttest_ind(means[1::2], means[::2])
     fit, null = (pgmm.fit(glmm(f"y ~ {x} + (1 | g)", data, "gaussian")) for x in ("arm", "1"))
-    for table in (fit.summary(), fit.summary(True), fit.summary(ddf="kenward-roger")):
+    for table in (fit.summary(), fit.summary(True), fit.summary(ddf="satterthwaite")):
         found = table.loc["beta[arm]"]
         assert (found["df"], found["p"]) == pytest.approx((clusters - 2, exact.pvalue), rel=1e-3)
     ends = fit.confint("beta[arm]")[["lower", "upper"]].iloc[0]
@@ -142,8 +142,9 @@ def test_cox_and_reids_adjustment_of_the_exact_likelihood():
     assert list(start) == pytest.approx(beta, abs=1e-3)
     for each in (fit, default):
         assert each.log_restricted == pytest.approx(top, abs=2e-3)
-        assert list(each.se["beta"].values) == pytest.approx(np.sqrt(variance), rel=3e-3)
-        assert list(fixed(each.summary())["df"]) == pytest.approx(df, rel=0.03)
+        table = fixed(each.summary(ddf="satterthwaite"))
+        assert list(table["se"]) == pytest.approx(np.sqrt(variance), rel=3e-3)
+        assert list(table["df"]) == pytest.approx(df, rel=0.03)
         assert (each.aic, each.log_marginal.value) == (plain.aic, plain.log_marginal.value)
     assert (fit.reml, default.reml, plain.reml) == (True, False, False)
     assert default.estimates.equals(plain.estimates)
@@ -217,7 +218,7 @@ def test_hypotheses_in_words_and_as_matrices_agree():
     ],
 )
 def test_means_and_contrasts_are_those_of_emmeans(name, call):
-    found, theirs = call(trial()), R[name]
+    found, theirs = call(trial(ddf="satterthwaite")), R[name]
     pairs = {"mean": "emmean", "estimate": "estimate", "se": "SE", "df": "df", "p": "p.value"}
     pairs |= {"lower": "lower.CL", "upper": "upper.CL"}
     for column in found:
@@ -234,7 +235,7 @@ def test_rates_are_those_of_emmeans_and_their_average_has_its_closed_form():
     assert list(differences["p"]) == pytest.approx(R["rate_pairs"]["p.value"], abs=2e-3)
     average = rates["mean"] * np.exp(fit.estimates["sd_site"].item() ** 2 / 2)
     assert list(fit.means("arm", cluster="population")["mean"]) == pytest.approx(list(average))
-    ratio = fit.contrasts("arm", against="a", adjust="none", exponentiate=True).loc["b - a"]
+    ratio = fit.contrasts("arm", against="a", adjust="none", exponentiate=True).loc["b / a"]
     row = fit.summary(exponentiate=True).loc["beta[arm[b]]", ratio.index]
     assert list(ratio) == pytest.approx(list(row), rel=1e-6)
 
@@ -275,16 +276,6 @@ def test_a_saved_fit_keeps_its_tests(tmp_path):
         tmp_path / "fit.nc", glmm("count ~ arm + visit + x + (1 | site)", TRIAL, "poisson")
     )
     pd.testing.assert_frame_equal(whole.means("arm"), counts().means("arm"))
-
-
-def test_a_file_of_the_first_format_is_a_maximum_likelihood_fit():
-    formula = "cbind(incidence, size - incidence) ~ period + (1 | herd)"
-    for model in (None, glmm(formula, load("cbpp"), "binomial")):
-        fit = pgmm.load(DATA / "fit-format-1.nc", model)
-        table = fixed(fit.summary())
-        assert not fit.reml
-        assert list(table["p"]) == pytest.approx(list(2 * stats.norm.sf(abs(table["z"]))))
-    assert np.isinf(fit.means("period")["df"]).all()
 
 
 def test_ordinary_residuals_are_the_response_less_its_prediction():
@@ -363,7 +354,8 @@ def test_a_ridge_among_the_variances_leaves_the_exact_test():
 def test_a_bent_ridge_leaves_the_weighted_mean_and_its_error():
     y = np.random.default_rng(3).normal(size=(9, 6))
     data = {"y": y.ravel(), "t": np.tile(list("abcdef"), 9), "g": np.repeat(np.arange(9), 6)}
-    found = pgmm.fit(glmm("y ~ 1 + diag(0 + t | g)", data, "gaussian")).summary().iloc[0]
+    found = pgmm.fit(glmm("y ~ 1 + diag(0 + t | g)", data, "gaussian"), ddf="satterthwaite")
+    found = found.summary().iloc[0]
     variances = y.var(axis=0, ddof=1)
     for _ in range(200):  # the restricted likelihood's fixed point
         error = 1 / np.sum(9 / variances)

@@ -7,8 +7,9 @@ import pytest
 from gaussian_cases import CASES
 from scipy import stats
 
+from pgmm.inference.errors.small_sample import expected_axes, kenward_roger
 from pgmm.integrators.gaussian.integral import GaussianIntegral
-from pgmm.integrators.gaussian.kenward_roger import kenward_roger
+from pgmm.integrators.gaussian.kenward_roger import linear_terms
 from pgmm.structure.reading import read
 
 every_case = pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
@@ -84,12 +85,13 @@ def test_kenward_roger_follows_its_definition(make):
     second = moved.mT[:, None] @ (precision @ moved) - first[:, None] @ phi @ first
     adjusted = phi + 2 * phi @ np.tensordot(weights, second, 2) @ phi
 
-    found = kenward_roger(integral.structure, theta)
-    assert_close(found.covariance, phi)
-    assert_close(found.adjusted, adjusted)
+    axes, terms = linear_terms(integral.structure, theta)
+    found = kenward_roger(terms, expected_axes(terms), len(axes)).of(axes.T[integral.coefficients])
+    assert_close(found.conditional, phi)
+    assert_close(found.covariance, adjusted)
     rates = phi @ first @ phi
     assert_close(
-        np.einsum("ab,aij,bkl->ijkl", found.weights, found.slopes, found.slopes),
+        np.einsum("aij,akl->ijkl", found.slopes, found.slopes),
         np.einsum("ab,aij,bkl->ijkl", weights, rates, rates),
     )
 

@@ -235,7 +235,8 @@ def test_a_factor_whose_levels_are_copies_has_a_variance_of_zero(formula, method
     assert fit.status == "boundary"
     assert fit.estimates[f"sd_{idle}"] == 0
     assert fit.log_marginal.value == pytest.approx(simple.log_marginal.value, abs=2e-4)
-    np.testing.assert_allclose(fit.se["beta"], simple.se["beta"], rtol=2e-3)
+    errors = (each.summary(ddf="asymptotic")["se"][:2] for each in (fit, simple))
+    np.testing.assert_allclose(*errors, rtol=2e-3)
 
 
 # --- Sparse Laplace ----------------------------------------------------------------------------

@@ -335,3 +335,46 @@ def test_a_cluster_fits_blocks_where_they_lie_and_survives_a_lost_worker(counts,
     assert len(keys) > 2 and sum(key.startswith("design") for key in keys) == 1
     for each in found:
         assert_frame_equal(each.summary(), fits.summary(), rtol=1e-6)
+
+
+def test_each_column_is_transformed_as_the_formula_says():
+    y = np.exp(draw("gaussian", 3))
+    y[5, 1] = np.nan
+    model = glmm("log(y) ~ arm + (1 | g)", y[:, 0], "gaussian")
+    fits = pgmm.fit_many(model, y)
+    for i in fits:
+        assert_as_fit(fits, i, pgmm.fit(glmm("y ~ arm + (1 | g)", np.log(y[:, i]), "gaussian")))
+    with pytest.raises(ValueError, match="has -2 in row 0, which is outside the support"):
+        pgmm.fit_many(model, np.full((ROWS, 1), -2.0))
+
+
+def test_labels_that_match_none_of_the_data_are_refused():
+    names = [f"s-{i}" for i in range(ROWS)]
+    y = pd.DataFrame(draw("poisson", 2), names)
+    model = pgmm.models.glmm("y ~ x + (1 | g)", design().set_axis(names).assign(y=y[0]), "poisson")
+    for responses in (y.rename(index=lambda x: x.replace("-", ".")), y.set_axis(["s"] * ROWS)):
+        with pytest.raises(ValueError, match=r"Its first label is 's(\.0)?'"):
+            pgmm.fit_many(model, responses)
+
+
+def test_the_interaction_of_an_arm_without_counts_has_no_sign():
+    data = design().assign(sex=design()["g"] // 2 % 2)
+    y = draw("poisson", 6) * (1 - data[["arm"]].to_numpy())
+    model = pgmm.models.glmm("y ~ arm * sex + (1 | g)", data.assign(y=y[:, 0] + 1), "poisson")
+    fits = pgmm.fit_many(model, y)
+    assert (fits.summary("arm")["estimate"] == -np.inf).all()
+    assert fits.summary("arm:sex")["estimate"].isna().all()
+    assert all("Separation" in reason for reason in fits.reasons.values)
+
+
+def test_a_failure_keeps_its_reason_and_a_programming_error_is_raised(monkeypatch):
+    y = np.column_stack([np.repeat(np.arange(CLUSTERS) ** 2, SIZE), np.full(ROWS, np.nan)])
+    model = glmm("y ~ arm + (1 | g)", draw("gaussian", 1)[:, 0], "gaussian")
+    fits = pgmm.fit_many(model, y)
+    assert list(fits.status.values) == ["diverged", "failed"]
+    assert "does not vary within" in fits.reasons.values[0]
+    assert fits.reasons.values[1] == "All of its values are missing."
+    assert fits.summary("arm")["p"].isna().all()
+    monkeypatch.setattr(Refitter, "estimate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        pgmm.fit_many(model, y)

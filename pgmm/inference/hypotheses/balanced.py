@@ -102,7 +102,7 @@ def _split(
 
 
 def _covariate(block: Block | None, j: int) -> tuple[np.ndarray, np.ndarray]:
-    """The change in a level's whitened effects for one in its ``j``-th, and the row to read that."""
+    """A level's ``j``-th effect among its whitened ones: as a column, and as the row to read it."""
     whitening = block.whitening if block else np.eye(1)
     return whitening[:, j], np.linalg.inv(whitening)[j]
 
