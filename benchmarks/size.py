@@ -148,7 +148,9 @@ CELLS.sort(key=lambda cell: cell.family)
 def gathered(cell, tests, replicates, effect):
     """A row for each replicate."""
     layouts = min(LAYOUTS, max(replicates // 5, 1))
-    parts = (tests(cell, i, replicates // layouts, effect) for i in track(range(layouts), str(cell)))
+    parts = (
+        tests(cell, i, replicates // layouts, effect) for i in track(range(layouts), str(cell))
+    )
     return pd.DataFrame([each for part in parts for each in part], dtype=float)
 
 
@@ -205,7 +207,9 @@ def main():
         table([*header, "below 0.05", "below 0.001"], rows)
     else:
         tests = ["size", "coverage", "power", "ratio's size", "ratio's power", "share of its power"]
-        table([*header, *tests], (default_row(x, x.replicates if options.full else 5) for x in cells))
+        table(
+            [*header, *tests], (default_row(x, x.replicates if options.full else 5) for x in cells)
+        )
 
 
 if __name__ == "__main__":

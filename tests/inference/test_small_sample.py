@@ -185,7 +185,9 @@ def test_a_robust_f_test_of_equal_arms_has_the_wishart_df_of_its_definition(rng)
     wishart = 2 * 3 / (3 * 2 / 3 * (2 / 3) ** 2)
     arms = data["y"].reshape(4, 3, 3).mean(axis=2)
     precisions = 4 / arms.var(axis=0, ddof=1)
-    squares = precisions @ (arms.mean(axis=0) - np.average(arms.mean(axis=0), weights=precisions)) ** 2
+    squares = (
+        precisions @ (arms.mean(axis=0) - np.average(arms.mean(axis=0), weights=precisions)) ** 2
+    )
     assert found["den_df"] == pytest.approx(wishart - 1, rel=1e-4)
     assert found["F"] == pytest.approx(squares / 2 * (wishart - 1) / wishart, rel=1e-4)
 

@@ -14,9 +14,8 @@ import pandas as pd
 
 from pgmm.arguments import check_choice
 from pgmm.differences import forward_jacobian
-from pgmm.inference.errors.errors import Axes
 from pgmm.inference.errors.sandwich import leverages
-from pgmm.inference.errors.small_sample import tested_coefficients
+from pgmm.inference.errors.small_sample import tested_axes
 from pgmm.inference.estimation import Estimation
 from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.laplace import Laplace
@@ -48,7 +47,7 @@ def influence(estimation: Estimation, estimates: Estimates, group: str | None, s
     solution, structure = estimation.solution, estimation.solution.structure
     if not solution.method.has_likelihood:
         raise StructureError(f"{solution.method!r} has no likelihood. Fit with AGHQ() for this.")
-    both = Axes.of(solution, tested_coefficients(solution), estimation.reml)
+    both = tested_axes(solution, estimation.reml)
     axes = both.in_theta(solution)[: len(both.coefficients)]
     if group is None and structure.clusters.count > 1:
         parts = _of_clusters(solution, axes)
