@@ -3,10 +3,10 @@
 python benchmarks/size.py [default | others | tail] [--full] [--only FAMILY,DESIGN]
 
 ``arm`` is given to half of the clusters, and ``x`` varies within them or between the items.
-``default`` is for the default t tests, beside the calibrated likelihood ratio, which refers
-``(m - q) (exp(LR / m) - 1)`` to F(1, m - q) for ``m`` clusters and ``q`` cluster-level coefficients.
-``others`` is for `likelihood_ratio`, ``robust=True``, the z test and `variance_test`. ``tail`` is for
-the rate of p-values below 0.001 in `fit_many`.
+``default`` is for the default t tests, beside the calibrated likelihood ratio. With ``m`` clusters
+and ``q`` cluster-level coefficients, that refers ``(m - q) (exp(LR / m) - 1)`` to F(1, m - q).
+``others`` is for `likelihood_ratio`, ``robust=True``, the z test and `variance_test`. ``tail`` is
+for the rate of p-values below 0.001 in `fit_many`.
 """
 
 import argparse

@@ -8,6 +8,7 @@ import xarray as xr
 
 from pgmm.inference.fitted.fit import Fit
 from pgmm.inference.fitted.fitting import restore
+from pgmm.results.migration import migrated
 from pgmm.results.storage import PathLike, read_groups
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ def load(
     """
     kind, groups = read_groups(path)
     try:
+        groups = migrated(kind, groups)
         if kind == "fit":
             return restore(groups, model, progressbar)
         if kind == "fits":

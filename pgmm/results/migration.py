@@ -7,14 +7,17 @@ import xarray as xr
 
 from pgmm.results.sandwich import Listed
 from pgmm.results.saved_errors import Rule, arrays_of, to_groups
+from pgmm.results.storage import to_frame
 from pgmm.results.wald import Satterthwaite, Wald
 
 type Groups = dict[str, xr.Dataset]
 
 
-def from_first_format(kind: str, groups: Groups) -> Groups:
-    """A comparison's are the same in both."""
-    return _fit(groups) if kind == "fit" else _fits(groups) if kind == "fits" else groups
+def migrated(kind: str, groups: Groups) -> Groups:
+    """The root of an older file has the attribute ``format``."""
+    if "format" not in groups["/"].attrs:
+        return groups
+    return _fit(groups) if kind == "fit" else _fits(groups)
 
 
 def _fit(groups: Groups) -> Groups:
@@ -34,14 +37,13 @@ def _fit(groups: Groups) -> Groups:
         errors["small-sample" if "slopes" in arrays else "asymptotic", True] = Listed(robust, df)
     about |= {"options": options, "rule": rule, "errors": name}
     facts = groups["/facts"].drop_vars(list(arrays.keys() - {"asymptotic"})).assign_attrs(about)
-    root = groups["/"].assign_attrs(format=1)
-    return {**groups, "/": root, "/facts": facts, **to_groups(errors)}
+    return {**groups, "/facts": facts, **to_groups(errors)}
 
 
 def _fits(groups: Groups) -> Groups:
     """They kept no reasons, and had no choice of errors. Only the coefficients had df."""
     fits = groups["/fits"]
     ddf = None if fits.attrs["reml"] is False else "satterthwaite"
-    df = fits["df"].where(groups["/terms"]["role"].to_numpy() == "fixed", np.inf)
+    df = fits["df"].where(to_frame(groups["/terms"])["role"].to_numpy() == "fixed", np.inf)
     fits = fits.assign(reason=xr.full_like(fits["status"], "", object), df=df)
     return {**groups, "/fits": fits.assign_attrs(ddf=ddf)}

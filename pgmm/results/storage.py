@@ -21,7 +21,6 @@ import pandas as pd
 import xarray as xr
 
 from pgmm.files import save
-from pgmm.results.migration import from_first_format
 
 FORMAT = 2
 _READABLE = (1, FORMAT)
@@ -74,8 +73,8 @@ def read_groups(path: PathLike) -> tuple[Kind, dict[str, xr.Dataset]]:
             f"{name!r} has format {version}, from a newer pgmm. This one reads up to format "
             f"{FORMAT}: upgrade pgmm."
         )
-    if version == 1:
-        groups = from_first_format(str(kind), groups)
+    if version != FORMAT and kind != "comparison":  # whose groups have not changed
+        groups["/"].attrs["format"] = int(version)
     return kind, groups  # type: ignore[return-value]
 
 

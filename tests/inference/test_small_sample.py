@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pgmm.models import glmm
-from scipy import stats
+from scipy import linalg, stats
 
 import pgmm
 
@@ -53,13 +53,14 @@ def dense_test(x, weights, changes, variances, covariance):
         p = x.T @ precision @ moved
         q = moved.mT[:, None] @ (precision @ moved) - p[:, None] @ phi @ p
         step = w @ np.einsum("ij,aji->a", phi, p) / 2
-        added = phi @ (np.tensordot(w, q, 2) + np.tensordot(step, p, 1)) @ phi
-        rates = np.einsum("aii->ai", phi @ p @ phi)
-        df = 2 * phi.diagonal() ** 2 / np.einsum("ai,ab,bi->i", rates, w, rates)
-        return step, 1 + added.diagonal() / phi.diagonal(), df
+        return phi, w, p, step, np.tensordot(w, q, 2) + np.tensordot(step, p, 1)
 
-    _, inflation, df = terms(variances + terms(variances)[0])
-    return covariance * inflation, df
+    fitted, _, _, step, _ = terms(variances)
+    phi, w, p, _, added = terms(variances + step)
+    scaled = linalg.sqrtm(fitted @ np.linalg.inv(phi)) @ phi  # back to the size of the fitted one
+    rates = np.einsum("aii->ai", scaled @ p @ scaled.T)
+    df = 2 * fitted.diagonal() ** 2 / np.einsum("ai,ab,bi->i", rates, w, rates)
+    return covariance + (scaled @ added @ scaled.T).diagonal(), df
 
 
 @pytest.mark.parametrize("groups", [["b"], ["a", "b"], ["b", "item"], ["a", "b", "item"]], ids=str)
@@ -94,7 +95,7 @@ def test_large_counts_have_the_t_test_of_the_clusters_own_rates(seed, clusters):
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 def test_a_variance_of_zero_has_the_df_of_the_clusters(family):
-    y = np.tile(np.random.default_rng(0).poisson(5, SIZE), CLUSTERS) + G % 2
+    y = np.tile(np.random.default_rng(0).poisson(5, SIZE), CLUSTERS)
     fit = pgmm.fit(glmm("y ~ arm + (1 | g)", DESIGN.assign(y=y), family))
     assert fit.status == "boundary"
     assert fit.summary().loc["beta[arm]", "df"] == pytest.approx(CLUSTERS - 2, rel=1e-2)
@@ -185,9 +186,8 @@ def test_a_robust_f_test_of_equal_arms_has_the_wishart_df_of_its_definition(rng)
     wishart = 2 * 3 / (3 * 2 / 3 * (2 / 3) ** 2)
     arms = data["y"].reshape(4, 3, 3).mean(axis=2)
     precisions = 4 / arms.var(axis=0, ddof=1)
-    squares = (
-        precisions @ (arms.mean(axis=0) - np.average(arms.mean(axis=0), weights=precisions)) ** 2
-    )
+    means = arms.mean(axis=0)
+    squares = precisions @ (means - np.average(means, weights=precisions)) ** 2
     assert found["den_df"] == pytest.approx(wishart - 1, rel=1e-4)
     assert found["F"] == pytest.approx(squares / 2 * (wishart - 1) / wishart, rel=1e-4)
 

@@ -126,7 +126,7 @@ def test_a_sparse_matrix_is_never_dense_as_a_whole(monkeypatch):
     data = pd.concat([design()] * 10).assign(y=np.arange(10 * ROWS) % 3)
     model = pgmm.models.glmm("y ~ arm + x + (1 | g)", data, "poisson")
     wide = sparse.random_array((len(data), 10_000), density=0.01, format="csr", rng=0).astype(bool)
-    monkeypatch.setattr(Refitter, "records", lambda self, y, _: self.outcomes.failed(len(y)))
+    monkeypatch.setattr(Refitter, "records", lambda self, y: self.outcomes.failed(len(y)))
     tracemalloc.start()
     fits = pgmm.fit_many(model, wide, n_jobs=1)
     peak = tracemalloc.get_traced_memory()[1]
@@ -140,7 +140,7 @@ def test_rows_are_those_of_the_data_and_none_is_lost_unsaid(counts):
     data.loc[::9, "x"] = np.nan
     models = [pgmm.models.glmm("y ~ arm + x + (1 | g)", data.assign(y=x), "poisson") for x in y.T]
     assert_as_fit(pgmm.fit_many(models[0], y), 1, pgmm.fit(models[1]))
-    with pytest.raises(ValueError, match="row labels, but not"):
+    with pytest.raises(ValueError, match="no row labelled 0"):
         pgmm.fit_many(counts[0], pd.DataFrame(y, 1 + np.arange(ROWS)))
     gaps = np.where(np.arange(ROWS) < 3, np.nan, y[:, 0])
     with pytest.raises(ValueError, match="missing in 3 rows"):
@@ -294,12 +294,12 @@ def test_saved_and_pickled_fits_are_whole(counts, tmp_path):
 def test_an_interrupted_run_does_only_what_is_missing(counts, tmp_path, monkeypatch):
     (model, y, fits), fitted, whole = counts, [], Refitter.records
 
-    def counted(self, responses, alone):
+    def counted(self, responses):
         fitted.append(len(responses))
         if len(fitted) == 2:
             fitted[-1] = 0
             raise KeyboardInterrupt
-        return whole(self, responses, alone)
+        return whole(self, responses)
 
     monkeypatch.setattr(Refitter, "records", counted)
     with pytest.raises(KeyboardInterrupt):

@@ -18,7 +18,8 @@ MAX_LEVERAGE_CELLS, MAX_LEVERAGE_COEFFICIENTS = 20_000_000, 200
 _STEP = 1e-2  # in standard errors
 NO_CLUSTERS = (
     "Cluster-robust standard errors need a likelihood and several independent clusters. Crossed "
-    "effects, a model without effects, PQL and MQL have none. Use confint(method='bootstrap')."
+    "effects, smooths, known covariances, a model without effects, PQL and MQL have none. Leave "
+    "robust= out, or use confint(method='bootstrap')."
 )
 
 

@@ -154,8 +154,8 @@ def _score(structure: Structure, reduced: Structure, null: Null) -> tuple[float,
     """The statistic, and the fit without the effect."""
     if not _is_single(structure):
         raise StructureError(
-            f"The score test is for a single variance, and {null.label!r} is not the only one in "
-            "this model. Use kind='lrt' or leave kind= out, which keep the others."
+            f"The score test is for one variance of independent clusters, and {null.label!r} is "
+            "not that, or not alone. Use kind='lrt' or leave kind= out, which keep the others."
         )
     null.lost(structure, reduced)
     optimum = highest(locate(reduced, Laplace()))  # with no effect, one node is exact

@@ -67,7 +67,7 @@ class ParameterTables(FitState):
         """
         estimates, ratios = self._estimates, self.facts.ratios if exponentiate else {}
         logs = log_ratios(estimates.table, ratios) if exponentiate else None
-        table = estimates.summary(self._wald(ddf, robust), prob, logs)
+        table = estimates.summary(self._wald(ddf, robust, is_joint=False), prob, logs)
         clauses = named_ratios(ratios), intervals(prob, self._name_of_errors(ddf, robust))
         return captioned(table, sentences(*clauses))
 
@@ -75,7 +75,7 @@ class ParameterTables(FitState):
         """The covariance of the estimates on their natural scale."""
         names = self._estimates.table.index
         return pd.DataFrame(
-            self._wald(ddf, robust).covariance, names, names.rename(None), copy=True
+            self._wald(ddf, robust, is_joint=False).covariance, names, names.rename(None), copy=True
         )
 
     def anova(

@@ -130,13 +130,16 @@ class FitState(Portable):
         """Those of ``theta``. What is left out is as it was chosen with the fit."""
         return self.estimation.errors_by(ddf, robust)
 
-    def _wald(self, ddf: Ddf | None, robust: bool | None) -> Wald:
-        """The same for the rows of `summary`, which a file may hold without the model."""
+    def _wald(self, ddf: Ddf | None, robust: bool | None, is_joint: bool = True) -> Wald:
+        """The same for the rows of `summary`, which a file may hold without the model.
+
+        It may hold only each row's own errors, which do not serve a table that ``is_joint``.
+        """
         estimates, rule = self._estimates, self._rule(ddf, robust)
         if rule == estimates.rule:
             return estimates.wald
         saved = self.facts.saved_errors.get(rule) if self._saved else None
-        if saved and not (self.has_model and isinstance(saved, Listed)):
+        if saved and not (is_joint and self.has_model and isinstance(saved, Listed)):
             return saved
         return listed(self._errors(ddf, robust), estimates.table["position"].to_numpy(int))
 
