@@ -13,8 +13,11 @@ import numpy as np
 from pgmm import integrators
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Integral, Integrator, Method, Reference
+from pgmm.integrators.clusters.framed import RuleIntegral
+from pgmm.integrators.clusters.refinement import ErrorControl
 from pgmm.integrators.collapsed import Collapsed
 from pgmm.integrators.laplace import Laplace
+from pgmm.integrators.linked.nested.quadrature import Nested
 from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.errors import StructureError
 from pgmm.structure.structure import Structure
@@ -73,12 +76,16 @@ def resolve(method: Method | None, structure: Structure, verb: str) -> Any:
 
 
 def exact_integral(beside: Integral, theta: np.ndarray | None = None) -> Integral:
-    """The default method's integral, warm from another on the same structure.
+    """The default method's integral, on the same structure as another.
 
     Given ``theta``, it is only to measure the other's error there. On a large data set, it then
     need be no better than a small part of that error.
     """
     integral = default_method(beside.structure).bind(beside.structure)
+    # The first rules show a Gaussian approximation's error, but not that of a finer rule.
+    has_rule = isinstance(beside, RuleIntegral | Nested)
+    if theta is None or has_rule or not isinstance(integral, ErrorControl):
+        return integral
     return integral.for_checking(beside, theta)
 
 

@@ -10,12 +10,10 @@ import numpy as np
 from pgmm.integrators.base import Integral
 from pgmm.integrators.clusters import sobol
 from pgmm.integrators.clusters.control import allowance, jittered, ladder
-from pgmm.integrators.clusters.framed import Framed, RuleIntegral
+from pgmm.integrators.clusters.framed import RuleIntegral
 from pgmm.integrators.clusters.refinement import (
-    MANY_CLUSTERS,
     ErrorControl,
     RuleErrors,
-    distance,
     is_steep,
     refine,
 )
@@ -32,13 +30,8 @@ class Controlled(ErrorControl, RuleIntegral):
 
     engine = "adaptive quadrature"
 
-    def __init__(
-        self,
-        structure: Structure,
-        tol: float,
-        start: np.ndarray | None = None,
-    ) -> None:
-        RuleIntegral.__init__(self, structure, start=start)
+    def __init__(self, structure: Structure, tol: float) -> None:
+        RuleIntegral.__init__(self, structure)
         # A good rule does not care where exactly its frame lies.
         self.tolerance = LOOSE if tol < _COARSE else TIGHT
         self.tol, self.budget = tol, allowance(tol, structure.clusters.count)
@@ -46,17 +39,6 @@ class Controlled(ErrorControl, RuleIntegral):
             ladder(self.kernel.form.dimension), np.zeros(len(self.packs.cluster), int)
         )
         self._is_multimodal = False
-
-    def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
-        """On a large data set, it need be no better than a tenth of the other's error."""
-        start = other.warm if isinstance(other, Framed) and other.reads_data else None
-        exact = Controlled(self.structure, self.tol, start)
-        is_large = self.structure.cluster_count > MANY_CLUSTERS
-        # The first rules show a Gaussian approximation's error, but not that of a finer rule.
-        if theta is None or not is_large or isinstance(other, RuleIntegral):
-            return exact
-        gap = distance(exact, other, theta)
-        return Controlled(self.structure, self.tol * max(1, gap / 10 / self.budget), exact.warm)
 
     def coarse(self) -> Integral | None:
         # With three or four effects, the last digits take most of the nodes.

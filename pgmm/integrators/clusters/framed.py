@@ -23,7 +23,6 @@ _BATCH = 1 << 20  # clusters times parameter values at once, which bounds the wo
 # Louis's Hessian is exact once moving the frames no longer moves the value. Up to this mean rate
 # for a cluster, it gives standard errors to about 0.1%.
 NEGLIGIBLE_FRAME_RATE = 3e-5
-_LOST = 0.3  # from this rate on, Laplace's Hessian is the better guide
 
 
 def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
@@ -55,23 +54,19 @@ class Framed(Integral):
     ----------
     rule
         The nodes for every cluster, as `kernel.rules` lays them out. By default, a single one.
-    start
-        Frames from which the first search for the modes starts.
     """
 
     tolerance = TIGHT
     window: Triplets | None = None  # a linear map of each frame, in lanes
     reads_data = True  # or else the frames are those of the effects' own distribution
 
-    def __init__(
-        self, structure: Structure, rule: np.ndarray | None = None, start: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, structure: Structure, rule: np.ndarray | None = None) -> None:
         super().__init__(structure)
         self.kernel = structure.derived(Kernel.of)
         self.packs = self.kernel.packs
         packs = len(self.packs.cluster)
         self.scheme = self.kernel.hermite(1) if rule is None else Scheme.uniform(rule, packs)
-        self.warm = self._initial_frames() if start is None else start
+        self.warm = self._initial_frames()
         self.known: tuple[np.ndarray, np.ndarray] | None = None  # a theta and its values
         self._last: tuple[np.ndarray, np.ndarray] | None = None  # inputs and their frames
 
@@ -231,8 +226,6 @@ class RuleIntegral(Framed):
             return found, False
         assert found.cotangents is not None
         rate = frame_rates(self.kernel.form.dimension, frames, found.cotangents).mean()
-        if rate > _LOST and self.reads_data:
-            found = replace(found, hessian=self.kernel.laplace(inputs, frames).hessian)
         return found, bool(rate < NEGLIGIBLE_FRAME_RATE)
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:

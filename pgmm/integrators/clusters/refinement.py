@@ -15,9 +15,10 @@ from pgmm.integrators.clusters.other_modes import find_other_modes
 from pgmm.kernel.rows.kernel import Kernel
 from pgmm.kernel.rows.rules import Scheme
 
-MANY_CLUSTERS = 5000  # from which a check of another method is worth making cheaper
+_MANY_EFFECTS = 5000  # from which a check of another method is worth making cheaper
 # Changes in a parameter, and in a cluster's value, that leave the errors within their margin.
 SAME_THETA, SAME_VALUE = 1e-2, 5e-2
+CHECKED_SHARE = 0.05  # of another method's error, to within which that is measured
 _MARGIN = 0.8  # the share of the budget that the rules may use
 
 
@@ -143,6 +144,14 @@ class ErrorControl(Integral):
 
     def refined(self, theta: np.ndarray) -> Self:
         return self.checked(theta)[0]
+
+    def for_checking(self, other: Integral, theta: np.ndarray) -> Self:
+        """This integral, made no dearer than it need be to measure the error of ``other``."""
+        if self.structure.effects.size <= _MANY_EFFECTS:
+            return self
+        rough = copy(self)
+        rough.budget = max(self.budget, CHECKED_SHARE * distance(self, other, theta))
+        return rough
 
     def reference(self, theta: np.ndarray) -> Reference:
         good, errors = self.checked(theta)

@@ -12,6 +12,7 @@ from scipy.linalg import LinAlgError
 from pgmm.integrators.base import Integral, Reference
 from pgmm.integrators.clusters.control import allowance, ladder
 from pgmm.integrators.clusters.refinement import (
+    CHECKED_SHARE,
     ErrorControl,
     RuleErrors,
     distance,
@@ -158,14 +159,11 @@ class CollapsedIntegral(ErrorControl, OuterLaplace):
         other.is_adaptive = other.has_next_term = False
         return other
 
-    def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
-        """It need be no better than a small part of the other's error."""
-        if theta is None:
-            return self
+    def for_checking(self, other: Integral, theta: np.ndarray) -> Self:
         if isinstance(other, SparseLaplace) and (solved := other.modes.solve(theta)):
             self.modes.warm.last = theta, *self.modes.split(solved.mode.point.effects)
         result = self._copy()
-        result._aim_at(max(self.target, _PART * distance(self._quick_copy(), other, theta) / 2))
+        result._aim_at(max(self.target, CHECKED_SHARE * distance(self._quick_copy(), other, theta)))
         if result.target > UNEVEN:
             result._undrawn = result.best_factor = self.modes.factorise
             result._may_expand = False

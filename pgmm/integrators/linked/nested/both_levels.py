@@ -10,19 +10,15 @@ from typing import Self
 
 import numpy as np
 
-from pgmm.integrators.base import Integral
 from pgmm.integrators.clusters.control import Climb, allowance, climb, ladder
 from pgmm.integrators.clusters.other_modes import find_other_modes
 from pgmm.integrators.clusters.refinement import (
-    MANY_CLUSTERS,
     ErrorControl,
     RuleErrors,
-    distance,
     is_steep,
 )
 from pgmm.integrators.linked.nested.levels import Outer
 from pgmm.integrators.linked.nested.quadrature import Nested
-from pgmm.integrators.linked.sparse_laplace import SparseLaplace
 from pgmm.kernel.rows.kernel import LOOSE
 from pgmm.kernel.rows.rules import Scheme
 from pgmm.structure.concavity import is_concave
@@ -64,15 +60,6 @@ class NestedControlled(ErrorControl, Nested):
         self.rules = _within(ladder(d), _MOST * d**3)
         self.rule, self.level = self.rules[0], 0
         self.scheme = Scheme(ladder(self.kernel.form.dimension), self.scheme.levels)
-
-    def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
-        """On a large data set, it need be no better than a hundredth of Laplace's error."""
-        is_large = self.packs.count > MANY_CLUSTERS
-        if theta is None or not is_large or not isinstance(other, SparseLaplace):
-            return self
-        rough = copy(self)
-        rough.budget = max(self.budget, distance(self, other, theta) / 100)
-        return rough
 
     def with_good_rules(self, theta: np.ndarray) -> tuple[Self, RuleErrors]:
         other = copy(self)
