@@ -98,6 +98,17 @@ def test_a_fit_is_dense_reml_and_predicts_levels_without_rows(name, effects):
     assert predicted["mean"].to_numpy() == pytest.approx(beta[0] + blups, abs=1e-3)
 
 
+@pytest.mark.parametrize("rest", ["x", "te(x, z, k=3)"])
+def test_the_test_of_a_variance_is_the_ratio_of_two_fits(rest):
+    data, _ = simulate(dense(KNOWN["map"]))
+    data["z"] = np.random.default_rng(5).normal(size=len(data))
+    model = glmm(f"y ~ {rest} + (1 | g)", data, "gaussian", covariance={"g": KNOWN["map"]})
+    with_it, without = pgmm.fit(model), pgmm.fit(glmm(f"y ~ {rest}", data, "gaussian"))
+    gain = with_it.log_marginal.value - without.log_marginal.value
+    found = pgmm.variance_test(model, effect="u_g", kind="lrt")
+    assert found.statistic == pytest.approx(2 * gain, abs=1e-3)
+
+
 def test_a_stranger_has_the_variance_of_a_founder():
     data, _ = simulate(dense(KNOWN["pedigree"]))
     fit = pgmm.fit(glmm("y ~ (1 | g)", data, "gaussian", covariance={"g": KNOWN["pedigree"]}))

@@ -40,13 +40,15 @@ class Null:
     def held(self, reduced: Structure) -> Structure:
         """With the parameters that are now idle listed as aliased, which the search holds still."""
         inputs, used = reduced.inputs, set(reduced.aliased)
+        read = [i for prior in reduced.priors if prior.name != self.name for i in prior.inputs]
         for term in (term for term in reduced.terms if term.source != self.name):
             for leaf in term.density.symbols:
-                for i in range(inputs.size)[term.inputs_of(leaf)]:
-                    if i < len(inputs.expressions):
-                        used |= {x.index for x in inputs.expressions[i].symbols}
-                    else:
-                        used.add(inputs.coordinates[i - len(inputs.expressions)])
+                read += range(inputs.size)[term.inputs_of(leaf)]
+        for i in read:
+            if i < len(inputs.expressions):
+                used |= {x.index for x in inputs.expressions[i].symbols}
+            else:
+                used.add(inputs.coordinates[i - len(inputs.expressions)])
         idle = [j for j in range(len(reduced.start)) if j not in used]
         if not idle:
             raise StructureError(

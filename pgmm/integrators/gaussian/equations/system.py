@@ -43,6 +43,8 @@ class Equations(Responses):
         uses = (use for block in structure.blocks for use in block.uses)
         if any(use.term not in self.responses for use in uses):
             raise NotReducible("its effects reach more than the responses")
+        if not structure.blocks:
+            raise NotReducible("its effects reach no row")
         self.priors, self.size = structure.priors, structure.effects.size
         self.cluster = structure.clusters.of
         self.layout, matrix = Layout(structure, self), self.matrix()
