@@ -115,14 +115,15 @@ def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: 
         raise different
     with progress("Restoring the fit", show=progressbar):
         again = estimate(structure, resolve(method, structure, "fit"), Options(*facts.options))
-    if about.get("format") == 1:  # whose errors came by another route
+    se = again.errors.se[facts.table["position"].to_numpy(int)]
+    if not np.allclose(se, facts.wald.se, rtol=1e-7, atol=0, equal_nan=True):  # an older release's
         again.known_errors[facts.rule] = _as_saved(again, facts)
     return replace(saved, _estimation=again)
 
 
 def _as_saved(estimation: Estimation, facts: Facts) -> Errors:
     """The saved errors of the listed elements, as errors of ``theta``."""
-    plain = estimation.errors_by("asymptotic")
+    plain = estimation.errors_by("asymptotic", robust=False)
     loadings = plain.jacobian[facts.table["position"].to_numpy(int)] @ plain.axes.T
     scales = np.nan_to_num(1 / facts.wald.se, posinf=0) * np.isfinite(loadings).all(axis=1)
     back = np.linalg.pinv(np.nan_to_num(loadings) * scales[:, None]) * scales
