@@ -134,14 +134,14 @@ class Covariates:
         without the other, or if ``interaction()`` joins them.
         """
         in_factors = self.columns(x for x in self.fixed if self.is_factor(x))
-        codes = {x: axes[x].codes for x in in_factors if axes[x].codes is not None}
+        codes = {x: own for x in in_factors if (own := axes[x].codes) is not None}
         terms = [term for part in self._syntax.predictors.values() for term in part.fixed]
         read = [set(self.columns(term)) for term in terms]
         joined = [self.columns([x]) for x in self.fixed if self.is_factor(x)]
 
         def is_within(inner: str, outer: str) -> bool:
             size, count = len(axes[outer].values), len(axes[inner].values)
-            pairs = codes[inner].astype(np.int64) * size + codes[outer]  # type: ignore[union-attr]
+            pairs = codes[inner].astype(np.int64) * size + codes[outer]
             has_no_margin = all(outer in term for term in read if inner in term)
             is_in_terms = any(inner in term for term in read)
             return (has_no_margin and is_in_terms) or len(pd.unique(pairs)) == count

@@ -135,11 +135,11 @@ def means(
     has_levels = places.shape[1] > 1 + len(coloured)
     panel = places.iloc[:, -1].to_numpy() if has_levels else np.zeros(len(table))
     series = np.array([", ".join(map(_spelt, row)) for row in places[coloured].to_numpy(object)])
-    styles = dict(zip(pd.unique(series), _styles(), strict=False))
+    axis = _Axis.of(fit, places[along])
+    styles = dict(zip(pd.unique(series), _styles(axis), strict=False))
     shown = pd.unique(panel)[:MOST_PANELS]
     size = (3.4, 2.8) if has_levels else (6.5, 3.6)
     collection, axes = panels(len(shown), 3, size, figure_kwargs)
-    axis = _Axis.of(fit, places[along])
     for ax, level in zip(axes, shown, strict=True):
         for k, (name, style) in enumerate(styles.items()):
             rows = (panel == level) & (series == name)
@@ -156,10 +156,7 @@ def means(
     )
     figure.suptitle(fill(plain_text(caption), int(14 * figure.get_figwidth())), fontsize="small")
     if coloured:
-        lines = (
-            styles.values() if axis.is_joined else [x | {"linestyle": ""} for x in styles.values()]
-        )
-        handles = [Line2D([], [], **x | ({"marker": ""} if axis.is_curve else {})) for x in lines]
+        handles = [Line2D([], [], **style) for style in styles.values()]
         place: dict = {
             "loc": "outside right center",
             "ncols": 1 + len(styles) // 16,
@@ -222,21 +219,20 @@ def _series(
     at, table, colour = axis.at[rows][order], table.iloc[order], style["color"]
     if axis.is_curve:
         ax.fill_between(at, table["lower"], table["upper"], color=colour, alpha=0.15, linewidth=0)
-        ax.plot(at, table["mean"], **style | {"marker": ""})
+        ax.plot(at, table["mean"], **style)
         return
     at = at + shift * axis.gap
     ax.vlines(at, table["lower"], table["upper"], colour, linewidth=1.5)
-    ax.plot(
-        at, table["mean"], linewidth=1.2, **style | ({} if axis.is_joined else {"linestyle": ""})
-    )
+    ax.plot(at, table["mean"], linewidth=1.2, **style)
     for place, top, own in zip(at, table["upper"], table.get("letters", ()), strict=False):
         ax.annotate(own, (place, top), (0, 2), textcoords="offset points", ha="center", va="bottom")
         ax.margins(y=0.1)
 
 
-def _styles() -> Iterator[dict[str, Any]]:
+def _styles(axis: _Axis) -> Iterator[dict[str, Any]]:
     """They differ in print, and to a reader who cannot tell the colours apart."""
     for colour, marker, line in zip(cycle(_LINES), cycle("os^Dv<>"), cycle(("-", "--", ":", "-."))):
+        marker, line = "" if axis.is_curve else marker, line if axis.is_joined else ""
         yield {"color": colour, "marker": marker, "linestyle": line}
 
 

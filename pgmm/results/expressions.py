@@ -166,6 +166,6 @@ def _range(expression: Expression, table: pd.DataFrame) -> Support:
         found = expression(values)
         found = found[~np.isnan(found)]
         ends.append([found.min(initial=np.inf), found.max(initial=-np.inf)])
-    is_end = np.isclose(*ends, rtol=1e-9, atol=1e-9) & np.isfinite(ends[1])
+    is_end = np.isclose(ends[0], ends[1], rtol=1e-9, atol=1e-9) & np.isfinite(ends[1])
     floor, ceiling = np.where(is_end, np.round(ends[1], 9) + 0.0, [-np.inf, np.inf])
     return Support(floor, ceiling) if floor < ceiling else Support()

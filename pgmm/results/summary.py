@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -147,7 +148,11 @@ def smooth_text(smooths: pd.DataFrame) -> pd.DataFrame:
 
 def as_text(table: pd.DataFrame) -> pd.DataFrame:
     """A table of means or contrasts as text, with one label for each row."""
-    own = {"df": partial(_decimals, places=1), "p": lambda p: list(map(pvalue, p)), "letters": list}
+    own: dict[str, Callable[..., list[str]]] = {
+        "df": partial(_decimals, places=1),
+        "p": lambda p: list(map(pvalue, p)),
+        "letters": list,
+    }
     cells = {str(key): own.get(str(key), numbers)(column) for key, column in table.items()}
     labels = table.index.to_frame(index=False).map(
         lambda x: f"{x:g}" if isinstance(x, float) else str(x)

@@ -222,6 +222,30 @@ def test_trends_are_slopes_of_the_means(name):
     )
 
 
+def test_the_overall_mean_is_that_of_the_means():
+    assert linear().means(None).at["overall", "mean"] == pytest.approx(
+        linear().means("f")["mean"].mean()
+    )
+
+
+def test_a_smooth_stays_in_the_means_with_its_own_error():
+    found = pgmm.fit(
+        glmm(
+            "y ~ arm + s(x, k=6) + (1 | g)",
+            DATA.assign(y=DATA["y"] + np.sin(DATA["x"])),
+            "gaussian",
+        )
+    )
+    rows = pd.DataFrame({"arm": "a", "x": [2, 5]})
+    predicted = found.predict(rows, cluster="zero")
+    table = found.means("x", at={"arm": "a", "x": [2, 5]})
+    assert table[["mean", "se"]].to_numpy() == pytest.approx(
+        predicted[["mean", "sd"]].to_numpy(), rel=1e-4
+    )
+    fall = found.contrasts("x", at={"x": [2, 5]}).iloc[0]
+    assert abs(fall["estimate"] - (np.sin(2) - np.sin(5) - 0.4)) < 3 * fall["se"] < 0.6
+
+
 def test_a_jump_is_no_part_of_a_slope():
     found = fit("y ~ days + I(days > 10) + (1 | g)")
     slope = found.trends("days", over="data")["estimate"].item()
@@ -301,7 +325,7 @@ def test_a_ratio_is_named_for_what_it_is(name, scale, ratio):
         (lambda: linear().trends("arm"), "takes? 'arm' for levels"),
         (lambda: linear().means("arm", by="x", over="data"), "cannot sort the rows"),
         (lambda: linear().means("arm", over="all"), "over must be one of"),
-        (lambda: linear().means(None), "Name a variable"),
+        (lambda: linear().contrasts(None), "Name a variable"),
         (lambda: nested().means("f", at={"arm": "a", "strain": "b1"}), "No row of the data"),
         (lambda: pgmm.fit(pgmm.models.cbpp()).means("period"), "terms of a formula"),
     ],

@@ -55,7 +55,7 @@ def influence(estimation: Estimation, estimates: Estimates, group: str | None, s
         parts = _by_deletion(solution, axes, group, show)
     fixed = estimates.table[estimates.is_fixed]
     loadings = solution.verdict.jacobian[fixed["position"].to_numpy(int)] @ parts.axes.T
-    names = [split(name)[1] if name.startswith("beta[") else name for name in fixed.index]
+    names = [str(split(name)[1]) if name.startswith("beta[") else name for name in fixed.index]
     caption = (
         "The influence of each cluster on the coefficients. A leverage is its share of the "
         "information on one. dfbetas is how far it moves that estimate, in standard errors."

@@ -83,5 +83,5 @@ def log_slope(formula: Formula) -> float | None:
 def _slope(formula: Formula, scale: Callable[[np.ndarray], np.ndarray]) -> float | None:
     assert formula.transform is not None
     slopes = np.diff(scale(formula.transform.undo([-0.5, 0.5, 1.5])))
-    is_straight = np.isfinite(slopes).all() and np.isclose(*slopes, rtol=1e-9, atol=0)
+    is_straight = np.isfinite(slopes).all() and np.isclose(slopes[0], slopes[1], rtol=1e-9, atol=0)
     return float(slopes[0]) if is_straight else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -93,7 +94,11 @@ def _blocks(
         rows = expectation(solution, grid.rows[at], cluster, of_predictor=of_predictor, given=given)
         shape, columns = (len(grid.cells), len(weights)), np.arange(len(weights) + 1)
         matrix = sparse.csc_array((weights, grid.cell[at], columns), shape)
-        yield rows, lambda values, matrix=matrix: matrix @ values.reshape(len(values), -1)
+        yield rows, partial(_weighted, matrix)
+
+
+def _weighted(weights: sparse.csc_array, values: np.ndarray) -> np.ndarray:
+    return weights @ values.reshape(len(values), -1)
 
 
 def _variances(rows: Expectation, points: Points) -> Iterator[np.ndarray]:

@@ -58,11 +58,7 @@ class Request:
     @cached_property
     def grid(self) -> Grid:
         formula, with_slopes = self.response.formula, self.cluster == "population"
-        grid = make_grid(formula, self.terms, self.by, self.at, self.over, with_slopes)
-        if not grid.terms and self.trend is None:
-            names = quote(formula.covariates.columns(formula.covariates.fixed)) or "none"
-            raise ValueError(f"Name a variable to take the means of. The fixed terms have {names}.")
-        return grid
+        return make_grid(formula, self.terms, self.by, self.at, self.over, with_slopes)
 
     @cached_property
     def points(self) -> Points:
@@ -141,7 +137,7 @@ def means(request: Request, with_letters: bool) -> Table:
     half = t_quantile(request.prob, free.df) * free.se + 0 * mean.value
     lower, upper = np.sort([found.back(free.value - half), found.back(free.value + half)], axis=0)
     columns = {"mean": mean.value, "se": mean.se, "df": mean.df, "lower": lower, "upper": upper}
-    table, remark = pd.DataFrame(columns, _index(request.labels)), ""
+    table, remark = pd.DataFrame(columns, _index(request.labels, "overall")), ""
     if with_letters:
         table["letters"], remark = _letters(request, mean.value), captions.letters(request.prob)
     return _finished(request, table, _subject(request), remark)
@@ -152,8 +148,8 @@ def trends(request: Request) -> Table:
     with np.errstate(divide="ignore", invalid="ignore"):
         p = t_tails(found.value / found.se, found.df)
     columns = _tests(found, p, t_quantile(request.prob, found.df))
-    labels = request.labels if request.labels.shape[1] else pd.DataFrame({"trend": [request.trend]})
-    return _finished(request, pd.DataFrame(columns, _index(labels)), _subject(request))
+    table = pd.DataFrame(columns, _index(request.labels, request.trend))
+    return _finished(request, table, _subject(request))
 
 
 def contrasts(request: Request, against: Any, adjust: Adjust | None, exponentiate: bool) -> Table:
@@ -194,6 +190,8 @@ def contrasts(request: Request, against: Any, adjust: Adjust | None, exponentiat
 def _families(request: Request, against: Any) -> Iterator[np.ndarray]:
     """The places (2, pair) of the means that are compared, within each level of ``by``."""
     labels, terms = request.labels, request.grid.terms
+    if not terms:
+        raise ValueError("Name a variable whose levels are to be compared.")
     cells = list(zip(*(labels[name] for name in terms), strict=True))
     groups = [rows for rows in _groups(labels.drop(columns=terms)) if len(rows) > 1]
     if not groups:
@@ -221,7 +219,7 @@ def _families(request: Request, against: Any) -> Iterator[np.ndarray]:
 
 def _groups(labels: pd.DataFrame) -> list[np.ndarray]:
     """The places of the rows that share their labels, in the order in which they first occur."""
-    codes = pd.factorize(_index(labels))[0] if labels.shape[1] else np.zeros(len(labels), int)
+    codes = np.broadcast_to(pd.factorize(_index(labels))[0], len(labels))
     return np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
 
 
@@ -277,7 +275,10 @@ def _spelt(label: Any) -> str:
     return f"{label:.10g}" if isinstance(label, float) else spell(label)
 
 
-def _index(labels: pd.DataFrame) -> pd.Index:
+def _index(labels: pd.DataFrame, only: str | None = None) -> pd.Index:
+    """Without any labels, there is ``only`` one row."""
+    if labels.columns.empty:
+        return pd.Index([only])
     return pd.MultiIndex.from_frame(labels) if labels.shape[1] > 1 else pd.Index(labels.iloc[:, 0])
 
 

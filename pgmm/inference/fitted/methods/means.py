@@ -36,6 +36,7 @@ class MeanTables(FitState):
         ----------
         terms, by
             Variables of the fixed terms. There is a row for each combination of their values.
+            With ``None`` there is one overall mean.
         at
             Values for some variables, in place of a factor's levels or a number's mean.
         over

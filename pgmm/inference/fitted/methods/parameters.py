@@ -226,7 +226,7 @@ class ParameterTables(FitState):
         if method == "bootstrap" and ddf is not None:
             raise ValueError("A bootstrap's intervals have no degrees of freedom. Leave ddf= out.")
         check_choice("method", method, (None, "wald") if robust else _METHODS)
-        is_wald = [robust or facts.is_fixed[x.rows].all() for x in expressions]
+        is_wald = np.array([robust or facts.is_fixed[x.rows].all() for x in expressions])
         how = np.where(is_wald, method or "wald", method or "profile")
         ends = wald[["lower", "upper"]].to_numpy(copy=True)
         if method == "bootstrap":

@@ -16,9 +16,10 @@ from pgmm.inference.errors.options import Ddf
 from pgmm.inference.fitted import residuals
 from pgmm.inference.fitted.check import check
 from pgmm.inference.fitted.expectation import Cluster
+from pgmm.inference.fitted.explained import r2
 from pgmm.inference.fitted.methods.state import FitState
 from pgmm.inference.fitted.predict import Scale, predict
-from pgmm.inference.fitted.shares import r2
+from pgmm.inference.fitted.residuals import Kind, Source
 
 
 class RowTables(FitState):
@@ -82,7 +83,7 @@ class RowTables(FitState):
         self,
         draws: int = 1,
         *,
-        cluster: residuals.Source = "new",
+        cluster: Source = "new",
         random_seed: Seed = None,
         progressbar: bool = True,
     ) -> xr.Dataset:
@@ -101,8 +102,8 @@ class RowTables(FitState):
         self,
         draws: int = 250,
         *,
-        kind: residuals.Kind = "rank",
-        cluster: residuals.Source = "known",
+        kind: Kind = "rank",
+        cluster: Source = "known",
         var_name: str | None = None,
         random_seed: Seed = None,
         progressbar: bool = True,
@@ -129,7 +130,7 @@ class RowTables(FitState):
         self,
         draws: int = 250,
         *,
-        cluster: residuals.Source = "known",
+        cluster: Source = "known",
         var_name: str | None = None,
         random_seed: Seed = None,
         progressbar: bool = True,
