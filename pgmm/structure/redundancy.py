@@ -36,8 +36,10 @@ def _null_space(structure: Structure) -> np.ndarray:
     if len(unit) < 2:
         return unit[:0]
     theta = structure.generic_theta.copy()
-    for factor in structure.factors.values():  # whose start is all but singular for a calendar year
-        theta[factor[factor >= 0]] = (np.eye(*factor.shape) + 0.3)[factor >= 0]
+    for (
+        factor
+    ) in structure.free_factors.values():  # whose start is all but singular for a calendar year
+        factor.write(theta, factor.unit + 0.3)
     inputs = structure.inputs(theta + _STEP * np.stack([unit, -unit]))
     slopes = _probed_derivatives(structure, inputs, len(unit) + 2)
     lengths = np.linalg.norm(slopes, axis=0)

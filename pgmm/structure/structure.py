@@ -15,6 +15,7 @@ from pytensor.graph.basic import Variable
 from pytensor.scalar import TrueDiv
 
 from pgmm.structure.clusters import Clusters, Nesting, components, find_nesting
+from pgmm.structure.factors import FreeFactor
 from pgmm.structure.pymc.graphs import Graphs
 from pgmm.structure.pymc.roles import Roles
 from pgmm.structure.terms.blocks import Block
@@ -57,8 +58,8 @@ class Structure:
         Coordinates whose column is a combination of earlier ones.
     start, effects_start
         PyMC's initial point, for ``theta`` and for the effects.
-    factors
-        By block, the coordinates (k, d) that are the entries of its factor. Only a search has any.
+    free_factors
+        By block, the covariance factors whose entries are coordinates. Only a search has any.
     tracer
         Makes a tracer for graphs over the value variables.
     """
@@ -81,7 +82,7 @@ class Structure:
     inputs: Inputs
     terms: tuple[Term, ...]
     tracer: Callable[[], Tracer]
-    factors: dict[int, np.ndarray] = field(default_factory=dict)
+    free_factors: dict[int, FreeFactor] = field(default_factory=dict)
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def derived[T](self, make: Callable[[Structure], T]) -> T:
@@ -99,22 +100,26 @@ class Structure:
         return self.graphs.roles
 
     def in_factors(
-        self, inputs: Inputs, factors: dict[int, np.ndarray], start: np.ndarray
+        self, inputs: Inputs, factors: dict[int, FreeFactor], start: np.ndarray
     ) -> Structure:
         """The same terms, with the entries of some ``factors`` in place of their parameters.
 
         It shares all that is `derived`. The model's variables cannot be evaluated in it.
         """
-        other = replace(self, inputs=inputs, factors=factors, start=start)
+        other = replace(self, inputs=inputs, free_factors=factors, start=start)
         object.__setattr__(other, "_derived", self._derived)
         vars(other)["clusters"] = self.clusters
         return other
+
+    @property
+    def factors(self) -> dict[int, np.ndarray]:
+        return {number: factor.coordinates for number, factor in self.free_factors.items()}
 
     @cached_property
     def is_factor(self) -> np.ndarray:
         """Whether each coordinate is itself an entry of a covariance factor."""
         return np.isin(
-            np.arange(len(self.start)), [j for f in self.factors.values() for j in f.flat]
+            np.arange(len(self.start)), [j for f in self.free_factors.values() for j in f.places]
         )
 
     @cached_property

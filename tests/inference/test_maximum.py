@@ -20,6 +20,7 @@ from pgmm.inference.maximum.newton import maximise
 from pgmm.inference.maximum.singular import triangular
 from pgmm.inference.maximum.space import SearchSpace
 from pgmm.integrators.base import Expansion
+from pgmm.structure.factors import FreeFactor
 from pgmm.structure.reading import read
 
 
@@ -251,7 +252,8 @@ def test_newton_steps_off_a_column_of_zeros_that_is_a_saddle():
             x**2 - x**4, np.array([2 * x - 4 * x**3]), np.array([[2 - 12 * x**2]]), True
         )
 
-    found = maximise(objective, np.zeros(1), np.zeros(1, bool), factors=[np.zeros((1, 1), int)])
+    lone_sd = FreeFactor(None, np.zeros((1, 1), int), np.zeros(1, int), np.ones(1))
+    found = maximise(objective, np.zeros(1), np.zeros(1, bool), factors=[lone_sd])
     assert abs(found.theta[0]) == pytest.approx(0.5**0.5)
 
 

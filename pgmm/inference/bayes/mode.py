@@ -9,7 +9,8 @@ import numpy as np
 
 from pgmm.algebra.expression import summands
 from pgmm.differences import quadratic
-from pgmm.inference.maximum.newton import maximise, numerical_hessian, spectrum
+from pgmm.inference.maximum.newton import maximise, numerical_hessian
+from pgmm.inference.maximum.step import spectrum
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.structure.checks.data import explain_infinite
 from pgmm.structure.structure import Structure

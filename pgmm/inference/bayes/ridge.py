@@ -15,9 +15,11 @@ import numpy as np
 from pgmm.differences import Batched, jacobian, quadratic
 from pgmm.inference.bayes.mode import Approximation, expand_prior
 from pgmm.inference.bayes.proposal import Proposal
-from pgmm.inference.maximum.newton import maximise, spectrum
-from pgmm.inference.maximum.space import FreeFactor, SearchSpace
+from pgmm.inference.maximum.newton import maximise
+from pgmm.inference.maximum.space import SearchSpace
+from pgmm.inference.maximum.step import spectrum
 from pgmm.integrators.base import Expansion
+from pgmm.structure.factors import FreeFactor
 
 _COLLINEAR = 0.95  # a cosine of two covariates, beyond which the ridge is too thin to learn
 _STEP = 0.02  # of the differences by which the hill is climbed
@@ -142,7 +144,7 @@ def find_ridge(mode: Approximation, log_posterior: Batched) -> Ridge | None:
     whole = SearchSpace.of(structure)
     if not (factors := tuple(filter(_is_collinear, whole.factors))):
         return None
-    numbered = {factor.number: factor.coordinates for factor in factors}
+    numbered = {i: x for i, x in whole.structure.free_factors.items() if x in factors}
     space = SearchSpace(
         structure, structure.in_factors(structure.inputs, numbered, mode.mean), factors
     )

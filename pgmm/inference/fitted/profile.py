@@ -53,7 +53,7 @@ class Profiles:
         self.anchor = found.theta.copy()
         for limit in sorted(freed, key=lambda limit: limit.kind != "idle"):
             if limit.kind == "singular":
-                diagonal = self.structure.factors[limit.block].diagonal()
+                diagonal = self.structure.free_factors[limit.block].pivot_places
                 self.anchor[diagonal[limit.null_space.any(axis=0)[diagonal]]] = found.least_se / 4
                 continue
             self.anchor[limit.coordinate] = self.structure.start[limit.coordinate]

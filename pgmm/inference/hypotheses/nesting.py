@@ -18,7 +18,7 @@ from pgmm.differences import jacobian
 from pgmm.inference.fitted.fit import Fit
 from pgmm.inference.hypotheses.signature import Signature, has_signature, is_gaussian
 from pgmm.inference.maximum.solution import Solution
-from pgmm.inference.maximum.space import FreeFactor
+from pgmm.structure.factors import FreeFactor
 from pgmm.structure.structure import Structure
 
 _MATCHED = 1e-5  # relative; a Student t's density, the worst, reaches its limit to about 1e-6

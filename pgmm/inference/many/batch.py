@@ -274,7 +274,7 @@ class Batch:
         is_alone = ~np.isin(top.likelihoods.responses, was_singular)
         if len(due := np.flatnonzero(~is_alone)):
             is_alone[due] = peaks.comes_back(
-                top.likelihoods, top.points, due, self._starts(len(due))
+                top.likelihoods, top.points.peaks(self.structure), due, self._starts(len(due))
             )
         return top.take(is_alone)
 

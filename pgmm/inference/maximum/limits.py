@@ -10,20 +10,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import linalg
 
-from pgmm.inference.maximum.newton import spectrum
+from pgmm.inference.maximum.peaks import FAR_TRAVEL, SINGULAR, flat_information
 from pgmm.inference.maximum.records import CLEAR_DROP, NEGLIGIBLE_DROP, Limit, Maximum, Supremum
 from pgmm.inference.maximum.search import free_directions, search
 from pgmm.inference.maximum.singular import lower_rank
+from pgmm.inference.maximum.step import spectrum
 from pgmm.inference.maximum.unbounded import exact_fit, magnified, outer_runaway, runaway
+from pgmm.structure.factors import FreeFactor
 from pgmm.structure.redundancy import redundant_directions
 from pgmm.structure.terms.dense_products import chain, exceeds
 
-VAGUE = 8.0  # a standard error, in natural steps of its coordinate, that suggests no maximum
-FLAT = 1e-4  # the information on a unit change in the predictor
-SINGULAR = 1e-5  # an eigenvalue of the information, scaled to a unit diagonal
-_CLEARLY_REGULAR = 1e-2  # such an eigenvalue that no rounding error can give
+_CLEARLY_REGULAR = 1e-2  # an eigenvalue of the scaled information that is no rounding error
 _HOPELESS = 0.05  # the share of a fall that a Newton step must promise back, to be worth a profile
-FAR_TRAVEL = 6  # in a transformed coordinate, after which rounding error may lead the search
 
 _MOVED = 1e-3  # the share of a direction from which it moves a coefficient
 
@@ -103,11 +101,8 @@ class _Walk:
     def __init__(self, found: Maximum) -> None:
         self.found, self.integral, self.theta = found, found.integral, found.theta
         self.structure, self.unit = found.integral.structure, np.eye(len(found.theta))
-        self.se = np.sqrt(found.optimum.covariance().diagonal())
-        self.is_free = (found.optimum.directions**2).sum(axis=1) > 0.5
-        self.travel = np.where(
-            self.is_free & self.structure.is_bounded, self.theta - self.structure.start, 0
-        )
+        peak = found.peak
+        self.se, self.travel, self.is_free = peak.se[0], peak.travel[0], ~peak.is_held[0]
 
     def drop(self, theta: np.ndarray) -> float:
         return self.found.value - self.integral.values(theta[None]).sum()
@@ -140,8 +135,7 @@ class _Walk:
         span = free_directions(len(self.theta), [*self.found.held, *others])
         inner = chain(self.found.optimum.directions.T, span)
         information = -chain(inner.T, self.found.optimum.hessian, inner)
-        # A unit step moves the few rows of a rare level far, so its information is the larger.
-        flat = FLAT * (1 + self.structure.rows / 10)
+        flat = flat_information(self.structure)
         if exceeds(information, flat):
             return None
         values, vectors = np.linalg.eigh(information)
@@ -231,8 +225,8 @@ class _Walk:
         """Whether the information leaves no doubt of the rank, even at the end of a ridge."""
         structure, hessian = self.structure, self.found.optimum.hessian
         sizes = np.where(structure.is_bounded, 1.0, np.inf)
-        for diagonal in (factor.diagonal() for factor in structure.factors.values()):
-            sizes[diagonal[diagonal >= 0]] = np.abs(self.theta[diagonal[diagonal >= 0]])
+        for factor in structure.free_factors.values():
+            sizes[factor.pivot_places] = np.abs(self.theta[factor.pivot_places])
         is_inside = (self.se < sizes)[self.is_free].all()
         return is_inside and exceeds(-hessian, _CLEARLY_REGULAR * np.abs(hessian.diagonal()))
 
@@ -272,10 +266,10 @@ class _Walk:
 
     def vague_factor(self) -> Finding | None:
         """An entry of a covariance factor that other parameters can make up for."""
-        for factor in self.structure.factors.values():
-            at = factor[factor >= 0]
-            step = max(np.linalg.norm(self.theta[at]), 0.6 * self.found.row_noise) / 2
-            for j in at[self.se[at] > VAGUE * step]:
+        peak = self.found.peak
+        for factor in self.structure.free_factors.values():
+            for j in factor.places[peak.is_vague[0, factor.places]]:
+                step = peak.natural_step(factor).item()
                 outward = np.copysign(step, self.theta[j]) * self.unit[j]
                 starts = [self.theta + outward, self.theta - outward]
                 for side in (self._side_at(j, start) for start in starts):
@@ -305,7 +299,7 @@ class _Walk:
         return None if found is None else Finding.of(found.limit, found.theta)
 
     def vague_transformed(self) -> Finding | None:
-        suspects = np.flatnonzero(self.structure.is_bounded & (self.se > VAGUE))
+        suspects = np.flatnonzero(self.structure.is_bounded & self.found.peak.is_vague[0])
         edges, idle = list[Limit](), None
         for j in suspects[np.argsort(-np.abs(self.travel[suspects]))]:
             sides = {sign: self._walk(j, sign) for sign in (-1, 1)}
@@ -370,7 +364,7 @@ class _Walk:
         return None
 
 
-def _moves_covariance(factor: np.ndarray, here: np.ndarray, there: np.ndarray, step: float) -> bool:
-    first, second = (np.where(factor >= 0, theta[factor], 0) for theta in (here, there))
-    is_square = len(first) == first.shape[1]
-    return not is_square or np.abs(first @ first.T - second @ second.T).max() > 0.1 * step**2
+def _moves_covariance(factor: FreeFactor, here: np.ndarray, there: np.ndarray, step: float) -> bool:
+    rows, columns = factor.used.shape
+    change = np.abs(factor.covariance(here) - factor.covariance(there)).max()
+    return rows != columns or change > 0.1 * step**2

@@ -5,22 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
 
 from pgmm.differences import MANY_DIRECTIONS, corrected, jacobian
+from pgmm.inference.maximum.step import (
+    is_progress,
+    is_short,
+    newton_steps,
+    positive_inverse,
+    shorter,
+)
+from pgmm.inference.maximum.step import spectrum as spectrum
 from pgmm.integrators.base import Expansion
+from pgmm.structure.factors import FreeFactor
 from pgmm.structure.terms.dense_products import chain, exceeds
 
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
 _CONVERGED_AT_LIMIT = 3e-7  # the same on the way to a limit, where going on only costs digits
-SHORT_STEP = 2e-4  # over which the Hessian hardly changes
-_MAX_STEP = 2.0  # in a transformed coordinate near zero, such as a log sd
-MAX_SHARE = 0.8  # the longest step in a covariance factor, as a share of its size
-_SADDLE = -1e-5  # an eigenvalue of the scaled information that is not rounding error
-_CLEAR = 1e-9  # the share of a diagonal entry that its pivot keeps, far above rounding error
+TRUSTED = 1e-8  # a decrement from which a short step by an exact Hessian needs no check
 _LEAST_INFORMATION = 0.04  # with less, 0.002 standard errors are too long a step for a difference
 
 type Objective = Callable[[np.ndarray, bool], Expansion]
@@ -56,43 +61,16 @@ class Optimum:
 
 @dataclass(frozen=True)
 class Forecast:
-    """Where the quadratic at the present point ``theta`` has its maximum, if it has one."""
+    """Where the quadratic at the present point ``theta`` has its maximum, if it has one.
+
+    In a batch, each field has a first axis of members.
+    """
 
     theta: np.ndarray
-    value: float
+    value: Any
     target: np.ndarray
-    gain: float
-    is_concave: bool
-
-
-def spectrum(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues of the matrix scaled to a unit diagonal, and its vectors in its own units."""
-    scale = 1 / np.sqrt(np.abs(matrix.diagonal()) + 1e-150)
-    values, vectors = np.linalg.eigh(matrix * scale * scale[:, None])
-    return values, vectors * scale[:, None]
-
-
-def _clear_root(matrix: np.ndarray) -> np.ndarray | None:
-    """The upper Cholesky factor of a matrix that is clearly positive definite."""
-    if not matrix.size:
-        return None
-    root, failure = lapack.dpotrf(matrix)
-    is_clear = not failure and (root.diagonal() ** 2 > _CLEAR * matrix.diagonal()).all()
-    return root if is_clear else None
-
-
-def positive_inverse(matrix: np.ndarray) -> np.ndarray:
-    """The inverse with its eigenvalues made positive, so that a step leaves a saddle uphill."""
-    if (root := _clear_root(matrix)) is not None:
-        upper = lapack.dpotri(root)[0]
-        return upper + upper.T - np.diag(upper.diagonal())
-    values, vectors = spectrum(matrix)
-    return (vectors / np.maximum(np.abs(values), 1e-14)) @ vectors.T
-
-
-def max_steps(theta: np.ndarray, bounded: np.ndarray, near_zero: float = _MAX_STEP) -> np.ndarray:
-    """How far each coordinate may move. Far out, where a correlation nears one, it is further."""
-    return np.where(bounded, np.maximum(near_zero, np.abs(theta) / 2 - 3), np.inf)
+    gain: Any
+    is_concave: Any
 
 
 @np.errstate(over="ignore", invalid="ignore", divide="ignore")  # a wild trial is turned down
@@ -104,7 +82,7 @@ def maximise(
     tolerance: float = CONVERGED,
     iterations: int = MAX_ITERATIONS,
     *,
-    factors: Sequence[np.ndarray] = (),
+    factors: Sequence[FreeFactor] = (),
     known: Expansion | None = None,
     trusted: float = 0.0,
     should_stop: Callable[[Forecast], bool] | None = None,
@@ -120,7 +98,7 @@ def maximise(
         The transformed coordinates. The objective flattens out toward the edge of their support,
         where a long step would get lost, so their steps are limited.
     factors
-        The coordinates of each covariance factor. A column of zeros is always stationary, so the
+        Those whose entries are coordinates. A column of zeros is always stationary, so the
         search steps off it if it is a saddle.
     known
         The objective at the start, if that is at hand.
@@ -141,31 +119,30 @@ def maximise(
             information = -chain(span.T, here.hessian, span)
         elif not iteration:
             information, by_bfgs = -numerical_hessian(gradients, theta, span, None), True
-        newton = _newton_step(theta, span, slope, information, bounded, factors)
-        step, decrement = newton.step, newton.decrement
-        if decrement <= tolerance and not newton.leaves_saddle:
+        newton = newton_steps(theta[None], slope[None], information[None], bounded, factors, span)
+        step, decrement, room, is_concave, leaves_saddle = (x[0] for x in newton)
+        if decrement <= tolerance and not leaves_saddle:
             converged = True
             break
-        is_safe = here.exact and newton.is_concave and np.abs(step).max() < SHORT_STEP
-        if decrement < trusted and is_safe:
+        if decrement < trusted and here.exact and is_concave and is_short(theta, step, factors):
             top = here.value + decrement / 2
             return Optimum(theta + step, top, span, 0 * slope, -information, True, True, here)
-        forecast = Forecast(theta, here.value, theta + step, decrement / 2, newton.is_concave)
+        forecast = Forecast(theta, here.value, theta + step, decrement / 2, is_concave)
         if should_stop and should_stop(forecast):
             break
         is_slow = decrement > last_decrement / (50 if decrement < 1e-3 else 4)
-        if not here.exact and is_slow and newton.is_concave and (decrement < 1 or iteration > 12):
+        if not here.exact and is_slow and is_concave and (decrement < 1 or iteration > 12):
             by_bfgs = True
         # Toward a limit, Newton's steps keep their length while the gains shrink: lengthen them.
-        is_crawling = not newton.leaves_saddle and _is_same_step(step, last_step)
+        is_crawling = not leaves_saddle and _is_same_step(step, last_step)
         if is_crawling and decrement < _CONVERGED_AT_LIMIT:
             converged = True
             break
         stride = 2 * stride if is_crawling and decrement > 1e3 * _CONVERGED_AT_LIMIT else 1.0
         last_step, last_decrement = step, decrement
-        step = step * min(stride, newton.room)
+        step = step * min(stride, room)
         wants_hessian = here.exact or not by_bfgs
-        found = _line_search(objective, theta, here, step, wants_hessian, newton.leaves_saddle)
+        found = _line_search(objective, theta, here, step, wants_hessian, leaves_saddle)
         if found is None:
             converged = decrement < max(1e-5, 1e-11 * abs(here.value))
             if converged or here.exact or was_renewed:
@@ -187,54 +164,6 @@ def maximise(
     if here.exact and here.hessian is not None:
         information = -chain(span.T, here.hessian, span)
     return Optimum(theta, here.value, span, slope, -information, here.exact, converged, here)
-
-
-@dataclass(frozen=True)
-class _NewtonStep:
-    """``room`` is the multiple of ``step`` at which a coordinate meets its limit."""
-
-    step: np.ndarray
-    decrement: float
-    room: float
-    is_concave: bool
-    leaves_saddle: bool
-
-
-def _newton_step(
-    theta: np.ndarray,
-    span: np.ndarray,
-    slope: np.ndarray,
-    information: np.ndarray,
-    bounded: np.ndarray,
-    factors: Sequence[np.ndarray],
-) -> _NewtonStep:
-    if (root := _clear_root(information)) is not None:
-        along, is_concave = lapack.dpotrs(root, slope)[0], True
-    else:
-        values, vectors = spectrum(information)
-        sizes, slopes = np.maximum(np.abs(values), 1e-14), slope @ vectors
-        along, is_concave = vectors @ (slopes / sizes), values.min(initial=0) > _SADDLE
-    decrement, step = slope @ along, span @ along
-    limits, is_factor = max_steps(theta, bounded), np.zeros(len(theta), bool)
-    if factors:
-        curvatures = np.abs((chain(span, information) * span).sum(axis=1))
-    for at in (factor[factor >= 0] for factor in factors):
-        # Within two standard errors of zero, a step may go all the way there.
-        limits[at] = np.maximum(
-            MAX_SHARE * np.sqrt(theta[at] @ theta[at]), 2 / curvatures[at] ** 0.5
-        )
-        is_factor[at] = True
-    if (np.abs(step) > limits).any():
-        damping = chain(span.T * (np.abs(span @ slope) / limits), span)
-        definite = positive_inverse((vectors / sizes) @ vectors.T) if root is None else information
-        step = span @ (positive_inverse(definite + damping) @ slope)
-    leaves_saddle = False
-    if factors and not is_concave and abs(slopes[0]) < sizes[0] ** 0.5 / 2:
-        way = span @ vectors[:, 0]
-        if leaves_saddle := bool((way**2 * curvatures)[is_factor].sum() > 0.5):
-            step = step + np.copysign(0.5, slopes[0]) * way / sizes[0] ** 0.5
-    room = (limits / (np.abs(step) + 1e-300)).min(initial=np.inf)
-    return _NewtonStep(step, decrement, room, bool(is_concave), leaves_saddle)
 
 
 def _is_same_step(step: np.ndarray, last: np.ndarray) -> bool:
@@ -261,16 +190,14 @@ def _line_search(
             step = step / 10
             continue
         rise = there.value - here.value
-        # Where rounding hides the rise, a fall in the slope shows the progress.
-        is_hidden = gain < 1e-3 and rise > -1e-3 and abs(there.gradient @ step) < 0.9 * gain
-        if rise >= max(1e-4 * gain, 1e-9 * leaves_saddle) or is_hidden:
+        if is_progress(gain, rise, there.gradient @ step, 1e-9 * leaves_saddle):
             return step, there
         if leaves_saddle and attempt < 5:  # the slope promises nothing, but the curvature does
             step = step / 4
         elif gain < 1e-12 or (leaves_saddle and gain < 1e-8):
             break
         else:
-            step = step * np.clip(gain / (2 * (gain - rise)), 0.1, 0.5)
+            step = step * shorter(gain, rise)
     return None
 
 

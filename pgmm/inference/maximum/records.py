@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from pgmm.inference.maximum.newton import Optimum
+from pgmm.inference.maximum.peaks import Peaks
 from pgmm.integrators.base import Integral
 
 NEGLIGIBLE_DROP = 2e-5  # a fall in the log likelihood that does not count
@@ -84,15 +86,14 @@ class Maximum:
     def held(self) -> list[np.ndarray]:
         return [row for limit in self.limits for row in limit.held]
 
-    @property
-    def least_se(self) -> float:
-        """The smallest standard error in the predictor's own unit, with all else held."""
-        structure = self.integral.structure
-        is_in_unit = structure.is_coefficient | structure.is_factor
-        curvature = np.nan_to_num(self.optimum.curvatures()[is_in_unit]).max(initial=0)
-        return float(curvature**-0.5) if curvature else 1.0
+    @cached_property
+    def peak(self) -> Peaks:
+        """As the only member of a batch."""
+        optimum = self.optimum
+        is_held = (optimum.directions**2).sum(axis=1) < 0.5
+        parts = self.theta, self.value, optimum.covariance(), optimum.curvatures(), is_held
+        return Peaks(self.integral.structure, *(np.asarray(x)[None] for x in parts))
 
     @property
-    def row_noise(self) -> float:
-        """About how well one row determines its predictor: for a normal response, its sd."""
-        return self.least_se * self.integral.structure.rows**0.5
+    def least_se(self) -> float:
+        return self.peak.least_se.item()

@@ -11,21 +11,20 @@ from scipy.linalg import null_space
 
 from pgmm.inference.maximum.newton import (
     CONVERGED,
+    TRUSTED,
     Forecast,
     Optimum,
-    max_steps,
     maximise,
     numerical_hessian,
-    positive_inverse,
 )
 from pgmm.inference.maximum.records import NEGLIGIBLE_DROP, Maximum
+from pgmm.inference.maximum.step import max_steps, positive_inverse
 from pgmm.inference.maximum.unbounded import exact_fit, outer_runaway, runaway
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.structure.structure import Structure
 
 _ROUNDS = 60
 _MANY_CLUSTERS = 5000  # from which a pass over the rows is worth saving
-_TRUSTED = 1e-8  # a decrement from which a step by an exact Hessian needs no check
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
 _SURE_STEP = 0.05  # on large data, a Newton step that is certain to lead nearer the maximum
 
@@ -40,7 +39,7 @@ def free_directions(size: int, held: Sequence[np.ndarray]) -> np.ndarray:
 def climb(integral: Integral, start: np.ndarray, *arguments: Any, **options: Any) -> Optimum:
     """`maximise` with the integral's rules as they are."""
     structure = integral.structure
-    options["factors"] = list(structure.factors.values())
+    options["factors"] = list(structure.free_factors.values())
     return maximise(integral.expand, start, structure.is_bounded, *arguments, **options)
 
 
@@ -58,7 +57,7 @@ def search(
     # The first rules' error moves the maximum by about 0.01, however many clusters there are.
     clusters = structure.clusters.count
     is_large = clusters > _MANY_CLUSTERS
-    trusted = _TRUSTED * (clusters if is_large else 1)
+    trusted = TRUSTED * (clusters if is_large else 1)
     theta, known, inaccurate_rounds = start, None, 0
     if is_large:
         theta, known = _approach(integral, start, directions)
@@ -116,8 +115,8 @@ def _has_strayed(structure: Structure, start: np.ndarray) -> Callable[[Forecast]
     That is once an sd has grown by a factor of about e, or another log has moved by one.
     """
     limits = max_steps(start, structure.is_bounded, 1.0)
-    for at in (factor[factor >= 0] for factor in structure.factors.values()):
-        limits[at] = 1.7 * max(1, np.linalg.norm(start[at]))
+    for factor in structure.free_factors.values():
+        limits[factor.places] = 1.7 * max(1, factor.size(start))
     return lambda now: bool((np.abs(now.theta - start) > limits).any())
 
 
@@ -139,7 +138,7 @@ def with_hessian(found: Maximum, tolerance: float = CONVERGED) -> Maximum:
         length = (np.abs(step) / max_steps(optimum.theta, integral.structure.is_bounded)).max(
             initial=0
         )
-        enough = NEGLIGIBLE_DROP / 2 if length > 0.1 else _TRUSTED
+        enough = NEGLIGIBLE_DROP / 2 if length > 0.1 else TRUSTED
         if not optimum.converged or decrement < max(enough, tolerance):
             break
         trial = optimum.theta + step / max(1, length)

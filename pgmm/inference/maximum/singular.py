@@ -9,7 +9,6 @@ import numpy as np
 from pgmm.inference.maximum.records import Limit, Maximum
 
 SUSPECT = 0.3  # a singular value, in standard errors, that may be zero
-_CERTAIN = 1e-4  # one whose removal loses too little to be worth checking
 LOSS = 1e-6  # in the log likelihood, from removing it, unless the integral's own error is larger
 
 
@@ -26,26 +25,18 @@ def lower_rank(found: Maximum) -> LowerRank | None:
     structure = found.integral.structure
     known = {limit.block for limit in found.limits if limit.kind == "singular"}
     allowed = max(LOSS, found.integral.budget / 10)
-    is_held = (found.optimum.directions**2).sum(axis=1) < 0.5
-    se = (found.optimum.curvatures() + 1e-300) ** -0.5
-    for number, factor in structure.factors.items():
-        used = factor >= 0
-        if number in known or is_held[factor[used]].any():
+    for number, factor in structure.free_factors.items():
+        if number in known or found.peak.is_held[0, factor.places].any():
             continue
-        root, least_se = np.where(used, found.theta[factor], 0), se[factor[used]].min()
-        is_triangular = np.array_equal(used, np.tri(len(used), dtype=bool))
-        for reduced in _reductions(root, SUSPECT * least_se, is_triangular):
-            theta = found.theta.copy()
-            theta[factor[used]] = reduced[used]
-            change = np.abs(root @ root.T - reduced @ reduced.T).max() ** 0.5
-            is_certain = change < _CERTAIN * least_se
-            if is_certain or found.integral.values(theta[None]).sum() > found.value - allowed:
+        least_se = (found.peak.curvatures[0, factor.places].max() + 1e-300) ** -0.5
+        root = factor.read(found.theta)
+        for reduced in _reductions(root, SUSPECT * least_se, factor.block.is_triangular):
+            theta = factor.replaced(found.theta, reduced)
+            if found.integral.values(theta[None]).sum() > found.value - allowed:
                 is_zero = ~reduced.any(axis=0)
-                null_space = np.eye(len(theta))[factor[used & is_zero]]
-                rank = int((~is_zero).sum())
-                return LowerRank(
-                    Limit("singular", null_space[0], null_space, None, number, rank), theta
-                )
+                zeros = np.eye(len(theta))[factor.coordinates[factor.used & is_zero]]
+                limit = Limit("singular", zeros[0], zeros, block=number, rank=int((~is_zero).sum()))
+                return LowerRank(limit, theta)
     return None
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from pgmm.inference.maximum.estimands import Estimands
 from pgmm.inference.maximum.locate import Located, Wrap, in_own_coordinates, locate, relocate
 from pgmm.inference.maximum.maximum import polished
-from pgmm.inference.maximum.newton import positive_inverse
 from pgmm.inference.maximum.quasi import fixed_point
 from pgmm.inference.maximum.records import Maximum
+from pgmm.inference.maximum.step import positive_inverse
 from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Status, Verdict, judge
 from pgmm.integrators.base import Integral
 from pgmm.integrators.choice import default_method, exact_integral

@@ -85,8 +85,8 @@ def _direction(
 ) -> np.ndarray | None:
     """The step that multiplies the largest sd by about e, if magnifying gains."""
     steps = list(_log_scales(structure, theta))
-    for at in (factor[factor >= 0] for factor in structure.factors.values()):
-        steps.append(np.where(np.isin(np.arange(len(theta)), at), theta, 0))
+    for factor in structure.free_factors.values():
+        steps.append(factor.replaced(0 * theta, factor.read(theta)))
     if not steps or not rises(magnified(structure, theta, 1)):
         return None
     return steps[structure.spread(theta + np.array(steps)).max(axis=1).argmax()]

@@ -110,13 +110,13 @@ def absorbed(structure: Structure) -> list[int]:
     That is so with one cluster in each arm. The restricted likelihood then says nothing of them.
     """
     found = []
-    for number, factor in structure.factors.items():
-        entries = set(structure.blocks[number].entries.flat) - {-1}
+    for factor in structure.free_factors.values():
+        entries = set(factor.block.entries.flat) - {-1}
         sharing = [block for block in structure.blocks if entries & set(block.entries.flat)]
         levels = sum(len(block.effects) for block in sharing)
         is_few = levels < len(structure.start) and levels <= Coefficients.of(structure).count
         if is_few and all(_is_mimicked(block, structure) for block in sharing):
-            found += factor[factor >= 0].tolist()
+            found += factor.places.tolist()
     return found
 
 

@@ -34,8 +34,8 @@ class Starts:
         """``None`` unless those are all the parameters, beside the mean's coefficients."""
         structure, model = integral.structure, integral.model
         coordinate = np.full(structure.inputs.size + 1, -1)
-        for number, factor in structure.factors.items():
-            coordinate[structure.blocks[number].entries] = factor
+        for factor in structure.free_factors.values():
+            coordinate[factor.block.entries] = factor.coordinates
         places = [coordinate[block.entries] for block in model.blocks]
         taken = np.concatenate([place[place >= 0] for place in places]).tolist()
         others = {*range(len(structure.start))} - {

@@ -1,0 +1,130 @@
+"""Further starts, from which a climb may find a higher peak.
+
+A mixed model's likelihood has two kinds of rival peak. Where a few large clusters agree and some
+small ones do not, one lies at a *narrow* covariance. Where one cluster is far from the others, one
+lies at a *wide* covariance, which lets each cluster have its own regression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgmm.inference.maximum.peaks import Peaks
+from pgmm.inference.maximum.singular import triangular
+from pgmm.structure.concavity import is_quadratic
+from pgmm.structure.factors import FreeFactor
+
+_SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
+_NARROW_RIVAL = 4.0  # standard errors from zero, beyond which no narrower peak is higher
+_TURNED_RIVAL = 2.0  # standard errors from zero, beyond which no peak in another direction is
+_FEW_ROWS = 20_000  # up to which even well determined slopes are checked
+_WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
+_VERY_WIDE = 100.0  # an sd, as a multiple of a row's noise
+_WIDE_FOR_LINK = 4.0  # an sd on the scale of a link
+_ATTENUATING = 1.0  # an sd from which the coefficients are noticeably larger than with no effects
+
+type Start = tuple[np.ndarray, np.ndarray]  # some members, and a point for each
+
+
+def is_sharp(peaks: Peaks, factor: FreeFactor) -> np.ndarray:
+    """Whether the covariance is many standard errors from any singular one."""
+    error = peaks.se[:, factor.places].max(axis=1)
+    return (np.linalg.svdvals(factor.read(peaks.theta))[:, -1] > _SHARP * error) & (error > 0)
+
+
+@dataclass(frozen=True)
+class FurtherStarts:
+    """The starts that are worth a climb, for each of the ``peaks``.
+
+    Attributes
+    ----------
+    gradients, with_best_coefficients
+        Each takes a `Start`. The second gives its points with only their coefficients climbed.
+    """
+
+    peaks: Peaks
+    gradients: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    with_best_coefficients: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+    def __iter__(self) -> Iterator[Start]:
+        for factor in self.peaks.structure.free_factors.values():
+            yield from self._other_covariances(factor)
+        yield from self._trades()
+
+    def _other_covariances(self, factor: FreeFactor) -> Iterator[Start]:
+        peaks, (rows, size) = self.peaks, factor.used.shape
+        is_open = ~is_sharp(peaks, factor) | (size > 1 and peaks.structure.rows <= _FEW_ROWS)
+        if not is_open.any():
+            return
+        largest = np.linalg.svdvals(factor.read(peaks.theta))[:, 0]
+        error = peaks.se[:, factor.places].max(axis=1)
+
+        def start(members: np.ndarray, sizes: np.ndarray, shape: np.ndarray) -> np.ndarray:
+            return factor.replaced(peaks.theta[members], sizes[members, None, None] * shape)
+
+        def within(distance: float) -> np.ndarray:
+            return np.flatnonzero(is_open & (largest > 0) & (largest < distance * error))
+
+        members, has_link = np.flatnonzero(is_open), not peaks.structure.derived(is_quadratic)
+        # A link's cliffs would defeat the rules under a very wide covariance.
+        wide = np.minimum(_VERY_WIDE * peaks.row_noise, _WIDE_FOR_LINK if has_link else np.inf)
+        wide = start(members, np.maximum(wide, 3 * largest), factor.unit)
+        yield members, self._own_regressions(factor, members, wide)
+
+        if len(members := within(_NARROW_RIVAL)):
+            narrow = start(members, np.minimum(largest / 20, peaks.least_se), factor.unit)
+            # Under a link, a wide peak's coefficients would pull a narrow start straight back.
+            if (is_pulled := has_link & (largest[members] > _ATTENUATING)).any():
+                narrow[is_pulled] = self.with_best_coefficients(
+                    members[is_pulled], narrow[is_pulled]
+                )
+            yield members, narrow
+
+        if rows == size > 1 and len(members := within(_TURNED_RIVAL)):
+            for direction in _directions(size):
+                shape = triangular(direction[:, None]) + 0.02 * factor.unit
+                yield members, start(members, np.maximum(largest, peaks.row_noise / 2), shape)
+
+    def _own_regressions(
+        self, factor: FreeFactor, members: np.ndarray, wide: np.ndarray
+    ) -> np.ndarray:
+        """Points with the factor of the second moments of the levels' own regressions.
+
+        Under a very ``wide`` covariance those are the effects' conditional moments, and by Fisher's
+        identity they follow from the gradient, as in a step of EM.
+        """
+        roots = factor.read(wide)  # which are multiples of the unit
+        if not factor.block.is_triangular:
+            return factor.replaced(wide, roots / 2)
+        rates = roots @ factor.read(self.gradients(members, wide)) / len(factor.block.effects)
+        moments = factor.unit + np.where(np.isfinite(rates), rates, 0)
+        values, vectors = np.linalg.eigh(moments)  # which reads the lower triangle
+        values = values.clip(1e-4 * np.abs(values).max(axis=1, keepdims=True) + 1e-12)
+        moments = vectors * values[:, None] @ vectors.mT
+        return factor.replaced(wide, roots @ np.linalg.cholesky(moments))
+
+    def _trades(self) -> Iterator[Start]:
+        """A vague spread can trade against another, with a peak at each end of the trade."""
+        peaks, released = self.peaks, self.peaks.theta.copy()
+        for at in (factor.pivot_places for factor in peaks.structure.free_factors.values()):
+            released[:, at] = np.where(
+                peaks.is_held[:, at], peaks.row_noise[:, None], released[:, at]
+            )
+        is_wide = peaks.structure.is_bounded & (peaks.se > _WIDE_SE)
+        for j in np.flatnonzero(is_wide.any(axis=0)):
+            (members,) = np.nonzero(is_wide[:, j])
+            se = peaks.se[members, j, None]
+            move = peaks.covariance[members, j] / se**2 * np.minimum(2 * se, 2)
+            yield members, released[members] - move
+            yield members, released[members] + move
+
+
+def _directions(size: int) -> np.ndarray:
+    """Unit vectors that are spread over the sphere, for covariances of rank one."""
+    if size == 2:
+        angles = np.pi * (np.arange(3) + 0.25) / 3
+        return np.column_stack([np.cos(angles), np.sin(angles)])
+    return np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0][:3]
