@@ -146,3 +146,20 @@ def test_a_unit_matrix_is_the_ordinary_model_in_any_family():
     assert scaled.log_marginal.value == pytest.approx(plain.log_marginal.value, abs=0.02)
     assert (plain.estimates / scaled.estimates)["sd_herd"].item() == pytest.approx(2, abs=0.02)
     assert scaled.se["beta"].values == pytest.approx(plain.se["beta"].values, rel=0.01)
+    assert scaled.summary()["df"][:4].to_numpy() == pytest.approx(plain.summary()["df"][:4], 0.05)
+
+
+def test_close_relatives_count_as_one_cluster():
+    """Six genera of close species say little about a trait of the genera."""
+    rng, species = np.random.default_rng(0), np.arange(30)
+    genera = (",".join(f"{i}:1" for i in species[g::6]) for g in range(6))
+    phylogeny = tree("(" + ",".join(f"({tips}):19" for tips in genera) + ");")
+    data = pd.DataFrame({"g": species, "genus": species % 6, "trait": species % 2})
+    data["y"] = rng.poisson(np.exp(2 + rng.normal(size=6)[data["genus"]]))
+    found, dense_one = (
+        pgmm.fit(glmm("y ~ trait + (1 | g)", data, "poisson", covariance={"g": x})).summary()
+        for x in (phylogeny, phylogeny.matrix(species))
+    )
+    columns = ["estimate", "se", "df"]
+    assert found[columns][:2].to_numpy() == pytest.approx(dense_one[columns][:2].to_numpy(), 0.02)
+    assert found["df"][:2].to_numpy() == pytest.approx([4, 4], abs=0.2)  # genera less coefficients

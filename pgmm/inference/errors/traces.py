@@ -80,6 +80,7 @@ class Traces:
     """
 
     def __init__(self, working: Working, directions: list[np.ndarray] | None = None) -> None:
+        working = working.unrelated()
         self.working, self.groupings = working, working.groupings
         self.directions = working.directions if directions is None else directions
         self.precision = Precision(working) if self.groupings else None
@@ -191,7 +192,7 @@ def _bordered(matrices: np.ndarray, border: np.ndarray, corner: float) -> np.nda
 
 def _signs(grouping: Grouping, clusters: Clusters) -> np.ndarray:
     """(level, probe), with one entry in each row. Levels of different clusters never meet."""
-    if clusters.dimension <= grouping.width:
+    if clusters.dimension <= grouping.width and not grouping.related:
         return np.ones((grouping.levels, 1))
     slots = Clusters.from_labels(clusters.of[grouping.effects], np.ones(grouping.levels, bool))
     count = min(slots.dimension, -(-_MOST_PROBED // grouping.levels))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import combinations_with_replacement
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -30,9 +30,19 @@ from pgmm.structure.terms.blocks import Block
 from pgmm.structure.terms.term import Term
 
 _FLAT = 1e-12  # a curvature that is negative only by rounding
+# Related levels are rotated into independent ones, which takes dense matrices. Past these sizes
+# they stay as they were fitted, as a field does.
+_MOST_RELATED, _MOST_SOLVED = 600, 2 * 10**7
 
 type Pair = tuple[Symbol, Symbol]
 type Column = Callable[[Term, int], np.ndarray]
+
+
+class Related(NamedTuple):
+    """The sorted ``levels`` of a block that have rows, and a ``root`` of their covariance."""
+
+    levels: np.ndarray
+    root: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -44,15 +54,18 @@ class Grouping:
     block
         ``None`` for a variable whose effects do not enter through a covariance factor.
     effects : (level,)
-        The first of each level's, in the flat vector.
+        The first of each level's, in the flat vector. Related levels all stand with one.
     start
         The first column of ``Z``.
+    related
+        If a known covariance joins the levels. They are then only those that have rows.
     """
 
     block: Block | None
     effects: np.ndarray
     width: int
     start: int
+    related: Related | None = None
 
     @property
     def levels(self) -> int:
@@ -149,6 +162,19 @@ class Working:
             found[is_singular, :size, :size] = here @ np.linalg.pinv(every)
         return found
 
+    def unrelated(self) -> Working:
+        """The same model, with ``Z`` times the root of each known covariance between levels."""
+        if not any(x.related for x in self.groupings):
+            return self
+        unit = sparse.eye_array
+        roots = [
+            sparse.kron(x.related.root if x.related else unit(x.levels), unit(x.width))
+            for x in self.groupings
+        ]
+        root = sparse.block_diag(roots * len(self.zx), format="csr")
+        zx = (root.T @ np.vstack(list(self.zx))).reshape(self.zx.shape)
+        return replace(self, zz=sparse.csr_array(root.T @ self.zz @ root), zx=zx)
+
     def moved(self, step: np.ndarray) -> Working:
         """After a ``step`` (member, direction) in the variances, but for the scale of ``V``."""
         if has_dispersion(self.structure):
@@ -190,8 +216,8 @@ def has_dispersion(structure: Structure) -> bool:
 
 
 def is_grouped(structure: Structure, effect: int) -> bool:
-    """Whether the effect at this place is one of a working model's."""
-    groupings = structure.derived(_groupings)
+    """Whether the effect at this place is one of a working model's independent levels."""
+    groupings = (x for x in structure.derived(_groupings) if not x.related)
     return any(effect in (x.block.effects if x.block else x.effects) for x in groupings)
 
 
@@ -259,11 +285,13 @@ def _jacobians(structure: Structure, thetas: np.ndarray) -> np.ndarray:
 
 
 def _groupings(structure: Structure) -> tuple[Grouping, ...]:
-    found: list[tuple[Block | None, np.ndarray, int]] = [
-        (block, block.effects[:, 0], len(block.entries))
-        for block in structure.blocks
-        if structure.has_independent_levels(block)
-    ]
+    found = []
+    for block in structure.blocks:
+        first, width = block.effects[:, 0], len(block.entries)
+        if structure.has_independent_levels(block):
+            found.append(Grouping(block, first, width, 0))
+        elif related := _related(structure, block):
+            found.append(Grouping(block, first[:1].repeat(len(related.levels)), width, 0, related))
     loose = {
         structure.effects.owner(term.effects[leaf.index][0])[0]
         for term in structure.terms
@@ -271,12 +299,27 @@ def _groupings(structure: Structure) -> tuple[Grouping, ...]:
         for leaf in _loose_effects(structure, term)
     }
     slices = (at for name, at in structure.effects.slices.items() if name in loose)
-    found += [(None, np.arange(at.start, at.stop), 1) for at in slices]
+    found += [Grouping(None, np.arange(at.start, at.stop), 1, 0) for at in slices]
     groupings: list[Grouping] = []
-    for block, effects, width in sorted(found, key=lambda each: -len(each[1])):
-        start = groupings[-1].columns.stop if groupings else 0
-        groupings.append(Grouping(block, effects, width, start))
+    for each in sorted(found, key=lambda each: -each.levels):
+        groupings.append(replace(each, start=groupings[-1].columns.stop if groupings else 0))
     return tuple(groupings)
+
+
+def _related(structure: Structure, block: Block) -> Related | None:
+    """For a pedigree, a tree, a map or a matrix, whose precision has no parameters."""
+    prior = next((x for x in structure.priors if x.name in block.names), None)
+    if prior is None or len(prior.inputs) or len({id(use.basis) for use in block.uses}) > 1:
+        return None
+    levels, rank = np.unique(np.concatenate([use.level for use in block.uses])), len(block.effects)
+    if len(levels) > min(_MOST_RELATED, _MOST_SOLVED / rank):
+        return None
+    basis = block.uses[0].basis
+    columns = (
+        1.0 * (np.arange(rank)[:, None] == levels) if basis is None else dense(basis[levels]).T
+    )
+    values, vectors = np.linalg.eigh(columns.T @ prior.precision.at().solve(columns))
+    return Related(levels, vectors * np.sqrt(values.clip(0)))
 
 
 def _loose_effects(structure: Structure, term: Term) -> list[Symbol]:
@@ -294,7 +337,8 @@ def _designs(
     for x in groupings:
         for use in x.block.uses if x.block else ():
             if use.term == number:
-                columns = x.start + x.width * use.level[:, None] + np.arange(x.width)
+                level = np.searchsorted(x.related.levels, use.level) if x.related else use.level
+                columns = x.start + x.width * level[:, None] + np.arange(x.width)
                 entries[symbol("random", use.part).value].append((columns, use.covariates))
         for leaf in _loose_effects(structure, term) if x.block is None else ():
             if (own := term.effects[leaf.index])[0] in x.effects:
