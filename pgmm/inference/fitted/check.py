@@ -71,14 +71,16 @@ def _drawn_coefficients(solution: Solution, rng: np.random.Generator) -> np.ndar
 
 
 def _moments(drawn: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's mean and variance. A row that never varied gets a little of the others'."""
-    first = next(drawn).astype(float)
+    """Each row's mean and variance. Each gets one draw's worth more, lest a rare event rule."""
+    is_count = (first := next(drawn)).dtype.kind != "f"
+    first = first.astype(float)
     total, squares = np.zeros((2, len(first)))
     for y in drawn:
         total += y - first
         squares += (y - first) ** 2
     variance = (squares - total**2 / _SPARE) / (_SPARE - 1)
-    return first + total / _SPARE, variance + (np.median(variance) or variance.mean() or 1) / _SPARE
+    typical = max(np.median(variance) or variance.mean() or 1, is_count)
+    return first + total / _SPARE, variance + typical / _SPARE
 
 
 def _statistics(sets: Iterator[np.ndarray], mean: np.ndarray, variance: np.ndarray) -> np.ndarray:

@@ -137,7 +137,7 @@ def means(request: Request, with_letters: bool) -> Table:
     half = t_quantile(request.prob, free.df) * free.se + 0 * mean.value
     lower, upper = np.sort([found.back(free.value - half), found.back(free.value + half)], axis=0)
     columns = {"mean": mean.value, "se": mean.se, "df": mean.df, "lower": lower, "upper": upper}
-    table, remark = pd.DataFrame(columns, _index(request.labels, "overall")), ""
+    table, remark = pd.DataFrame(columns, _index(request.labels)), ""
     if with_letters:
         table["letters"], remark = _letters(request, mean.value), captions.letters(request.prob)
     return _finished(request, table, _subject(request), remark)
@@ -148,7 +148,7 @@ def trends(request: Request) -> Table:
     with np.errstate(divide="ignore", invalid="ignore"):
         p = t_tails(found.value / found.se, found.df)
     columns = _tests(found, p, t_quantile(request.prob, found.df))
-    table = pd.DataFrame(columns, _index(request.labels, request.trend))
+    table = pd.DataFrame(columns, _index(request.labels, str(request.trend)))
     return _finished(request, table, _subject(request))
 
 
@@ -275,7 +275,7 @@ def _spelt(label: Any) -> str:
     return f"{label:.10g}" if isinstance(label, float) else spell(label)
 
 
-def _index(labels: pd.DataFrame, only: str | None = None) -> pd.Index:
+def _index(labels: pd.DataFrame, only: str = "overall") -> pd.Index:
     """Without any labels, there is ``only`` one row."""
     if labels.columns.empty:
         return pd.Index([only])
