@@ -16,7 +16,7 @@ from pgmm.integrators.clusters.controlled import Controlled
 from pgmm.integrators.clusters.framed import ClusterLaplace, RuleIntegral
 from pgmm.integrators.design import describe_design, has_small_clusters
 from pgmm.integrators.gaussian.equations.integral import EquationsIntegral, has_equations
-from pgmm.integrators.gaussian.equations.system import equations
+from pgmm.integrators.gaussian.equations.model import equations
 from pgmm.integrators.gaussian.integral import GaussianIntegral, has_closed_form
 from pgmm.integrators.gaussian.linear_model import obstacle
 from pgmm.integrators.linked.collapsed import CollapsedIntegral

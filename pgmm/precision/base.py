@@ -38,10 +38,14 @@ class Symmetric:
         """How often each entry occurs in the whole matrix."""
         return np.where(self.rows == self.columns, 1.0, 2.0)
 
-    def times(self, entries: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """The matrix with these ``entries``, times (row, n)."""
-        lower = sparse.csr_array((entries, self.columns, self._starts), (self.size, self.size))
-        return lower @ x + lower.T @ x - entries[self.diagonal, None] * x
+    def matrix(self, entries: np.ndarray) -> sparse.csr_array:
+        halves = entries * self.multiplicity / 2, self.columns, self._starts
+        lower = sparse.csr_array(halves, (self.size, self.size))
+        return lower + lower.T
+
+    def traces(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Each row's share of ``tr(A B)``, from the entries of both."""
+        return np.add.reduceat(a * b * self.multiplicity, self._starts[:-1])
 
 
 class Precision(ABC):

@@ -107,10 +107,7 @@ class _WeightedSum(Evaluated):
     @cached_property
     def log_pivot_slopes(self) -> np.ndarray:
         pattern = self.penalties.pattern
-        traces = [
-            np.bincount(pattern.rows, slopes * pattern.multiplicity * self.factor.selected)
-            for slopes in self.entry_slopes
-        ]
+        traces = [pattern.traces(slopes, self.factor.selected) for slopes in self.entry_slopes]
         return np.reshape(traces, (-1, pattern.size))
 
     def times(self, x: np.ndarray) -> np.ndarray:

@@ -158,3 +158,24 @@ def test_several_narrow_smooths_keep_the_closed_form(rng):
     theta = encode(integral.structure, {"sd_u": 1, "sd_v": 1, "sd_g": 1})
     normal = stats.multivariate_normal(cov=(bases @ bases.mT).sum(axis=0) + np.eye(40))
     assert integral.expand(theta).value == pytest.approx(normal.logpdf(y))
+
+
+@pytest.mark.parametrize("sigma", [1e-3, 1e-6])
+def test_a_series_with_no_residual_beside_intercepts_keeps_its_digits(sigma, rng):
+    y, same = rng.normal(size=cases.N), cases.SERIES[:, None] == cases.SERIES
+    with pm.Model() as model:
+        series = cases.series(pm.HalfNormal("sd"), pm.Uniform("other", 0, 1))[: cases.N]
+        groups = pm.Normal("g", 0, pm.HalfNormal("sd_g"), shape=3)[cases.SERIES]
+        pm.Normal("y", series + groups, pm.HalfNormal("sigma"), observed=y)
+    integral = bound(model)
+
+    def dense(theta):
+        at = integral.structure.values(theta)
+        covariance = (at["sd"] ** 2 * at["other"] ** cases.LAGS + at["sd_g"] ** 2) * same
+        return stats.multivariate_normal(cov=covariance + at["sigma"] ** 2 * np.eye(len(y))).logpdf(y)
+
+    theta = encode(integral.structure, {"sd": 0.8, "other": 0.6, "sd_g": 2, "sigma": sigma})
+    found = integral.expand(theta)
+    assert found.value == pytest.approx(dense(theta), abs=1e-9)
+    assert found.gradient == pytest.approx(differences(dense, theta), abs=1e-7)
+    assert integral.scores(theta).sum(axis=0) == pytest.approx(found.gradient, abs=1e-7)

@@ -51,6 +51,13 @@ class Design:
     def _sparse_transposed(self) -> sparse.csc_array:
         return self._sparse.T
 
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        """All of ``W``, without its zeros."""
+        whole = sparse.hstack([self._sparse, sparse.csr_array(self.dense)], format="csr")
+        whole.eliminate_zeros()
+        return whole
+
     def times(self, x: np.ndarray) -> np.ndarray:
         """``W x``, for (column of W, n)."""
         product = self._sparse @ x[: self.width]

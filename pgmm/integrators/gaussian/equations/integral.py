@@ -17,7 +17,8 @@ from scipy.linalg import LinAlgError
 from pgmm.integrators.base import Expansion, Integral, Reference
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.factor_curvature import factor_curvature
-from pgmm.integrators.gaussian.equations.system import Equations, Solved, System, equations
+from pgmm.integrators.gaussian.equations.model import Equations, equations
+from pgmm.integrators.gaussian.equations.system import Solved, System
 from pgmm.integrators.gaussian.normal_form import mean_coefficients
 from pgmm.structure.structure import Structure
 
@@ -56,7 +57,7 @@ class Point:
     def slopes(self) -> Slopes:
         system, directions = self.system, self.directions
         of_rows = system.group_slopes(directions) @ (self.model.counts / system.variances.values)
-        determinant = of_rows + system.determinant_slopes(directions)
+        determinant = of_rows + system.determinant_slopes(directions).sum(axis=1)
         return Slopes(determinant, -system.changes_between(directions, system.columns))
 
     @cached_property

@@ -1,134 +1,19 @@
-"""The equations' pattern, and their solution at one value of the variance parameters."""
+"""The equations' solution at one value of the variance parameters, and its derivatives."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from pgmm.integrators.gaussian.equations.design import Layout
-from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
-from pgmm.integrators.gaussian.responses import NotReducible, Responses
-from pgmm.precision.base import Evaluated, Symmetric
-from pgmm.precision.cholesky import TooDense, analyse
-from pgmm.structure.errors import StructureError
-from pgmm.structure.pymc.roles import quote
-from pgmm.structure.sparsity import dense
-from pgmm.structure.structure import Structure
+from pgmm.integrators.gaussian.equations.model import Equations
+from pgmm.integrators.gaussian.equations.overlap import Traded
+from pgmm.precision.base import Evaluated
 
-_ORTHOGONAL = 1e-13  # a correlation between two columns that is only rounding, as of eigenvectors
 _STIFF = 1e5  # a diagonal entry of C, from which a residual loses digits that a second solve wins
-
-
-class Equations(Responses):
-    """All that does not depend on the parameters.
-
-    Attributes
-    ----------
-    slots : (slot,)
-        The input of each entry of each block's factor. ``L`` repeats them for every level.
-    slot_rows, slot_effects
-        For each slot, the columns of ``W`` and the effects where it lies in ``L``.
-    origin
-        Coefficients whose fit has been taken from the response, so that it keeps its digits.
-    """
-
-    def __init__(self, structure: Structure) -> None:
-        super().__init__(structure)
-        uses = (use for block in structure.blocks for use in block.uses)
-        if any(use.term not in self.responses for use in uses):
-            raise NotReducible("its effects reach more than the responses")
-        if not structure.blocks:
-            raise NotReducible("its effects reach no row")
-        self.priors, self.size = structure.priors, structure.effects.size
-        self.cluster = structure.clusters.of
-        self.layout, matrix = Layout(structure, self), self.matrix()
-        gram = matrix.mixing.T @ dense(matrix.design.T @ matrix.design) @ matrix.mixing
-        self.origin = np.linalg.lstsq(gram, matrix.response @ matrix.design @ matrix.mixing)[0]
-        residuals = matrix.response - matrix.design @ (matrix.mixing @ self.origin)
-        self.design = self.layout.design(replace(matrix, response=residuals))
-        frequency = self.rows.frequency
-        self.counts = np.bincount(self.rows.group, frequency, self.rows.groups)
-        self._lay_factors()
-        self._lay_pattern()
-        self.varying = np.unique(
-            np.concatenate([self.slots, self.variances.inputs, *(x.inputs for x in self.priors)])
-        )
-
-    def _lay_factors(self) -> None:
-        slots, self.slot_rows, self.slot_effects = [], [], []
-        for block, start in zip(self.layout.blocks, self.layout.starts, strict=True):
-            for i, j in zip(*np.nonzero(block.entries >= 0), strict=True):
-                slots.append(block.entries[i, j])
-                self.slot_rows.append(
-                    start + i + len(block.entries) * np.arange(len(block.effects))
-                )
-                self.slot_effects.append(block.effects[:, j])
-        self.slots = np.array(slots, int)
-        numbers = np.repeat(np.arange(len(slots)), list(map(len, self.slot_rows)))
-        places = np.concatenate(self.slot_rows), np.concatenate(self.slot_effects)
-        self._numbers = sparse.csr_array((numbers + 1, places), (self.layout.size, self.size))
-
-    def factor_matrix(self, slots: np.ndarray) -> sparse.csr_array:
-        """``L``, from the values of the slots."""
-        own = self._numbers
-        return sparse.csr_array((slots[own.data - 1], own.indices, own.indptr), own.shape)
-
-    def _lay_pattern(self) -> None:
-        """Each entry of ``L' A L`` is a sum of products of an entry of ``A`` and two slots."""
-        a, b = self.design.gram_places()
-        self._unweighted = self.design.gram(np.ones(len(self.design.group)))
-        self.squares = np.bincount(a[a == b], self._unweighted[a == b])
-        entries = np.arange(len(a))
-        if self.rows.groups == 1:
-            least = _ORTHOGONAL * np.sqrt(self.squares[a] * self.squares[b])
-            entries = entries[np.abs(self._unweighted) > least]
-        mirrored = entries[a[entries] != b[entries]]
-        a, b = np.append(a[entries], b[mirrored]), np.append(b[entries], a[mirrored])
-        entries, own, parts = np.append(entries, mirrored), self._numbers, []
-        counts = np.diff(own.indptr)
-        for u, v in product(range(counts.max()), repeat=2):
-            chosen = np.flatnonzero((counts[a] > u) & (counts[b] > v))
-            left, right = own.indptr[a[chosen]] + u, own.indptr[b[chosen]] + v
-            is_lower = own.indices[left] >= own.indices[right]
-            parts.append([entries[chosen[is_lower]], left[is_lower], right[is_lower]])
-        self.entry, left, right = np.hstack(parts)
-        self.left, self.right = own.data[left] - 1, own.data[right] - 1
-
-        links = [(own.indices[left], own.indices[right]), *(x.links() for x in self.priors)]
-        self.pattern = Symmetric(*np.hstack([np.reshape(x, (2, -1)) for x in links]), self.size)
-        self.place, *places = np.split(self.pattern.places, np.cumsum([a.size for a, _ in links]))
-        self.prior_places = [
-            at.reshape(-1, x.effects.shape[1]) for x, at in zip(self.priors, places, strict=False)
-        ]
-        self.unit = np.zeros(len(self.pattern))  # the precision of the independent effects
-        self.unit[self.pattern.diagonal] = 1
-        for prior in self.priors:
-            self.unit[self.pattern.diagonal[prior.effects]] = 0
-        self.analysis = analyse(self.pattern.rows, self.pattern.columns, self.size)
-
-    def gram(self, weights: np.ndarray) -> np.ndarray:
-        """``W' diag(w) W`` for the groups' ``weights``, at each of the products."""
-        if len(weights) == 1:
-            return weights[0] * self._unweighted[self.entry]
-        return self.design.gram(weights[self.design.group])[self.entry]
-
-
-def equations(structure: Structure) -> Equations | str:
-    """For `Structure.derived`. In their place, what keeps a linear Gaussian model from them."""
-    if structure.is_row_wise or not is_linear_gaussian(structure):
-        return ""
-    try:
-        return Equations(structure)
-    except NotReducible as error:
-        return str(error)
-    except TooDense as error:
-        raise StructureError(f"{quote(structure.effects.shapes)}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -163,14 +48,15 @@ class System:
         self._transposed = self.loadings.T
 
         self._gram = model.gram(1 / self.variances.values)
-        self._products = self.slots[model.left] * self.slots[model.right]
-        entries = model.unit + np.bincount(
-            model.place, self._gram * self._products, len(model.unit)
-        )
-        self.is_stiff = entries[model.pattern.diagonal].max() > _STIFF
+        self._pairs, prior = np.outer(self.slots, self.slots), model.unit.copy()
         for here, places in zip(self.precisions, model.prior_places, strict=True):
-            entries[places] += here.entries[:, None]
-        self.factor = model.analysis.factor(entries)
+            prior[places] = here.entries[:, None]
+        entries = model.assembled(self._gram, self._pairs)
+        diagonal = entries[model.pattern.diagonal]
+        self.factor, self.is_stiff = model.analysis.factor(entries + prior), diagonal.max() > _STIFF
+        self.traded = None
+        if self.is_stiff and model.overlap and diagonal[model.overlap.effects].min() > 1:
+            self.traded = Traded(model.overlap, self.slots, self.row_variances[:, 0], prior)
         self.columns = self.solve(self.design.columns)
         self.gram = self.products(self.columns)
 
@@ -202,7 +88,7 @@ class System:
     @cached_property
     def effect_deviances(self) -> np.ndarray:
         """Each effect's share of ``log det C - log det Q``, less twice the priors' constants."""
-        shares = self.factor.log_pivots.copy()
+        shares = (self.traded or self).factor.log_pivots.copy()
         for prior, here in zip(self.model.priors, self.precisions, strict=True):
             shares[prior.effects] -= (
                 here.log_pivots[:, None] + 2 * prior.constant / prior.effects.size
@@ -217,37 +103,32 @@ class System:
         """``R_a``: (direction, group) from (direction, input)."""
         return directions[:, self.model.variances.inputs] @ self.variances.jacobian.T
 
-    def determinant_slopes(self, directions: np.ndarray, is_summed: bool = True) -> np.ndarray:
-        """Those of ``log det C - log det Q``: (direction,), or each effect's share of them."""
-        model, pattern = self.model, self.model.pattern
-        inverse = self.factor.selected * pattern.multiplicity
-        own, owners = inverse[model.place], pattern.rows
-
-        def total(shares: np.ndarray, effects: Callable[[], np.ndarray]) -> Any:
-            if is_summed:
-                return shares.sum()
-            return np.bincount(effects().ravel(), shares.ravel(), model.size)
-
-        slopes = np.zeros(len(directions) if is_summed else (len(directions), model.size))
-        weighted, moves = own * self._gram, directions[:, model.slots]
-        by_side = (model.left, model.right), (model.right, model.left)
-        for moved, still in by_side:
-            shares = weighted * self.slots[still]
-            if is_summed:
-                slopes += moves @ np.bincount(moved, shares, len(self.slots))
-            else:
-                slopes += [total(shares * x[moved], lambda: owners[model.place]) for x in moves]
-        for a, change in enumerate(self.group_slopes(directions)):
-            if change.any():
-                shares = own * self._products * model.gram(change / self.variances.values**2)
-                slopes[a] -= total(shares, lambda: owners[model.place])
+    def _prior_slopes(self, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the entries of ``Q``, and of each effect's share of its log determinant."""
+        model = self.model
+        entries, logs = np.zeros(len(model.pattern)), np.zeros(model.size)
         for prior, here, at in zip(model.priors, self.precisions, model.prior_places, strict=True):
-            for k, j in enumerate(prior.inputs):
-                logs = np.broadcast_to(here.log_pivot_slopes[k, :, None], prior.effects.shape)
-                slope = total(inverse[at] * here.entry_slopes[k, :, None], lambda: owners[at])  # noqa: B023
-                slope -= total(logs, prior.effects.copy)
-                slopes += np.multiply.outer(directions[:, j], slope)
-        return slopes
+            if (moves := direction[prior.inputs]).any():
+                entries[at] = (moves @ here.entry_slopes)[:, None]
+                logs[prior.effects] = (moves @ here.log_pivot_slopes)[:, None]
+        return entries, logs
+
+    def determinant_slopes(self, directions: np.ndarray) -> np.ndarray:
+        """Each effect's share of those of ``log det C - log det Q``: (direction, effect)."""
+        model, shares = self.model, np.empty((len(directions), self.model.size))
+        rates = self.group_slopes(directions) / self.variances.values
+        for share, direction, rate in zip(shares, directions, rates, strict=True):
+            moves, (entries, logs) = direction[model.slots], self._prior_slopes(direction)
+            if self.traded:
+                share[:] = self.traded.slope(moves, rate[self.design.group], entries) - logs
+                continue
+            if moves.any():
+                pairs = np.outer(moves, self.slots)
+                entries += model.assembled(self._gram, pairs + pairs.T)
+            if rate.any():
+                entries -= model.assembled(model.gram(rate / self.variances.values), self._pairs)
+            share[:] = model.pattern.traces(self.factor.selected, entries) - logs
+        return shares
 
     def _prior_changes(self, directions: np.ndarray, effects: np.ndarray) -> Any:
         """For each prior that moves: its effects, ``Q_k`` times theirs, and each ``k``'s move."""
@@ -308,7 +189,7 @@ class System:
         model, rows = self.model, self.model.rows
         rates = (self.group_slopes(directions) / self.variances.values)[:, rows.group]
         squares = x.residuals * self.changes(directions, x.residuals, x.effects)[..., 0]
-        shares = zip(rates, squares.T, self.determinant_slopes(directions, False), strict=True)
+        shares = zip(rates, squares.T, self.determinant_slopes(directions), strict=True)
         return np.reshape(
             [
                 np.bincount(rows.cluster, _counted(rate, rows.frequency), rows.clusters)
