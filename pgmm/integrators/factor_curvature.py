@@ -16,14 +16,14 @@ def factor_curvature(structure: Structure, theta: np.ndarray, gradient: np.ndarr
     that in ``L`` is ``2 F L``, which is known in the lower triangle. So is ``L'`` times it.
     """
     total = np.zeros((len(gradient), len(gradient)))
-    for number, factor in structure.factors.items():
-        if factor.size == 1:
-            at = factor.item()
+    for factor in structure.free_factors.values():
+        if factor.coordinates.size == 1:
+            at = factor.coordinates.item()
             total[at, at] = gradient[at] / (theta[at] or np.inf)
-        elif structure.blocks[number].is_triangular:
-            root, slopes = (np.tril(x[factor]) for x in (theta, gradient))
+        elif factor.block.is_triangular:
+            root, slopes = factor.read(theta), factor.read(gradient)
             lower, inverse = np.tril(root.T @ slopes), np.linalg.pinv(root, _SINGULAR)
             twice = inverse.T @ (lower + np.tril(lower, -1).T) @ inverse
-            for j, column in enumerate(factor.T):
+            for j, column in enumerate(factor.coordinates.T):
                 total[np.ix_(column[j:], column[j:])] = twice[j:, j:]
     return total

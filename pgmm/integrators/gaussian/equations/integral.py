@@ -64,8 +64,8 @@ class Point:
     def seconds(self) -> Slopes:
         steps, here = np.full(len(self.theta), _STEP), self.slopes
         noise = np.sqrt(np.median(self.system.variances.values) / self.model.counts.sum())
-        for at in (factor[factor >= 0] for factor in self.structure.factors.values()):
-            steps[at] *= max(np.abs(self.theta[at]).max(), noise)
+        for factor in self.structure.free_factors.values():
+            steps[factor.places] *= max(factor.size(self.theta), noise)
         parts = (
             np.zeros((len(here.gram), *here.determinant.shape)),
             np.zeros((len(here.gram), *here.gram.shape)),
@@ -240,14 +240,13 @@ class EquationsIntegral(Integral):
         """The residual and each block share what the fixed terms leave."""
         structure, model, theta = self.structure, self.model, self.structure.start.copy()
         rows, inputs = model.counts.sum(), structure.inputs(theta)
-        share = (model.design.columns[:, -1] ** 2).sum() / rows / (1 + len(structure.factors))
+        share = (model.design.columns[:, -1] ** 2).sum() / rows / (1 + len(structure.free_factors))
         if not share > 0:
             return None
-        for number, factor in structure.factors.items():
-            block, start = structure.blocks[number], model.layout.starts[number]
-            size = model.squares[start : start + len(block.effects) * len(factor)].sum() / rows
-            shape = np.eye(len(factor)) if block.is_triangular else np.ones(factor.shape)
-            theta[factor[factor >= 0]] = np.sqrt(share / (size or 1)) * shape[factor >= 0]
+        for number, factor in structure.free_factors.items():
+            start, count = model.layout.starts[number], len(factor.block.effects) * len(factor.unit)
+            size = model.squares[start : start + count].sum() / rows
+            factor.write(theta, np.sqrt(share / (size or 1)) * factor.unit)
         variances, is_log = model.variances.expand(inputs), ~structure.is_covariance
         slopes = structure.inputs.jacobian(theta)[model.variances.inputs][:, is_log]
         rates = variances.jacobian @ slopes / variances.values[:, None]

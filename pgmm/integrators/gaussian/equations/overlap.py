@@ -84,7 +84,11 @@ class Traded:
         """
         overlap, sd = self.overlap, self.slots[self.overlap.slot]
         rate = slots[overlap.slot] / sd
-        half = overlap.trade((slots - rate * self.slots) / sd).T @ self._pulled
-        matrix = self.change.T @ overlap.model.pattern.matrix(prior) @ self.change - half - half.T
+        matrix = sparse.csr_array(self.change.shape)
+        if slots.any():
+            half = overlap.trade((slots - rate * self.slots) / sd).T @ self._pulled
+            matrix -= half + half.T
+        if prior.any():
+            matrix += self.change.T @ overlap.model.pattern.matrix(prior) @ self.change
         entries = self._entries(matrix, self.diagonal * (2 * rate - rates))
         return overlap.pattern.traces(self.factor.selected, entries)
