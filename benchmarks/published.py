@@ -68,18 +68,19 @@ def restricted_faults(fit, spec):
     gap = fit.log_restricted - known["loglik"]
     if not gap > -RESTRICTED:
         return [f"restricted likelihood lower by {-gap:.2g}"]
-    if gap > RESTRICTED or spec["singular"]:
+    if gap > RESTRICTED:
         return []
-    fixed = fit.summary().query("role == 'fixed'").dropna(subset="se")
-    faults += differences("se", fixed["se"], known["se"]) + differences(
-        "df", fixed["df"], known["df"]
-    )
     if known.get("kr_se"):
-        fixed = fit.summary(ddf="kenward-roger").query("role == 'fixed'").dropna(subset="se")
+        fixed = fit.summary().query("role == 'fixed'").dropna(subset="se")
         faults += differences("Kenward-Roger se", fixed["se"], known["kr_se"])
         faults += differences("Kenward-Roger df", fixed["df"], known["kr_df"])
+    if spec["singular"]:  # whose df depend on how lmerTest treats the boundary
+        return faults
+    fixed = fit.summary(ddf="satterthwaite").query("role == 'fixed'").dropna(subset="se")
+    faults += differences("se", fixed["se"], known["se"])
+    faults += differences("df", fixed["df"], known["df"])
     if known.get("type3") and known["type3"].get("term"):
-        terms = fit.anova()
+        terms = fit.anova(ddf="satterthwaite")
         faults += differences("type III F", terms["F"], known["type3"]["F"])
         faults += differences("type III df", terms["den_df"], known["type3"]["den_df"])
     return faults

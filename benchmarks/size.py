@@ -1,12 +1,11 @@
 """The size and the power of the tests at 0.05, with few unequal clusters.
 
-python benchmarks/size.py [default | others | tail] [--full] [--only FAMILY,DESIGN]
+python benchmarks/size.py [default | others] [--full] [--only FAMILY,DESIGN]
 
 ``arm`` is given to half of the clusters, and ``x`` varies within them or between the items.
 ``default`` is for the default t tests, beside the calibrated likelihood ratio. With ``m`` clusters
 and ``q`` cluster-level coefficients, that refers ``(m - q) (exp(LR / m) - 1)`` to F(1, m - q).
-``others`` is for `likelihood_ratio`, ``robust=True``, the z test and `variance_test`. ``tail`` is
-for the rate of p-values below 0.001 in `fit_many`.
+``others`` is for `likelihood_ratio`, ``robust=True``, the z test and `variance_test`.
 """
 
 import argparse
@@ -154,8 +153,8 @@ def gathered(cell, tests, replicates, effect):
     return pd.DataFrame([each for part in parts for each in part], dtype=float)
 
 
-def rate(p, level=LEVEL):
-    return (p.dropna() < level).mean()
+def rate(p):
+    return (p.dropna() < LEVEL).mean()
 
 
 def default_row(cell, replicates):
@@ -176,19 +175,9 @@ def other_row(cell, replicates):
     return [*cell.label, len(null), *pairs, *(f"{rate(variance[i]):.3f}" for i in variance)]
 
 
-def tail_row(cell, replicates):
-    def tests(cell, layout, count, effect):
-        data, y = cell.simulate(layout, count, effect)
-        fits = pgmm.fit_many(cell.model(data, y[:, 0]), y, n_jobs=1, **QUIET)
-        return fits.summary(cell.term)[["p"]].to_numpy()
-
-    p = gathered(cell, tests, replicates, 0)[0]
-    return [*cell.label, len(p), f"{rate(p):.3f}", f"{rate(p, 0.001):.5f}"]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", nargs="?", choices=("default", "others", "tail"))
+    parser.add_argument("section", nargs="?", choices=("default", "others"))
     parser.add_argument("--full", action="store_true")
     parser.add_argument("--only", default="", help="a family or a design, or both with a comma")
     options = parser.parse_args()
@@ -201,10 +190,6 @@ def main():
         few = [x for x in cells if x.clusters <= 8 and x.term == "arm" and x.family != "ordinal"]
         tests = ["`likelihood_ratio`", "robust", "z", "`variance_test`", '`kind="lrt"`']
         table([*header, *tests], (other_row(x, 400 if options.full else 5) for x in few))
-    elif options.section == "tail":
-        genes = [Cell("nb2", "intercept", m, 30, 0.4, 0) for m in (10, 20, 40)]
-        rows = (tail_row(x, 40_000 if options.full else 100) for x in genes)
-        table([*header, "below 0.05", "below 0.001"], rows)
     else:
         tests = ["size", "coverage", "power", "ratio's size", "ratio's power", "share of its power"]
         table(

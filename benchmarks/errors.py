@@ -1,9 +1,9 @@
-"""What the default fit's restricted errors cost beside ``reml=False``, by CPU time on one thread.
+"""What the default fit's small-sample errors cost beside ``reml=False``, by CPU time on one thread.
 
-python benchmarks/restricted.py [--rows 1000000]
+python benchmarks/errors.py [--rows 1000000]
 
 A time runs from the formula and the DataFrame to the summary. Small data are ten sets of 12 unequal
-clusters of about 20 rows. The last row is the default fit with Kenward and Roger's table.
+clusters of about 20 rows.
 """
 
 import argparse
@@ -13,11 +13,12 @@ from functools import partial
 
 import numpy as np
 from common import FORMULA, one_thread, simulate, table
-from size import FAMILIES, Cell
+from size import Cell
 
 import pgmm
 
 REPEATS = 3
+FAMILIES = ("gaussian", "bernoulli", "poisson", "nb2", "ordinal")
 
 
 def seconds(*works):
@@ -39,22 +40,16 @@ def row(name, family, declarations):
 
 
 def rows(size):
-    for design in ("intercept", "slope"):
+    for design in ("intercept", "slope", "crossed"):
         for family in FAMILIES:
-            cell = Cell(family, design, 12, 20, 0.7)
-            sets = [cell.simulate(i, 1) for i in range(10)]
+            cell = Cell(family, design, 12, 20, 0.7, effect=0)
+            sets = [cell.simulate(i, 1, 0) for i in range(10)]
             yield row(
                 f"small, {design}", family, [partial(cell.model, x, y[:, 0]) for x, y in sets]
             )
     for family in ("bernoulli", "nb2", "gaussian"):
         declare = partial(pgmm.models.glmm, FORMULA, simulate(size, family), family)
         yield row(f"{size:,} rows", family, [declare])
-    fit = partial(pgmm.fit, progressbar=False)
-    plain, whole = seconds(
-        lambda: fit(declare(), reml=False).summary(),
-        lambda: fit(declare()).anova(ddf="kenward-roger"),
-    )
-    yield [f"{size:,} rows", "Kenward-Roger", 1e3 * plain, 1e3 * whole, whole / plain]
 
 
 if __name__ == "__main__":
