@@ -106,11 +106,6 @@ class Formula:
             if tagged("X", part) in self._names
         }
 
-    @property
-    def variables(self) -> dict[str, pd.Index | float]:
-        """Each column that any term, slope or offset reads: its levels, or its mean."""
-        return dict(self._encoder.typical)
-
     @cached_property
     def covariates(self) -> Covariates:
         """The fitted covariates, from which reference grids are made."""

@@ -19,7 +19,6 @@ from ..formula.columns import (
     convert,
     drop_unused,
     is_logical,
-    label_uses,
     lookalikes,
     plain_columns,
     recode,
@@ -64,10 +63,8 @@ class Encoder:
 
     Attributes
     ----------
-    typical
-        For each column that a covariate reads, its levels or its mean.
     fitted_columns
-        Those columns in the fitted rows.
+        Each column that a covariate reads, in the fitted rows.
     frequencies, trials
         Each fitted row's frequency weight, and its binomial trials, if it has them.
     """
@@ -88,7 +85,6 @@ class Encoder:
         self.state: dict[Node, dict] = {}
         self.is_factor: dict[str, bool] = {}
         self.logical: set[str] = set()
-        self.typical: dict[str, pd.Index | float] = {}
         self.fitted_columns: dict[str, Values] = {}
         self.frequencies: np.ndarray | None = None
         self.trials: np.ndarray | None = None
@@ -147,7 +143,7 @@ class Encoder:
         design = self._design(columns, index, response, weights, {})
         self.frequencies = weights if self.weights_are == "frequency" else None
         self.trials = response.trials
-        self._learn_typical(columns, self.frequencies)
+        self.fitted_columns = {x: columns[x].copy() for x in syntax.columns(syntax.covariates)}
         return design, index, notes
 
     def _rows_to_keep(self, columns: dict[str, Any], weights: Any) -> tuple[Any, list[str]]:
@@ -171,20 +167,6 @@ class Encoder:
             keep = keep & ~empty
             notes += [f"Dropped {empty.sum()} of {keep.size} rows whose precision is zero."]
         return keep, notes
-
-    def _learn_typical(self, columns: dict[str, Values], frequencies: np.ndarray | None) -> None:
-        covariates = self.syntax.covariates
-        labels = {
-            use.name for use in label_uses(x for x in covariates if x not in self.clocks)
-        } | self.logical
-        for name in self.syntax.columns(covariates):
-            values = self.fitted_columns[name] = columns[name].copy()
-            if isinstance(values, pd.Categorical):
-                self.typical[name] = drop_unused(values).categories
-            elif name in labels:
-                self.typical[name] = pd.Index(np.unique(values))
-            else:
-                self.typical[name] = float(np.average(values, weights=frequencies))
 
     def doubts(self) -> list[str]:
         """Notes on the levels and the clusters that may be misspelt."""

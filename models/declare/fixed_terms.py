@@ -58,14 +58,6 @@ class FixedPart:
             start += len(names)
         return terms
 
-    @property
-    def variables(self) -> dict[str, pd.Index | float]:
-        """Each column that the terms, smooths and offsets read: its levels, or its mean."""
-        calls = self._encoder.syntax.predictors[self._part].calls
-        penalised = [x for call in calls if call.is_in_mean for x in call.covariates]
-        names = self._encoder.syntax.columns([*self._layout.codings, *self._offsets, *penalised])
-        return {name: self._encoder.typical[name] for name in names}
-
     def matrix(self, frame: pd.DataFrame) -> np.ndarray:
         """The design matrix of new rows, (row, coefficient)."""
         values = self._values(frame, list(self._layout.codings))

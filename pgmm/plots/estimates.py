@@ -47,6 +47,8 @@ def parameters(
     """
     if not isinstance(result, Compared):
         return coefficients(result, var_names, prob, exponentiate, figure_kwargs)
+    if exponentiate or prob != 0.95:
+        raise ValueError("prob= and exponentiate= are for a fit's coefficients, not a comparison.")
     table = _select(result.tables["parameters"], var_names)
     if result.level == "conditional":
         raise ValueError(

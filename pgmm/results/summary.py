@@ -136,7 +136,7 @@ def term_table(tests: pd.DataFrame) -> pd.DataFrame:
     """The table of `Fit.anova` as text."""
     cells = {"df": _decimals(tests["df"], 0), "den_df": _decimals(tests["den_df"], 1)}
     cells |= {"F": _decimals(tests["F"], 2), "p": list(map(pvalue, tests["p"]))}
-    return pd.DataFrame(cells, tests.index)
+    return pd.DataFrame(cells, tests.index.map(without_coding))
 
 
 def smooth_text(smooths: pd.DataFrame) -> pd.DataFrame:

@@ -212,6 +212,16 @@ def test_the_error_of_a_marginal_effect_includes_that_of_the_variance():
         assert (row["estimate"], row["se"]) == pytest.approx((-difference(values), se), rel=1e-5)
 
 
+@pytest.mark.parametrize("name", ["logit", "inflated", "two effects", "lognormal", "ordinal"])
+def test_the_mean_over_like_rows_has_the_error_of_their_prediction(name):
+    found, row = model_of(name), {"arm": "b", "x": 3, "sex": 1}
+    at = {key: row[key] for key in found.solution.structure.model.formula.covariates.rows}
+    table = found.means(None, at=at, over="data", cluster="population")
+    predicted = found.predict(pd.DataFrame([row]), cluster="population")
+    columns = ["mean", "lower", "upper"]
+    assert table[columns].to_numpy() == pytest.approx(predicted[columns].to_numpy(), rel=1e-4)
+
+
 @pytest.mark.parametrize("name", ["log", "logit", "inflated", "ordinal"])
 def test_trends_are_slopes_of_the_means(name):
     found, options = model_of(name), {"scale": "response", "cluster": "population"}

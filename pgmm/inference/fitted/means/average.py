@@ -24,7 +24,8 @@ from pgmm.structure.responses.predictors import values_behind
 Scale = Literal["response", "link", "log", "logit", "predictor"]
 Population = Literal["zero", "population"]
 _BLOCK = 50_000  # rows that are evaluated at a time
-_STEP = 1e-3  # in a linear predictor
+_STEP = 1e-3  # of a central difference in a linear predictor
+_SHORT = 1e-6  # of a forward difference in theta
 
 
 @dataclass(frozen=True)
@@ -143,24 +144,27 @@ def _through_link(rows: Expectation, points: Points) -> Iterator[np.ndarray]:
         rows.inverse.average(theta, eta + k * step, variance).T for k in (-1, 0, 1)
     )
     slope, curvature = (above - below) / (2 * step), (above - 2 * mean + below) / step**2
-    is_direct = _reach_mean_directly(rows)
-    for point, spread, is_near in zip(
-        points, _variances(rows, points), points.is_near, strict=True
-    ):
-        moved = rows.average(*point)
-        if is_near and (point[0] == theta)[is_direct].all():
-            yield (mean + slope * (moved - eta) + curvature * (spread - variance) / 2).T
-        else:
-            yield rows.inverse.average(point[0], moved, spread)
+    directions = _direct_changes(rows)
+    direct = [rows.inverse.average(x, eta, variance).T - mean for x in theta + _SHORT * directions]
+    spreads = _variances(rows, points)
+    for (other, shared), spread, is_near in zip(points, spreads, points.is_near, strict=True):
+        moved = rows.average(other, shared)
+        if not is_near:
+            yield rows.inverse.average(other, moved, spread)
+            continue
+        change = slope * (moved - eta) + curvature * (spread - variance) / 2
+        steps = directions @ (other - theta) / _SHORT
+        yield (mean + sum(map(np.multiply, steps, direct), change)).T
 
 
-def _reach_mean_directly(rows: Expectation) -> np.ndarray:
-    """Which coordinates of ``theta`` move the mean other than through its linear predictor."""
-    structure, behind = (
-        rows.solution.structure,
-        set(values_behind(rows.link.mean, [rows.link.predictor])),
-    )
+def _direct_changes(rows: Expectation) -> np.ndarray:
+    """Orthonormal changes in ``theta`` that move the mean other than by its linear predictor.
+
+    They are those of the cutpoints, or of a zero part.
+    """
+    structure, link = rows.solution.structure, rows.link
+    behind = set(values_behind(link.mean, [link.predictor]))
     is_direct = np.zeros(structure.parameters.size, bool)
     for rv in structure.roles.parameters:
         is_direct[structure.parameters.slices[str(rv.name)]] = structure.graphs.value(rv) in behind
-    return structure.inputs.basis[is_direct].any(axis=0)
+    return np.linalg.qr(structure.inputs.basis[is_direct].T)[0].T
