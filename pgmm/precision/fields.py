@@ -160,10 +160,28 @@ class VecchiaField(Innovations):
 
     def kriging(self, new: Places) -> Callable[[float], tuple[sparse.csr_array, np.ndarray]]:
         """For a range, the weights (new place, place) and the variance that they leave."""
-        far, count = _far(self.places, new), min(self.neighbours, len(self.places))
-        parents = KDTree(self.places.apart(far)).query(new.apart(far), [*range(1, count + 1)])[1]
-        parents[self.places.copy[parents] != new.copy[:, None]] = -1
+        parents = self._nearest_family(new)
         return partial(_as_matrix, self._on_neighbours(new, parents), parents, len(self.places))
+
+    def _nearest_family(self, new: Places) -> np.ndarray:
+        """For each new place, the fitted place and parents that lie closest round it.
+
+        They all meet in the precision, so their conditional covariances come with its factor.
+        Those of the very nearest places would each need a solve.
+        """
+        far, count = _far(self.places, new), min(self.neighbours + 1, len(self.places))
+        known, points = self.places.apart(far), new.apart(far)
+        nearest = KDTree(known).query(points, [*range(1, count + 1)])[1]
+        families = np.column_stack([np.arange(len(known)), self.parents])
+        chosen = np.empty((len(points), families.shape[1]), int)
+        for rows in _batches(len(points), _AT_ONCE // count**2):
+            members = families[nearest[rows]]  # (new place, family, member)
+            is_member = (members >= 0) & (self.places.copy[members] == new.copy[rows, None, None])
+            squares = ((known[members] - points[rows, None, None]) ** 2).sum(axis=-1)
+            closeness = (is_member / squares.clip(1e-100)).sum(axis=-1)
+            best = np.arange(len(members)), closeness.argmax(axis=1)
+            chosen[rows] = np.where(is_member[best], members[best], -1)
+        return chosen
 
     def _on_neighbours(self, own: Places, parents: np.ndarray) -> Callable[[float], Regressions]:
         return partial(
@@ -175,7 +193,11 @@ def _as_matrix(
     regress: Callable[[float], Regressions], parents: np.ndarray, size: int, length: float
 ) -> tuple[sparse.csr_array, np.ndarray]:
     found, starts = regress(length), parents.shape[1] * np.arange(len(parents) + 1)
-    entries = found.coefficients.ravel(), parents.clip(0).ravel(), starts
+    entries = (
+        found.coefficients.ravel(),
+        np.where(parents < 0, parents[:, :1], parents).ravel(),
+        starts,
+    )
     return sparse.csr_array(entries, (len(parents), size)), found.variances
 
 
