@@ -15,7 +15,7 @@ from ..formula.timeline import NewLevels
 from .contract import PenalisedTerm, TermDesign, TermRows, settings_of
 from .correlated import Correlated, range_prior
 
-NEIGHBOURS = {1: 10, 2: 20, 3: 30}  # by the number of coordinates
+NEIGHBOURS, FEWER_NEIGHBOURS, MANY_PLACES = 30, 20, 5000  # half as many serve one coordinate
 MOST_EXACT = 500  # places in a copy whose correlations are not approximated
 _MOST_EXACT_PAIRS = 1_000_000  # in all copies
 MOST_NEIGHBOURS = 100
@@ -74,7 +74,8 @@ def learn_matern(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, Te
             f"{MOST_PLACES:,} in all." + " Round the coordinates." * (len(places) > MOST_PLACES)
         )
     is_small = sizes.max() <= MOST_EXACT and (sizes**2).sum() <= _MOST_EXACT_PAIRS
-    count = min(neighbours or NEIGHBOURS[len(call.variables)], sizes.max() - 1)
+    usual = FEWER_NEIGHBOURS if len(places) > MANY_PLACES else NEIGHBOURS
+    count = min(neighbours or (usual // 2 if len(call.variables) == 1 else usual), sizes.max() - 1)
     field: ExactField | VecchiaField
     if neighbours is None and is_small and count < sizes.max() - 1:
         field = ExactField(places, partial(matern, nu))
