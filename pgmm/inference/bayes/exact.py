@@ -58,9 +58,12 @@ class Exact:
     def draw(self) -> Draws:
         """Raises `NoMachineCode` if only NUTS on PyTensor's density is left."""
         likelihood, request = self.likelihood, self.request
+        if likelihood.has_several_modes:
+            likelihood.most_cost = self.nuts_cost * _PREFERRED / self.size
+            likelihood.tune_near_mean()
         can_climb = _CLIMBS * likelihood.cost < self.nuts_cost
         regions = find_regions(self.target, self.mode, request.rng, can_climb)
-        is_preferred = regions.elsewhere > MATTERS
+        is_preferred = regions.elsewhere > MATTERS or likelihood.has_several_modes
         found = self._by_importance(regions, self.nuts_cost * (_PREFERRED if is_preferred else 1))
         if found is None:
             if self._obstacle:
@@ -77,8 +80,7 @@ class Exact:
         likelihood.most_cost = budget / self.size
         if not (regions.is_placed and likelihood.cost < likelihood.most_cost):
             return None
-        offsets = request.rng.normal(size=(32, count)).clip(-1.5, 1.5)
-        likelihood.tune(likelihood.mean + offsets @ likelihood.root.T)
+        likelihood.tune_near_mean()
         if np.isinf(likelihood.variance):
             return None
         sampler = Importance(self.target, regions.proposal(), request.rng)

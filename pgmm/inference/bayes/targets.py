@@ -148,7 +148,7 @@ class RandomTarget(Target):
         return self.likelihood.step
 
     def _smooth(self, thetas: np.ndarray) -> np.ndarray:
-        return self.likelihood.laplace(thetas)
+        return self.likelihood.smooth(thetas)
 
     def _weigh(self, thetas: np.ndarray, numbers: np.ndarray, keep: Keep) -> Weighed:
         return self.likelihood(thetas, numbers, values=keep.values, effects=keep.effects)

@@ -27,8 +27,8 @@ from pgmm.structure.concavity import is_quadratic
 from pgmm.threads import PerThread, share
 
 # Newton decrements at which a mode is found: for Laplace's value, and for a frame, as any will do.
-_TIGHT, _ROUGH = 1e-9, 0.25
-_ITERATIONS = 60
+_TIGHT, _ROUGH = 1e-8, 0.25
+_ITERATIONS = 40
 _STREAM = 2.0**28  # random numbers for each theta
 _JOB = 3e6  # multiplications that are worth a thread
 LAPLACE = Points(draws=0)

@@ -94,8 +94,15 @@ class RandomLikelihood:
         distances = np.sqrt([np.bincount(units, each, masses.shape[1]) for each in squares])
         self.reach = float(distances[masses > masses.max(axis=0) - _LIGHT].max(initial=0))
 
-    def laplace(self, thetas: np.ndarray) -> np.ndarray:
+    def smooth(self, thetas: np.ndarray) -> np.ndarray:
+        """Laplace's value. That would jump between the effects' modes, so those get fixed points."""
+        if self.has_several_modes and self.points != Points():
+            return self(thetas, np.zeros(len(thetas))).totals
         return self._at(thetas).totals
+
+    @property
+    def has_several_modes(self) -> bool:
+        return self.reach > 1
 
     def __call__(self, thetas: np.ndarray, numbers: np.ndarray, **options: Any) -> Estimates:
         """A ``theta`` with the same number gets the same points again."""
@@ -117,6 +124,10 @@ class RandomLikelihood:
         pattern = self.estimator.pattern
         found = choices(pattern.inner.dimension, pattern.inner_size < pattern.size)
         return [points for points in found if points.reach(pattern.inner.dimension) > self.reach]
+
+    def tune_near_mean(self) -> None:
+        offsets = self.rng.normal(size=(32, len(self.mean))).clip(-1.5, 1.5)
+        self.tune(self.mean + offsets @ self.root.T)
 
     def tune(self, thetas: np.ndarray, within: float = np.inf) -> None:
         """Choose the points, by estimating the likelihood twice at some of these thetas.
