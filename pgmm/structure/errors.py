@@ -1,12 +1,18 @@
 """The errors for a model that pgmm cannot integrate, and for data that no method could use."""
 
+from collections.abc import Sequence
+
 
 class StructureError(ValueError):
     """The model's effects cannot be integrated out in the way that was asked for."""
 
 
-class NoEffects(StructureError):
-    """No variable is clearly a random effect, though one may have been meant as such."""
+class UnclearEffects(StructureError):
+    """The model does not say which variables are effects. The ``likeliest`` could be named."""
+
+    def __init__(self, message: str, likeliest: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.likeliest = list(likeliest)
 
 
 class DataError(ValueError):

@@ -29,8 +29,9 @@ def growth(spelling):
             slope = pt.stack([pm.Normal(f"slope{i}", c) for i, c in enumerate(CENTRES)])
             pm.Deterministic("slope", slope)
         else:
-            w, order = pm.Dirichlet("w", [2.0, 2.0]), transforms.ordered
-            slope = pm.Normal("slope", CENTRES, transform=order if spelling == "ordered" else None)
+            w = pm.Dirichlet("w", [2.0, 2.0])
+            order = {"transform": transforms.ordered} if spelling == "ordered" else {}
+            slope = pm.Normal("slope", CENTRES, **order)
         mean = pm.Normal("u", 0, 0.8, shape=40)[:, None, None] + slope[:, None] * TIME
         each = pm.logp(pm.Normal.dist(mean, 0.5), GROWTH[:, None]).sum(-1)
         pm.Potential("rows", pm.math.logsumexp(pt.log(w) + each, axis=1, keepdims=False))

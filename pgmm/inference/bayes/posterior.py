@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, Literal
 
@@ -33,7 +33,7 @@ from pgmm.integrators.sampler import Sampler
 from pgmm.integrators.unbiased.parts import NoMachineCode, Parts
 from pgmm.kernel.codegen.program import compile_seconds
 from pgmm.results.estimate import Estimate
-from pgmm.structure.errors import DataError, NoEffects, StructureError
+from pgmm.structure.errors import DataError, StructureError, UnclearEffects
 from pgmm.structure.parameter_values import encode_draws
 from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.reading import read
@@ -121,21 +121,33 @@ def posterior(
     if isinstance(method, Sampler):
         return _joint(call, method, _readable(model, effects))
     began = _clock()
+    notes: list[str] = []
     try:
-        structure = read(model, effects)
+        structure = read(model, effects) if method is not None else _read_somehow(call, notes)
     except StructureError as refusal:
         if method is not None:
             raise
-        if not isinstance(refusal, NoEffects):
-            return _joint(call, NUTS(), None, f"pgmm cannot read the model. {refusal}")
-        structure = read(model, [])
+        return _joint(call, NUTS(), None, f"pgmm cannot read the model. {refusal}")
+    call = replace(call, effects=list(structure.effects.shapes))
     try:
-        tree, warning = _integrated(call, structure, method, began)
+        tree, warning = _integrated(call, structure, method, began, notes)
     except NoMachineCode as obstacle:
         return _joint(call, NUTS(), structure, f"importance sampling would not do, and {obstacle}.")
     if warning:
         warnings.warn(warning, stacklevel=2)
     return tree
+
+
+def _read_somehow(call: _Call, notes: list[str]) -> Structure:
+    """The exact posterior is the same whichever variables are taken for effects."""
+    try:
+        return read(call.model, call.effects)
+    except UnclearEffects as doubt:
+        notes.append(
+            f"The model leaves open which variables are effects, and effects={doubt.likeliest} was "
+            "taken. That bears on log_likelihood and log_prior, and not on the posterior."
+        )
+        return read(call.model, doubt.likeliest)
 
 
 def _clock() -> tuple[float, float]:
@@ -151,7 +163,11 @@ def _mode(integral: Integral, is_proper: bool) -> Approximation:
 
 
 def _integrated(
-    call: _Call, structure: Structure, method: Method | None, began: tuple[float, float]
+    call: _Call,
+    structure: Structure,
+    method: Method | None,
+    began: tuple[float, float],
+    notes: list[str],
 ) -> tuple[xr.DataTree, str]:
     """The tree, and what to warn of."""
     chosen: Integrator = resolve(method, structure, "posterior")
@@ -159,7 +175,7 @@ def _integrated(
     trees.check_size(
         structure, max(math.prod(call.shape), FEWEST), call.keep_effects, pointwise.width
     )
-    is_proper = not improper(call.model, list(structure.effects.shapes))
+    is_proper = not improper(call.model, call.effects)
     keep = Keep(
         call.keep_effects or pointwise.unit in ("rows", "groups"), pointwise.unit == "clusters"
     )
@@ -184,7 +200,7 @@ def _integrated(
     compiling = found.attrs.get("compile_seconds", 0.0)
     attrs: dict[str, Any] = found.attrs | {
         "method": repr(chosen),
-        "messages": "\n".join([*messages, *found.notes, *pointwise.notes]),
+        "messages": "\n".join([*messages, *notes, *found.notes, *pointwise.notes]),
         "sound": int(not messages),
         "draws_are_sound": int(not found.messages),
         "compile_seconds": float(ended[0] - began[0] + compiling),

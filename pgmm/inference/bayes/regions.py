@@ -17,6 +17,8 @@ from pgmm.structure.concavity import is_concave
 MAX_MODES = 12
 MATTERS = 0.01  # a share of the posterior
 _OUTWEIGHED = 15.0  # how much lower a region's log mass must be, for it to get no proposals
+_DISTANCES = 4 * 1.5 ** np.arange(12).reshape(3, 4)  # sds along a ray, in three rounds
+_DEEP = 50.0  # a fall past which a ray is not followed
 _AXES = 24  # along which a start is climbed, the first being the covariances'
 _CLIMB = 40  # steps
 _STEP = 1e-2  # of a difference, in the first mode's sds
@@ -102,6 +104,7 @@ def find_regions(
     count, known = 4 if is_concave(structure, mode.mean) else 8, 0
     # A prior that is not symmetric may have moved a twin, so the first starts include those.
     starts = np.vstack([(images @ mode.mean)[1:][:count], _dispersed(mode, count, rng)])
+    starts = np.vstack([starts, _rises(target, mode)]) if can_climb else starts
     while can_climb and not ridge and known < len(peaks):
         known = len(peaks)
         for theta, height in zip(*_climb(target, peaks, starts), strict=True):
@@ -132,11 +135,33 @@ def _add_peak(target: Target, peaks: list[Peak], start: np.ndarray) -> None:
 
 
 def _dispersed(mode: Approximation, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Opposite pairs, within a factor of e**2 of each positive parameter, and past each sign."""
+    """Opposite pairs, within a factor of e**2 of each positive parameter's mode.
+
+    The others are spread round PyMC's initial point, which favours no sign and no order.
+    """
     structure, sds = mode.integral.structure, np.linalg.norm(mode.root, axis=1)
-    sizes = np.where(structure.is_untransformed, abs(mode.mean - structure.start), 1)
-    moves = rng.uniform(-2, 2, (count // 2, len(sds))) * np.maximum(sizes, 3 * sds)
-    return mode.mean + np.vstack([moves, -moves])
+    centre = np.where(structure.is_untransformed, structure.start, mode.mean)
+    sizes = np.where(structure.is_untransformed, np.maximum(abs(mode.mean - centre), 3 * sds), 1)
+    moves = rng.uniform(-2, 2, (count // 2, len(sds))) * sizes
+    return centre + np.vstack([moves, -moves])
+
+
+def _rises(target: Target, mode: Approximation) -> np.ndarray:
+    """Points far out along the axes where the posterior rises again, as heavy tails let it."""
+    axes = mode.triangular().T[:_AXES]
+    rays, found = np.vstack([axes, -axes]), [np.zeros((0, len(mode.mean)))]
+    top = target(mode.mean[None])[0]
+    last = np.full(len(rays), top)
+    for distances in _DISTANCES:
+        points = mode.mean + distances[:, None, None] * rays
+        heights = target(points.reshape(-1, len(mode.mean))).reshape(len(distances), -1)
+        has_risen = (np.diff(heights, axis=0, prepend=[last]) > 0.1) & (heights > top - _DEEP)
+        found.append(points[has_risen.argmax(axis=0), range(len(rays))][has_risen.any(axis=0)])
+        goes_on = (heights[-1] > top - _DEEP) & ~has_risen.any(axis=0)
+        rays, last = rays[goes_on], heights[-1, goes_on]
+        if not len(rays):
+            break
+    return np.vstack(found)
 
 
 def _is_inside(peaks: list[Peak], thetas: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pgmm.structure.errors import StructureError
+from pgmm.structure.errors import UnclearEffects
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
 
@@ -27,10 +27,11 @@ def check_guess(structure: Structure) -> None:
             doubts[fewer] = f"is crossed with {more.name!r}, as the difficulties of items are"
     if doubts:
         reasons = "; ".join(f"{rv.name!r} {reason}" for rv, reason in doubts.items())
-        raise StructureError(
+        raise UnclearEffects(
             f"It is not clear which of {quote(guessed)} are random effects: {reasons}. Pass "
             f"effects={[rv.name for rv in guessed if rv not in doubts]} to keep it as a parameter, "
-            f"or effects={[rv.name for rv in guessed]} to integrate it out."
+            f"or effects={[rv.name for rv in guessed]} to integrate it out.",
+            [rv.name for rv in guessed if rv not in doubts],
         )
 
 

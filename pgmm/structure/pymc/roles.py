@@ -30,7 +30,7 @@ from pytensor.xtensor.math import Dot as DimsDot
 from pytensor.xtensor.shape import Concat, Transpose
 
 from pgmm.arguments import Effects
-from pgmm.structure.errors import NoEffects, StructureError
+from pgmm.structure.errors import StructureError, UnclearEffects
 
 # By distribution, the position of the argument that moves it without spreading it.
 LOCATION: dict[str | None, int] = {
@@ -187,9 +187,10 @@ def _guess(graph: _Graph, free: list[Variable]) -> list[Variable]:
     ]
     if (unclear := [rv for rv in chosen if roles[rv] == "unclear"]) and len(chosen) > 1:
         clear = [rv for rv in chosen if rv not in unclear] or [max(unclear, key=graph.size)]
-        raise StructureError(
+        raise UnclearEffects(
             f"It is not clear which of {quote(chosen)} are random effects. Name them, as in "
-            f"effects={[rv.name for rv in clear]} or effects={[rv.name for rv in chosen]}."
+            f"effects={[rv.name for rv in clear]} or effects={[rv.name for rv in chosen]}.",
+            [rv.name for rv in clear],
         )
 
     def population(rv: Variable) -> _Population:
@@ -206,7 +207,7 @@ def _guess(graph: _Graph, free: list[Variable]) -> list[Variable]:
     chosen += [rv for rv in scalars if population(rv) in populations]
     is_by_hand = getattr(graph.model, "formula", None) is None
     if not chosen and is_by_hand and (indexed := [rv for rv in arrays if graph.is_indexed(rv)]):
-        raise NoEffects(
+        raise UnclearEffects(
             "The model has no random effect: no array's spread is set by another free variable. "
             f"If {quote(indexed)} should be integrated out, name it in effects=. To fit the model "
             "without effects, pass effects=[]."
