@@ -16,8 +16,9 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.type_other import NoneConst
 
 from pgmm.structure.errors import StructureError
+from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.pymc.matching import bare
-from pgmm.structure.pymc.roles import distribution, quote
+from pgmm.structure.pymc.roles import quote
 from pgmm.structure.responses.predictors import values_behind
 from pgmm.structure.responses.response import Response, responses
 from pgmm.structure.structure import Structure

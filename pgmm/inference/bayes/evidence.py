@@ -15,7 +15,8 @@ from pytensor.tensor.type import TensorType
 from pgmm.arguments import Effects
 from pgmm.compat import default_transform, has_same_bounds
 from pgmm.structure.errors import StructureError
-from pgmm.structure.pymc.roles import distribution, find_roles, quote
+from pgmm.structure.pymc.dependence import distribution
+from pgmm.structure.pymc.roles import find_roles, quote
 
 _FLAT = {"flat", "half_flat", "icar"}
 _GRID = 1000  # points, over which the chance of an order is summed

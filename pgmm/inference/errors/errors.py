@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgmm.inference.maximum.newton import Optimum, spectrum
+from pgmm.inference.maximum.newton import Optimum
 from pgmm.inference.maximum.solution import Solution
+from pgmm.inference.maximum.step import spectrum
 from pgmm.inference.restricted.coefficients import OWN_SHARE, Coefficients
 from pgmm.results.wald import Spread, Wald, satterthwaite
 from pgmm.stacks import whiten

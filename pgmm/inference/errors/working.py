@@ -187,9 +187,9 @@ class Working:
 def _of_full_rank(structure: Structure, thetas: np.ndarray) -> np.ndarray:
     """Parameters at which no covariance is singular, and that change nothing else."""
     thetas = np.where(thetas == 0, structure.generic_theta, thetas)
-    for number, factor in structure.factors.items():
-        if structure.blocks[number].is_triangular:
-            thetas[:, factor[factor >= 0]] = np.eye(len(factor))[factor >= 0]
+    for factor in structure.free_factors.values():
+        if factor.block.is_triangular:
+            factor.write(thetas, factor.unit)
     return thetas
 
 

@@ -18,7 +18,7 @@ from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.conditional import ConditionalDistribution, Covariance
 from pgmm.models import formula_of
 from pgmm.structure.errors import StructureError
-from pgmm.structure.pymc.roles import distribution
+from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.responses.predictors import is_linear
 from pgmm.structure.structure import Structure
 from pgmm.structure.tracing.arrays import Traced

@@ -24,8 +24,8 @@ from pgmm.inference.fitted.shares import (
 )
 from pgmm.inference.maximum.solution import Solution
 from pgmm.models.families.family import LINKS
+from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.pymc.distributions import HurdleRV, PositiveCountRV
-from pgmm.structure.pymc.roles import distribution
 from pgmm.structure.pymc.semicontinuous import OrderedBetaRV, TweedieRV
 from pgmm.structure.responses.means import mean_of
 from pgmm.structure.responses.response import responses

@@ -17,7 +17,7 @@ from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.simulate import Simulator
 from pgmm.results.wald import t_quantile
 from pgmm.structure.errors import StructureError
-from pgmm.structure.pymc.roles import distribution
+from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.reading import bind
 from pgmm.structure.structure import Structure
 from pgmm.structure.tracing.arrays import Traced

@@ -13,7 +13,7 @@ from pgmm.inference.fitted.link import Link, find_link, name_of_link
 from pgmm.inference.maximum.solution import Solution
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.structure.errors import StructureError
-from pgmm.structure.pymc.roles import distribution
+from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
 from pgmm.structure.tracing.arrays import Traced, has_effects

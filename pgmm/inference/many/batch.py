@@ -14,8 +14,7 @@ from pgmm.inference.errors.errors import Errors
 from pgmm.inference.errors.options import Options
 from pgmm.inference.estimation import uses_reml
 from pgmm.inference.many import errors, peaks
-from pgmm.inference.many.free import Free
-from pgmm.inference.many.likelihood import Likelihoods, PackedDesign
+from pgmm.inference.many.free import read_free
 from pgmm.inference.many.natural import Natural
 from pgmm.inference.many.newton import Objective, Points, climb, opening_step
 from pgmm.inference.many.outcomes import Outcomes
@@ -28,6 +27,8 @@ from pgmm.inference.maximum.verdict import SEVERITY
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.integrators.aghq import AGHQ
 from pgmm.integrators.base import Method
+from pgmm.integrators.batched.free_response import Free
+from pgmm.integrators.batched.likelihoods import Likelihoods, PackedDesign
 from pgmm.integrators.clusters.control import allowance, ladder
 from pgmm.integrators.design import has_small_clusters
 from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
@@ -115,7 +116,7 @@ class Batch:
             return None
         if len(redundant_directions(structure)):
             return None
-        free = Free.of(swap)
+        free = read_free(swap)
         if free is None or not is_concave(free.structure, free.structure.generic_theta):
             return None
         if not np.array_equal(free.structure.is_coefficient, structure.is_coefficient):

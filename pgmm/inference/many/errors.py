@@ -8,11 +8,11 @@ from pgmm.inference.errors.options import Ddf, Options
 from pgmm.inference.errors.satterthwaite import from_slopes
 from pgmm.inference.errors.small_sample import of_working_model
 from pgmm.inference.errors.working import Working
-from pgmm.inference.many.free import Free
-from pgmm.inference.many.likelihood import Likelihoods
 from pgmm.inference.many.newton import Points
 from pgmm.inference.many.restricted import Restricted
 from pgmm.inference.restricted.coefficients import Coefficients
+from pgmm.integrators.batched.free_response import Free
+from pgmm.integrators.batched.likelihoods import Likelihoods
 from pgmm.integrators.gaussian.linear_model import is_linear_gaussian, linear_model
 from pgmm.results.wald import Wald
 from pgmm.stacks import whiten

@@ -1,60 +1,35 @@
-"""Read a model with its response as a symbol, so that one set of terms serves every response."""
+"""Read a model with its response as a symbol."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.traversal import toposort
 
-from pgmm.algebra.calculus import Evaluator
 from pgmm.algebra.expression import BIG, Expr, variable
 from pgmm.inference.many.swap import Swap
+from pgmm.integrators.batched.free_response import Free
 from pgmm.structure.reading import bind
-from pgmm.structure.structure import Structure
 from pgmm.structure.terms.term import CONSTANT, FreeColumn, Term
 from pgmm.structure.tracing.arrays import Rows, Untraceable
 
 
-@dataclass(frozen=True)
-class Free:
-    """A ``structure`` in which only the terms' ``free`` columns depend on the response.
+def read_free(swap: Swap) -> Free | None:
+    """``None`` if the response shapes more than columns, as when it indexes an array.
 
-    It holds for any response that is nowhere below the ``floor`` of its row.
+    That shows in a second reading, with other values standing in for the response.
     """
-
-    structure: Structure
-    spans: dict[Any, slice]  # the rows of the response that each symbol stands for
-    floor: np.ndarray
-
-    @classmethod
-    def of(cls, swap: Swap) -> Free | None:
-        """``None`` if the response shapes more than columns, as when it indexes an array.
-
-        That shows in a second reading, with other values standing in for the response.
-        """
-        try:
-            free, other = _read(swap, swap.own), _read(swap, swap.own + 1)
-        except (ValueError, Untraceable):
-            return None
-        ours, theirs = free.structure.terms, other.structure.terms
-        if len(ours) != len(theirs) or not all(map(_is_same, ours, theirs)):
-            return None
-        return (
-            free
-            if free.structure.inputs.expressions == other.structure.inputs.expressions
-            else None
-        )
-
-    def columns(self, expressions: list[Expr], responses: np.ndarray) -> list[np.ndarray]:
-        """Each (response, row) from the ``responses`` (response, row)."""
-
-        def lookup(leaf: Any) -> np.ndarray:
-            return responses[:, self.spans[leaf]] if leaf in self.spans else leaf.array
-
-        return Evaluator(expressions)(lookup)
+    try:
+        free, other = _read(swap, swap.own), _read(swap, swap.own + 1)
+    except (ValueError, Untraceable):
+        return None
+    ours, theirs = free.structure.terms, other.structure.terms
+    if len(ours) != len(theirs) or not all(map(_is_same, ours, theirs)):
+        return None
+    return free if free.structure.inputs.expressions == other.structure.inputs.expressions else None
 
 
 def _read(swap: Swap, values: np.ndarray) -> Free:

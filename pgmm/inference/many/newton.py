@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pgmm.inference.many.likelihood import Expansions
 from pgmm.inference.maximum.newton import TRUSTED, Forecast
 from pgmm.inference.maximum.peaks import Peaks
 from pgmm.inference.maximum.step import Steps, is_progress, is_short, newton_steps, shorter
+from pgmm.integrators.batched.likelihoods import Expansions
 from pgmm.stacks import whiten
 from pgmm.structure.structure import Structure
 

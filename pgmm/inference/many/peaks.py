@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pgmm.inference.many.likelihood import Likelihoods
 from pgmm.inference.many.newton import Points, climb
 from pgmm.inference.maximum import singular
 from pgmm.inference.maximum.newton import Forecast
 from pgmm.inference.maximum.peaks import FAR_TRAVEL, SINGULAR, Peaks, flat_information
 from pgmm.inference.maximum.records import CLEAR_DROP
 from pgmm.inference.maximum.starts import FurtherStarts
+from pgmm.integrators.batched.likelihoods import Likelihoods
 from pgmm.stacks import whiten
 from pgmm.structure.structure import Structure
 

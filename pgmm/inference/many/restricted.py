@@ -8,10 +8,10 @@ from typing import Self
 
 import numpy as np
 
-from pgmm.inference.many.likelihood import Expansions, Likelihoods, Refinement
 from pgmm.inference.many.newton import solve
 from pgmm.inference.restricted.adjustment import Adjustments, differenced
 from pgmm.inference.restricted.coefficients import Coefficients
+from pgmm.integrators.batched.likelihoods import Expansions, Likelihoods, Refinement
 from pgmm.stacks import whiten
 from pgmm.structure.structure import Structure
 

@@ -19,7 +19,8 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot
 
 from pgmm.structure.pymc.copies import snapshot
-from pgmm.structure.pymc.roles import LOCATION, distribution, quote
+from pgmm.structure.pymc.dependence import LOCATION, distribution
+from pgmm.structure.pymc.roles import quote
 
 if TYPE_CHECKING:
     import bambi

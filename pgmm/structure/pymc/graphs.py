@@ -21,8 +21,9 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.random.type import RandomType
 
 from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.pymc.precisions import Structured, read_structured
-from pgmm.structure.pymc.roles import Roles, distribution
+from pgmm.structure.pymc.roles import Roles
 from pgmm.structure.pymc.templates import Templates
 
 

@@ -26,7 +26,7 @@ from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.precision.base import Precision
 from pgmm.precision.innovations import Innovations, Regressions
 from pgmm.precision.penalties import Penalties, padded_rows, subtree_basis
-from pgmm.structure.pymc.roles import distribution
+from pgmm.structure.pymc.dependence import distribution
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from pgmm.algebra.calculus import is_affine, substitute
 from pgmm.algebra.expression import Expr, symbol
 from pgmm.algebra.functions import exp, log, settle
 from pgmm.structure.errors import StructureError
+from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.pymc.graphs import Graphs
-from pgmm.structure.pymc.roles import distribution
 from pgmm.structure.responses.means import mean_of
 from pgmm.structure.responses.predictors import find_predictor
 from pgmm.structure.responses.response import Response, responses

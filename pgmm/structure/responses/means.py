@@ -19,9 +19,9 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.basic import get_underlying_scalar_constant_value
 from pytensor.tensor.random.op import RandomVariable
 
+from pgmm.structure.pymc.dependence import distribution, untransposed
 from pgmm.structure.pymc.distributions import HurdleRV, PositiveCountRV, log_no_count
 from pgmm.structure.pymc.matching import match
-from pgmm.structure.pymc.roles import distribution, untransposed
 from pgmm.structure.pymc.semicontinuous import OrderedBetaRV, TweedieRV
 
 # Where PyMC's arguments were computed from a mean m and another parameter a, the mean is m itself.

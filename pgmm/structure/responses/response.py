@@ -17,10 +17,10 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.random import basic as random
 
 from pgmm.structure.checks.data import observed
+from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.pymc.distributions import WeightedRV
 from pgmm.structure.pymc.graphs import Graphs
 from pgmm.structure.pymc.matching import bare, match, scalar_op
-from pgmm.structure.pymc.roles import distribution
 from pgmm.structure.responses.means import mean_of
 from pgmm.structure.responses.predictors import find_predictor, values_behind
 from pgmm.structure.structure import Structure

@@ -90,9 +90,9 @@ def guide(modes: Modes, solved: Solved) -> Hessian:
 def _joined_sds(structure: Structure) -> np.ndarray:
     """The coordinates that are the one sd of a smooth, or of effects with a precision."""
     found = np.zeros(len(structure.start), bool)
-    for number, factor in structure.factors.items():
-        if factor.size == 1 and not structure.has_independent_levels(structure.blocks[number]):
-            found[factor] = True
+    for factor in structure.free_factors.values():
+        if len(factor.places) == 1 and not structure.has_independent_levels(factor.block):
+            found[factor.places] = True
     return found
 
 

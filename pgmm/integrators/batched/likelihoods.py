@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pgmm.inference.many.free import Free
-from pgmm.inference.many.tables import Table, Tabled
+from pgmm.integrators.batched.count_tables import Table, Tabled
+from pgmm.integrators.batched.free_response import Free
 from pgmm.integrators.clusters import control
 from pgmm.kernel.codegen.program import words
 from pgmm.kernel.codegen.repeat import Call, addresses, repeat

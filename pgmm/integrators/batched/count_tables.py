@@ -13,7 +13,7 @@ import numpy as np
 
 from pgmm.algebra.calculus import Evaluator, derivative
 from pgmm.algebra.expression import ZERO, Expr, linear, summands, symbol
-from pgmm.inference.many.free import Free
+from pgmm.integrators.batched.free_response import Free
 from pgmm.structure.terms.term import CONSTANT, Term
 
 _MANY_ROWS = 1000  # with fewer, the generated code is quicker than NumPy on the table

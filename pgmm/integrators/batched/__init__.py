@@ -1,0 +1,1 @@
+"""The likelihoods of many responses on one design, by the programs that serve one."""
