@@ -92,14 +92,14 @@ class Integral(Portable, ABC):
     with better ones. It may remember its last modes, but only as a start for the next search, so
     its methods can be called in any order and from several threads. Clusters are those of
     ``structure.clusters``. Effects are flat vectors, as `Structure` lays them out.
+
+    Five methods are required, and the others have defaults. What only some engines can do is in
+    `abilities`.
     """
 
     engine: ClassVar[str] = "a rule of the method's own"  # its name in a `Plan`
     # Whether it was refined to the rules for a cliff, and whether even the finest fell short.
     is_steep = is_inaccurate = False
-    # Whether its draws of the effects were found too uneven to average.
-    has_uneven_weights = False
-    is_closed = False  # whether it is a closed form, with no error but rounding
     budget = 0.0  # the error that it allows itself in the total, if it controls its error
 
     def __init__(self, structure: Structure) -> None:
@@ -107,21 +107,6 @@ class Integral(Portable, ABC):
 
     def coarse(self) -> Integral | None:
         """A far cheaper integral that is good enough to explore with, if there is one."""
-        return None
-
-    def first_guess(self, restricted: bool = False) -> np.ndarray | None:
-        """A start near the maximum, or the ``restricted`` one, if there is a quick way to one."""
-        return None
-
-    def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
-        """The end of a step that goes much further than Newton's can, if it has one.
-
-        It leads to a peak of the likelihood, or of the ``restricted`` one, but need not rise.
-        """
-        return None
-
-    def other_peaks(self, theta: np.ndarray, restricted: bool = False) -> list[np.ndarray] | None:
-        """Starts for every peak but the one at ``theta``, if it can find them all at once."""
         return None
 
     def refined(self, theta: np.ndarray) -> Self:
@@ -159,22 +144,6 @@ class Integral(Portable, ABC):
         slopes = (gradients[: len(steps)] - gradients[len(steps) :]) / (2 * _INFORMATION_STEP)
         return -(slopes + slopes.T) / 2
 
-    def log_det_information(self, theta: np.ndarray, hessian: bool = True) -> Expansion | None:
-        """For the mean's coefficients, if their information has a closed form free of them."""
-        return None
-
-    def log_det_hessian(self, theta: np.ndarray) -> np.ndarray | None:
-        """Its exact Hessian, where `log_det_information` gives only a guide."""
-        return None
-
-    def information_gradient(self, theta: np.ndarray, axes: np.ndarray) -> np.ndarray | None:
-        """That of the `information` summed along some ``axes`` (axis, parameter), if it has one."""
-        return None
-
-    def information_slopes(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray | None:
-        """Its derivatives in ``theta[which]``: (parameter, coefficient, coefficient)."""
-        return None
-
     @abstractmethod
     def scores(self, theta: np.ndarray) -> np.ndarray:
         """Each cluster's gradient: (cluster, parameter)."""
@@ -191,25 +160,9 @@ class Integral(Portable, ABC):
         """The exact values, if the method knows them itself. Otherwise quadrature is asked."""
         return None
 
-    def has_lost_digits(self, theta: np.ndarray) -> bool:
-        """Whether a closed form's rounding error matters."""
-        return False
-
     def mcse(self, theta: np.ndarray) -> float:
         """The Monte Carlo error of the total, where it rests on fixed draws."""
         return 0.0
-
-    def outer_mode(self, theta: np.ndarray) -> np.ndarray | None:
-        """Where it leaves some effects to Laplace's method: those at their mode, and no others."""
-        return None
-
-    def error_slope(self, theta: np.ndarray) -> np.ndarray | None:
-        """Where it could not control its error: about the gradient of the exact less the value."""
-        return None
-
-    def for_checking(self, other: Integral, theta: np.ndarray | None) -> Integral:
-        """This integral, made no dearer than it need be to measure the error of ``other``."""
-        return self
 
     def graph(self, raw: Any) -> Any:
         """log p(y | parameters) as a differentiable PyTensor graph, whose elements sum to it.

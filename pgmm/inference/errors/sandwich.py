@@ -8,6 +8,7 @@ import numpy as np
 
 from pgmm.differences import forward_jacobian, jacobian
 from pgmm.inference.errors.errors import Errors
+from pgmm.integrators.abilities import ClosedIntegral
 from pgmm.integrators.base import Integral
 from pgmm.results.sandwich import Sandwich, inflation
 from pgmm.results.wald import Strata, Wald
@@ -63,7 +64,7 @@ def leverages(integral: Integral, theta: np.ndarray, axes: np.ndarray) -> np.nda
         return np.array([integral.scores(theta + move @ axes) @ axes.T for move in moves])
 
     origin, unit = np.zeros(len(axes)), np.eye(len(axes))
-    if integral.is_closed:  # with no error but rounding, a short step one way is enough
+    if isinstance(integral, ClosedIntegral):  # a short step one way is then enough
         slopes = forward_jacobian(scores, origin, _STEP**3 * unit) / _STEP**3
     else:
         slopes = jacobian(scores, origin, _STEP * unit)

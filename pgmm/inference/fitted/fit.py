@@ -20,6 +20,7 @@ from pgmm.inference.fitted.terms import (
     TYPES,
     pack_hypotheses,
 )
+from pgmm.integrators.abilities import ClosedIntegral
 from pgmm.results import storage
 from pgmm.results.facts import Facts
 from pgmm.results.sandwich import Listed, Sandwich
@@ -65,7 +66,8 @@ class Fit(ParameterTables, MeanTables, RowTables, SmoothTables, ForMaketables):
         estimation, errors = self.estimation, dict[Rule, Wald]()
         structure = estimation.solution.structure
         quick: list[Ddf | None] = [None, "asymptotic"]
-        quick += ["satterthwaite"] if estimation.solution.maximum.integral.is_closed else []
+        if isinstance(estimation.solution.maximum.integral, ClosedIntegral):
+            quick.append("satterthwaite")
         for ddf, robust in [*((ddf, False) for ddf in quick), (None, True)]:
             with suppress(StructureError):
                 wald = self._wald(ddf, robust)

@@ -12,6 +12,7 @@ from pgmm.inference.maximum.newton import Optimum
 from pgmm.inference.maximum.records import Limit, Maximum
 from pgmm.inference.maximum.search import climb, free_directions
 from pgmm.inference.maximum.space import SearchSpace
+from pgmm.integrators.abilities import own_starts
 from pgmm.integrators.base import Integral, Integrator
 from pgmm.structure.structure import Structure
 
@@ -60,7 +61,7 @@ def locate(
     def within(space: SearchSpace) -> Located | None:
         integral = method.bind(space.structure)
         objective = wrap(integral) if wrap else integral
-        point = objective.first_guess() if start is None else space.from_own(start)
+        point = own_starts(objective).first_guess() if start is None else space.from_own(start)
         point = _start(space, method, integral) if point is None else point
         others = None if rivals is None else [space.from_own(theta) for theta in rivals]
         return relocate(space, integral, point, others, wrap)

@@ -154,6 +154,7 @@ def maximise(
         moved, here = found
         if moved @ moved < step @ step:
             stride = 1.0
+            by_bfgs |= newton.leaves_saddle and not here.exact  # the guide's saddle was not real
         theta, change = theta + moved, slope - span.T @ here.gradient
         slope = span.T @ here.gradient
         if by_bfgs:

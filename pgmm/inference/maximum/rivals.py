@@ -11,6 +11,7 @@ from pgmm.inference.maximum.newton import Forecast
 from pgmm.inference.maximum.records import CLEAR_DROP, Maximum
 from pgmm.inference.maximum.search import climb, free_directions, search
 from pgmm.inference.maximum.starts import FurtherStarts, is_sharp
+from pgmm.integrators.abilities import own_starts
 
 _RULE_ERROR = 0.05  # in the total, of rules that were chosen at another peak
 _SCORING_STEPS = 3  # after which a start that has reached no known peak gets a full climb
@@ -55,8 +56,9 @@ class _KnownPeaks:
     def attracts(self, start: np.ndarray) -> bool:
         """Whether the integral's own long steps lead from ``start`` to a known peak."""
         theta: np.ndarray | None = start
+        step = own_starts(self.best.integral).scoring_step
         for _ in range(_SCORING_STEPS):
-            if theta is None or (theta := self.best.integral.scoring_step(theta)) is None:
+            if theta is None or (theta := step(theta)) is None:
                 return False
             if self.has(theta):
                 return True
@@ -70,7 +72,7 @@ class _KnownPeaks:
 def _starts(found: Maximum) -> Iterator[np.ndarray]:
     integral, structure = found.integral, found.integral.structure
     is_open = not all(is_sharp(found.peak, factor) for factor in structure.free_factors.values())
-    if is_open and (peaks := integral.other_peaks(found.theta)) is not None:
+    if is_open and (peaks := own_starts(integral).other_peaks(found.theta)) is not None:
         yield from peaks
         return
 

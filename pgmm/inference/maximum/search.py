@@ -70,7 +70,7 @@ def search(
             theta,
             directions,
             enough,
-            25 if count else 15,
+            max(25, 4 * len(theta)) if count else 15,
             known=known,
             trusted=trusted if count else 0.0,
             should_stop=_has_strayed(structure, theta),

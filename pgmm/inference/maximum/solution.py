@@ -15,6 +15,7 @@ from pgmm.inference.maximum.quasi import fixed_point
 from pgmm.inference.maximum.records import Maximum
 from pgmm.inference.maximum.step import positive_inverse
 from pgmm.inference.maximum.verdict import SEVERITY, SOUND, Status, Verdict, judge
+from pgmm.integrators.abilities import ClosedIntegral, OuterModeIntegral, own_starts
 from pgmm.integrators.base import Integral
 from pgmm.integrators.choice import default_method, exact_integral
 from pgmm.integrators.quasi import Quasi
@@ -58,11 +59,11 @@ class Solution(Located):
     def resolved(self, wrap: Wrap) -> Solution:
         """The maximum of what ``wrap`` makes of the likelihood, from the peaks already seen."""
         found = self.maximum
-        start = wrap(found.integral).scoring_step(found.theta)
+        start = own_starts(wrap(found.integral)).scoring_step(found.theta)
         start = found.theta if start is None else start
         rivals = list(found.rivals)
         if any(limit.is_boundary for limit in found.limits):
-            guess = found.integral.first_guess()
+            guess = own_starts(found.integral).first_guess()
             rivals.append(self.space.structure.start if guess is None else guess)
         other = relocate(self.space, found.integral, start, rivals, wrap)
         return judged(self.method, other or locate(self.structure, self.method, wrap=wrap))
@@ -113,7 +114,7 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
     returns the exact integral, in the search's coordinates.
     """
     method, found = solution.method, solution.maximum
-    if found.integral.is_closed or not np.isfinite(found.value):
+    if isinstance(found.integral, ClosedIntegral) or not np.isfinite(found.value):
         return solution, found.integral
     if method.is_exact or method == default_method(solution.structure):
         return _with_remaining_error(solution, found.integral), found.integral
@@ -143,7 +144,9 @@ def against_exact(solution: Solution) -> tuple[Solution, Integral]:
 def _with_remaining_error(solution: Solution, exact: Integral) -> Solution:
     """With a word on the error that even the default method cannot control, if that matters."""
     found, verdict = solution.maximum, solution.verdict
-    if not solution.is_sound or (slope := exact.error_slope(found.theta)) is None:
+    if not (solution.is_sound and isinstance(exact, OuterModeIntegral)):
+        return solution
+    if (slope := exact.error_slope(found.theta)) is None:
         return solution
     covariance = found.optimum.covariance()
     shifts = np.abs(covariance @ slope) / np.sqrt(covariance.diagonal() + 1e-300)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pgmm.integrators.abilities import OuterModeIntegral
 from pgmm.integrators.base import Integral
 from pgmm.structure.redundancy import row_information
 from pgmm.structure.structure import Structure
@@ -48,7 +49,8 @@ def outer_runaway(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
     structure = integral.structure
 
     def rises(far: np.ndarray) -> bool:
-        if (effects := integral.outer_mode(theta)) is None:
+        effects = integral.outer_mode(theta) if isinstance(integral, OuterModeIntegral) else None
+        if effects is None:
             return False
         inputs = structure.inputs(np.array([theta, far]))
         rows = (t.log_density(inputs, effects) for t in structure.terms if t.role == "likelihood")

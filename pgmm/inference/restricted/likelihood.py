@@ -15,6 +15,7 @@ from scipy.linalg import LinAlgError
 
 from pgmm.inference.restricted.adjustment import Adjustments, differenced
 from pgmm.inference.restricted.coefficients import Coefficients
+from pgmm.integrators.abilities import ClosedIntegral, OuterModeIntegral, OwnStarts, own_starts
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.factor_curvature import factor_curvature
@@ -25,7 +26,7 @@ _NEAR = 1e-2  # a Newton decrement from which one step takes the coefficients to
 _MAX_STEPS = 6
 
 
-class Restricted(Integral):
+class Restricted(OwnStarts, Integral):
     """``l(beta, phi)`` plus the adjustment at ``phi``, whose maximum over ``beta`` is the above.
 
     The adjustment is always taken at ``b(phi)``, so it leaves the best coefficients as they are.
@@ -80,13 +81,13 @@ class Restricted(Integral):
             return None
 
     def first_guess(self, restricted: bool = False) -> np.ndarray | None:
-        return self.inner.first_guess(restricted=True)
+        return own_starts(self.inner).first_guess(restricted=True)
 
     def other_peaks(self, theta: np.ndarray, restricted: bool = False) -> list[np.ndarray] | None:
-        return self.inner.other_peaks(theta, restricted=True)
+        return own_starts(self.inner).other_peaks(theta, restricted=True)
 
     def scoring_step(self, theta: np.ndarray, restricted: bool = False) -> np.ndarray | None:
-        return self.inner.scoring_step(theta, restricted=True)
+        return own_starts(self.inner).scoring_step(theta, restricted=True)
 
     def scores(self, theta: np.ndarray) -> np.ndarray:
         return self.inner.scores(theta)
@@ -99,23 +100,23 @@ class Restricted(Integral):
 
     def slopes(self, theta: np.ndarray) -> np.ndarray:
         """Of the coefficients' covariance, as in `Adjustments`."""
-        slopes = self.inner.information_slopes(theta, self.coefficients.others)
-        if slopes is None:
+        if not isinstance(self.inner, ClosedIntegral):
             return self._differenced(theta, self.inner.expand(theta), False).slopes[0]
+        slopes = self.inner.information_slopes(theta, self.coefficients.others)
         axes = whiten(self._information(theta))
         return -axes @ slopes @ axes.T
 
     def _complete(self, theta: np.ndarray) -> Expansion:
         """The adjustment with all its second derivatives."""
-        closed = self._closed_form(theta, True)
-        if closed and (exact := self.inner.log_det_hessian(theta)) is not None:
-            return replace(closed, hessian=-exact / 2)
-        return closed or self._expansion(theta, self.inner.expand(theta), is_complete=True)
+        if isinstance(self.inner, ClosedIntegral) and (closed := self._closed_form(theta, False)):
+            return replace(closed, hessian=-self.inner.log_det_hessian(theta) / 2)
+        return self._expansion(theta, self.inner.expand(theta), is_complete=True)
 
     def _closed_form(self, theta: np.ndarray, hessian: bool) -> Expansion | None:
         """The adjustment, if the inner integral knows the log determinant's derivatives."""
-        if (found := self.inner.log_det_information(theta, hessian)) is None:
+        if not isinstance(self.inner, ClosedIntegral):
             return None
+        found = self.inner.log_det_information(theta, hessian)
         value = float(self.coefficients.constant(theta)) - found.value / 2
         matrix = None if found.hessian is None else -found.hessian / 2
         return Expansion(
@@ -124,7 +125,7 @@ class Restricted(Integral):
 
     def _by_gradient(self, theta: np.ndarray, own: Expansion) -> Expansion | None:
         """The adjustment, if the inner integral can differentiate its information."""
-        if type(self.inner).information_gradient is Integral.information_gradient:
+        if not isinstance(self.inner, OuterModeIntegral):
             return None
         (theta, hessian), coefficients = self._at_best(theta, own), self.coefficients
         root, which = whiten(self._information(theta)), coefficients.which

@@ -16,6 +16,7 @@ from pgmm.inference.maximum.solution import Solution, judged, solve
 from pgmm.inference.maximum.space import SearchSpace
 from pgmm.inference.restricted.coefficients import Coefficients, absorbed
 from pgmm.inference.restricted.likelihood import Restricted
+from pgmm.integrators.abilities import ClosedIntegral
 from pgmm.integrators.base import Integrator, Method
 from pgmm.integrators.gaussian.normal_form import is_linear_gaussian
 from pgmm.integrators.laplace import Laplace
@@ -55,7 +56,7 @@ def restricted_only(structure: Structure, method: Method) -> Solution | None:
     """
     if not (isinstance(method, Integrator) and closed_form(structure)):
         return None
-    if not (method.has_likelihood and method.bind(structure).is_closed):
+    if not (method.has_likelihood and isinstance(method.bind(structure), ClosedIntegral)):
         return None
     if absorbed(structure.derived(SearchSpace.of).structure):
         return None
@@ -67,6 +68,7 @@ def restricted_only(structure: Structure, method: Method) -> Solution | None:
         if {limit.kind for limit in found.limits} - {"aliased", "singular"}:
             return None
         solution, integral, top = judged(method, found), found.maximum.integral, found.maximum.theta
+        assert isinstance(integral, ClosedIntegral)
         if solution.verdict.status != "failed" and not integral.has_lost_digits(top):
             return solution
     return None

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import LinAlgError
 
-from pgmm.integrators.base import Expansion, Integral, Reference
+from pgmm.integrators.abilities import ClosedIntegral
+from pgmm.integrators.base import Expansion, Reference
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.gaussian.cluster_shares import Shares
 from pgmm.integrators.gaussian.covariance import Covariance, Residuals
@@ -28,7 +29,6 @@ from pgmm.structure.structure import Structure
 
 _BATCH = 1 << 20  # numbers in the arrays for a batch of parameters
 _DEAR = 2e8  # multiplications in an exact Hessian, from which the average information leads
-_TOP = 1.2e-10  # a Newton decrement at which it no longer does: just where the search ends
 _NOTABLE = 3e-4  # rounding in the log likelihood
 _MANY_LEVELS = 200  # for each variance parameter, from which the likelihood is nearly quadratic
 
@@ -39,11 +39,10 @@ def has_closed_form(structure: Structure) -> bool:
     return model is not None and model.is_quick
 
 
-class GaussianIntegral(Integral):
+class GaussianIntegral(ClosedIntegral):
     """It compiles nothing, and has no error but rounding."""
 
     engine = "closed form"
-    is_closed = True
 
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure)
@@ -90,11 +89,24 @@ class GaussianIntegral(Integral):
     @np.errstate(all="ignore")
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         with suppress(LinAlgError):
-            find = partial(self._expand, theta, hessian)
+            find = partial(self._expand, theta, hessian, not self.is_dear)
             found = self._remembered("expansion", theta, find) if hessian else find()
             if np.isfinite(found.value):
                 return found
         return Expansion(-np.inf, np.full(len(theta), np.nan))
+
+    @np.errstate(all="ignore")
+    def exact_hessian(self, theta: np.ndarray) -> np.ndarray | None:
+        with suppress(LinAlgError):
+            return self._expand(theta, hessian=True, is_exact=True).hessian
+        return None
+
+    def information(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
+        """The average information is exact in the coefficients."""
+        matrix = self.expand(theta).hessian
+        if matrix is None or np.isin(np.arange(len(theta))[which], self._varying).any():
+            return super().information(theta, which)
+        return -matrix[np.ix_(which, which)]
 
     @np.errstate(all="ignore")
     def _total(self, theta: np.ndarray) -> float:
@@ -109,7 +121,7 @@ class GaussianIntegral(Integral):
         deviance = point.log_determinant + abs(point.covariance.gram(residuals)[0, 0])
         return float(self.model.constants.sum() + self.model.checked(inputs) - deviance / 2)
 
-    def _expand(self, theta: np.ndarray, hessian: bool) -> Expansion:
+    def _expand(self, theta: np.ndarray, hessian: bool, is_exact: bool) -> Expansion:
         point, mapping, mean = self.point(theta), self.structure.inputs, self.model.mean_inputs
         inputs, covariance = mapping(theta), point.covariance
         weights = self._weights(inputs)
@@ -130,12 +142,10 @@ class GaussianIntegral(Integral):
         matrix = matrix - design.T @ point.gram[:-1, :-1] @ design - mixed - mixed.T
         matrix -= place.T @ (squares + point.curvature(of_deviance) / 2) @ place
         # `squares` has the traces as its expectation, so it can stand in for the dear ones.
-        if self.is_dear and isinstance(covariance, LinkedCovariance):
+        if not is_exact and isinstance(covariance, LinkedCovariance):
             traces, outer = squares.copy(), slice(len(self.coordinates[0]), None)
             traces[outer, outer] = covariance.outer_traces(point.changes)
-            average = matrix + place.T @ traces @ place / 2
-            if not self._is_top(theta, slope, average):
-                return Expansion(value, slope, average)
+            return Expansion(value, slope, matrix + place.T @ traces @ place / 2)
         return Expansion(value, slope, matrix + place.T @ point.traces @ place / 2, exact=True)
 
     @cached_property
@@ -144,12 +154,6 @@ class GaussianIntegral(Integral):
         layout, count = self.model.layout, len(self.coordinates[0])
         has_many_levels = self.model.design.levels[0] > _MANY_LEVELS * count
         return bool(layout and has_many_levels and count * layout.bins * layout.size**3 > _DEAR)
-
-    def _is_top(self, theta: np.ndarray, slope: np.ndarray, hessian: np.ndarray) -> bool:
-        """Of the likelihood, or of the restricted one."""
-        values, vectors = np.linalg.eigh(-hessian)
-        slopes = np.array([slope, slope - self._information(theta).gradient / 2]) @ vectors
-        return bool((slopes**2 / np.abs(values).clip(1e-8)).sum(axis=1).min() < _TOP)
 
     def design(self, theta: np.ndarray) -> np.ndarray:
         """The mean's `coefficients`, as weights on ``[X y]``: (coefficient, column)."""
@@ -165,9 +169,12 @@ class GaussianIntegral(Integral):
             return Expansion(np.nan, np.full(len(theta), np.nan))
         if not hessian:
             return Expansion(found.value, found.gradient)
-        if self.is_dear and not self.expand(theta).exact:  # it is then a small part of the whole
+        if self.is_dear:  # the Hessian is then a small part of the whole
             return Expansion(found.value, found.gradient, np.zeros((len(theta), len(theta))))
         return Expansion(found.value, found.gradient, found.hessian, exact=True)
+
+    def log_det_hessian(self, theta: np.ndarray) -> np.ndarray:
+        return self._information(theta).hessian
 
     def information_slopes(self, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
         """The derivative of ``X' V^-1 X``: (parameter, coefficient, coefficient)."""

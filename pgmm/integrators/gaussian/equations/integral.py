@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import LinAlgError
 
-from pgmm.integrators.base import Expansion, Integral, Reference
+from pgmm.integrators.abilities import ClosedIntegral
+from pgmm.integrators.base import Expansion, Reference
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.factor_curvature import factor_curvature
 from pgmm.integrators.gaussian.equations.model import Equations, equations
@@ -78,11 +79,10 @@ class Point:
         return Slopes(*((x + x.swapaxes(0, 1)) / 2 for x in parts))
 
 
-class EquationsIntegral(Integral):
+class EquationsIntegral(ClosedIntegral):
     """It has no error but rounding."""
 
     engine = "the mixed model equations"
-    is_closed = True
 
     def __init__(self, structure: Structure) -> None:
         super().__init__(structure)

@@ -17,6 +17,7 @@ from typing import Self
 import numpy as np
 from scipy.linalg import LinAlgError
 
+from pgmm.integrators.abilities import OuterModeIntegral
 from pgmm.integrators.base import Expansion, Integral
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.linked.factors.elimination import Factorise
@@ -31,8 +32,10 @@ from pgmm.structure.structure import Structure
 _SMALL_SHIFT = 0.3  # a correction that moves no estimate further leaves the Hessian as it is
 _LONGEST_REACH = 1.0  # of a correction from its anchor
 _REACH_TIMES_SHIFT = 0.01  # which bounds the error of continuing a correction along its gradient
-# A Hessian from this far away keeps four digits; gives errors to 1%; or still guides a search.
-_SAME_DIGITS, _SAME_ERRORS, _SAME_STEP = 1e-3, 0.03, 0.5
+# A Hessian that was measured elsewhere still serves within these distances.
+_SAME_DIGITS = 1e-3  # for all the digits that differences have
+_SAME_ERRORS = 0.03  # for standard errors to 1%
+_SAME_STEP = 0.5  # for a Newton step
 
 
 def repeats(thetas: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -70,7 +73,7 @@ class Tangent:
         return self.hessian.distance(theta - self.correction.theta) < self.reach
 
 
-class OuterLaplace(Integral):
+class OuterLaplace(OuterModeIntegral):
     """The value and its derivatives. A subclass says what the effects' distribution is.
 
     The Hessian is always that of the quick value.
@@ -147,7 +150,7 @@ class OuterLaplace(Integral):
         """The correction at the anchor."""
         with suppress(LinAlgError):
             if (anchor := self.anchor) is not None:
-                correction, hessian = self._correction(anchor), self.hessian(anchor, _SAME_DIGITS)
+                correction, hessian = self._correction(anchor), self.hessian(anchor, _SAME_ERRORS)
                 shift = hessian.largest_shift(correction.scores.sum(axis=0))
                 return Tangent(correction, hessian, self.reach(shift))
         return None
@@ -206,7 +209,7 @@ class OuterLaplace(Integral):
     def hessian(self, solved: Solved, within: float) -> Hessian:
         """A guide at this mode, or the last one if that is ``within`` so many standard errors."""
         known = self.modes.warm.hessian
-        if known is None or not known.distance(solved.theta - known.solved.theta) < within:
+        if known is None or not known.distance(solved.theta - known.solved.theta) <= within:
             known = self.modes.warm.hessian = hessians.guide(self.modes, solved)
         return known
 
