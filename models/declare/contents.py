@@ -290,9 +290,13 @@ def _blocks(design: Design) -> Iterator[tuple[str, Block, str]]:
     """Each block, after its predictor and before the suffix of its variables' names."""
     taken: set[str] = set()
     for part, linear in design.predictors.items():
+        taken |= {_stem(part, x.term.name) for x, _ in linear.terms if x.call.is_first}
         for block in linear.blocks:
-            stem = block.group if part == "mean" else f"{part}_{block.group}"
-            yield part, block, unique(stem, taken)
+            yield part, block, unique(_stem(part, block.group), taken)
+
+
+def _stem(part: str, name: str) -> str:
+    return name if part == "mean" else f"{part}_{name}"
 
 
 def _index_role(block: Block, suffix: str) -> str:
@@ -305,8 +309,7 @@ def _terms(design: Design) -> Iterator[tuple[str, Learnt, TermDesign, str]]:
     taken = {suffix for *_, suffix in _blocks(design)} | set(design.predictors)
     for part, linear in design.predictors.items():
         for learnt, each in linear.terms:
-            stem = learnt.term.name if part == "mean" else f"{part}_{learnt.term.name}"
-            yield part, learnt, each, unique(stem, taken)
+            yield part, learnt, each, unique(_stem(part, learnt.term.name), taken)
 
 
 def _response_name(syntax: Syntax) -> str:

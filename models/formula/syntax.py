@@ -44,6 +44,7 @@ class TermCall:
     group: Term
     by: Node | None
     settings: tuple[tuple[str, Node], ...]
+    is_first: bool = False  # among its group's random terms, so that it takes the group's name
 
     @property
     def is_in_mean(self) -> bool:
@@ -66,8 +67,12 @@ class Predictor:
 
     def with_series(self, bars: Collection[Bar]) -> "Predictor":
         """With these of its random terms as penalised ones, which may have any number of times."""
+
+        def is_first(bar: Bar) -> bool:
+            return bar is next(x for x in self.bars if (x.group, x.by) == (bar.group, bar.by))
+
         series = (
-            TermCall(bar.label, bar.covariance, bar.terms[0], bar.group, bar.by, ())
+            TermCall(bar.label, bar.covariance, bar.terms[0], bar.group, bar.by, (), is_first(bar))
             for bar in self.bars
             if bar in bars
         )
@@ -303,7 +308,9 @@ class _Expander:
                 advice = ", but it takes by=" if function_of(special[0]) in PENALISED else ""
                 raise Unreadable(f"{special[0].label!r} cannot be part of an interaction{advice}")
             elif function_of(special[0]) in PENALISED:
-                calls.append(self.term_call(special[0]))
+                call = self.term_call(special[0])
+                is_first = all((bar.group, bar.by) != (call.group, call.by) for bar in bars)
+                calls.append(replace(call, is_first=is_first and call.function == "ou"))
             elif _is_bar(special[0]):
                 bars += self.bars(special[0])
             else:

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from pgmm.inference.errors import small_sample
-from pgmm.inference.errors.between_within import between_within
+from pgmm.inference.errors.between_within import between_within, with_series_as_clusters
 from pgmm.inference.errors.errors import Axes, Errors, asymptotic
 from pgmm.inference.errors.options import Ddf, Options
 from pgmm.inference.errors.sandwich import sandwich
@@ -254,6 +254,8 @@ class Estimation:
         return replace(plain, name="none", jacobian=np.nan * plain.jacobian)
 
     def _counted(self, errors: Errors) -> Errors:
-        working = small_sample.working_model(self.solution.maximum, self._axes)
+        found = self.solution.maximum
+        counted = with_series_as_clusters(found.integral.structure)
+        working = small_sample.working_model(found, self._axes, counted)
         name = "cluster-robust, between-within" if "robust" in errors.name else "between-within"
         return replace(errors, name=name, wald=between_within(working, errors.wald.covariance))

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pgmm.models import glmm
+from pgmm.models import glmm, neighbours
 from scipy import linalg, special, stats
 from scipy.spatial.distance import cdist
 
@@ -140,6 +140,71 @@ def test_by_keeps_the_clusters_of_a_binary_response_apart():
     )
     found = pgmm.log_marginal(both, at=at | {"sd_g_0": 1, "sd_g_1": 2})
     assert found.value == pytest.approx(expected, abs=3e-4)
+
+
+@pytest.mark.parametrize("data", [SHORT, LONG], ids=["short", "long"])
+def test_a_series_is_named_by_its_place_in_the_formula(data):
+    for terms, name in [("{} + (1 | g)", "corr_g"), ("(1 | g) + {}", "corr_g_2")]:
+        assert name in glmm("y ~ " + terms.format("ar1(0 + t | g)"), data, "gaussian").named_vars
+
+
+def test_between_within_counts_the_series():
+    model = glmm("y ~ arm + x + ou(t | g)", EVEN, "gaussian", **NO_RESIDUAL)
+    df = pgmm.fit(model, ddf="between-within").summary()["df"]
+    assert list(df[1:3]) == [16 - 2, len(EVEN) - 16 - 1]
+
+
+def test_a_coarse_approximation_measures_its_error():
+    exact, coarse = (
+        pgmm.fit(glmm(f"y ~ x + matern(a, b{more})", FIELD, "gaussian"), reml=False)
+        for more in ("", ", neighbours = 2")
+    )
+    assert (exact.plan.accuracy, coarse.plan.accuracy) == ("exact", "approximate")
+    at = {name: x.values for name, x in coarse.estimates.items()}
+    better = pgmm.log_marginal(glmm("y ~ x + matern(a, b)", FIELD, "gaussian"), at=at).value
+    error = abs(better - coarse.log_marginal.value)
+    assert coarse.log_marginal.error == pytest.approx(error, abs=0.5)
+    assert "neighbours=" in coarse.messages[0]
+
+
+def test_a_field_is_drawn_as_it_is_predicted():
+    fit = pgmm.fit(glmm("y ~ x + matern(a)", FIELD, "gaussian"))
+    x, curve = pgmm.plots.field(fit).viz["plot"].values[0].lines[-1].get_data()
+    new = pd.DataFrame({"a": x, "x": 0})
+    expected = fit.predict(new)["mean"] - fit.predict(new, cluster="zero")["mean"]
+    np.testing.assert_allclose(curve, expected, atol=1e-8)
+
+
+def test_the_areas_of_a_map_are_drawn_where_they_are():
+    road = neighbours(pd.DataFrame({"from": range(14), "to": range(1, 15)}))
+    with pytest.warns(UserWarning, match="island"):
+        fit = pgmm.fit(glmm("y ~ x + (1 | g)", EVEN, "gaussian", covariance={"g": road}))
+    positions = pd.DataFrame({"east": range(16), "north": 1.0})[::-1]
+    dots = pgmm.plots.field(fit, positions=positions).viz["plot"].values[0].collections[0]
+    np.testing.assert_allclose(dots.get_array(), fit.effects()["mean"], atol=1e-8)
+    assert list(dots.get_offsets()[:, 0]) == list(range(16))
+    points = pgmm.plots.field(fit).viz["plot"].values[0].collections[0].get_offsets()
+    np.testing.assert_allclose(np.hypot(*np.diff(points[:15], axis=0).T), 1, atol=0.01)
+    with pytest.raises(ValueError, match="none for the area 0"):
+        pgmm.plots.field(fit, positions=positions[:-1])
+
+
+def test_kenward_and_rogers_errors_for_an_unstructured_covariance():
+    fit = pgmm.fit(glmm("y ~ x + us(0 + factor(t) | g)", EVEN, "gaussian", **NO_RESIDUAL))
+    sd, visit = fit.estimates["sd_g"].values, EVEN.t.to_numpy() - 1
+
+    def by_rows(matrix):
+        return same(EVEN, EVEN) * matrix[np.ix_(visit, visit)]
+
+    inverse = np.linalg.inv(by_rows(fit.estimates["corr_g"].values * np.outer(sd, sd)))
+    units = [np.outer(*np.eye(4)[[i, j]]) for i, j in zip(*np.tril_indices(4), strict=True)]
+    slopes, x = np.array([by_rows(e + e.T) for e in units]), np.vander(EVEN.x, 2, True)
+    plain = np.linalg.inv(x.T @ inverse @ x)
+    projection, moved = inverse - inverse @ x @ plain @ x.T @ inverse, slopes @ inverse @ x
+    weights = np.linalg.inv(np.einsum("aij,bji->ab", *[projection @ slopes] * 2) / 2)
+    middle = np.einsum("ab,aic,bid->cd", weights, moved, projection @ moved)
+    expected = np.sqrt(np.diag(plain + 2 * plain @ middle @ plain))
+    np.testing.assert_allclose(fit.se["beta"], expected, rtol=1e-5)
 
 
 def test_known_variances_are_the_only_residual():

@@ -7,14 +7,16 @@ no stratum has the rows, less the levels and the other such coefficients.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from pgmm.inference.errors.working import Grouping, Working, observations
 from pgmm.results.wald import Strata
+from pgmm.structure.structure import Structure
 
 _MIMICKED = 1e-9  # the share of a column's squares that is left within the levels
 
@@ -51,6 +53,25 @@ def between_within(working: Working, covariance: np.ndarray) -> Strata:
     counts = [max(within, *counts, 0), *counts]
     directions = np.pad(directions, [(0, 0), (0, len(covariance) - size)])
     return Strata(covariance, directions, np.repeat(counts, repeats).astype(float))
+
+
+def with_series_as_clusters(structure: Structure) -> Structure:
+    """For counting: independent series, or copies of a field, as the levels of one effect each."""
+    blocks, priors = list(structure.blocks), list(structure.priors)
+    for prior in (prior for prior in structure.priors if len(prior.inputs)):
+        pattern = prior.precision.pattern
+        links = sparse.coo_array((np.ones(len(pattern)), (pattern.rows, pattern.columns)))
+        count, part = connected_components(links, directed=False)
+        for i, block in enumerate(blocks):
+            is_direct = all(use.basis is None for use in block.uses)
+            if count > 1 and block.names == (prior.name,) and is_direct:
+                uses = tuple(replace(use, level=part[use.level]) for use in block.uses)
+                first = np.unique(part, return_index=True)[1]
+                blocks[i] = replace(block, effects=block.effects[first], uses=uses)
+                priors = [other for other in priors if other is not prior]
+    if len(priors) == len(structure.priors):
+        return structure
+    return replace(structure, blocks=tuple(blocks), priors=tuple(priors))
 
 
 def _stratum(working: Working, grouping: Grouping, j: int) -> _Stratum:

@@ -30,6 +30,7 @@ from pgmm.integrators.gaussian.kenward_roger import Terms, has_linear_terms, lin
 from pgmm.integrators.gaussian.linear_model import is_linear_gaussian
 from pgmm.results.wald import KenwardRoger
 from pgmm.stacks import inverse_roots
+from pgmm.structure.structure import Structure
 from pgmm.structure.terms.dense_products import chain
 
 _ROUNDING = 1e-11  # an eigenvalue of the variances' information that shows a ridge among them
@@ -69,11 +70,13 @@ def tested_axes(solution: Solution, is_reml: bool) -> Axes:
     return Axes.of(found.optimum, coefficients, is_apart=is_reml and is_linear)
 
 
-def working_model(found: Maximum, axes: Axes) -> Working:
+def working_model(found: Maximum, axes: Axes, structure: Structure | None = None) -> Working:
+    """By default, with the effects grouped as in the maximum's own ``structure``."""
+    structure = structure or found.integral.structure
     conditional = found.integral.conditional(found.theta)
     rows = chain(axes.coefficients, found.optimum.directions.T)
     arrays = found.theta[None], conditional.mean[None], rows[None]
-    return Working.at(found.integral.structure, *arrays, lambda i: conditional.covariance(i, i))
+    return Working.at(structure, *arrays, lambda i: conditional.covariance(i, i))
 
 
 def of_working_model(working: Working, is_reml: bool, size: int) -> KenwardRoger:

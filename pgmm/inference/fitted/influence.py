@@ -103,7 +103,7 @@ def _by_deletion(solution: Solution, axes: np.ndarray, group: str | None, show: 
     if group is not None:
         check_choice("group", group, list(groups))
         groups = {group: groups[group]}
-    levels = [(name, code) for name, (index, _) in groups.items() for code in np.unique(index)]
+    levels = [(name, code) for name, (x, _) in groups.items() for code in np.unique(x[x >= 0])]
     _check_size(len(levels), axes)
     if len(levels) * structure.rows > MAX_DELETED:
         raise ValueError(
@@ -132,13 +132,13 @@ def _groups(structure: Structure, formula: Formula) -> dict[str, tuple[np.ndarra
     """For each group of the random terms: the rows' levels, and the levels' labels."""
     groups = {}
     for effect, container in formula.clusters.items():
-        if container.startswith("index_"):
+        if container.startswith(("index_", "series_index_")):
             shape = structure.effects.shapes[effect]
             dim = structure.labels.dims(effect, shape)[0]
-            groups[dim] = (
-                structure.data[structure.model[container]],
-                structure.labels.coords(dim, shape[0]),
-            )
+            index = structure.data[structure.model[container]]
+            if is_own := formula.containers.get(f"is_in_{dim}"):  # under by=, of one level's rows
+                index = np.where(structure.data[structure.model[is_own]], index, -1)
+            groups[dim] = index, structure.labels.coords(dim, shape[0])
     return groups
 
 
