@@ -51,6 +51,7 @@ def test_a_program_that_is_dropped_unloads_its_code(tmp_path, monkeypatch):
     monkeypatch.setenv("PGMM_CACHE", str(tmp_path))
     kept, dropped = (program.build(name, lambda writer: None) for name in ("kept", "dropped"))
     code = weakref.ref(dropped._loaded)
+    dropped.itself = dropped  # so that the collector frees its parts, in any order
     del dropped
     gc.collect()
     assert code() is None

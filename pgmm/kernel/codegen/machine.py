@@ -57,7 +57,8 @@ def compiled(module: ir.Module) -> bytes:
 
 def load(code: bytes) -> binding.ExecutionEngine:
     """An object file in memory, where it stays for as long as the result is kept."""
-    empty = binding.parse_assembly("", binding.create_context())
+    # In LLVM's global context: the garbage collector could free one of its own before the engine.
+    empty = binding.parse_assembly("")
     engine = binding.create_mcjit_compiler(empty, _target())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
