@@ -28,6 +28,11 @@ class Correlated:
         return StructuredNormal(scope.name, self.precision, [own], sd=sd, dims=scope.dims)
 
 
-def range_prior(name: str, shortest: float, longest: float) -> TensorVariable:
+def range_prior(
+    name: str, shortest: float, longest: float, limit: float | None = None
+) -> TensorVariable:
     """Lognormal about the middle of the distances that the data can tell apart."""
-    return pm.LogNormal(name, np.log(shortest * longest) / 2, 1.0)
+    middle = np.log(shortest * longest) / 2
+    if limit is None:
+        return pm.LogNormal(name, middle, 1.0)
+    return pm.Truncated(name, pm.LogNormal.dist(middle, 1.0), lower=0, upper=limit)

@@ -1,10 +1,12 @@
 """``matern(x, y)``: a Gaussian field with Matérn's correlation, at each distinct place."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
+from pytensor.tensor import TensorVariable
 from scipy import special
 
 from pgmm.precision.fields import ExactField, Places, VecchiaField
@@ -20,6 +22,7 @@ MOST_EXACT = 500  # places in a copy whose correlations are not approximated
 _MOST_EXACT_PAIRS = 1_000_000  # in all copies
 MOST_NEIGHBOURS = 100
 MOST_PLACES = 200_000
+_HIGHEST_CORRELATION = 0.99  # between opposite corners
 LARGEST_NU = 5.0  # a smoother field's correlations are singular in floating point
 
 
@@ -81,15 +84,11 @@ def learn_matern(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, Te
         field = ExactField(places, partial(matern, nu))
     else:
         field = VecchiaField(places, partial(matern, nu), int(count))
-    across = float(np.linalg.norm(np.ptp(places.coordinates, axis=0)))
-    spacing = across / sizes.max() ** (1 / len(call.variables))
     slopes = _slopes(call, rows)
     term = Matern(
         label=call.label,
         name="matern",
-        penalty=Correlated(
-            field, "range", partial(range_prior, shortest=spacing, longest=across / 4)
-        ),
+        penalty=Correlated(field, "range", _range_prior(places, nu)),
         levels=_labels(call, rows, places),
         sd_scale=1.0 if slopes is None else 1 / (np.sqrt(np.mean(slopes**2)) or 1.0),
         holds_data=True,
@@ -98,6 +97,19 @@ def learn_matern(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, Te
         copies=_copies(call, rows),
     )
     return [(term, TermDesign(index, slopes))]
+
+
+def _range_prior(places: Places, nu: float) -> Callable[[str], TensorVariable]:
+    """The range ends where the farthest places are all but perfectly correlated.
+
+    A trend in the data would otherwise take the range and the sd to infinity together, until the
+    tiny share of the variance that each place has to itself stood in for the residual.
+    """
+    across = float(np.linalg.norm(np.ptp(places.coordinates, axis=0)))
+    spacing = across / np.bincount(places.copy).max() ** (1 / places.coordinates.shape[1])
+    lengths = across * np.geomspace(1, 1e6, 121)
+    is_allowed = matern(nu, across / lengths, 1.0)[0] < _HIGHEST_CORRELATION
+    return partial(range_prior, shortest=spacing, longest=across / 4, limit=lengths[is_allowed][-1])
 
 
 def _settings(call: TermCall) -> tuple[float, int | None]:

@@ -219,7 +219,9 @@ def _given(positions: pd.DataFrame, known: Map) -> np.ndarray:
     at, points = known.positions(positions.index), np.full((len(known.labels), 2), np.nan)
     points[at[at >= 0]] = positions.to_numpy(float)[at >= 0]
     if (is_missing := np.isnan(points).any(axis=1)).any():
-        raise ValueError(f"positions has none for the area {known.labels[is_missing][0]!r}.")
+        raise ValueError(
+            f"positions has none for the area {known.labels[is_missing].tolist()[0]!r}."
+        )
     return points
 
 

@@ -154,6 +154,13 @@ def test_between_within_counts_the_series():
     assert list(df[1:3]) == [16 - 2, len(EVEN) - 16 - 1]
 
 
+def test_a_trend_leaves_the_residual_as_it_is():
+    data = FIELD.assign(y=FIELD.a + 0.1 * FIELD.x)
+    fit = pgmm.fit(glmm("y ~ matern(a, b)", data, "gaussian"))
+    assert fit.status == "boundary"
+    assert float(fit.estimates["sigma"]) == pytest.approx(0.1 * FIELD.x.std(), rel=0.05)
+
+
 def test_a_coarse_approximation_measures_its_error():
     exact, coarse = (
         pgmm.fit(glmm(f"y ~ x + matern(a, b{more})", FIELD, "gaussian"), reml=False)
