@@ -2,36 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
-from scipy import sparse
 
 from pgmm.integrators.gaussian.covariance import Covariance, Residuals
 from pgmm.integrators.gaussian.linear_model import LinearModel
 from pgmm.integrators.gaussian.linked_covariance import LinkedCovariance
 from pgmm.integrators.gaussian.outer_effects import apply
 from pgmm.integrators.gaussian.variance_point import Point
-from pgmm.structure.sparsity import dense
-
-
-class _Sum:
-    """Sums along the last axis, by cluster."""
-
-    def __init__(self, cluster: np.ndarray, count: int) -> None:
-        self.cluster, self.count = cluster, count
-
-    @cached_property
-    def _matrix(self) -> sparse.csr_array:
-        size = len(self.cluster)
-        entries = np.ones(size), self.cluster, np.arange(size + 1)
-        return sparse.csr_array(entries, (size, self.count)).T
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        """(batch, cluster) from (batch, item)."""
-        if x.shape[0] == 1:
-            return np.bincount(self.cluster, x[0], self.count)[None]
-        return dense(self._matrix @ x.T).T
+from pgmm.integrators.sums import Sums
 
 
 class Shares:
@@ -40,10 +18,10 @@ class Shares:
     def __init__(self, model: LinearModel) -> None:
         self.model, self.design, self.regression = model, model.design, model.regression
         self.rotation, count = model.design.rotation, model.rows.clusters
-        self.by_unit = _Sum(self.rotation.cluster, count)
-        self.by_cell = _Sum(self.rotation.cell_cluster, count)
-        self.by_row = _Sum(model.rows.cluster, count)
-        self.by_column = _Sum(model.layout.cluster if model.layout else np.zeros(0, int), count)
+        self.by_unit = Sums(self.rotation.cluster, count)
+        self.by_cell = Sums(self.rotation.cell_cluster, count)
+        self.by_row = Sums(model.rows.cluster, count)
+        self.by_column = Sums(model.layout.cluster if model.layout else np.zeros(0, int), count)
 
     def _within_rows(self, weights: np.ndarray, residuals: Residuals) -> np.ndarray:
         """The residuals (batch, row) of the ``weights`` (batch, column)."""

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
-from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.conditional import effect_slopes
 from pgmm.integrators.joint.bridge import CHUNK, Bridge, bridge
+from pgmm.integrators.sums import Sums
 from pgmm.structure.structure import Structure
 
 type Arrays = Mapping[str, np.ndarray]
@@ -23,12 +23,9 @@ class ClusterDensity:
     def __init__(self, structure: Structure, theta: np.ndarray) -> None:
         self.structure, self.theta = structure, theta
         self._inputs = structure.inputs(theta)
-        self._sums = [self._summing(structure.cluster_of(term)) for term in structure.terms]
+        count = structure.cluster_count
+        self._sums = [Sums(structure.cluster_of(term), count) for term in structure.terms]
         self._batch = max(1, CHUNK // sum(term.size for term in structure.terms))
-
-    def _summing(self, owners: np.ndarray) -> sparse.csr_array:
-        shape = self.structure.cluster_count, len(owners)
-        return sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))), shape)
 
     def __call__(self, effects: np.ndarray) -> np.ndarray:
         """(batch, cluster) from (batch, effect)."""
@@ -36,14 +33,14 @@ class ClusterDensity:
         for start in range(0, len(effects), self._batch):
             at = slice(start, start + self._batch)
             for term, sums in zip(self.structure.terms, self._sums, strict=True):
-                total[at] += term.log_density(self._inputs, effects[at]) @ sums.T
+                total[at] += sums(term.log_density(self._inputs, effects[at]))
             for prior in self.structure.priors:
                 total[at] += self.total(prior.shares(self._inputs, effects[at]))
         return total
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """(batch, effect) summed to (batch, cluster)."""
-        return values @ self._summing(self.structure.clusters.of).T
+        return Sums(self.structure.clusters.of, self.structure.cluster_count)(values)
 
     def standardise(self, drawn: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """PyMC's unconstrained effects (..., *shape) as the structure's (..., effect).

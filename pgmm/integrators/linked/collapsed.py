@@ -21,7 +21,7 @@ from pgmm.integrators.clusters.refinement import (
 )
 from pgmm.integrators.conditional import ConditionalDistribution
 from pgmm.integrators.graph import inputs_graph
-from pgmm.integrators.linked.factors.lanczos import Probed
+from pgmm.integrators.linked.factors.lanczos import Probed, Rough
 from pgmm.integrators.linked.factors.selection import (
     COSTLY,
     choose_algebra,
@@ -41,7 +41,6 @@ from pgmm.integrators.linked.outer.importance import (
     Draws,
     Proposal,
     Weights,
-    block_sums,
     fixed_noise,
 )
 from pgmm.integrators.linked.outer.modes import Modes, Solved
@@ -117,7 +116,7 @@ class CollapsedIntegral(ErrorControl, OuterLaplace):
         algebra = layout.pattern.derived(choose_algebra)
         modes = Modes(structure, OuterDensity(layout, scheme), algebra.quick, _TOLERANCE)
         self.is_adaptive, self._undrawn = draws is None, algebra.best
-        if self.is_adaptive and not is_direct(layout.pattern):
+        if self.is_adaptive and algebra.quick is Rough:
             self._undrawn = Probed  # whose error is far below that of the next term
         OuterLaplace.__init__(self, structure, modes, self._undrawn)
         self._aim_at(target)
@@ -352,7 +351,7 @@ class CollapsedIntegral(ErrorControl, OuterLaplace):
         points = None
         if self.pairs:
             noise, surprises = self.proposal.stretched(self._noise)
-            logs = block_sums(self.pattern, surprises) - np.log(2 * self.pairs)
+            logs = self.pattern.block_sums(surprises.T) - np.log(2 * self.pairs)
             points = Points(noise.T, logs, self.proposal.shift)
         inputs = inputs_graph(self.structure.inputs, raw)
         return compiled_graph(self.density, ordered, solved.mode.point, inputs, points)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pgmm.integrators.sums import Sums
 from pgmm.kernel.sparse.links import Links
 from pgmm.structure.clusters import Clusters, components
 from pgmm.structure.structure import Structure
@@ -133,6 +134,10 @@ class Pattern:
     def find_link(self, cluster: np.ndarray, effect: np.ndarray) -> np.ndarray:
         """The links between inner clusters and outer effects, or -1."""
         return _find(self._link_keys, cluster * self.size + effect)
+
+    @cached_property
+    def block_sums(self) -> Sums:
+        return Sums(self.block, self.blocks)
 
     def by_block(self, x: np.ndarray) -> np.ndarray:
         """Sums of (outer effect,) within the structure's clusters."""

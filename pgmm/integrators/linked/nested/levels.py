@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.linked.factors.dense import Factor
 from pgmm.integrators.linked.outer.density import Point
+from pgmm.integrators.sums import Sums
 from pgmm.kernel.rows.kernel import Kernel
 from pgmm.kernel.rows.packs import Packs
 from pgmm.structure.structure import Structure
@@ -66,8 +66,7 @@ class Levels:
         self.kernel = Kernel(
             Packs(structure.terms, owners, slots, filled, scalars, outer.dimension)
         )
-        each = np.arange(len(self.parent))
-        self._sum = sparse.csr_array((np.ones(len(each)), (self.parent, each)))
+        self._sums = Sums(self.parent, self.count)
 
     def frame(self, mode: Point, factor: Factor) -> Outer:
         d = self.outer.shape[1]
@@ -104,8 +103,9 @@ class Levels:
 
     def total(self, x: np.ndarray) -> np.ndarray:
         """Sums over the inner clusters: (point, outer, ...) from (point, inner, ...)."""
-        x = x.swapaxes(0, 1)
-        return (self._sum @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:]).swapaxes(0, 1)
+        x = x.swapaxes(1, -1)
+        sums = self._sums(x.reshape(-1, x.shape[-1]))
+        return sums.reshape(*x.shape[:-1], -1).swapaxes(1, -1)
 
     def log_densities(self, outer: Outer, z: np.ndarray, values: np.ndarray) -> np.ndarray:
         """log p(y, z) (point, outer) from the inner clusters' log integrals (point, inner)."""

@@ -21,31 +21,15 @@ from pgmm.algebra.expression import ZERO, Symbol, variable
 from pgmm.integrators.linked.offsets.cut import Cut, KernelTerms, Slot, by_kinds, leaves
 from pgmm.integrators.linked.offsets.priors import PriorCut, PriorLoadings
 from pgmm.integrators.linked.pattern import Pattern
+from pgmm.integrators.sums import Sums
 from pgmm.kernel.codegen.routine import NOW, Recorder, Runner
 from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.rows.offsets import OffsetKernel
 from pgmm.kernel.rows.packs import Packs
 from pgmm.kernel.sparse.links import LinkSums
 from pgmm.kernel.sparse.triplets import Pairs, Triplets, sampled_products
-from pgmm.structure.sparsity import dense
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.term import Term
-
-
-class ClusterSums:
-    """Sums of rows within the structure's clusters, of which crossed effects make just one."""
-
-    def __init__(self, owners: np.ndarray, count: int) -> None:
-        self.owners, self.count, self._rows = owners, count, np.arange(len(owners))
-
-    def __call__(self, weights: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """(cluster, n), from (row,) times (row, n)."""
-        if self.count == 1:
-            return (weights @ x)[None]
-        if not sparse.issparse(x):
-            return Triplets(weights, self.owners, self._rows, self.count) @ x
-        arrays = weights, self.owners, np.arange(len(weights) + 1)
-        return dense(sparse.csc_array(arrays, (self.count, len(weights))) @ x)
 
 
 def _transposed_sum(parts: list[tuple[Any, np.ndarray, Any]], shape: tuple[int, int]) -> Any:
@@ -65,7 +49,7 @@ def _transposed_sum(parts: list[tuple[Any, np.ndarray, Any]], shape: tuple[int, 
 class TermLoadings:
     """The loadings of one term's rows, which lie slot after slot from ``first`` on."""
 
-    def __init__(self, term: Term, slots: list[Slot], first: int, sums: ClusterSums) -> None:
+    def __init__(self, term: Term, slots: list[Slot], first: int, sums: Sums) -> None:
         self.term, self.sums = term, sums
         self.places = slice(first, first + len(slots) * term.size)
         slopes = {
@@ -102,7 +86,9 @@ class TermLoadings:
     def add_scores(self, inputs: np.ndarray, of_loadings: np.ndarray, scores: np.ndarray) -> None:
         rows = of_loadings[self.places].reshape(-1, self.term.size)
         for (j, leaf), slope in zip(self._keys, self._evaluate(self._slopes, inputs), strict=True):
-            scores[:, self.term.inputs_of(leaf)] += self.sums(rows[j] * slope, self.matrices[leaf])
+            scores[:, self.term.inputs_of(leaf)] += self.sums.weighted(
+                rows[j] * slope, self.matrices[leaf]
+            )
 
 
 class Offsets:
@@ -151,7 +137,7 @@ class Offsets:
         for cut, first, owner in zip(cuts, firsts, owners, strict=True):
             self.owner[first + LANES * np.arange(len(cut.offsets))[:, None]] = owner
         self._firsts = [(len(cut.offsets), first) for cut, first in zip(cuts, firsts, strict=True)]
-        self.offset_sums = ClusterSums(self.parent[self.owner], self.count)
+        self.offset_sums = Sums(self.parent[self.owner], self.count)
         self._lay_design(cuts, firsts, structure.inputs.size)
         self._lay_loadings(structure, cuts, firsts)
         self.is_linear[self.read] = False
@@ -184,7 +170,7 @@ class Offsets:
         for cut, first in zip(cuts, firsts, strict=True):
             if slots := [x for x in cut.slots() if x.effects[0] < structure.effects.size]:
                 start = self.parts[-1].places.stop if self.parts else 0
-                sums = ClusterSums(self.offset_sums.owners[first], self.count)
+                sums = Sums(self.offset_sums.owners[first], self.count)
                 self.parts.append(TermLoadings(cut.term, slots, start, sums))
                 offsets += [first + slot.offset * LANES for slot in slots]
                 effects += [self.pattern.place[slot.effects] for slot in slots]
@@ -348,7 +334,7 @@ class LinearMap:
         """(cluster, input), from the cotangents and the kernel's ``direct`` scores."""
         own = self.layout
         scores = np.zeros((own.count, len(self.inputs)))
-        scores[:, own.designed] = own.offset_sums(of_offsets, own.design.T)
+        scores[:, own.designed] = own.offset_sums.weighted(of_offsets, own.design.T)
         np.add.at(scores.T, own.read, own.by_cluster(direct.T))
         for part in own.parts:
             part.add_scores(self.inputs, of_loadings, scores)

@@ -11,13 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 
 from pgmm.integrators.linked.factors.dense import Dense
 from pgmm.integrators.linked.factors.sparse import Cholesky
 from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.newton import Mode
-from pgmm.integrators.linked.pattern import Pattern
 from pgmm.kernel.rows.offsets import Placed
 
 _BATCH = 1 << 18  # numbers in the largest array for a run of draws, which stays in the cache
@@ -32,16 +30,6 @@ def opposite_pairs(half: np.ndarray) -> np.ndarray:
 def fixed_noise(size: int, pairs: int) -> np.ndarray:
     """Standard normal `opposite_pairs`, the same at each call. More pairs extend them."""
     return opposite_pairs(np.random.default_rng(0).standard_normal((pairs, size)))
-
-
-def _summing(pattern: Pattern) -> sparse.csc_array:
-    arrays = np.ones(pattern.size), pattern.block, np.arange(pattern.size + 1)
-    return sparse.csc_array(arrays, (pattern.blocks, pattern.size))
-
-
-def block_sums(pattern: Pattern, x: np.ndarray) -> np.ndarray:
-    """(draw, block) from (effect, draw)."""
-    return x.sum(axis=0)[:, None] if pattern.blocks == 1 else (pattern.derived(_summing) @ x).T
 
 
 @dataclass(frozen=True)
@@ -118,7 +106,7 @@ class Draws:
     ) -> None:
         self.density, self.mode, self.pattern = density, mode, density.layout.pattern
         self.noise, surprises = proposal.stretched(noise)
-        self._surprises = block_sums(self.pattern, surprises)
+        self._surprises = self.pattern.block_sums(surprises.T)
         self.steps, self.centre = (
             mode.factor.correlate(self.noise),
             mode.point.effects + proposal.shift,

@@ -12,7 +12,7 @@ from scipy.linalg import LinAlgError, orth
 
 from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.hessian import Hessian
-from pgmm.integrators.linked.outer.importance import Draws, block_sums, fixed_noise
+from pgmm.integrators.linked.outer.importance import Draws, fixed_noise
 from pgmm.integrators.linked.outer.modes import Modes, Solved
 from pgmm.integrators.linked.outer.newton import Mode
 
@@ -40,7 +40,7 @@ def next_term(density: OuterDensity, mode: Mode) -> np.ndarray:
     gradients = np.hstack(slopes).reshape(pattern.size, -1, 2).mean(axis=2)
     solved = mode.factor.solve(gradients)
     others = (solved.sum(axis=1, keepdims=True) - solved) / (len(even) - 1)
-    return even + block_sums(pattern, gradients * (solved + 2 * others)) / 6
+    return even + pattern.block_sums((gradients * (solved + 2 * others)).T) / 6
 
 
 def is_small(terms: np.ndarray, effects: int) -> bool:
