@@ -46,3 +46,8 @@ def inverse_roots(matrices: np.ndarray, negligible: float) -> np.ndarray:
     scales = np.where(diagonals > 0, diagonals, np.inf)[..., None, :] ** -0.5
     values, vectors = np.linalg.eigh(matrices * scales * scales.mT)
     return np.where(values > negligible, values, np.inf)[..., None] ** -0.5 * vectors.mT * scales
+
+
+def times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """``left @ right``. For a stack of single numbers, NumPy's product is ten times as slow."""
+    return left * right if left.shape[-1] == 1 else left @ right

@@ -85,7 +85,7 @@ def test_kenward_roger_follows_its_definition(make):
     second = moved.mT[:, None] @ (precision @ moved) - first[:, None] @ phi @ first
     adjusted = phi + 2 * phi @ np.tensordot(weights, second, 2) @ phi
 
-    axes, terms = linear_terms(integral.structure, theta)
+    axes, terms = linear_terms(integral, theta)
     found = kenward_roger(terms, expected_axes(terms), len(axes)).of(axes.T[integral.coefficients])
     assert_close(found.conditional, phi)
     assert_close(found.covariance, adjusted)

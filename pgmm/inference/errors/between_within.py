@@ -14,7 +14,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from pgmm.inference.errors.working import Grouping, Working, observations
+from pgmm.inference.errors.groupings import Grouping
+from pgmm.inference.errors.working import Working, observations
 from pgmm.results.wald import Strata
 from pgmm.structure.structure import Structure
 
@@ -39,7 +40,7 @@ class _Stratum:
 
 def between_within(working: Working, covariance: np.ndarray) -> Strata:
     """For estimates with this ``covariance``, whose first are the working model's coefficients."""
-    size = working.xx.shape[-1]
+    size = working.products.xx.shape[-1]
     strata = [_stratum(working, x, j) for x in working.groupings for j in range(x.width)]
     counts = []
     for fine in strata:
@@ -78,17 +79,19 @@ def _stratum(working: Working, grouping: Grouping, j: int) -> _Stratum:
     """That of the grouping's covariate ``j``, as the model wrote it."""
     unwhitened = grouping.block.whitening[:, [j]] if grouping.block else np.ones((1, 1))
     own = sparse.kron(sparse.eye_array(grouping.levels), unwhitened)
-    columns = sparse.eye_array(working.zz.shape[0], format="csc")[:, grouping.columns] @ own
-    squares = (columns.T @ working.zz @ columns).diagonal()
+    columns = (
+        sparse.eye_array(working.products.zz.shape[0], format="csc")[:, grouping.columns] @ own
+    )
+    squares = (columns.T @ working.products.zz @ columns).diagonal()
     has_rows = squares > _MIMICKED * squares.max()
     columns = columns.tocsc()[:, has_rows] / np.sqrt(squares[has_rows])
-    between = columns.T @ working.zx[0]
-    values, vectors = np.linalg.eigh(working.xx[0] - between.T @ between)
-    is_mimicked = np.abs(values) < _MIMICKED * np.abs(working.xx[0]).max(initial=0)
+    between = columns.T @ working.products.zx[0]
+    values, vectors = np.linalg.eigh(working.products.xx[0] - between.T @ between)
+    is_mimicked = np.abs(values) < _MIMICKED * np.abs(working.products.xx[0]).max(initial=0)
     return _Stratum(columns, vectors.T[is_mimicked])
 
 
 def _is_nested(working: Working, fine: _Stratum, coarse: _Stratum) -> bool:
     """Whether the fine levels' effects could mimic each of the coarse ones."""
-    cosines = fine.columns.T @ working.zz @ coarse.columns
+    cosines = fine.columns.T @ working.products.zz @ coarse.columns
     return bool(np.allclose((cosines * cosines).sum(axis=0), 1))

@@ -42,23 +42,23 @@ def small_sample(solution: Solution, is_reml: bool) -> Errors:
     structure = solution.structure
     is_own = is_reml and structure.derived(is_linear_gaussian)
     if is_own and has_linear_terms(structure):
-        own, terms = linear_terms(structure, solution.theta)
-        axes = np.vstack([own, _other_axes(solution)])
+        own, terms = linear_terms(solution.maximum.integral, solution.maximum.theta)
+        axes = np.vstack([own, _other_axes(solution) @ solution.optimum.directions.T])
         wald = kenward_roger(terms, expected_axes(terms), len(axes))
     else:
         split = tested_axes(solution, is_reml)
         axes = split.in_theta(solution)
-        wald = of_working_model(working_model(solution.maximum, split), is_reml, len(axes)).member(
-            0
-        )
+        working = working_model(solution.maximum, split)
+        wald = of_working_model(working, is_reml, len(axes)).member(0)
     name = "Kenward-Roger" if is_own else "Kenward-Roger, on the working linear model"
     return Errors(name, solution.theta, solution.verdict.jacobian, axes, wald)
 
 
 def observed(solution: Solution) -> Errors:
     """A linear model's, with ``W`` from the observed information of its restricted maximum."""
-    others = _other_axes(solution)
-    own, terms = linear_terms(solution.structure, solution.theta, others)
+    found, others = solution.maximum, _other_axes(solution)
+    own, terms = linear_terms(found.integral, found.theta, others @ found.optimum.directions.T)
+    others = others @ solution.optimum.directions.T
     wald = kenward_roger(terms, np.eye(len(others)), len(own) + len(others))
     name, axes = "Kenward-Roger, with the observed information", np.vstack([own, others])
     return Errors(name, solution.theta, solution.verdict.jacobian, axes, wald)
@@ -131,7 +131,7 @@ def _information_shares(terms: Terms, directions: np.ndarray) -> tuple[np.ndarra
 
 
 def _other_axes(solution: Solution) -> np.ndarray:
-    """The errors of a linear model's variance parameters, in the model's own coordinates."""
+    """The errors of a linear model's variance parameters, along the search's directions."""
     found = solution.maximum
     split = Axes.of(found.optimum, Coefficients.of(found.integral.structure, found.held), True)
-    return split.others @ solution.optimum.directions.T
+    return split.others

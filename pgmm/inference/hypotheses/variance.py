@@ -11,9 +11,10 @@ from scipy.special import chdtrc, ndtr
 
 from pgmm.arguments import Effects, Seed, check_choice, check_count
 from pgmm.inference.errors.errors import Axes
+from pgmm.inference.errors.groupings import is_grouped
 from pgmm.inference.errors.options import Options
 from pgmm.inference.errors.small_sample import working_model
-from pgmm.inference.errors.working import Working, is_grouped
+from pgmm.inference.errors.working import Working
 from pgmm.inference.hypotheses.balanced import Balanced
 from pgmm.inference.hypotheses.null import Null, find_null
 from pgmm.inference.hypotheses.score import standardised_score

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import block_diag
 
+from pgmm.integrators.base import Integral
 from pgmm.integrators.gaussian.adjustment_terms import Terms
 from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Directions
@@ -16,6 +17,7 @@ from pgmm.integrators.gaussian.variance_point import Point
 from pgmm.structure.structure import Structure
 
 _ROUNDING = 1e-9  # a singular value, beside the largest, that adds no dimension to a span
+_NEARLY_SINGULAR = 1e-2  # one whose square would cost the information its digits
 
 
 def has_linear_terms(structure: Structure) -> bool:
@@ -23,31 +25,34 @@ def has_linear_terms(structure: Structure) -> bool:
 
 
 def linear_terms(
-    structure: Structure, theta: np.ndarray, steps: np.ndarray | None = None
+    fitted: Integral, theta: np.ndarray, steps: np.ndarray | None = None
 ) -> tuple[np.ndarray, Terms]:
     """The changes in ``theta`` that the columns ``X`` stand for, and the terms.
 
     The variance parameters are these ``steps`` in ``theta``. By default they span all the ways in
     which ``V`` can change. The time is linear in the rows.
     """
-    if has_equations(structure):
+    if has_equations(structure := fitted.structure):
         return equation_terms(structure, theta, steps)
-    integral = GaussianIntegral(structure)
+    # The search's own integral still has the covariance at its maximum.
+    integral = fitted if isinstance(fitted, GaussianIntegral) else GaussianIntegral(structure)
     point, design = integral.point(theta), integral.design(theta)
     root = np.linalg.inv(np.linalg.cholesky(design @ point.gram @ design.T))
     if steps is None:
         directions, mixing = _directions(point, integral)
     else:
         directions, mixing = point.directions, steps @ point.placement.T
-    changes, columns = point.covariance.changes(directions), root @ design
+    is_own, columns = directions is point.directions, root @ design
+    changes = point.changes if is_own else point.covariance.changes(directions)
+    squares = point.traces if is_own else point.covariance.traces(changes)
     products = point.covariance.products(changes, point.residuals, columns)
     first = np.tensordot(mixing, products.first @ columns.T, 1)
 
     def inflation(weights: np.ndarray) -> np.ndarray:
-        squares = (first @ np.tensordot(weights, first, 1)).sum(axis=0)
-        return products.weighted(mixing.T @ weights @ mixing) - squares
+        of_first = (first @ np.tensordot(weights, first, 1)).sum(axis=0)
+        return products.weighted(mixing.T @ weights @ mixing) - of_first
 
-    traces = (mixing @ x @ mixing.T for x in (point.covariance.traces(changes), products.traces()))
+    traces = (mixing @ x @ mixing.T for x in (squares, products.traces()))
     axes = np.zeros((len(root), len(theta)))
     axes[:, integral.coefficients] = root
     return axes, Terms(first, *traces, inflation)
@@ -63,7 +68,7 @@ def _directions(point: Point, integral: GaussianIntegral) -> tuple[Directions, n
     generic = Point(integral.model, structure.inputs, point.coordinates, structure.generic_theta)
     here, there = (_table(each) for each in (point, generic))
     is_linear = _rank(np.vstack([here, there])) == _rank(there)
-    chosen = generic if is_linear else point
+    chosen = generic if is_linear and _rank(here, _NEARLY_SINGULAR) < _rank(there) else point
     return chosen.directions, chosen.placement.T[chosen.placement.any(axis=0)]
 
 
@@ -74,6 +79,6 @@ def _table(point: Point) -> np.ndarray:
     return point.placement.T @ block_diag(*parts)
 
 
-def _rank(table: np.ndarray) -> int:
+def _rank(table: np.ndarray, negligible: float = _ROUNDING) -> int:
     lengths = np.linalg.norm(table, axis=1, keepdims=True)
-    return int(np.linalg.matrix_rank(table / lengths.clip(np.finfo(float).tiny), rtol=_ROUNDING))
+    return int(np.linalg.matrix_rank(table / lengths.clip(np.finfo(float).tiny), rtol=negligible))

@@ -8,7 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from pgmm.integrators.gaussian.columns import flat
-from pgmm.integrators.gaussian.covariance import Changes, Directions, Gradient
+from pgmm.integrators.gaussian.covariance import (
+    Changes,
+    Covariance,
+    Directions,
+    Gradient,
+    Residuals,
+)
 from pgmm.integrators.gaussian.linear_model import LinearModel
 from pgmm.structure.terms.inputs import Inputs
 
@@ -24,11 +30,6 @@ class Point:
     """The covariance at ``theta``, which serves for any other coefficients too.
 
     Its directions are the ``coordinates``, end to end. One that moves two blocks comes twice.
-
-    Attributes
-    ----------
-    residuals, gram
-        Of the columns ``[X y]``.
     """
 
     def __init__(
@@ -40,15 +41,30 @@ class Point:
         is_pooled: bool = True,
     ) -> None:
         self.model, self.coordinates, self.theta = model, coordinates, theta.copy()
-        self.mapping, self.inputs, regression = inputs, inputs(theta), model.regression
+        self.mapping, self.inputs, self.is_pooled = inputs, inputs(theta), is_pooled
         self.factors = [block.factor(self.inputs) for block in model.blocks]
-        units = regression.units if is_pooled else None
         self.variances = model.variances.expand(self.inputs)
-        self.covariance = model.design.covariance(self.factors, self.variances.values, units)
-        columns = regression.pooled if is_pooled else regression.columns
-        self.residuals = self.covariance.residuals(columns)
-        self.gram = self.covariance.gram(self.residuals)
-        self.log_determinant = float(self.covariance.log_determinant())
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        units = self.model.regression.units if self.is_pooled else None
+        return self.model.design.covariance(self.factors, self.variances.values, units)
+
+    @cached_property
+    def residuals(self) -> Residuals:
+        """Of the columns ``[X y]``, as is the `gram`."""
+        regression = self.model.regression
+        return self.covariance.residuals(
+            regression.pooled if self.is_pooled else regression.columns
+        )
+
+    @cached_property
+    def gram(self) -> np.ndarray:
+        return self.covariance.gram(self.residuals)
+
+    @cached_property
+    def log_determinant(self) -> float:
+        return float(self.covariance.log_determinant())
 
     @cached_property
     def jacobian(self) -> np.ndarray:
