@@ -95,7 +95,7 @@ class RandomLikelihood:
         self.reach = float(distances[masses > masses.max(axis=0) - _LIGHT].max(initial=0))
 
     def smooth(self, thetas: np.ndarray) -> np.ndarray:
-        """Laplace's value. That would jump between the effects' modes, so those get fixed points."""
+        """Laplace's value, or where it would jump between modes, that from fixed points."""
         if self.has_several_modes and self.points != Points():
             return self(thetas, np.zeros(len(thetas))).totals
         return self._at(thetas).totals
