@@ -92,7 +92,13 @@ class Covariates:
         first = self.values(self.random, self.rows[:1])
         return {x: values.repeat(count, axis=0) for x, values in first.items()}
 
-    def axis(self, name: str, variables: Iterable[Node]) -> Axis:
+    def axes(self, with_slopes: bool) -> dict[str, Axis]:
+        """Those of the fixed terms' columns, and ``with_slopes`` of the random terms' too."""
+        found = {name: self._axis(name, self.fixed) for name in self.columns(self.fixed)}
+        others = [x for x in self.columns(self.random) if with_slopes and x not in found]
+        return found | {name: self._axis(name, self.random) for name in others}
+
+    def _axis(self, name: str, variables: Iterable[Node]) -> Axis:
         """That of a column, by the way in which these variables read it.
 
         A factor has its levels, and so has a number with two values. A number that is only cut
@@ -134,7 +140,7 @@ class Covariates:
         without the other, or if ``interaction()`` joins them.
         """
         in_factors = self.columns(x for x in self.fixed if self.is_factor(x))
-        codes = {x: own for x in in_factors if (own := axes[x].codes) is not None}
+        codes = {x: a.codes for x, a in axes.items() if x in in_factors and a.codes is not None}
         terms = [term for part in self._syntax.predictors.values() for term in part.fixed]
         read = [set(self.columns(term)) for term in terms]
         joined = [self.columns([x]) for x in self.fixed if self.is_factor(x)]

@@ -256,6 +256,28 @@ def test_a_smooth_stays_in_the_means_with_its_own_error():
     assert abs(fall["estimate"] - (np.sin(2) - np.sin(5) - 0.4)) < 3 * fall["se"] < 0.6
 
 
+def test_a_variable_that_moves_only_the_dispersion_is_no_part_of_the_grid():
+    found = fit("y ~ strain + x + (1 | g)", dispersion="~ arm")
+    assert found.means(None)["mean"].item() == pytest.approx(found.means("strain")["mean"].mean())
+    with pytest.raises(ValueError, match="changes no mean"):
+        found.contrasts("arm")
+
+
+@pytest.mark.parametrize("term", ["ar1(0 + factor(t) | g)", "diag(0 + factor(t) | g)"])
+def test_a_time_that_is_a_factor_only_in_a_random_term_is_held_at_its_mean(term):
+    data = DATA.assign(t=DATA.groupby("g").cumcount()).query("t < 4").iloc[:-2]
+    found = pgmm.fit(glmm(f"y ~ arm * t + {term}", data, "gaussian", dispersion="~ 0"))
+    intercept, _, _, slope, *_ = found.estimates["beta"].values
+    for cluster in ("zero", "population"):
+        mean = found.means("arm", cluster=cluster).at["a", "mean"]
+        assert mean == pytest.approx(intercept + slope * data["t"].mean())
+        assert found.trends("t", by="arm", cluster=cluster).at["a", "estimate"] == pytest.approx(
+            slope
+        )
+    later = found.predict({"arm": ["a"], "t": [9]}, cluster="zero")["mean"].item()
+    assert later == pytest.approx(intercept + 9 * slope)
+
+
 def test_a_jump_is_no_part_of_a_slope():
     found = fit("y ~ days + I(days > 10) + (1 | g)")
     slope = found.trends("days", over="data")["estimate"].item()

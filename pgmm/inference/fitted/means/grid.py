@@ -61,64 +61,59 @@ def make_grid(
     by: Names,
     at: Mapping[str, Any] | None,
     over: Over,
+    moving: list[str],
     with_slopes: bool,
 ) -> Grid:
-    """``with_slopes``, the variables that only effects multiply are part of the grid too."""
+    """The grid has the columns that are named, and those that are ``moving`` the means.
+
+    ``with_slopes``, the columns that only effects multiply may be among them.
+    """
     check_choice("over", over, get_args(Over))
     covariates = formula.covariates
-    axes = {x: covariates.axis(x, covariates.fixed) for x in covariates.columns(covariates.fixed)}
-    for name in covariates.columns(covariates.random) if with_slopes else ():
-        axes.setdefault(name, covariates.axis(name, covariates.random))
-    chosen, within = column_names("terms", terms, axes), column_names("by", by, axes)
+    natural = covariates.axes(with_slopes)
+    chosen, within = column_names("terms", terms, natural), column_names("by", by, natural)
     if both := set(chosen) & set(within):
         raise ValueError(f"{both.pop()!r} is both a term and in by=. Give it once.")
-    if not isinstance({} if at is None else at, Mapping):
-        raise ValueError(
-            f"at must map variables to values, as {{'age': [30, 60]}} does, not {at!r}."
-        )
-    settings = {column_names("at", [key], axes)[0]: values for key, values in (at or {}).items()}
-    natural, axes = (
-        axes,
-        axes | {name: _at(covariates, name, axes[name], x) for name, x in settings.items()},
-    )
-    shown, nesting = [*within, *chosen], covariates.nesting(natural)
-    nesting = {
-        name: [x for x in parents if axes[x].codes is not None]
-        for name, parents in nesting.items()
-        if axes[name].codes is not None
-    }
+    shown, settings = [*within, *chosen], _settings(covariates, natural, at)
+    axes = natural | settings
     if over == "data":
-        varied = [name for name in axes if name in chosen or name in settings]
-        layout = _Layout(covariates, np.arange(len(covariates.rows)), MAX_DATA_ROWS)
-        layout.weights = covariates.weights
+        varied = [name for name in axes if name in (*chosen, *settings)]
+        layout = _Layout(covariates, axes, covariates.weights, MAX_DATA_ROWS)
     else:
-        varied, width = list(axes), sum(len(part.names) for part in formula.fixed.values())
-        layout = _Layout(covariates, np.zeros(1, int), MAX_CELLS // max(width, 1))
+        varied = [name for name in axes if name in (*moving, *shown, *settings)]
+        width = sum(len(part.names) for part in formula.fixed.values())
+        layout = _Layout(covariates, axes, np.ones(1), MAX_CELLS // max(width, 1))
+    factors = {name: natural[name] for name in varied if axes[name].codes is not None}
+    nesting = covariates.nesting(factors)
     for name in sorted(varied, key=lambda name: len(nesting.get(name, ()))):
         parents = [x for x in nesting.get(name, ()) if x in layout.codes]
-        layout.cross(name, axes, parents, "shown" if name in shown else over)
+        layout.cross(name, parents, "shown" if name in shown else over)
     if over == "proportional":
-        averaged = [x for x in varied if x not in shown and not nesting.get(x)]
-        layout.weigh_by_shares([x for x in averaged if axes[x].codes is not None], axes)
+        layout.weigh_by_shares([x for x in factors if x not in shown and not nesting.get(x)])
     for name in (x for x in within if x not in varied):
-        layout.split(name, axes[name])
-    rows = layout.frame(axes, varied)
-    given = layout.slopes(rows, over) if with_slopes else covariates.without_slopes(len(rows))
-    rows = rows if len(rows) == len(layout.source) else layout.frame(axes, varied)
-    cell, cells = layout.cells(axes, shown)
+        layout.split(name)
+    given = (
+        layout.slopes(varied, over)
+        if with_slopes
+        else covariates.without_slopes(len(layout.source))
+    )
+    cell, cells = layout.cells(shown)
     weights = layout.weights / np.bincount(cell, layout.weights)[cell]
     others = [name for name in varied if name not in shown]
     held = {name: axes[name].labels[0] for name in others if len(axes[name].values) == 1}
-    averaged = [name for name in others if name not in held]
+    averaged, rows = [name for name in others if name not in held], layout.frame(varied)
     return Grid(rows, given, cell, weights, cells, within, chosen, over, averaged, held)
 
 
 class _Layout:
     """Rows as they are built up: each has a ``source`` row of the data, and a code on some axes."""
 
-    def __init__(self, covariates: Covariates, source: np.ndarray, most: int) -> None:
-        self.covariates, self.source, self.most = covariates, source, most
-        self.weights = np.ones(len(source))
+    def __init__(
+        self, covariates: Covariates, axes: Mapping[str, Axis], weights: np.ndarray, most: int
+    ) -> None:
+        """It starts from the first rows of the data, one for each of the ``weights``."""
+        self.covariates, self.axes, self.most = covariates, axes, most
+        self.source, self.weights = np.arange(len(weights)), weights
         self.codes: dict[str, np.ndarray] = {}
 
     def take(self, rows: np.ndarray) -> None:
@@ -137,40 +132,40 @@ class _Layout:
         self.take(np.tile(np.arange(count), times))
         return np.arange(times).repeat(count)
 
-    def cross(self, name: str, axes: Mapping[str, Axis], parents: list[str], use: str) -> None:
+    def cross(self, name: str, parents: list[str], use: str) -> None:
         """Give each row each value of a column. A nested one takes only those that occur."""
-        count = len(axes[name].values)
+        count = len(self.axes[name].values)
         self.codes[name] = self.repeat(count)
         if not parents:
             return
-        shares = self._counts([*parents, name], axes).reshape(count, -1)
+        shares = self._counts([*parents, name]).reshape(count, -1)
         shares = shares if use == "proportional" else 1.0 * (shares > 0)
         totals = 1 if use == "shown" else shares.sum(axis=0).clip(1e-300)
         self._weigh((shares / totals).ravel())
 
-    def weigh_by_shares(self, names: list[str], axes: Mapping[str, Axis]) -> None:
+    def weigh_by_shares(self, names: list[str]) -> None:
         if names:
-            self._weigh(self._counts(names, axes))
+            self._weigh(self._counts(names))
 
-    def split(self, name: str, axis: Axis) -> None:
+    def split(self, name: str) -> None:
         """Sort the rows of the data by their own level of a column."""
-        if axis.codes is None:
+        if (codes := self.axes[name].codes) is None:
             raise ValueError(
                 f"{name!r} is a number, so by= cannot sort the rows into its levels. Give its "
                 f"values, as in at={{{name!r}: [...]}}."
             )
-        self.codes[name] = axis.codes[self.source]
+        self.codes[name] = codes[self.source]
         self._weigh(np.ones(len(self.source)))
 
     def _weigh(self, factors: np.ndarray) -> None:
         self.weights = self.weights * factors
         self.take(np.flatnonzero(self.weights))
 
-    def _counts(self, names: list[str], axes: Mapping[str, Axis]) -> np.ndarray:
+    def _counts(self, names: list[str]) -> np.ndarray:
         """For each row, the weight of the data that have its levels of these columns."""
         sizes, fitted = (
-            [len(axes[x].values) for x in names],
-            np.array([axes[x].codes for x in names]),
+            [len(self.axes[x].values) for x in names],
+            np.array([self.axes[x].codes for x in names]),
         )
         is_chosen = (fitted >= 0).all(axis=0)
         keys = np.ravel_multi_index(tuple(fitted[:, is_chosen]), sizes)
@@ -178,26 +173,26 @@ class _Layout:
         own = np.ravel_multi_index([self.codes[x] for x in names], sizes)
         return counts.reindex(own, fill_value=0.0).to_numpy()
 
-    def frame(self, axes: Mapping[str, Axis], varied: list[str]) -> pd.DataFrame:
+    def frame(self, varied: list[str]) -> pd.DataFrame:
         columns = {}
         for name, fitted in self.covariates.rows.items():
             if name not in varied:
                 columns[name] = fitted.array[self.source]
             elif isinstance(fitted.dtype, pd.CategoricalDtype):
-                columns[name] = pd.Categorical(axes[name].values, dtype=fitted.dtype)[
+                columns[name] = pd.Categorical(self.axes[name].values, dtype=fitted.dtype)[
                     self.codes[name]
                 ]
             else:
-                columns[name] = axes[name].values.to_numpy()[self.codes[name]]
+                columns[name] = self.axes[name].values.to_numpy()[self.codes[name]]
         return pd.DataFrame(columns, pd.RangeIndex(len(self.source)), copy=False)
 
-    def slopes(self, rows: pd.DataFrame, over: Over) -> dict[Node, np.ndarray]:
+    def slopes(self, varied: list[str], over: Over) -> dict[Node, np.ndarray]:
         """The values of the variables that only effects multiply.
 
         A number may be a factor there, as in ``t + us(0 + factor(t) | g)``. Between its levels it
         has no variance of its own, so the rows take all of its levels, or each row its own.
         """
-        covariates = self.covariates
+        covariates, rows = self.covariates, self.frame(varied)
         for name in covariates.labels(covariates.random):
             levels, own = covariates.rows[name].unique(), covariates.rows[name].array[self.source]
             if rows[name].isin(levels).all():
@@ -208,15 +203,15 @@ class _Layout:
             rows = rows.assign(**{name: rows[name].where(rows[name].isin(levels), own)})
         return covariates.values(covariates.random, rows)
 
-    def cells(self, axes: Mapping[str, Axis], shown: list[str]) -> tuple[np.ndarray, pd.DataFrame]:
+    def cells(self, shown: list[str]) -> tuple[np.ndarray, pd.DataFrame]:
         """Each row's cell, and the labels of the cells that have rows."""
         if not shown:
             return np.zeros(len(self.source), int), pd.DataFrame(index=pd.RangeIndex(1))
-        sizes = [len(axes[name].values) for name in shown]
+        sizes = [len(self.axes[name].values) for name in shown]
         keys = np.ravel_multi_index([self.codes[name] for name in shown], sizes)
         cell, present = pd.factorize(keys, sort=True)
         places = zip(shown, np.unravel_index(present, sizes), strict=True)
-        return cell, pd.DataFrame({name: axes[name].labels[at] for name, at in places})
+        return cell, pd.DataFrame({name: self.axes[name].labels[at] for name, at in places})
 
 
 def column_names(argument: str, given: Names, known: Mapping[str, Any]) -> list[str]:
@@ -236,6 +231,16 @@ def column_names(argument: str, given: Names, known: Mapping[str, Any]) -> list[
                 )
             names.append(name)
     return list(dict.fromkeys(names))
+
+
+def _settings(covariates: Covariates, axes: Mapping[str, Axis], at: Any) -> dict[str, Axis]:
+    """The axes that ``at`` gives."""
+    if not isinstance({} if at is None else at, Mapping):
+        raise ValueError(
+            f"at must map variables to values, as {{'age': [30, 60]}} does, not {at!r}."
+        )
+    given = {column_names("at", [key], axes)[0]: values for key, values in (at or {}).items()}
+    return {name: _at(covariates, name, axes[name], values) for name, values in given.items()}
 
 
 def _at(covariates: Covariates, name: str, axis: Axis, given: Any) -> Axis:

@@ -57,8 +57,22 @@ class Request:
 
     @cached_property
     def grid(self) -> Grid:
-        formula, with_slopes = self.response.formula, self.cluster == "population"
-        return make_grid(formula, self.terms, self.by, self.at, self.over, with_slopes)
+        named = self.terms, self.by, self.at, self.over
+        return make_grid(self.response.formula, *named, self.moving, self.with_slopes)
+
+    @property
+    def with_slopes(self) -> bool:
+        """Whether the effects' variance, and so what they multiply, moves the means."""
+        return self.cluster == "population" and not self.response.is_linear
+
+    @cached_property
+    def moving(self) -> list[str]:
+        """The columns that the means depend on."""
+        covariates = self.response.formula.covariates
+        found = [x for part in self.response.parts(self.scale) for x in covariates.in_part(part)]
+        if self.with_slopes:
+            found += covariates.random
+        return covariates.columns(found)
 
     @cached_property
     def points(self) -> Points:
@@ -89,10 +103,7 @@ class Request:
     def check_moves(self, names: list[str]) -> None:
         """Refuse to compare means along a variable that they do not depend on."""
         covariates = self.response.formula.covariates
-        moving = [x for part in self.response.parts(self.scale) for x in covariates.in_part(part)]
-        if self.cluster == "population" and not self.response.is_linear:
-            moving += covariates.random
-        for name in (name for name in names if name not in covariates.columns(moving)):
+        for name in (name for name in names if name not in self.moving):
             in_zero = name in covariates.columns(covariates.in_part("zero"))
             advice = "Use scale='link' or 'response'" if in_zero else "anova() tests its terms"
             raise ValueError(
@@ -116,19 +127,16 @@ class Request:
                 "Use contrasts()."
             )
         self.check_moves([name])
-        values = grid.rows[name]
+        values, sd = grid.rows[name], covariates.rows[name].std()
         # A positive variable may be inside a log, whose curve is as tight as the value is small.
-        step = _STEP * min(
-            covariates.rows[name].std(), values.min() if values.min() > 0 else np.inf
-        )
-        step = max(step, _STEP**2 * covariates.rows[name].std())
+        step = _STEP * (np.clip(values.min(), _STEP * sd, sd) if values.min() > 0 else sd)
         given = grid.given | covariates.values(classes, grid.rows)
-        grids = []
-        for rows in (grid.rows.assign(**{name: values + x}) for x in (step, -step)):
-            slopes = [x for x in covariates.random if covariates.columns([x]) == [name]]
-            slopes = [x for x in slopes if not covariates.is_factor(x)]
-            grids.append(replace(grid, rows=rows, given=given | covariates.values(slopes, rows)))
-        return step, grids
+        slopes = [x for x in covariates.random if covariates.columns([x]) == [name]]
+        slopes = [x for x in slopes if not (covariates.is_factor(x) or covariates.labels([x]))]
+        moved = (grid.rows.assign(**{name: values + x}) for x in (step, -step))
+        return step, [
+            replace(grid, rows=x, given=given | covariates.values(slopes, x)) for x in moved
+        ]
 
 
 def means(request: Request, with_letters: bool) -> Table:
@@ -167,24 +175,22 @@ def contrasts(request: Request, against: Any, adjust: Adjust | None, exponentiat
     if ratio:
         columns |= {key: np.exp(columns[key]) for key in ("estimate", "lower", "upper")}
         columns["se"] = columns["estimate"] * found.se
-    first, second = np.hstack(families)
-    labels, terms = request.labels, request.grid.terms
-    names = np.array(
-        [" ".join(map(_spelt, cell)) for cell in zip(*(labels[x] for x in terms), strict=True)],
-        object,
-    )
-    rows = labels.drop(columns=terms).take(first)
-    rows.insert(
-        rows.shape[1], "contrast", names[first] + (" / " if ratio else " - ") + names[second], True
-    )
-    subject = (
-        captions.ratios(ratio, request.response, request.scale)
-        if ratio
-        else f"differences in the {_subject(request)}"
-    )
+    table = pd.DataFrame(columns, _pairs(request, families, "/" if ratio else "-"))
+    subject = f"differences in the {_subject(request)}"
+    if ratio:
+        subject = captions.ratios(ratio, request.response, request.scale)
     remark = captions.adjustment(adjust, max(family.shape[1] for family in families))
-    table = pd.DataFrame(columns, _index(rows))
     return _finished(request, table, subject, remark, adjust=adjust, ratio=ratio)
+
+
+def _pairs(request: Request, families: list[np.ndarray], sign: str) -> pd.Index:
+    """The label of each comparison, after those of its family."""
+    (first, second), labels, terms = np.hstack(families), request.labels, request.grid.terms
+    names = [" ".join(map(_spelt, cell)) for cell in labels[terms].to_numpy(object)]
+    pairs = [f"{names[i]} {sign} {names[j]}" for i, j in zip(first, second, strict=True)]
+    rows = labels.drop(columns=terms).take(first)
+    rows.insert(rows.shape[1], "contrast", pairs, allow_duplicates=True)
+    return _index(rows)
 
 
 def _families(request: Request, against: Any) -> Iterator[np.ndarray]:
