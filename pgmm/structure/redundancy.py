@@ -109,11 +109,18 @@ def _between_levels(
     return np.array([[through(values) for values in side] for side in inputs])
 
 
-def row_information(structure: Structure, term: Term, part: int, inputs: np.ndarray) -> np.ndarray:
-    """(..., row): how sharply each row's density bends in one random part, with no effects."""
+def row_information(
+    structure: Structure,
+    term: Term,
+    part: int,
+    inputs: np.ndarray,
+    effects: np.ndarray | None = None,
+) -> np.ndarray:
+    """(..., row): how sharply each row's density bends in one random part, at ``effects`` or 0."""
+    effects = structure.effects_start if effects is None else effects
     assert term.outer is not None
     random = symbol("random", part)
     parts = {symbol("random", k): x for k, x in enumerate(term.random)}
     curvature = substitute(derivative(derivative(term.outer, random), random), parts)
-    (rows,) = Evaluator([curvature])(term.lookup(inputs, structure.effects_start))
+    (rows,) = Evaluator([curvature])(term.lookup(inputs, effects))
     return np.broadcast_to(np.abs(rows), (*inputs.shape[:-1], term.size))

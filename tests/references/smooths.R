@@ -44,7 +44,7 @@ fits <- lapply(cases, function(case) {
   table <- summary(fit)$s.table
   table <- table[seq_len(nrow(table) - has_clusters), , drop = FALSE]
   link <- predict(fit, new, se.fit = TRUE)
-  terms <- predict(fit, new, type = "terms", se.fit = TRUE)
+  terms <- predict(fit, new, type = "iterms", se.fit = TRUE)
   first <- fit$smooth[[1]]$label
   list(
     formula = unbox(case[[1]]), family = unbox(family), edf = table[, 1], df = table[, 2],

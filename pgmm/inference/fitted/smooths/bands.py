@@ -14,6 +14,7 @@ from pgmm.inference.fitted.smooths.coefficients import FittedSmooth, fitted_smoo
 from pgmm.inference.maximum.solution import Solution
 from pgmm.results.table import captioned, intervals
 from pgmm.results.wald import t_quantile
+from pgmm.structure.redundancy import row_information
 
 _GRID = {1: 100, 2: 40}  # values of each variable in a band's default grid; 8 in more variables
 
@@ -21,7 +22,7 @@ _GRID = {1: 100, 2: 40}  # values of each variable in a band's default grid; 8 i
 def band(
     solution: Solution, errors: Errors, label: str | None, at: Any, prob: float
 ) -> pd.DataFrame:
-    """A smooth on the scale of its predictor, with the error of all the parameters."""
+    """On the scale of its predictor, with the error of all the parameters and of its level."""
     check_probability(prob)
     smooth = _named(fitted_smooths(solution), label)
     names = [x.label for x in smooth.term.call.variables]
@@ -35,7 +36,7 @@ def band(
         return columns @ smooth.mean(theta, given), variance
 
     estimate, (variance, df) = curve(solution.theta)[0], errors.spread(curve)
-    se = np.sqrt(variance)
+    se = np.sqrt(variance + _level_variance(smooth))
     half = t_quantile(prob, df) * se
     index = pd.DataFrame(points, columns=names).set_index(names).index
     ends = {"lower": estimate - half, "upper": estimate + half}
@@ -44,6 +45,26 @@ def band(
         f"{smooth.placed.label} on the scale of its predictor, with {intervals(prob, errors.name)}."
     )
     return captioned(table, caption, smooth=smooth.placed.label, prob=prob)
+
+
+def _level_variance(smooth: FittedSmooth) -> float:
+    """That of the predictor's mean over the smooth's rows, given the clusters' effects.
+
+    A smooth that sums to zero has no error where a straight line crosses zero. Without this part,
+    the band of a curve that was smoothed to nearly a line would cover it far too seldom.
+    """
+    solution, term, structure = smooth.solution, smooth.term, smooth.solution.structure
+    if "Intercept" in term.unpenalised and smooth.placed.is_own[0]:
+        return 0.0
+    inputs, information = structure.inputs(solution.theta), 0.0
+    effects = solution.integral.conditional(solution.theta).mean
+    uses = (use for x in structure.blocks if smooth.placed.effects in x.names for use in x.uses)
+    for number, part in {(use.term, use.part) for use in uses}:
+        rows = structure.terms[number]
+        weights = row_information(structure, rows, part, inputs, effects)
+        by = np.ones(len(term.points)) if term.multiplier is None else term.multiplier
+        information += weights @ (by if rows.positions is None else by[rows.positions]) ** 2
+    return 1 / information if information else 0.0
 
 
 def _named(smooths: list[FittedSmooth], label: str | None) -> FittedSmooth:
