@@ -40,10 +40,18 @@ def parameters(
     """A fit's coefficients with their intervals, or each method's parameters in a comparison.
 
     A `Fit` shows its fixed effects other than the intercept, unless ``var_names`` chooses, with
-    ``prob`` and ``exponentiate`` as in `Fit.summary`.
+    ``prob`` and ``exponentiate`` as in `Fit.summary`. Each section of the printed fit has a panel.
 
     A comparison has a panel for each parameter: the posteriors overlaid, or the estimates ± 2
     standard errors. Of more than 24, those that the methods shift the most are shown.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> fit = pgmm.fit(pgmm.models.cbpp())
+    >>> figure = pgmm.plots.parameters(fit, exponentiate=True).viz["figure"].item()
+    >>> figure.axes[0].get_xlabel()
+    'Odds ratio and 95% interval'
     """
     if not isinstance(result, Compared):
         return coefficients(result, var_names, prob, exponentiate, figure_kwargs)
@@ -127,6 +135,14 @@ def effects(
 
     Each kind of effect has a row, up to six. A grey band shows how far Monte Carlo error alone
     could go. For a `Fit` there is only the caterpillar, with the intervals of ``Fit.effects``.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> fit = pgmm.fit(pgmm.models.cbpp())
+    >>> figure = pgmm.plots.effects(fit).viz["figure"].item()
+    >>> figure.axes[0].get_title()
+    'u_herd'
     """
     if not isinstance(result, Compared):
         return _fitted_effects(result, var_names, figure_kwargs)

@@ -38,6 +38,14 @@ def residuals(
         A fit, or the table from its ``residuals()``.
     **options
         For `Fit.residuals`, such as ``kind`` or ``random_seed``.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> fit = pgmm.fit(pgmm.models.cbpp())
+    >>> figure = pgmm.plots.residuals(fit, random_seed=1).viz["figure"].item()
+    >>> figure.axes[0].get_xlabel()
+    'Uniform quantile'
     """
     table = fit
     if isinstance(fit, pd.DataFrame) and options:

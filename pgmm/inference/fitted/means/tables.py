@@ -254,7 +254,10 @@ def _letters(request: Request, means: np.ndarray) -> np.ndarray:
     """By Tukey's tests of all pairs: on the link scale, unless each level has its own mean."""
     is_own = request.scale != "response" or request.response.has_levels
     tested = request if is_own else replace(request, scale="link")
-    families, found = list(_families(tested, None)), np.full(len(means), "", object)
+    families, found = (
+        list(_families(tested, None)),
+        np.where(np.isnan(means), "", "a").astype(object),
+    )
     p = _compared(tested, families, "tukey")[1]
     for family in families:
         own, p = np.split(p, [family.shape[1]])

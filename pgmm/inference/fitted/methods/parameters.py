@@ -64,6 +64,13 @@ class ParameterTables(FitState):
             Gives the fixed effects as odds ratios, rate ratios or the like, with their intervals.
             Their ``se`` is then by the delta method, and ``p`` is still that of a ratio of one.
             It is refused where they are the logs of no ratio, as under a probit link.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> fit = pgmm.fit(pgmm.models.cbpp())
+        >>> round(float(fit.summary(exponentiate=True).at["beta[period[p2]]", "estimate"]), 2)
+        0.37
         """
         estimates, ratios = self._estimates, self.facts.ratios if exponentiate else {}
         logs = log_ratios(estimates.table, ratios) if exponentiate else None
@@ -133,6 +140,14 @@ class ParameterTables(FitState):
             ``"bootstrap"`` takes percentiles of fits to ``replicates`` simulated data sets.
         ddf, robust
             As in `summary`. Robust intervals are all Wald's.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> fit.confint("sd_subject")[["lower", "upper"]].round().to_numpy().tolist()
+        [[27.0, 55.0]]
         """
         facts = self._estimates
         table = facts.table.loc[select(facts.table, parameters)]
@@ -262,6 +277,14 @@ class ParameterTables(FitState):
             the effect in any model. ``"naive"`` is the conditional variance alone, as in lme4;
             with large clusters it covers the effect less the mean of all. ``"adjusted"`` and
             ``"mixture"`` are for one random intercept with no other cluster-level term.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> round(float(fit.effects().at[("u_subject", 308), "mean"]), 1)
+        40.8
         """
         check_choice("interval", interval, KINDS)
         check_probability(prob)

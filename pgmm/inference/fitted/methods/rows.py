@@ -28,12 +28,29 @@ class RowTables(FitState):
         """Each random intercept's share of the variance of a Gaussian or a latent response.
 
         It is empty where that share is not one number: with random slopes, and for counts.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> round(fit.icc["u_subject"], 2)
+        0.59
         """
         return dict(self.facts.icc)
 
     @property
     def r2(self) -> pd.Series:
-        """Nakagawa's shares of variance: ``marginal``, of the fixed terms, and ``conditional``."""
+        """Nakagawa's shares of variance: ``marginal``, of the fixed terms, and ``conditional``.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> fit.r2.round(2).tolist()
+        [0.28, 0.7]
+        """
         return r2(self._sound("r2").solution)
 
     def predict(
@@ -92,6 +109,14 @@ class RowTables(FitState):
         The effects are drawn anew, or with ``cluster="known"`` held at their conditional means.
         A smooth is always held, and effects that stand for the residuals never are. The response
         is as the formula writes it: ``log(y)`` stays a log, and a proportion a proportion.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> fit.simulate(3, random_seed=1)["reaction"].shape
+        (3, 180)
         """
         rng = np.random.default_rng(random_seed)
         return residuals.simulate(
@@ -119,6 +144,14 @@ class RowTables(FitState):
         cluster
             ``"known"`` is given the effects: for ranks, one conditional draw of them. ``"new"``
             leaves them out, so that a cluster's residuals are correlated.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> fit.residuals(kind="ordinary")["residual"].head(2).round(1).tolist()
+        [-42.6, -44.0]
         """
         check_choice("kind", kind, ("rank", "ordinary"))
         estimation, rng = self._usable("A residual"), np.random.default_rng(random_seed)
