@@ -24,7 +24,6 @@ from ..formula.columns import (
     recode,
     require,
 )
-from ..formula.covariances import MOST_EFFECTS
 from ..formula.functions import evaluate
 from ..formula.known import KnownCovariance, RelatedClusters
 from ..formula.matrix import Coding, Layout, TooWide
@@ -298,26 +297,19 @@ class Encoder:
         return Design(predictors, response, None if self.weights_are == "trials" else weights)
 
     def _choose_series(self, clusters: Mapping[Term, Members]) -> None:
-        """An ``ar1`` with too many times for a dense covariance, or one cluster, is a sparse term.
+        """Make penalised terms of the long series. No other term may have only one cluster."""
 
-        Only a series may have one cluster.
-        """
+        def is_long(bar: Bar) -> bool:
+            times = len(self.clocks[bar.time].times) * self.copies if bar.time else 0
+            count = len(self.groups.clusters[clusters[bar.group].group])
+            return random_terms.is_sparse_series(bar, times, count)
+
         predictors = {}
-        for part, predictor in self.syntax.predictors.items():
-            long = [
-                bar
-                for bar in predictor.bars
-                if bar.covariance == "ar1"
-                and (
-                    len(self.clocks[bar.terms[0][0]].times) * self.copies
-                    > MOST_EFFECTS["autoregressive"]
-                    or len(self.groups.clusters[clusters[bar.group].group]) == 1
-                )
-            ]
-            predictors[part] = predictor = predictor.with_series(long)
+        for part, whole in self.syntax.predictors.items():
+            predictors[part] = predictor = whole.with_series(list(filter(is_long, whole.bars)))
             self.groups.check_terms(predictor)
-            others = [call for call in predictor.calls if call.function not in ("ar1", "ou")]
-            for group in filter(None, (term.group for term in (*predictor.bars, *others))):
+            others = [call.group for call in predictor.calls if call.function not in ("ar1", "ou")]
+            for group in filter(None, [*(bar.group for bar in predictor.bars), *others]):
                 self.groups.check_several(clusters[group].group)
         self.syntax = replace(self.syntax, predictors=predictors)
 

@@ -40,7 +40,7 @@ class Members(NamedTuple):
     """Each row's cluster in a group. One that is not the group's own may name any cluster."""
 
     group: str
-    index: np.ndarray
+    cluster: np.ndarray
     is_own: np.ndarray | None = None
 
 
@@ -95,10 +95,10 @@ class Clusters:
                 name = f"{rows.group}_{spell(level)}"
                 while name in self.clusters:
                     name += f"_{by.label}"
-                self._parts[key], self.clusters[name] = name, whole[np.unique(rows.index[is_own])]
+                self._parts[key], self.clusters[name] = name, whole[np.unique(rows.cluster[is_own])]
                 self.check_several(name)
             positions = np.append(self.clusters[self._parts[key]].get_indexer(whole), -1)
-            index = np.where(is_own, positions[rows.index], 0).astype(np.int32)
+            index = np.where(is_own, positions[rows.cluster], 0).astype(np.int32)
             parts.append(Members(self._parts[key], index, is_own))
         return parts
 
@@ -106,6 +106,11 @@ class Clusters:
 def most_effects(bar: Bar) -> int | None:
     """The limit on a correlated term's effects."""
     return MOST_EFFECTS.get(COVARIANCES[bar.covariance].correlations)
+
+
+def is_sparse_series(bar: Bar, times: int, clusters: int) -> bool:
+    """Whether it is an ``ar1`` with one cluster, or with too many times for a dense covariance."""
+    return bar.covariance == "ar1" and (clusters == 1 or times > MOST_EFFECTS["autoregressive"])
 
 
 def check_times(bar: Bar, count: int) -> None:
@@ -141,9 +146,9 @@ def merge(blocks: list[Block], copies: int) -> list[Block]:
 
 
 def block_of(bar: Bar, layout: Layout, values: Mapping[Node, np.ndarray], rows: Members) -> Block:
-    matrix = layout.matrix(values, len(rows.index)) if any(bar.terms) else None
+    matrix = layout.matrix(values, len(rows.cluster)) if any(bar.terms) else None
     effects = layout.names if any(bar.terms) else ["Intercept"]
-    return Block(rows.group, rows.index, effects, matrix, bar.covariance, rows.is_own)
+    return Block(rows.group, rows.cluster, effects, matrix, bar.covariance, rows.is_own)
 
 
 def block_of_times(
@@ -158,7 +163,7 @@ def block_of_times(
             "hetar1(), which counts the distances, or us()."
         )
     column = np.searchsorted(fitted, steps).clip(max=len(fitted) - 1)
-    index, new_levels = rows.index, None
+    index, new_levels = rows.cluster, None
     if (is_new := fitted[column] != steps).any():
         if bar.covariance != "ar1" or copies > 1:
             raise ValueError(
@@ -178,6 +183,6 @@ def block_of_times(
         covariance=bar.covariance,
         is_own=rows.is_own,
         steps=tuple(fitted.astype(int).tolist()),
-        typical_gap=max(int(Timeline.of(rows.index[own], steps[own]).typical_gap), 1),
+        typical_gap=max(int(Timeline.of(rows.cluster[own], steps[own]).typical_gap), 1),
         new_levels=new_levels,
     )

@@ -299,7 +299,7 @@ class _Expander:
         )
 
     def predictor(self, whole: _Sum) -> Predictor:
-        fixed, bars, offsets, calls = [], [], [], []
+        fixed, bars, offsets, calls = [], list[Bar](), [], []
         for term in whole.ordered():
             special = [x for x in term if _is_special(x)]
             if not special:

@@ -78,12 +78,13 @@ def learn_matern(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, Te
         )
     is_small = sizes.max() <= MOST_EXACT and (sizes**2).sum() <= _MOST_EXACT_PAIRS
     usual = FEWER_NEIGHBOURS if len(places) > MANY_PLACES else NEIGHBOURS
-    count = min(neighbours or (usual // 2 if len(call.variables) == 1 else usual), sizes.max() - 1)
+    others = int(sizes.max()) - 1
+    count = min(neighbours or (usual // 2 if len(call.variables) == 1 else usual), others)
     field: ExactField | VecchiaField
-    if neighbours is None and is_small and count < sizes.max() - 1:
+    if neighbours is None and is_small and count < others:
         field = ExactField(places, partial(matern, nu))
     else:
-        field = VecchiaField(places, partial(matern, nu), int(count))
+        field = VecchiaField(places, partial(matern, nu), count)
     slopes = _slopes(call, rows)
     term = Matern(
         label=call.label,

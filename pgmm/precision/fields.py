@@ -59,7 +59,8 @@ class ExactField(Precision):
     def __init__(self, places: Places, correlation: Correlation) -> None:
         self.places, self.correlation = places, correlation
         pairs = [at.start + np.array(np.tril_indices(at.stop - at.start)) for at in self.spans]
-        self.pattern = Symmetric(*np.hstack(pairs), len(places))
+        rows, columns = np.hstack(pairs)
+        self.pattern = Symmetric(rows, columns, len(places))
 
     @property
     def spans(self) -> list[slice]:
