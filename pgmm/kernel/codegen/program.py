@@ -53,7 +53,7 @@ class Program:
         source: Any,
     ) -> None:
         self._loaded, self.name, self._source = machine.load(code), name, source
-        self.slots, self._dtypes = tuple(dtypes), dtypes
+        self.slots, self._dtypes = tuple(dtypes), {k: np.dtype(x) for k, x in dtypes.items()}
         self.address = self._loaded.get_function_address(name)
         self.functions = functions  # the addresses of PyTensor's scalar functions, by slot
         self._call = _SIGNATURE(self.address)
@@ -61,7 +61,7 @@ class Program:
     def __call__(self, arguments: Mapping[str, Any]) -> None:
         """Run on whole numbers and arrays. The interpreter's lock is released meanwhile."""
         entries = self.entries(arguments)
-        self.run([x.ctypes.data if isinstance(x, np.ndarray) else x for x in entries])
+        self.run([address(x) if isinstance(x, np.ndarray) else x for x in entries])
 
     def entries(self, arguments: Mapping[str, Any]) -> list[Any]:
         """The argument of each slot. Machine code would misread any other type or layout."""
@@ -70,7 +70,7 @@ class Program:
         for (slot, dtype), x in zip(self._dtypes.items(), entries, strict=True):
             if isinstance(x, np.ndarray) and not (x.dtype == dtype and x.flags.c_contiguous):
                 raise TypeError(
-                    f"The kernel reads {slot!r} as {np.dtype(dtype)} in one piece, but it is "
+                    f"The kernel reads {slot!r} as {dtype} in one piece, but it is "
                     f"{x.dtype} with the strides {x.strides}."
                 )
         return entries
@@ -83,6 +83,13 @@ class Program:
     def __reduce__(self) -> Any:
         """Another process may have another processor, so it builds its own."""
         return build, self._source
+
+
+def address(x: np.ndarray) -> int:
+    """``x.ctypes.data`` takes longer than a small program runs, but serves any array."""
+    if x.size and x.flags.writeable:
+        return ctypes.addressof(ctypes.c_char.from_buffer(x))
+    return x.ctypes.data
 
 
 def words(arguments: Mapping[str, Any]) -> dict[str, int]:

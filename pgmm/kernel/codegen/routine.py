@@ -18,7 +18,7 @@ import numpy as np
 from llvmlite import ir
 
 from pgmm.algebra.expression import Expr
-from pgmm.kernel.codegen.program import Program, standalone
+from pgmm.kernel.codegen.program import Program, address, standalone
 from pgmm.kernel.codegen.simd import INT, LANES
 from pgmm.kernel.codegen.writer import Cell, Int, Writer
 
@@ -37,8 +37,8 @@ def as_whole(w: Writer, x: Expr) -> Int:
 def _call(w: Writer, function: Int, table: Int) -> None:
     """Call another program, and fail if it does."""
     code = w.code
-    address = code.inttoptr(function.value, ir.FunctionType(INT, [INT]).as_pointer())
-    with w.when(Int(code, code.call(address, [table.value]))):
+    callee = code.inttoptr(function.value, ir.FunctionType(INT, [INT]).as_pointer())
+    with w.when(Int(code, code.call(callee, [table.value]))):
         code.ret(INT(1))
 
 
@@ -152,7 +152,7 @@ class Routine:
 
     def __call__(self, work: np.ndarray) -> None:
         table = np.empty(self.memory[0], np.int64)
-        at_work, at_table, at_memory = (x.ctypes.data for x in (work, table, self.memory))
+        at_work, at_table, at_memory = map(address, (work, table, self.memory))
         standalone(start).run(
             [at_memory, at_table, 0, at_work, at_table, at_memory, *self.addresses]
         )

@@ -84,6 +84,15 @@ class OuterDensity:
     def kernel(self) -> OffsetKernel:
         return self.layout.kernel.on(self.run)
 
+    @cached_property
+    def searches(self) -> dict:
+        """The searches for its mode that have been recorded, by their factor."""
+        return {}
+
+    def has_rules_of(self, other: OuterDensity) -> bool:
+        assert self.scheme is not None and other.scheme is not None
+        return np.array_equal(self.scheme.levels, other.scheme.levels)
+
     def place(
         self,
         map: LinearMap,

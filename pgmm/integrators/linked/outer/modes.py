@@ -72,6 +72,7 @@ class WarmStart:
     last: tuple[np.ndarray, np.ndarray, np.ndarray | None] | None = None  # theta, effects, frames
     drift: np.ndarray | None = None
     hessian: Hessian | None = None
+    modes: Modes | None = None  # by the last rules
 
     def near(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray | None] | None:
         """Outer effects and inner frames from which to search at ``theta``."""
@@ -96,22 +97,25 @@ class Modes:
         warm: WarmStart | None = None,
     ) -> None:
         self.structure, self.density, self.factorise = structure, density, factorise
-        self.tolerance, self.warm, self.pattern = (
-            tolerance,
-            warm or WarmStart(),
-            density.layout.pattern,
-        )
+        self.tolerance, self.pattern = tolerance, density.layout.pattern
+        self.warm = warm or WarmStart()
         self._solved: Solved | None = None
 
     def of(self, density: OuterDensity) -> Modes:
-        """For the same model by other rules."""
-        return Modes(self.structure, density, self.factorise, self.tolerance, self.warm)
+        """For the same model by other rules. A fit's exact integral repeats its quick one's."""
+        known = self.warm.modes
+        if known is None or not known.density.has_rules_of(density):
+            known = Modes(self.structure, density, self.factorise, self.tolerance, self.warm)
+        self.warm.modes = known
+        return known
 
     @cached_property
     def _recorded(self) -> RecordedSearch | None:
-        if isinstance(self.factorise, Ordered) and not self.pattern.has_fields:
-            return RecordedSearch(self.density, self.factorise)
-        return None
+        if not isinstance(self.factorise, Ordered) or self.pattern.has_fields:
+            return None
+        if self.factorise not in (known := self.density.searches):
+            known[self.factorise] = RecordedSearch(self.density, self.factorise)
+        return known[self.factorise]
 
     @np.errstate(all="ignore")
     def search(
