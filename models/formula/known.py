@@ -16,7 +16,7 @@ from .columns import Values, factor, spell
 from .matrix import term_name
 from .parser import Node
 from .random_terms import Clusters, Members
-from .syntax import Predictor, Syntax, Term
+from .syntax import Bar, Predictor, Syntax, Term, TermCall
 
 MOST_SHOWN = 5000  # levels of the dense matrix that `KnownCovariance.matrix` gives
 
@@ -108,7 +108,8 @@ class RelatedClusters(Clusters):
         return Members(name, positions[labels.codes].astype(np.int32))
 
     def check_terms(self, predictor: Predictor) -> None:
-        for term in [*predictor.calls, *(bar for bar in predictor.bars if bar.by)]:
+        terms: list[Bar | TermCall] = [*predictor.calls, *(x for x in predictor.bars if x.by)]
+        for term in terms:
             if term.group and (name := term_name(term.group)) in self.known:
                 raise ValueError(
                     f"{term.label!r} cannot have the known covariance of {name!r}. If its clusters "

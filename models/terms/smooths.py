@@ -66,10 +66,10 @@ def learn_smooth(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, Te
         raise ValueError(f"{call.label!r} has a group. Write s(x, group, bs='fs').")
     learn = _random_effect if kind == "re" else _cluster_curves if kind == "fs" else _curve
     smooth, columns = learn(call, rows, _points(call, rows))
-    terms = []
+    terms: list[tuple[PenalisedTerm, TermDesign]] = []
     for code, (label, name) in _copies(call, rows).items():
-        names = {"label": smooth.label + label, "name": _name(smooth.name, name)}
-        copy = replace(smooth, **names, by_level=code, multiplier=_multiplier(call, rows, code))
+        copy = replace(smooth, label=smooth.label + label, name=_name(smooth.name, name))
+        copy = replace(copy, by_level=code, multiplier=_multiplier(call, rows, code))
         terms.append((copy, copy.arrange(rows, *columns)))
     return terms
 
