@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -167,6 +167,11 @@ class Formula:
     def first_row(self) -> pd.DataFrame:
         """A row that can be predicted: the first that was fitted."""
         return self._encoder.first_row
+
+    def of_rows(self, is_kept: np.ndarray) -> "Formula":
+        """The record of the same model, with only some of the fitted rows."""
+        terms = tuple(replace(each, term=each.term.of_rows(is_kept)) for each in self.terms)
+        return replace(self, index=self.index[is_kept], terms=terms)
 
     def is_complete(
         self, data: pd.DataFrame, with_groups: bool = False, with_slopes: bool = True

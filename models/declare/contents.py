@@ -196,6 +196,8 @@ class Contents:
     def _penalised(self, part: str, learnt: Learnt, design: TermDesign, suffix: str) -> Penalised:
         term, unit = learnt.term, self.typical.predictor(part).unit
         label = term.label if part == "mean" else f"{part}: {term.label}"
+        if twins := {x.suffix for x in self.terms if (x.part, x.term.label) == (part, term.label)}:
+            label += f" {1 + len(twins)}"
         copies = {suffix: label}
         if self.family.has_predictor_for_each_level:
             levels = self._levels[1:]

@@ -11,7 +11,7 @@ The penalty is the normal distribution of the effects ``u``. A kind of term is a
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -138,6 +138,10 @@ class PenalisedTerm(ABC):
     @abstractmethod
     def design(self, rows: TermRows) -> TermDesign:
         """The arrays of any rows."""
+
+    def of_rows(self, is_kept: np.ndarray) -> Self:
+        """The same term, if it remembers only some of the fitted rows."""
+        return self
 
 
 # A call gives one term, or one for each level of its ``by``, with the design of the fitted rows.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pymc as pm
@@ -48,6 +48,10 @@ class Smooth(PenalisedTerm):
 
     def design(self, rows: TermRows) -> TermDesign:
         return self.arrange(rows, *self.columns_at(_points(self.call, rows)))
+
+    def of_rows(self, is_kept: np.ndarray) -> Self:
+        multiplier = None if self.multiplier is None else self.multiplier[is_kept]
+        return replace(self, points=self.points[is_kept], multiplier=multiplier)
 
     def arrange(self, rows: TermRows, free: np.ndarray, others: np.ndarray) -> TermDesign:
         if (by := _multiplier(self.call, rows, self.by_level)) is not None:

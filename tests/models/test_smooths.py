@@ -115,6 +115,21 @@ def test_two_ordered_levels_give_the_smooth_of_a_binary_response():
     assert ordinal.band().to_numpy() == pytest.approx(binary.band().to_numpy(), abs=0.01)
 
 
+def test_a_response_with_missing_values_has_the_smooth_of_its_own_rows():
+    """A cyclic basis on given knots does not depend on the rows."""
+    formula = "y ~ s(a, bs='cc', knots=(0:8) / 8)"
+    gaps = DATA[["y"]].mask(DATA["c"] > 1)
+    found = pgmm.fit_many(glmm(formula, DATA, "gaussian"), gaps, n_jobs=1)["y"]
+    alone = pgmm.fit(glmm(formula, DATA[DATA["c"] <= 1], "gaussian"))
+    assert found.smooths()["edf"].item() == pytest.approx(alone.smooths()["edf"].item(), abs=1e-3)
+    assert found.band()["se"].to_numpy() == pytest.approx(alone.band()["se"], rel=0.05)
+
+
+def test_two_smooths_of_one_variable_have_labels_of_their_own():
+    terms = glmm("y ~ s(a, k=4) + s(a, bs='cc')", DATA, "gaussian").formula.terms
+    assert [(x.label, x.effects) for x in terms] == [("s(a)", "u_s_a"), ("s(a) 2", "u_s_a_2")]
+
+
 def test_a_saved_fit_keeps_its_smooths(tmp_path):
     fit = fitted(FITS["by_number"]["formula"], "gaussian")
     fit.save(tmp_path / "fit.nc")

@@ -83,7 +83,7 @@ class Swap:
         if formula:  # which knows all the data that have rows
             for container in map(model.__getitem__, formula.containers.values()):
                 data[container] = data[container][is_present]
-            labelled = replace(formula, index=formula.index[is_present])
+            labelled = formula.of_rows(is_present)
             graphs.model = object.__new__(type(model))  # the same variables, with fewer labels
             vars(graphs.model).update(vars(model), formula=labelled)
             return bind(graphs, data)
