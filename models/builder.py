@@ -52,6 +52,14 @@ class Formula:
         For each effect's name, the name of the data that hold each row's cluster.
     terms : tuple
         The smooths, fields and series, in the formula's order.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> data = pgmm.models.load("epil")
+    >>> model = pgmm.models.glmm("seizures ~ trt + (1 | subject)", data, "nbinom2")
+    >>> model.formula.family, model.formula.link
+    ('nb2', 'log')
     """
 
     text: str
@@ -201,7 +209,14 @@ class Formula:
 
 
 def formula_of(model: pm.Model) -> Formula | None:
-    """The record of a model that `glmm` declared."""
+    """The record of a model that `glmm` declared.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> print(pgmm.models.formula_of(pgmm.models.cbpp()))
+    None
+    """
     found = getattr(model, "formula", None)
     return found if isinstance(found, Formula) else None
 

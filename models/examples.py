@@ -28,7 +28,14 @@ def load(name: str) -> pd.DataFrame:
 
 
 def toenail() -> pm.Model:
-    """Severe toenail infection by treatment and time: Bernoulli, an intercept for each patient."""
+    """Severe toenail infection by treatment and time: Bernoulli, an intercept for each patient.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> [variable.name for variable in pgmm.models.toenail().free_RVs]
+    ['beta', 'sd_patient', 'u_patient']
+    """
     data = load("toenail")
     patient, patients = pd.factorize(data["patient"], sort=True)
     treated, time = data["treatment"] == "terbinafine", data["time"]
@@ -50,7 +57,14 @@ def toenail() -> pm.Model:
 
 
 def cbpp() -> pm.Model:
-    """New cases of bovine pleuropneumonia by period: binomial, an intercept for each herd."""
+    """New cases of bovine pleuropneumonia by period: binomial, an intercept for each herd.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> [variable.name for variable in pgmm.models.cbpp().free_RVs]
+    ['beta', 'sd_herd', 'u_herd']
+    """
     data = load("cbpp")
     herd, herds = pd.factorize(data["herd"], sort=True)
     periods = {f"period[{period}]": data["period"] == period for period in ("p2", "p3", "p4")}
@@ -65,7 +79,14 @@ def cbpp() -> pm.Model:
 
 
 def epil() -> pm.Model:
-    """Seizure counts in a trial of progabide: Poisson, an intercept for each subject."""
+    """Seizure counts in a trial of progabide: Poisson, an intercept for each subject.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> [variable.name for variable in pgmm.models.epil().free_RVs]
+    ['beta', 'sd_subject', 'u_subject']
+    """
     data = load("epil")
     subject, subjects = pd.factorize(data["subject"], sort=True)
     treated = data["trt"] == "progabide"

@@ -29,6 +29,17 @@ def load(
         predicting, simulating and profiling do.
     responses
         Those of `fit_many`. With the model, they let ``fits[name]`` give a whole fit again.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import pgmm
+    >>> model = pgmm.models.cbpp()
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pgmm.fit(model).save(f"{folder}/cbpp.nc")
+    ...     fit = pgmm.load(f"{folder}/cbpp.nc", model)
+    >>> len(fit.predict())
+    56
     """
     kind, groups = read_groups(path)
     try:

@@ -98,6 +98,18 @@ def read(
     -------
     DataFrame
         Indexed by the line in the file, or else by the row from 1, which later errors name.
+
+    Examples
+    --------
+    >>> import pathlib
+    >>> import tempfile
+    >>> import pgmm
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder) / "doses.csv"
+    ...     _ = path.write_text("Ward;Dose\\n01;0,5\\n02;1,25\\n")
+    ...     data = pgmm.models.read(path, "dose ~ (1 | ward)")
+    >>> data.to_dict("list")
+    {'ward': ['01', '02'], 'dose': [0.5, 1.25]}
     """
     path = Path(path).expanduser()
     extra = [weights] if weights else []

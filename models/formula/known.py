@@ -50,7 +50,17 @@ class KnownCovariance:
         return f"<The covariance of a {self.source} with {len(self.labels):,} levels>"
 
     def matrix(self, labels: Any = None) -> pd.DataFrame:
-        """The covariance between some of the levels, or all of them."""
+        """The covariance between some of the levels, or all of them.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> apes = pgmm.models.tree("((human:6, chimp:6):3, gorilla:9);")
+        >>> apes.matrix(["human", "chimp"]).round(2)
+               human  chimp
+        human   1.00   0.33
+        chimp   0.33   1.00
+        """
         labels = self.labels if labels is None else pd.Index(labels)
         if len(labels) > MOST_SHOWN:
             raise ValueError(f"Give the labels of at most {MOST_SHOWN:,} levels.")

@@ -28,6 +28,14 @@ class Comparison:
     notes : tuple of str
     tables : dict
         The numbers behind the tables and the figures.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> model = pgmm.models.cbpp()
+    >>> result = pgmm.compare(model, [pgmm.Laplace()], level="fit", anatomy=False)
+    >>> result.level, result.reference
+    ('fit', 'AGHQ()')
     """
 
     level: str
@@ -52,6 +60,14 @@ class Comparison:
             ``parameter``; ``sd_ratio``, the ratio of sds that is farthest from one; the like for
             the effects; ``seconds`` and ``compile_seconds``; ``status``; ``will_do``, with the
             ``verdict`` that says why; and ``messages``.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> model = pgmm.models.cbpp()
+        >>> result = pgmm.compare(model, [pgmm.Laplace()], level="fit", anatomy=False)
+        >>> result.summary().loc["Laplace()", "will_do"]
+        'for the parameters'
         """
         return storage.to_frame(self.tables["summary"])
 
@@ -60,15 +76,45 @@ class Comparison:
 
         ``shift`` is in the reference's sds, and ``differs`` says whether it or ``sd_ratio`` is
         beyond Monte Carlo error. At the conditional level the table is empty.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> model = pgmm.models.cbpp()
+        >>> result = pgmm.compare(model, [pgmm.Laplace()], level="fit", anatomy=False)
+        >>> round(float(result.parameters().loc[("Laplace()", "sd_herd"), "shift"]), 2)
+        -0.03
         """
         return _frame(self.tables["parameters"], "parameter")
 
     def effects(self) -> pd.DataFrame:
-        """A row for each method and effect, with the columns of `parameters`."""
+        """A row for each method and effect, with the columns of `parameters`.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> model = pgmm.models.cbpp()
+        >>> result = pgmm.compare(model, [pgmm.Laplace()], level="fit", anatomy=False)
+        >>> len(result.effects().loc["Laplace()"])
+        15
+        """
         return _frame(self.tables["effects"], "effect")
 
     def save(self, path: PathLike) -> None:
-        """Write a netCDF file for `pgmm.load`."""
+        """Write a netCDF file for `pgmm.load`.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pgmm
+        >>> model = pgmm.models.cbpp()
+        >>> result = pgmm.compare(model, [pgmm.Laplace()], level="fit", anatomy=False)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result.save(f"{folder}/cbpp.nc")
+        ...     again = pgmm.load(f"{folder}/cbpp.nc")
+        >>> again.reference
+        'AGHQ()'
+        """
         about = {"level": self.level, "notes": self.notes, "trees": list(self.trees)}
         groups = {"/": xr.Dataset(attrs=about)}
         groups |= {f"/tables/{name}": table for name, table in self.tables.items()}
@@ -78,7 +124,17 @@ class Comparison:
         storage.write(groups, path, "comparison")
 
     def report(self, path: PathLike) -> None:
-        """Write the verdicts, tables and figures as one self-contained HTML file."""
+        """Write the verdicts, tables and figures as one self-contained HTML file.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pgmm
+        >>> model = pgmm.models.cbpp()
+        >>> result = pgmm.compare(model, [pgmm.Laplace()], level="fit", anatomy=False)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result.report(f"{folder}/cbpp.html")
+        """
         from pgmm.plots.page import report  # Matplotlib is slow to load, and tables need none.
 
         report(self, path)

@@ -124,6 +124,14 @@ def conditional(
     DataTree
         The groups ``mean``, ``sd`` and ``posterior`` (draws), keyed by the effects' names. A
         non-centred effect comes with the Deterministic that gives it its spread.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sd_herd": 0.65}
+    >>> tree = pgmm.conditional(pgmm.models.cbpp(), at=at, random_seed=1)
+    >>> tree["mean"]["u_herd"].values[:3].round(2)
+    array([ 0.57, -0.34,  0.39])
     """
     check_count("draws", draws)
     check_count("chains", chains)

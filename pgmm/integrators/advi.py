@@ -17,6 +17,14 @@ class ADVI(Sampler):
     """Independent normals on PyMC's unconstrained scale, fitted until they stop moving.
 
     At fixed parameters, with one effect in each cluster, it is `GVA` found by sampling.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sd_herd": 0.65}
+    >>> found = pgmm.log_marginal(pgmm.models.cbpp(), pgmm.ADVI(), at=at, random_seed=1)
+    >>> round(found.value), found.kind
+    (-92, 'lower_bound')
     """
 
     kind = "lower_bound"

@@ -18,6 +18,14 @@ class GHQ(Integrator):
     """Gauss-Hermite at the mode of the effects' own distribution, scaled by its curvature.
 
     It fails when a cluster is informative, because the integrand is then a spike between nodes.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sd_herd": 0.65}
+    >>> found = pgmm.log_marginal(pgmm.models.cbpp(), pgmm.GHQ(nodes=5), at=at)
+    >>> round(found.value, 2), round(found.error, 2)
+    (-92.01, 0.02)
     """
 
     nodes: int = 20

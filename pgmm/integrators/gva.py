@@ -29,6 +29,14 @@ class GVA(Integrator):
 
     The gap to the exact log marginal likelihood is the sum of the clusters' Kullback-Leibler
     divergences, which an `Estimate` holds as ``error_by_cluster``.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sd_herd": 0.65}
+    >>> found = pgmm.log_marginal(pgmm.models.cbpp(), pgmm.GVA(), at=at)
+    >>> round(found.value, 2), round(found.error, 2)
+    (-92.02, 0.03)
     """
 
     kind = "lower_bound"

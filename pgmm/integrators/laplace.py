@@ -26,6 +26,14 @@ class Laplace(Integrator):
     engine
         ``"pytensor"`` is the same method as a plain PyTensor graph on the model's own log density,
         with an Op for the mode and the Hessian. It is slow, and needs independent clusters.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sd_herd": 0.65}
+    >>> found = pgmm.log_marginal(pgmm.models.cbpp(), pgmm.Laplace(), at=at)
+    >>> round(found.value, 2), round(found.error, 2)
+    (-92.03, 0.04)
     """
 
     engine: Engine = "kernel"

@@ -33,6 +33,12 @@ def clusters(
 
     A Gaussian approximation is a line. A rule's nodes, or a chain's draws, are a row of dots whose
     areas are their shares of the integral. The parameters are the reference's for every method.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> result = pgmm.compare(pgmm.models.cbpp(), [pgmm.Laplace()], level="fit")
+    >>> figure = pgmm.plots.clusters(result, count=2)
     """
     shapes = _stored(result, "shapes")
     if count < 1:
@@ -73,6 +79,12 @@ def nodes(result: Compared, *, figure_kwargs: Mapping[str, Any] | None = None) -
     """The error in ``log_marginal`` against the number of nodes, for each kind of rule.
 
     The parameters are the reference's. AGHQ with one node is Laplace's method.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> result = pgmm.compare(pgmm.models.cbpp(), [pgmm.Laplace()], level="fit")
+    >>> figure = pgmm.plots.nodes(result)
     """
     table = _stored(result, "nodes")
     collection, (ax,) = panels(1, 1, (7.5, 4), figure_kwargs)
@@ -92,6 +104,13 @@ def cost(result: Compared, *, figure_kwargs: Mapping[str, Any] | None = None) ->
     """Each method's distance from the reference against its time, with compilation apart.
 
     The reference itself is a vertical line. Distances below 0.0001 are drawn at that size.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> model = pgmm.models.cbpp()
+    >>> result = pgmm.compare(model, [pgmm.Laplace()], level="fit", anatomy=False)
+    >>> figure = pgmm.plots.cost(result)
     """
     summary = result.summary()
     whole = "evidence" if "log_evidence" in summary else "likelihood"

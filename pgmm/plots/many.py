@@ -34,6 +34,15 @@ def volcano(
     """Each response's p-value against its estimate of one fixed effect.
 
     Those found at the false discovery rate ``q`` have a colour, and the first ``labels`` a name.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> data = pgmm.models.load("epil")
+    >>> model = pgmm.models.glmm("seizures ~ trt + (1 | subject)", data, "poisson")
+    >>> counts = data[["seizures"]].assign(halved=data["seizures"] // 2)
+    >>> fits = pgmm.fit_many(model, counts)
+    >>> figure = pgmm.plots.volcano(fits, "trt[progabide]")
     """
     check_probability(q)
     table, title = _tested(fits, term)
@@ -64,6 +73,15 @@ def pvalues(
     """The p-values of one fixed effect against uniform ones, with a pointwise 95% band.
 
     Responses with no effect lie within it if they are independent and the test holds its size.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> data = pgmm.models.load("epil")
+    >>> model = pgmm.models.glmm("seizures ~ trt + (1 | subject)", data, "poisson")
+    >>> counts = data[["seizures"]].assign(halved=data["seizures"] // 2)
+    >>> fits = pgmm.fit_many(model, counts)
+    >>> figure = pgmm.plots.pvalues(fits, "trt[progabide]")
     """
     table, title = _tested(fits, term)
     collection, (ax,) = panels(1, 1, (6.5, 3.8), figure_kwargs)

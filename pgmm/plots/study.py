@@ -24,6 +24,12 @@ def coverage(
 
     The colour scale is the published one: four Monte Carlo errors of 1,000 replicates on each side
     of the nominal coverage, which is 0.862 to 0.938 for 0.9. Failed fits are counted in their cell.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> table = pgmm.study.coverage([10], [10], replicates=5, random_seed=1, n_jobs=1)
+    >>> figure = pgmm.plots.coverage(table)
     """
     _check(table, "coverage", ["clusters", "cluster_size", "interval", "failed", column])
     prob = table.attrs.get("prob", 0.9)
@@ -58,6 +64,14 @@ def recovery(
     """Bias, RMSE and coverage from `pgmm.study.recovery`, with bars of two Monte Carlo errors.
 
     Bias and RMSE are in units of the smallest RMSE among the methods, so that rows can be compared.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sd_herd": 0.65}
+    >>> model, method = pgmm.models.cbpp(), pgmm.AGHQ()
+    >>> table = pgmm.study.recovery(model, method, at=at, replicates=5, random_seed=1, n_jobs=1)
+    >>> figure = pgmm.plots.recovery(table)
     """
     _check(table, "recovery", ["method", "parameter", "failed", "bias", "rmse", "coverage"])
     names = pd.Index(table["parameter"].unique())

@@ -21,7 +21,15 @@ SAFETY = 4
 
 @dataclass(frozen=True)
 class Integral:
-    """An integral's ``value``, its estimated absolute ``error``, and the ``panels`` it took."""
+    """An integral's ``value``, its estimated absolute ``error``, and the ``panels`` it took.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> found = quadrature.adaptive(lambda x: x**0.5, 0, 9, tol=1e-8)
+    >>> round(found.value, 6), bool(found.error < 1e-8)
+    (18.0, True)
+    """
 
     value: float
     error: float
@@ -30,7 +38,15 @@ class Integral:
 
 @dataclass(frozen=True)
 class HermiteIntegral:
-    """The log of an integral, and the ``mode`` and ``scale`` that placed the nodes."""
+    """The log of an integral, and the ``mode`` and ``scale`` that placed the nodes.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> found = quadrature.adaptive_hermite(lambda u: -((u - 3) ** 2) / 8, nodes=1)
+    >>> round(found.mode, 4), round(found.scale, 4)
+    (3.0, 2.0)
+    """
 
     log_value: float
     mode: float

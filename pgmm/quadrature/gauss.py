@@ -27,7 +27,14 @@ def legendre(nodes: int) -> Rule:
 
 
 def jacobi(nodes: int, p: float, q: float) -> Rule:
-    """Rule for the integral of ``(b - x)**p * (x - a)**q * f(x)`` from ``a`` to ``b``."""
+    """Rule for the integral of ``(b - x)**p * (x - a)**q * f(x)`` from ``a`` to ``b``.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> round(quadrature.jacobi(2, 0, 1).integrate(lambda x: x, 0, 3), 9)  # of x * x
+    9.0
+    """
     n = check_count("nodes", nodes, MAX_NODES)
     for name, exponent in (("p", p), ("q", q)):
         if not -1 < exponent < np.inf:
@@ -50,7 +57,14 @@ def jacobi(nodes: int, p: float, q: float) -> Rule:
 
 
 def laguerre(nodes: int) -> Rule:
-    """Rule for the integral of ``exp(-x) * f(x)`` from zero to infinity."""
+    """Rule for the integral of ``exp(-x) * f(x)`` from zero to infinity.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> round(quadrature.laguerre(2).integrate(lambda x: x**3), 9)
+    6.0
+    """
     n = check_count("nodes", nodes, MAX_LAGUERRE_NODES)
     points, weights = special.roots_laguerre(n)
     k = np.arange(n)

@@ -13,32 +13,74 @@ MAX_DEGREE = 60  # The weights grow as 2**degree, and by here rounding has taken
 
 
 def left(panels: int) -> Rule:
-    """Rectangles as high as each panel's left end. The error is at most ``(b-a) h M_1 / 2``."""
+    """Rectangles as high as each panel's left end. The error is at most ``(b-a) h M_1 / 2``.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> round(quadrature.left(4).integrate(lambda x: x**2, 0, 3), 4)
+    5.9062
+    """
     return _rectangles("left", panels, offset=0.0, degree=0, divisor=2)
 
 
 def right(panels: int) -> Rule:
-    """Rectangles as high as each panel's right end. The error is at most ``(b-a) h M_1 / 2``."""
+    """Rectangles as high as each panel's right end. The error is at most ``(b-a) h M_1 / 2``.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> round(quadrature.right(4).integrate(lambda x: x**2, 0, 3), 4)
+    12.6562
+    """
     return _rectangles("right", panels, offset=1.0, degree=0, divisor=2)
 
 
 def midpoint(panels: int) -> Rule:
-    """Rectangles as high as each panel's middle. The error is at most ``(b-a) h^2 M_2 / 24``."""
+    """Rectangles as high as each panel's middle. The error is at most ``(b-a) h^2 M_2 / 24``.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> round(quadrature.midpoint(4).integrate(lambda x: x**2, 0, 3), 4)
+    8.8594
+    """
     return _rectangles("midpoint", panels, offset=0.5, degree=1, divisor=24)
 
 
 def trapezoid(panels: int) -> Rule:
-    """A straight line over each panel. The error is at most ``(b-a) h^2 M_2 / 12``."""
+    """A straight line over each panel. The error is at most ``(b-a) h^2 M_2 / 12``.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> round(quadrature.trapezoid(4).integrate(lambda x: x**2, 0, 3), 4)
+    9.2812
+    """
     return _named("trapezoid", 1, panels)
 
 
 def simpson(panels: int) -> Rule:
-    """A parabola over each pair of panels. The error is at most ``(b-a) h^4 M_4 / 180``."""
+    """A parabola over each pair of panels. The error is at most ``(b-a) h^4 M_4 / 180``.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> round(quadrature.simpson(4).integrate(lambda x: x**2, 0, 3), 4)
+    9.0
+    """
     return _named("simpson", 2, panels)
 
 
 def simpson38(panels: int) -> Rule:
-    """A cubic over each three panels. The error is at most ``(b-a) h^4 M_4 / 80``."""
+    """A cubic over each three panels. The error is at most ``(b-a) h^4 M_4 / 80``.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> round(quadrature.simpson38(3).integrate(lambda x: x**2, 0, 3), 4)
+    9.0
+    """
     return _named("simpson38", 3, panels)
 
 

@@ -28,6 +28,13 @@ class Rule:
         On a finite range the weight function is ``(b - x)**p * (x - a)**q``; these are ``p, q``.
     log_error : float
         Log of `error_bound` on the rule's own range, for a derivative bounded by one.
+
+    Examples
+    --------
+    >>> from pgmm import quadrature
+    >>> rule = quadrature.simpson(2)
+    >>> rule.points, rule.degree
+    (array([-1.,  0.,  1.]), 3)
     """
 
     name: str
@@ -85,7 +92,14 @@ class Rule:
         return float(total * half * abs(half) ** sum(self.exponents)) if half else 0.0
 
     def expect(self, f: Function) -> float:
-        """The mean of ``f`` under the weight function, scaled to be a density on its own range."""
+        """The mean of ``f`` under the weight function, scaled to be a density on its own range.
+
+        Examples
+        --------
+        >>> from pgmm import quadrature
+        >>> round(quadrature.hermite(2).expect(lambda z: z**2), 9)
+        1.0
+        """
         return self.integrate(f) / float(self.weights.sum())
 
     def error_bound(
@@ -94,6 +108,12 @@ class Rule:
         """The largest error that `integrate` can make, rounding aside.
 
         ``derivative`` bounds the absolute derivative of order ``degree + 1`` over the range.
+
+        Examples
+        --------
+        >>> from pgmm import quadrature
+        >>> round(quadrature.trapezoid(4).error_bound(2, 0, 3), 5)  # for x**2
+        0.28125
         """
         if not derivative >= 0:
             raise ValueError(f"derivative bounds an absolute value, so it cannot be {derivative}.")

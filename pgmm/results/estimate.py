@@ -25,6 +25,14 @@ class Estimate:
         Kullback-Leibler divergence from the Gaussian to the cluster's exact conditional.
     method
         The method that gave it.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> at = {"beta": [-1.4, -1.0, -1.1, -1.6], "sd_herd": 0.65}
+    >>> found = pgmm.log_marginal(pgmm.models.cbpp(), pgmm.Laplace(), at=at)
+    >>> round(found.value, 2), round(found.error, 2), found.by_cluster.shape
+    (-92.03, 0.04, (15,))
     """
 
     value: float

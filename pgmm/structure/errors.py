@@ -4,7 +4,19 @@ from collections.abc import Sequence
 
 
 class StructureError(ValueError):
-    """The model's effects cannot be integrated out in the way that was asked for."""
+    """The model's effects cannot be integrated out in the way that was asked for.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> data = pgmm.models.load("verbagg")
+    >>> crossed = pgmm.models.glmm("yes ~ (1 | person) + (1 | item)", data, "bernoulli")
+    >>> try:
+    ...     pgmm.fit(crossed, pgmm.AGHQ())
+    ... except pgmm.StructureError as error:
+    ...     print("Collapsed()" in str(error))
+    True
+    """
 
 
 class UnclearEffects(StructureError):

@@ -49,6 +49,17 @@ def recover(
     DataTree
         ``tree`` with the effects and their Deterministics in ``posterior``, and with the groups
         ``observed_data``, ``log_prior`` and ``log_likelihood``, as `posterior` has them.
+
+    Examples
+    --------
+    >>> import arviz as az
+    >>> import numpy as np
+    >>> import pgmm
+    >>> marginal = pgmm.marginalize(pgmm.models.cbpp())
+    >>> beta, sd = np.array([[[-1.4, -1.0, -1.1, -1.6]]]), np.array([[0.65]])  # as from pm.sample
+    >>> tree = az.from_dict({"posterior": {"beta": beta, "sd_herd": sd}}, dims={"beta": ["term"]})
+    >>> pgmm.recover(marginal, tree, random_seed=1).posterior["u_herd"].shape
+    (1, 1, 15)
     """
     if not isinstance(marginal_model, MarginalModel) or marginal_model.method is None:
         raise TypeError(

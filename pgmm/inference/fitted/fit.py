@@ -40,10 +40,29 @@ class Fit(ParameterTables, MeanTables, RowTables, SmoothTables, ForMaketables):
         Unless the fit has converged, an estimate may be infinite or NaN, and an ``se`` NaN.
     status
         ``"converged"``, ``"boundary"``, ``"diverged"``, ``"unidentified"`` or ``"failed"``.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> fit = pgmm.fit(pgmm.models.cbpp())
+    >>> fit.status, round(fit.aic, 1)
+    ('converged', 194.0)
     """
 
     def save(self, path: storage.PathLike) -> None:
-        """Write a netCDF file for `pgmm.load`. It holds neither the model nor the data."""
+        """Write a netCDF file for `pgmm.load`. It holds neither the model nor the data.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pgmm
+        >>> fit = pgmm.fit(pgmm.models.cbpp())
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fit.save(f"{folder}/cbpp.nc")
+        ...     again = pgmm.load(f"{folder}/cbpp.nc")
+        >>> round(again.aic, 1)
+        194.0
+        """
         plan = asdict(self.plan) if self.plan else None
         about = {"status": self.status, "messages": self.messages, "plan": plan}
         groups = {

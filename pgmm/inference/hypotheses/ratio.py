@@ -24,6 +24,16 @@ class RatioTest:
 
     ``pvalue`` holds its size with few clusters. ``pvalue_asymptotic`` is from chi-squared(df), as
     R's ``anova`` prints it.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> data = pgmm.models.load("sleepstudy")
+    >>> formulas = "reaction ~ days + (1 | subject)", "reaction ~ days + (days | subject)"
+    >>> fits = [pgmm.fit(pgmm.models.glmm(each, data, "gaussian")) for each in formulas]
+    >>> test = pgmm.likelihood_ratio(*fits)
+    >>> round(test.statistic, 1), test.df, test.boundary
+    (42.1, 2, 1)
     """
 
     statistic: float

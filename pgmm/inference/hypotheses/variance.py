@@ -45,6 +45,13 @@ class VarianceTest:
         The standardised score, or else twice the log of the likelihood ratio.
     mcse
         The Monte Carlo standard error of a bootstrap's ``pvalue``, or 0.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> test = pgmm.variance_test(pgmm.models.cbpp(), kind="lrt")
+    >>> test.effect, round(test.statistic, 1)
+    ('u_herd', 14.1)
     """
 
     effect: str

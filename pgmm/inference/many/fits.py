@@ -53,6 +53,16 @@ class Fits(Portable):
         The maximum of the log likelihood, its integration error, and the status of each fit.
     reasons
         Why each fit that diverged, is unidentified or failed did so. It is empty for the others.
+
+    Examples
+    --------
+    >>> import pgmm
+    >>> data = pgmm.models.load("epil")
+    >>> model = pgmm.models.glmm("seizures ~ trt + (1 | subject)", data, "poisson")
+    >>> counts = data[["seizures"]].assign(halved=data["seizures"] // 2)
+    >>> fits = pgmm.fit_many(model, counts)
+    >>> fits["halved"].status
+    'converged'
     """
 
     estimates: xr.Dataset
@@ -138,6 +148,18 @@ class Fits(Portable):
         term
             Names such as ``"beta"`` or ``"beta[time]"``, or for a formula just ``"time"``. By
             default, all.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("epil")
+        >>> model = pgmm.models.glmm("seizures ~ trt + (1 | subject)", data, "poisson")
+        >>> counts = data[["seizures"]].assign(halved=data["seizures"] // 2)
+        >>> fits = pgmm.fit_many(model, counts)
+        >>> fits.summary("trt[progabide]")[["estimate", "se"]].round(2)
+           estimate    se
+        0     -0.29  0.26
+        1     -0.30  0.28
         """
         at = self._terms.index.get_indexer(self._select(term))
         terms = self._terms.iloc[at]
@@ -176,7 +198,22 @@ class Fits(Portable):
         return np.hstack([x.to_numpy().reshape(len(self), -1) for x in dataset.values()])
 
     def save(self, path: storage.PathLike) -> None:
-        """Write a netCDF file for `pgmm.load`. It holds neither the model nor the data."""
+        """Write a netCDF file for `pgmm.load`. It holds neither the model nor the data.
+
+        Examples
+        --------
+        >>> import tempfile
+        >>> import pgmm
+        >>> data = pgmm.models.load("epil")
+        >>> model = pgmm.models.glmm("seizures ~ trt + (1 | subject)", data, "poisson")
+        >>> counts = data[["seizures"]].assign(halved=data["seizures"] // 2)
+        >>> fits = pgmm.fit_many(model, counts)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fits.save(f"{folder}/epil.nc")
+        ...     again = pgmm.load(f"{folder}/epil.nc")
+        >>> again.status.values.tolist()
+        ['converged', 'converged']
+        """
         about = {"log_marginal": self.log_marginal, "error": self.error, "status": self.status}
         about["reason"] = self.reasons
         groups = {

@@ -79,7 +79,16 @@ class ParameterTables(FitState):
         return captioned(table, sentences(*clauses))
 
     def cov(self, robust: bool | None = None, *, ddf: Ddf | None = None) -> pd.DataFrame:
-        """The covariance of the estimates on their natural scale."""
+        """The covariance of the estimates on their natural scale.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> round(float(fit.cov().loc["beta[days]", "beta[days]"]), 3)
+        0.647
+        """
         names = self._estimates.table.index
         return pd.DataFrame(
             self._wald(ddf, robust, is_joint=False).covariance, names, names.rename(None), copy=True
@@ -93,6 +102,14 @@ class ParameterTables(FitState):
         Type 3 averages a term over the levels of the factors that it interacts with. Type 2 takes
         it after all terms that do not contain it. A model written by hand has a row for each
         variable of coefficients.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> fit.anova().loc["days", ["df", "den_df", "F"]].round(1).tolist()
+        [1.0, 161.0, 169.4]
         """
         check_choice("type", type, TYPES)
         hypotheses = {term: (x, 0) for term, x in self._terms(type).items()}
@@ -110,6 +127,14 @@ class ParameterTables(FitState):
             Equations in the coefficients' names, such as ``"dose[low] = dose[high], age = 0"``.
             Or a matrix whose product with the fixed effects is zero: it has a column for each, in
             the order of `summary`, or is a DataFrame with some of their names as its columns.
+
+        Examples
+        --------
+        >>> import pgmm
+        >>> data = pgmm.models.load("sleepstudy")
+        >>> fit = pgmm.fit(pgmm.models.glmm("reaction ~ days + (1 | subject)", data, "gaussian"))
+        >>> round(fit.test("days = 10")["p"].item(), 2)
+        0.56
         """
         facts = self._estimates
         matrix, values = read_hypothesis(hypothesis, list(facts.table.index[facts.is_fixed]))
