@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from pgmm.structure.structure import Structure
 
-_SINGULAR = 1e-7  # a singular value of a factor, beside its largest
+_SINGULAR = 1e-7  # a pivot, beside the size of its factor
 
 
 def factor_curvature(structure: Structure, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
@@ -22,8 +23,16 @@ def factor_curvature(structure: Structure, theta: np.ndarray, gradient: np.ndarr
             total[at, at] = gradient[at] / (theta[at] or np.inf)
         elif factor.block.is_triangular:
             root, slopes = factor.read(theta), factor.read(gradient)
-            lower, inverse = np.tril(root.T @ slopes), np.linalg.pinv(root, _SINGULAR)
+            lower, inverse = np.tril(root.T @ slopes), _inverse(root)
             twice = inverse.T @ (lower + np.tril(lower, -1).T) @ inverse
             for j, column in enumerate(factor.coordinates.T):
                 total[np.ix_(column[j:], column[j:])] = twice[j:, j:]
     return total
+
+
+def _inverse(root: np.ndarray) -> np.ndarray:
+    """Without the rows of pivots that vanish. The last loses no digits, however small."""
+    least = _SINGULAR * np.abs(root).max() * (np.arange(len(root)) < len(root) - 1)
+    is_kept = np.abs(root.diagonal()) > least
+    kept = np.where(is_kept[:, None], root, np.eye(len(root)))
+    return solve_triangular(kept, np.diag(1.0 * is_kept), lower=True, check_finite=False)

@@ -160,7 +160,7 @@ def test_several_narrow_smooths_keep_the_closed_form(rng):
     assert integral.expand(theta).value == pytest.approx(normal.logpdf(y))
 
 
-@pytest.mark.parametrize("sigma", [1e-3, 1e-6])
+@pytest.mark.parametrize("sigma", [1e-3, 1e-7])
 def test_a_series_with_no_residual_beside_intercepts_keeps_its_digits(sigma, rng):
     y, same = rng.normal(size=cases.N), cases.SERIES[:, None] == cases.SERIES
     with pm.Model() as model:

@@ -25,6 +25,7 @@ from pgmm.structure.terms.dense_products import chain, exceeds
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
 _CONVERGED_AT_LIMIT = 3e-7  # the same on the way to a limit, where going on only costs digits
+_TOWARD_EDGE = 0.1  # a step in a log
 TRUSTED = 1e-8  # a decrement from which a short step by an exact Hessian needs no check
 _LEAST_INFORMATION = 0.04  # with less, 0.002 standard errors are too long a step for a difference
 
@@ -110,7 +111,7 @@ def maximise(
         return np.array([objective(theta, False).gradient for theta in thetas])
 
     span = np.eye(len(start)) if directions is None else directions
-    theta, here = start, known or objective(start, True)
+    theta, here = start, known if known and known.hessian is not None else objective(start, True)
     slope, information = span.T @ here.gradient, np.eye(span.shape[1])
     last_step, last_decrement, stride = np.zeros(len(start)), np.inf, 1.0
     by_bfgs = converged = was_renewed = False
@@ -130,7 +131,9 @@ def maximise(
         forecast = Forecast(theta, here.value, theta + step, decrement / 2, is_concave)
         if should_stop and should_stop(forecast):
             break
+        # Toward an edge the progress is slow by any Hessian, and BFGS lags behind the curvature.
         is_slow = decrement > last_decrement / (50 if decrement < 1e-3 else 4)
+        is_slow &= np.abs(step[bounded]).max(initial=0) < _TOWARD_EDGE
         if not here.exact and is_slow and is_concave and (decrement < 1 or iteration > 12):
             by_bfgs = True
         # Toward a limit, Newton's steps keep their length while the gains shrink: lengthen them.

@@ -148,15 +148,11 @@ def _icar(z: Any, adjacency: Any, sigma: Any, zero_sum_stdev: Any) -> Structured
 
 
 def _random_walk(z: Any, first: Variable, innovations: Variable, steps: Any) -> Structured | None:
-    """The first of ``z`` is the start, and the others are a standard walk from zero."""
     start, step, count = _normal(first), _normal(innovations), _known(steps)
     if start is None or step is None or count is None:
         return None
-    (mean, start_sd), (drift, sd), times = start, step, np.arange(int(count) + 1)
-    precision = Innovations(np.where(times > 1, times - 1, -1)[:, None], Regressions(1.0, 1.0))
-    value = mean + drift * times + start_sd * z[..., :1] + sd * z * (1.0 * (times > 0))
-    log_jacobian = z.size // len(times) * (pt.log(start_sd) + int(count) * pt.log(sd))
-    return Structured(precision, [], value, log_jacobian)
+    (mean, start_sd), (drift, sd), size = start, step, int(count) + 1
+    return _series(z, size, mean + drift * np.arange(size), sd, start_sd, [1.0])
 
 
 def _autoregression(
@@ -165,11 +161,15 @@ def _autoregression(
     start, sd, count = _normal(first), _scalar(sd), _known(steps)
     if start is None or sd is None or count is None or rho.ndim > 1 or _known(start[0]) != 0:
         return None
-    times = np.arange(order + int(count))[:, None]
-    parents = np.where(times >= order, times - 1 - np.arange(order), -1)
-    precision = Innovations(parents, partial(_lagged, len(times)))
-    parameters = [start[1] / sd, *(rho[j] for j in range(order))]
-    return Structured(precision, parameters, sd * z, z.size * pt.log(sd))
+    return _series(z, order + int(count), 0, sd, start[1], [rho[j] for j in range(order)])
+
+
+def _series(z: Any, size: int, mean: Any, sd: Any, start_sd: Any, rho: list[Any]) -> Structured:
+    """An autoregression about a ``mean``, whose first values are independent."""
+    times = np.arange(size)[:, None]
+    parents = np.where(times >= len(rho), times - 1 - np.arange(len(rho)), -1)
+    precision = Innovations(parents, partial(_lagged, size))
+    return Structured(precision, [start_sd / sd, *rho], mean + sd * z, z.size * pt.log(sd))
 
 
 def _lagged(size: int, start_sd: float, *rho: float) -> Regressions:

@@ -1,4 +1,4 @@
-"""The log determinant of the equations where the rows have almost no residual.
+"""The equations where the rows have almost no residual.
 
 That is so for a series with ``dispersion="~ 0"``, or near a heritability of one. One block then has
 an effect for each row. Any other effect can be traded for those at little cost, and that cost is a
@@ -70,6 +70,10 @@ class Traded:
         self.diagonal = (slots[overlap.slot] * overlap.covariates) ** 2 / variances
         entries = self._entries(self.change.T @ self._pulled, self.diagonal)
         self.factor = overlap.analysis.factor(entries)
+
+    def solve(self, x: np.ndarray) -> np.ndarray:
+        """``C^-1 x``."""
+        return self.change @ self.factor.solve(self.change.T @ x)
 
     def _entries(self, matrix: Any, diagonal: np.ndarray) -> np.ndarray:
         pattern = self.overlap.pattern

@@ -12,6 +12,7 @@ import numpy as np
 from pgmm.integrators.gaussian.equations.model import Equations
 from pgmm.integrators.gaussian.equations.overlap import Traded
 from pgmm.precision.base import Evaluated
+from pgmm.precision.cholesky import Factor
 
 _STIFF = 1e5  # a diagonal entry of C, from which a residual loses digits that a second solve wins
 
@@ -51,14 +52,17 @@ class System:
         self._pairs, prior = np.outer(self.slots, self.slots), model.unit.copy()
         for here, places in zip(self.precisions, model.prior_places, strict=True):
             prior[places] = here.entries[:, None]
-        entries = model.assembled(self._gram, self._pairs)
-        diagonal = entries[model.pattern.diagonal]
-        self.factor, self.is_stiff = model.analysis.factor(entries + prior), diagonal.max() > _STIFF
-        self.traded = None
+        of_rows = model.assembled(self._gram, self._pairs)
+        self._entries, diagonal = of_rows + prior, of_rows[model.pattern.diagonal]
+        self.is_stiff, self.traded = diagonal.max() > _STIFF, None
         if self.is_stiff and model.overlap and diagonal[model.overlap.effects].min() > 1:
             self.traded = Traded(model.overlap, self.slots, self.row_variances[:, 0], prior)
         self.columns = self.solve(self.design.columns)
         self.gram = self.products(self.columns)
+
+    @cached_property
+    def factor(self) -> Factor:
+        return self.model.analysis.factor(self._entries)
 
     def _by_priors(self, operation: Callable[[Evaluated, Any], Any], x: np.ndarray) -> np.ndarray:
         """An operation of ``Q`` on (effect, n), which leaves independent effects as they are."""
@@ -75,7 +79,7 @@ class System:
         residuals, effects = columns / self.row_variances, 0.0
         for is_refining in (False, True)[: 1 + self.is_stiff]:
             gap = self._transposed @ self.design.transposed_times(residuals)
-            step = self.factor.solve(gap - self.prior_times(effects) if is_refining else gap)
+            step = (self.traded or self.factor).solve(gap - self.prior_times(effects) if is_refining else gap)
             residuals -= self.design.times(self.loadings @ step) / self.row_variances
             effects = effects + step
         return Solved(residuals, effects)
