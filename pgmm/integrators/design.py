@@ -48,8 +48,9 @@ def describe_design(structure: Structure) -> str:
             return f"the clusters of {quote(names)} are independent, with {effects} each"
         case "field" if structure.fields is None:
             return f"a sparse precision joins {quote([x.name for x in structure.priors])}"
-        case "field":
-            return f"each row sees many elements of {quote(names)}"
+        case "field" if fields := structure.fields:
+            seen = dict.fromkeys(structure.effects.owner(i)[0] for i in fields.sources)
+            return f"each row sees many elements of {quote(seen)}"
         case "nested":
             return f"{quote(names)} are nested in {'' if structure.nesting else 'over '}two levels"
         case "crossed" if len(names) > 1:

@@ -95,7 +95,7 @@ def _related(structure: Structure, block: Block) -> Related | None:
     if prior is None or len(prior.inputs) or len({id(use.basis) for use in block.uses}) > 1:
         return None
     levels, rank = np.unique(np.concatenate([use.level for use in block.uses])), len(block.effects)
-    if len(levels) > min(_MOST_RELATED, _MOST_SOLVED / rank):
+    if rank != prior.precision.rank or len(levels) > min(_MOST_RELATED, _MOST_SOLVED / rank):
         return None
     basis = block.uses[0].basis
     columns = (

@@ -65,10 +65,10 @@ def restricted_only(structure: Structure, method: Method) -> Solution | None:
         found = locate(structure, method, wrap=wrap)
         if not found.optimum.converged:
             return None
-        if {limit.kind for limit in found.limits} - {"aliased", "singular"}:
+        if {limit.kind for limit in found.limits} - {"aliased", "singular", "edge"}:
             return None
         solution, integral, top = judged(method, found), found.maximum.integral, found.maximum.theta
         assert isinstance(integral, ClosedIntegral)
-        if solution.verdict.status != "failed" and not integral.has_lost_digits(top):
+        if solution.is_usable and not integral.has_lost_digits(top):
             return solution
     return None

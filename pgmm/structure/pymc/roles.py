@@ -156,7 +156,7 @@ def _guess(graph: Dependence, free: list[Variable]) -> list[Variable]:
 
 def _role(graph: Dependence, rv: Variable) -> _Role:
     """An array's role, from its distribution and from what multiplies it."""
-    if graph.spread(rv):
+    if graph.spread(rv) or distribution(rv)[0] == "structured_normal":
         return "effect"
     if (scaling := graph.scaling(rv)) is None:
         return "parameter"

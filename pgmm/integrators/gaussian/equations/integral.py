@@ -280,10 +280,10 @@ class EquationsIntegral(ClosedIntegral):
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         try:
             system, residual = self._residual(theta)
+            return ConditionalDistribution(residual.effects[:, 0], system.factor.inverse_at)
         except LinAlgError:
             mean = np.full(self.model.size, np.nan)
             return ConditionalDistribution(mean, lambda a, b: np.full(len(a), np.nan))
-        return ConditionalDistribution(residual.effects[:, 0], system.factor.inverse_at)
 
     @np.errstate(all="ignore")
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
