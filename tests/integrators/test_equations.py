@@ -172,10 +172,22 @@ def test_a_series_with_no_residual_beside_intercepts_keeps_its_digits(sigma, rng
     def dense(theta):
         at = integral.structure.values(theta)
         covariance = (at["sd"] ** 2 * at["other"] ** cases.LAGS + at["sd_g"] ** 2) * same
-        return stats.multivariate_normal(cov=covariance + at["sigma"] ** 2 * np.eye(len(y))).logpdf(y)
+        return stats.multivariate_normal(cov=covariance + at["sigma"] ** 2 * np.eye(len(y))).logpdf(
+            y
+        )
 
     theta = encode(integral.structure, {"sd": 0.8, "other": 0.6, "sd_g": 2, "sigma": sigma})
     found = integral.expand(theta)
     assert found.value == pytest.approx(dense(theta), abs=1e-9)
     assert found.gradient == pytest.approx(differences(dense, theta), abs=1e-7)
     assert integral.scores(theta).sum(axis=0) == pytest.approx(found.gradient, abs=1e-7)
+
+
+def test_a_random_walk_that_stands_still_ends_at_the_boundary(rng):
+    y = rng.normal(size=(20, 8))
+    with pm.Model() as model:
+        start = pm.Normal.dist(0, 100)
+        walk = pm.GaussianRandomWalk("u", 0, pm.HalfNormal("sd"), init_dist=start, shape=8)
+        pm.Normal("y", pm.Normal("a") + walk, pm.HalfNormal("sigma"), observed=y - y.mean(axis=0))
+    fit = pgmm.fit(model)
+    assert (fit.status, float(fit.estimates["sd"])) == ("boundary", 0)

@@ -14,7 +14,9 @@ from pgmm.integrators.gaussian.equations.overlap import Traded
 from pgmm.precision.base import Evaluated
 from pgmm.precision.cholesky import Factor
 
-_STIFF = 1e5  # a diagonal entry of C, from which a residual loses digits that a second solve wins
+# A diagonal entry of C, beside one or beside its pivot, from which a solution loses digits that a
+# second solve wins back.
+_STIFF = 1e5
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class System:
         self.is_stiff, self.traded = diagonal.max() > _STIFF, None
         if self.is_stiff and model.overlap and diagonal[model.overlap.effects].min() > 1:
             self.traded = Traded(model.overlap, self.slots, self.row_variances[:, 0], prior)
+        else:  # the prior alone may all but lose a direction, as a random walk's does its start
+            losses = self._entries[model.pattern.diagonal] * np.exp(-self.factor.log_pivots)
+            self.is_stiff |= losses.max() > _STIFF
         self.columns = self.solve(self.design.columns)
         self.gram = self.products(self.columns)
 
@@ -77,9 +82,11 @@ class System:
 
     def solve(self, columns: np.ndarray) -> Solved:
         residuals, effects = columns / self.row_variances, 0.0
-        for is_refining in (False, True)[: 1 + self.is_stiff]:
+        for number in range(3 if self.traded else 1 + self.is_stiff):
             gap = self._transposed @ self.design.transposed_times(residuals)
-            step = (self.traded or self.factor).solve(gap - self.prior_times(effects) if is_refining else gap)
+            step = (self.traded or self.factor).solve(
+                gap - self.prior_times(effects) if number else gap
+            )
             residuals -= self.design.times(self.loadings @ step) / self.row_variances
             effects = effects + step
         return Solved(residuals, effects)
