@@ -80,8 +80,7 @@ def guide(modes: Modes, solved: Solved) -> Hessian:
         _average(modes, solved, is_averaged, matrix, drift)
         gradient = solved.quick_scores.sum(axis=0) @ jacobian
         matrix += is_averaged * factor_curvature(modes.structure, solved.theta, gradient)
-    _difference(modes, solved, ~is_linear & ~is_averaged, matrix, drift)
-    modes.warm.drift = drift
+    _difference(modes, solved, ~is_linear & ~is_averaged, matrix)
     return Hessian(
         modes, solved, matrix, is_linear, is_averaged, not (is_linear | is_averaged).any()
     )
@@ -107,26 +106,22 @@ def _average(
     point, factor = solved.mode.point, solved.mode.factor
     maps = [layout.at(inputs(solved.theta + unit)) for unit in np.eye(len(which))[which]]
     moves = np.array([x.z @ point.effects for x in maps]) - point.map.z @ point.effects
-    pulls = np.array([x.z_transposed @ point.rows.slopes[0] for x in maps]) - point.slope
     bent = layout.kernel.times_curvature(point.placed, point.rows, moves).T
     cross = point.map.z_transposed @ bent
-    own, others = np.hsplit(factor.solve(np.hstack([cross, pulls.T])), 2)
+    own = factor.solve(cross)
     mixed = (
         inputs.jacobian(solved.theta)[layout.designed].T @ (layout.design @ bent) + drift.T @ cross
     )
     explained = mixed.T @ np.linalg.lstsq(matrix, mixed)[0]  # by the coefficients
     matrix[:, which], matrix[which] = 2 * mixed, 2 * mixed.T
     matrix[np.ix_(which, which)] = 2 * (moves @ bent + cross.T @ own + explained)
-    drift[:, which] = own + others
 
 
-def _difference(
-    modes: Modes, solved: Solved, which: np.ndarray, matrix: np.ndarray, drift: np.ndarray
-) -> None:
+def _difference(modes: Modes, solved: Solved, which: np.ndarray, matrix: np.ndarray) -> None:
     """Fill in some columns by differences."""
     gradient = solved.quick_scores.sum(axis=0) @ modes.structure.inputs.jacobian(solved.theta)
     for j in np.flatnonzero(which):
-        moved, drift[:, j] = _moved(modes, solved, np.arange(len(matrix)) == j, None)
+        moved = _moved(modes, solved, np.arange(len(matrix)) == j, None)
         matrix[j] = matrix[:, j] = (moved - gradient) / _STEP
 
 
@@ -144,10 +139,10 @@ def completed(known: Hessian) -> Hessian:
         """The information times each row."""
         lengths, steps = np.linalg.norm(rows, axis=1)[:, None], np.zeros((len(rows), len(matrix)))
         steps[:, is_linear] = rows / lengths
-        moved = np.array([_moved(modes, solved, step, drift @ step)[0] for step in steps])
+        moved = np.array([_moved(modes, solved, step, drift @ step) for step in steps])
         return (gradient - moved)[:, is_linear] * lengths / _STEP
 
-    _difference(modes, solved, known.is_averaged, matrix, drift.copy())
+    _difference(modes, solved, known.is_averaged, matrix)
     if is_linear.any():
         own = np.ix_(is_linear, is_linear)
         matrix[own] = -corrected(-matrix[own], times)
@@ -156,8 +151,8 @@ def completed(known: Hessian) -> Hessian:
 
 def _moved(
     modes: Modes, solved: Solved, direction: np.ndarray, drift: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The gradient a step along a ``direction``, and the mode's derivative in that.
+) -> np.ndarray:
+    """The gradient a step along a ``direction``, in which the mode's derivative is ``drift``.
 
     The mode's first-order move is enough for a difference, which saves searching for it.
     """
@@ -170,4 +165,4 @@ def _moved(
     there = modes.search(map, here.effects + _STEP * drift, here.placed.frames, np.inf)
     if there is None:
         raise LinAlgError
-    return there.laplace_scores(density).sum(axis=0) @ inputs.jacobian(theta), drift
+    return there.laplace_scores(density).sum(axis=0) @ inputs.jacobian(theta)

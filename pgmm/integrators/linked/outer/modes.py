@@ -20,8 +20,6 @@ from pgmm.structure.structure import Structure
 if TYPE_CHECKING:
     from pgmm.integrators.linked.outer.hessian import Hessian
 
-_LONGEST_PREDICTION = 2.0  # of any effect's move with the parameters
-
 
 @dataclass(frozen=True, eq=False)
 class Solved:
@@ -64,25 +62,11 @@ def skew(density: OuterDensity, mode: Mode) -> np.ndarray:
 
 @dataclass
 class WarmStart:
-    """Where the last search ended. It only saves time, so related integrals share one.
-
-    ``drift`` (outer effect, parameter) is the mode's derivative, where that was last known.
-    """
+    """Where the last search ended. It only saves time, so related integrals share one."""
 
     last: tuple[np.ndarray, np.ndarray, np.ndarray | None] | None = None  # theta, effects, frames
-    drift: np.ndarray | None = None
     hessian: Hessian | None = None
     modes: Modes | None = None  # by the last rules
-
-    def near(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray | None] | None:
-        """Outer effects and inner frames from which to search at ``theta``."""
-        if (last := self.last) is None:
-            return None
-        before, effects, frames = last
-        if (drift := self.drift) is not None:
-            move = drift @ (theta - before)
-            effects = effects + move / max(1, np.abs(move).max() / _LONGEST_PREDICTION)
-        return effects, frames
 
 
 class Modes:
@@ -140,7 +124,7 @@ class Modes:
 
     def find(self, theta: np.ndarray, tolerance: float) -> Mode | None:
         map = self.density.layout.at(self.structure.inputs(theta))
-        if (start := self.warm.near(theta)) and (mode := self.search(map, *start, tolerance)):
+        if (last := self.warm.last) and (mode := self.search(map, *last[1:], tolerance)):
             return mode
         return self.search(map, *self.split(self.structure.effects_start), tolerance)
 
