@@ -1,5 +1,7 @@
 """The plan says which engine runs, why, and how far its likelihood can be trusted."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,6 +44,10 @@ def test_a_fit_prints_and_saves_the_plan_that_was_described(tmp_path):
     assert str(fit.plan) in " ".join(repr(fit).split())
     fit.save(tmp_path / "fit.nc")
     assert pgmm.load(tmp_path / "fit.nc").plan == fit.plan
+
+
+def test_an_older_file_has_no_plan():
+    assert pgmm.load(Path(__file__).parents[1] / "data" / "fit-format-1.nc").plan is None
 
 
 @pytest.mark.parametrize("method", [pgmm.Laplace(), pgmm.AGHQ(nodes=3), pgmm.PQL()], ids=repr)
