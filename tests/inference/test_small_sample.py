@@ -237,3 +237,12 @@ def test_a_study_tests_a_coefficient_with_a_bounded_prior_as_fit_does():
     options = {"at": at, "replicates": 12, "prob": 0.6, "alpha": 0.4, "random_seed": 1, "n_jobs": 1}
     tables = (pgmm.study.recovery(x, pgmm.Laplace(), **options) for x in models)
     np.testing.assert_allclose(*(x[["coverage", "power", "rmse"]] for x in tables), rtol=1e-3)
+
+
+def test_few_long_series_of_counts_have_about_the_df_of_the_series(rng):
+    g, t = np.repeat(np.arange(8), 80), np.tile(np.arange(80.0), 8)
+    walks = rng.normal(size=(8, 1)) + 0.05 * rng.normal(size=(8, 80)).cumsum(axis=1)
+    data = {"g": g, "t": t, "arm": g % 2, "y": rng.poisson(np.exp(2 + walks.ravel()))}
+    fit = pgmm.fit(glmm("y ~ arm + ou(t | g)", data, "poisson"), pgmm.Laplace())
+    assert fit.summary().loc["beta[arm]", "se"] > fit.summary(ddf="asymptotic")["se"].iloc[1]
+    assert 5 < fit.summary().loc["beta[arm]", "df"] < 12

@@ -3,26 +3,65 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from pgmm.algebra.expression import Symbol
+from pgmm.structure.clusters import Clusters
 from pgmm.structure.sparsity import dense
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.blocks import Block
+from pgmm.structure.terms.prior import Prior
 from pgmm.structure.terms.term import Term
 
-# Related levels are rotated into independent ones, which takes dense matrices. Past these sizes
-# they stay as they were fitted, as a field does.
-_MOST_RELATED, _MOST_SOLVED = 600, 2 * 10**7
+# Related levels are rotated into independent ones, which takes a dense matrix for each connected
+# part. Past this work, or this many solved numbers, they stay as they were fitted, as a field does.
+_MOST_ROTATED, _MOST_SOLVED = 600**3, 2 * 10**7
+_ROUNDING = 1e-9  # an eigenvalue of their covariance, beside the largest, that is zero
 
 
 class Related(NamedTuple):
-    """The sorted ``levels`` of a block that have rows, and a ``root`` of their covariance."""
+    """A block's sorted ``levels`` that have rows, which its ``prior`` joins in ``parts``."""
 
+    prior: Prior
     levels: np.ndarray
-    root: np.ndarray
+    parts: Clusters
+    basis: Any
+
+    def root(self, inputs: np.ndarray) -> Any:
+        """``R``, for their covariance ``K = R R'``."""
+        values, vectors = self._spectra(inputs)
+        return self._sparse(vectors * np.sqrt(values.clip(0))[:, None])
+
+    def change(self, inputs: np.ndarray, moved: np.ndarray) -> Any:
+        """That in ``K`` from ``inputs`` to ``moved``, as one in the independent levels' variance."""
+        values, vectors = self._spectra(inputs)
+        is_kept = values > _ROUNDING * values.max()
+        white = vectors / np.sqrt(np.where(is_kept, values, np.inf))[:, None]
+        change = self._covariances(moved) - self._covariances(inputs)
+        return self._sparse(white.mT @ change @ white)
+
+    def _covariances(self, inputs: np.ndarray) -> np.ndarray:
+        """(part, slot, slot). The parts are independent, so they share their solves."""
+        parts, rank, count = self.parts, self.prior.precision.rank, len(self.levels)
+        picks = sparse.eye_array(rank, format="csr") if self.basis is None else self.basis
+        slots = sparse.csr_array((np.ones(count), (np.arange(count), parts.slot)))
+        solved = self.prior.at(inputs).solve(dense(picks[self.levels].T @ slots))
+        found = np.zeros((parts.count, parts.dimension, parts.dimension))
+        found[parts.of, parts.slot] = picks[self.levels] @ solved
+        return found
+
+    def _spectra(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In falling order, so that a small part has its variance in the slots that it fills."""
+        values, vectors = np.linalg.eigh(self._covariances(inputs))
+        return values[:, ::-1], vectors[..., ::-1]
+
+    def _sparse(self, matrices: np.ndarray) -> Any:
+        places = self.parts.of * self.parts.dimension + self.parts.slot
+        return sparse.csr_array(sparse.block_diag(matrices))[places][:, places]
 
 
 @dataclass(frozen=True)
@@ -90,19 +129,21 @@ def is_grouped(structure: Structure, effect: int) -> bool:
 
 
 def _related(structure: Structure, block: Block) -> Related | None:
-    """For a pedigree, a tree, a map or a matrix, whose precision has no parameters."""
+    """For a pedigree, a tree, a map, a matrix, a series or a field."""
     prior = next((x for x in structure.priors if x.name in block.names), None)
-    if prior is None or len(prior.inputs) or len({id(use.basis) for use in block.uses}) > 1:
+    if prior is None or len({id(use.basis) for use in block.uses}) > 1:
         return None
-    levels, rank = np.unique(np.concatenate([use.level for use in block.uses])), len(block.effects)
-    if rank != prior.precision.rank or len(levels) > min(_MOST_RELATED, _MOST_SOLVED / rank):
+    if len(block.effects) != prior.precision.rank:
         return None
+    levels = np.unique(np.concatenate([use.level for use in block.uses]))
     basis = block.uses[0].basis
-    columns = (
-        1.0 * (np.arange(rank)[:, None] == levels) if basis is None else dense(basis[levels]).T
-    )
-    values, vectors = np.linalg.eigh(columns.T @ prior.precision.at().solve(columns))
-    return Related(levels, vectors * np.sqrt(values.clip(0)))
+    pattern, labels = prior.precision.pattern, 0 * levels
+    if basis is None:
+        labels = connected_components(pattern.matrix(np.ones(len(pattern))))[1][levels]
+    parts = Clusters.from_labels(labels, np.ones(len(levels), bool))
+    work, solved = parts.count * parts.dimension**3, parts.dimension * pattern.size
+    is_small = work <= _MOST_ROTATED and solved <= _MOST_SOLVED
+    return Related(prior, levels, parts, basis) if is_small else None
 
 
 def loose_effects(structure: Structure, term: Term) -> list[Symbol]:

@@ -113,12 +113,13 @@ def _unrelated(working: Working) -> tuple[Any, np.ndarray]:
     zz, zx, unit = working.products.zz, working.products.zx, sparse.eye_array
     if not any(x.related for x in working.groupings):
         return zz, zx
+    (inputs,) = working.structure.inputs(working.thetas)  # such a model is fitted by itself
     roots = [
-        sparse.kron(x.related.root if x.related else unit(x.levels), unit(x.width))
+        sparse.kron(x.related.root(inputs) if x.related else unit(x.levels), unit(x.width))
         for x in working.groupings
     ]
-    root = sparse.block_diag(roots * len(zx), format="csr")
-    return sparse.csr_array(root.T @ zz @ root), (root.T @ np.vstack(list(zx))).reshape(zx.shape)
+    root = sparse.block_diag(roots, format="csr")
+    return sparse.csr_array(root.T @ zz @ root), (root.T @ zx[0])[None]
 
 
 def _without_crossed_links(matrix: Any, groupings: tuple[Grouping, ...]) -> Any:

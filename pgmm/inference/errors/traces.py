@@ -71,13 +71,16 @@ class Traces:
             np.moveaxis(times(changes[:, :, None], x.part(effects)[:, None]), 1, 3)
             for x, changes in zip(self.groupings, self.directions, strict=True)
         )
-        return np.hstack([x.reshape(len(x), x.shape[1] * x.shape[2], *x.shape[3:]) for x in parts])
+        found = np.hstack([x.reshape(len(x), x.shape[1] * x.shape[2], *x.shape[3:]) for x in parts])
+        for direction, shape in self.working.shapes.items():
+            found[0, :, direction] += shape @ effects[0]
+        return found
 
     @cached_property
     def _probed(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each grouping, its signs (level, probe), and ``Z' V^-1 Z`` times them.
+        """For each grouping, its probes and ``Z' V^-1 Z`` times them.
 
-        The latter is (member, column of Z, covariate, probe).
+        Both are (member, column of Z, covariate, probe).
         """
         found = []
         for x in self.groupings:
@@ -86,42 +89,47 @@ class Traces:
             probes = np.zeros((*self.working.products.zx.shape[:2], x.width, signs.shape[1]))
             columns = np.einsum("lp,jk->ljkp", signs, np.eye(x.width))
             probes[:, x.columns] = columns.reshape(-1, *probes.shape[2:])
-            found.append((signs, self.precision.times(probes)))
+            found.append((probes, self.precision.times(probes)))
         return found
 
     @cached_property
     def sums(self) -> np.ndarray:
         """``tr(V^-1 V_a)``: (member, direction)."""
         total = np.zeros(self._squares.shape[:2])
-        for x, changes, (signs, found) in zip(
-            self.groupings, self.directions, self._probed, strict=True
-        ):
+        for probes, found in self._probed:
             total += np.einsum(
-                "majk,mjk->ma", changes, np.einsum("mljkp,lp->mjk", x.part(found), signs)
+                "mzap,mzp->ma", self._changed(_side_by_side(probes)), _side_by_side(found)
             )
         return total
 
     @cached_property
     def _squares(self) -> np.ndarray:
         """``tr(V^-1 V_a V^-1 V_b)``. A pair of groupings is probed by the one with fewer levels."""
-        members, count = (
-            self.directions[0].shape[:2] if self.groupings else (len(self.working.products.zx), 0)
-        )
+        members = len(self.working.thetas)
+        count = self.directions[0].shape[1] if self.groupings else 0
         total = np.zeros((members, count, count))
-        for i, (coarse, (_, found)) in enumerate(zip(self.groupings, self._probed, strict=True)):
+        for i, (coarse, (probes, found)) in enumerate(
+            zip(self.groupings, self._probed, strict=True)
+        ):
+            if self.working.shapes:  # which join the levels, so each direction takes its own solves
+                assert self.precision
+                right = self.precision.times(self._changed(_side_by_side(probes)))
+                part = _by_direction(self._changed(_side_by_side(found))) @ _by_direction(right).mT
+                total += (part + part.mT) / 2
+                continue
             for j, fine in enumerate(self.groupings[: i + 1]):
-                rows = np.moveaxis(fine.part(found), 1, 3).reshape(
-                    members, fine.width * coarse.width, -1
-                )
-                shape = members, fine.width, coarse.width, fine.width, coarse.width
-                pairs = (rows @ rows.mT).reshape(shape).swapaxes(2, 3)
-                left, right = (
-                    self.directions[k].reshape(members, count, self.groupings[k].width ** 2)
-                    for k in (j, i)
-                )
+                widths = fine.width, coarse.width
+                rows = np.moveaxis(fine.part(found), 1, 3).reshape(members, np.prod(widths), -1)
+                pairs = (rows @ rows.mT).reshape(members, *widths, *widths).swapaxes(2, 3)
+                left = self.directions[j].reshape(members, count, fine.width**2)
+                right = self.directions[i].reshape(members, count, coarse.width**2)
                 part = left @ pairs.reshape(members, fine.width**2, -1) @ right.mT
                 total += part if i == j else part + part.mT
         return total
+
+
+def _side_by_side(probes: np.ndarray) -> np.ndarray:
+    return probes.reshape(*probes.shape[:2], -1)
 
 
 def _by_direction(x: np.ndarray) -> np.ndarray:

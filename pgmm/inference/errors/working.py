@@ -11,14 +11,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from pgmm.inference.errors.cross_products import Column, CrossProducts
 from pgmm.inference.errors.groupings import Grouping, groupings_of
 from pgmm.inference.restricted.coefficients import moves_mean
 from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
+
+_STEP = 1e-4  # of a difference in a range or a correlation
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,21 @@ class Working:
                 )
             )
             found[is_singular, :size, :size] = here @ np.linalg.pinv(every)
+        return found
+
+    @cached_property
+    def shapes(self) -> dict[int, Any]:
+        """By direction, what a range or a correlation between related levels does to ``G``."""
+        structure, (theta, *_), found = self.structure, self.thetas, dict[int, Any]()
+        for x, (covariance, *_) in zip(self.groupings, self.covariances, strict=True):
+            if x.related is None:
+                continue
+            place = sparse.eye_array(self.products.zx.shape[1], format="csc")[:, x.columns]
+            for a, step in enumerate(_STEP * np.eye(len(theta))[structure.is_covariance]):
+                here, there = structure.inputs(np.array([theta, theta + step]))
+                if (here != there)[x.related.prior.inputs].any():
+                    change = sparse.kron(x.related.change(here, there) / _STEP, covariance)
+                    found[a] = found.get(a, 0) + place @ change @ place.T
         return found
 
     def moved(self, step: np.ndarray) -> Working:
