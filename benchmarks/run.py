@@ -28,6 +28,7 @@ def commands(rscript, published):
         "levels": ["levels.py"],
         "many": ["many.py", "peers", "workers", "memory"],
         "errors": ["errors.py"],
+        "tables": ["tables.py"],
         "size": ["size.py", "default", "--full"],
         "others": ["size.py", "others", "--full"],
         "genes": ["many.py", "size", "--full"],

@@ -37,7 +37,7 @@ class Related(NamedTuple):
         return self._sparse(vectors * np.sqrt(values.clip(0))[:, None])
 
     def change(self, inputs: np.ndarray, moved: np.ndarray) -> Any:
-        """That in ``K`` from ``inputs`` to ``moved``, as one in the independent levels' variance."""
+        """That in ``K`` from ``inputs`` to ``moved``, in the independent levels."""
         values, vectors = self._spectra(inputs)
         is_kept = values > _ROUNDING * values.max()
         white = vectors / np.sqrt(np.where(is_kept, values, np.inf))[:, None]
