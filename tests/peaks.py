@@ -69,6 +69,18 @@ def one_steep_subject(rng):
     return _gaussian(rng, "y ~ x + (x | g)", {"x": x, "g": g}, z, [(z * [1, 0.1], g)], steep)
 
 
+def short_ranges(rng):
+    """Three small clusters see a short range of x, and each pulls the covariance its own way."""
+    sizes = np.r_[2, 2, 3, 25, 25, rng.integers(4, 9, rng.choice([1, 7]))]
+    g = np.repeat(np.arange(len(sizes)), sizes)
+    x, extra = rng.uniform(0, 10, len(g)), np.zeros(len(g))
+    for rows in (g == k for k in range(3)):
+        x[rows] = rng.uniform(0, 9) + rng.uniform(0, rng.choice([0.3, 1, 3]), rows.sum())
+        extra[rows] = rng.normal(0, 3) + rng.normal(0, 3) * (x[rows] - x[rows].mean())
+    z = _with_ones(x - 5)
+    return _gaussian(rng, "y ~ x + (x | g)", {"x": x, "g": g}, z, [(z * [0.2, 0.06], g)], extra)
+
+
 def factor_slopes(rng):
     size, m = rng.choice([3, 4]), rng.choice([6, 12])
     g, f = np.divmod(np.arange(m * size * 2) // 2, size)

@@ -63,6 +63,15 @@ def test_no_start_of_an_independent_search_ends_higher(seed):
     assert found.log_marginal.value == pytest.approx(highest, abs=2e-4)
 
 
+@pytest.mark.parametrize("seed", [180, 233, 267])
+def test_a_higher_peak_in_another_direction_is_found_alone_and_among_many(seed):
+    case = peaks.short_ranges(np.random.default_rng(seed))
+    highest = peaks.highest(case, np.random.default_rng(seed))
+    assert fit(case.model).log_marginal.value == pytest.approx(highest, abs=2e-4)
+    fits = pgmm.fit_many(case.model, case.y[:, None], reml=False, n_jobs=1)
+    assert fits.log_marginal.item() == pytest.approx(highest, abs=2e-4)
+
+
 @pytest.mark.parametrize("seed", [0, 1, 3, 5, 100, 293])
 def test_nor_does_one_of_the_restricted_likelihood(seed):
     case = peaks.make(seed)

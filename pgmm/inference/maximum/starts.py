@@ -1,8 +1,10 @@
 """Further starts, from which a climb may find a higher peak.
 
-A mixed model's likelihood has two kinds of rival peak. Where a few large clusters agree and some
+A mixed model's likelihood has three kinds of rival peak. Where a few large clusters agree and some
 small ones do not, one lies at a *narrow* covariance. Where one cluster is far from the others, one
-lies at a *wide* covariance, which lets each cluster have its own regression.
+lies at a *wide* covariance, which lets each cluster have its own regression. Where some
+clusters see only one direction, as those with a short range of a slope's covariate do, a nearly
+singular covariance has rivals that are *turned* to other directions.
 """
 
 from __future__ import annotations
@@ -16,10 +18,12 @@ from pgmm.inference.maximum.peaks import Peaks
 from pgmm.inference.maximum.singular import triangular
 from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.factors import FreeFactor
+from pgmm.structure.terms.blocks import Block
 
 _SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
 _NARROW_RIVAL = 4.0  # standard errors from zero, beyond which no narrower peak is higher
-_TURNED_RIVAL = 2.0  # standard errors from zero, beyond which no peak in another direction is
+_NEARLY_SINGULAR = 2.0  # standard errors from a lower rank
+_LOPSIDED = 0.05  # the least eigenvalue of a level's cross-products, as a share of the largest
 _FEW_ROWS = 20_000  # up to which even well determined slopes are checked
 _WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
 _VERY_WIDE = 100.0  # an sd, as a multiple of a row's noise
@@ -59,14 +63,14 @@ class FurtherStarts:
         is_open = ~is_sharp(peaks, factor) | (size > 1 and peaks.structure.rows <= _FEW_ROWS)
         if not is_open.any():
             return
-        largest = np.linalg.svdvals(factor.read(peaks.theta))[:, 0]
+        largest, smallest = np.linalg.svdvals(factor.read(peaks.theta))[:, [0, -1]].T
         error = peaks.se[:, factor.places].max(axis=1)
 
         def start(members: np.ndarray, sizes: np.ndarray, shape: np.ndarray) -> np.ndarray:
             return factor.replaced(peaks.theta[members], sizes[members, None, None] * shape)
 
-        def within(distance: float) -> np.ndarray:
-            return np.flatnonzero(is_open & (largest > 0) & (largest < distance * error))
+        def is_within(distance: float) -> np.ndarray:
+            return is_open & (largest > 0) & (largest < distance * error)
 
         members, has_link = np.flatnonzero(is_open), not peaks.structure.derived(is_quadratic)
         # A link's cliffs would defeat the rules under a very wide covariance.
@@ -74,7 +78,7 @@ class FurtherStarts:
         wide = start(members, np.maximum(wide, 3 * largest), factor.unit)
         yield members, self._own_regressions(factor, members, wide)
 
-        if len(members := within(_NARROW_RIVAL)):
+        if len(members := np.flatnonzero(is_within(_NARROW_RIVAL))):
             narrow = start(members, np.minimum(largest / 20, peaks.least_se), factor.unit)
             # Under a link, a wide peak's coefficients would pull a narrow start straight back.
             if (is_pulled := has_link & (largest[members] > _ATTENUATING)).any():
@@ -83,7 +87,8 @@ class FurtherStarts:
                 )
             yield members, narrow
 
-        if rows == size > 1 and len(members := within(_TURNED_RIVAL)):
+        members = np.flatnonzero(is_within(_SHARP) & (smallest < _NEARLY_SINGULAR * error))
+        if rows == size > 1 and len(members) and _has_lopsided_level(factor.block):
             for direction in _directions(size):
                 shape = triangular(direction[:, None]) + 0.02 * factor.unit
                 yield members, start(members, np.maximum(largest, peaks.row_noise / 2), shape)
@@ -120,6 +125,16 @@ class FurtherStarts:
             move = peaks.covariance[members, j] / se**2 * np.minimum(2 * se, 2)
             yield members, released[members] - move
             yield members, released[members] + move
+
+
+def _has_lopsided_level(block: Block) -> bool:
+    """Whether the rows of some level say far more of one direction than of another."""
+    levels = 1 + max(use.level.max() for use in block.uses)
+    products = np.zeros((levels, len(block.entries), len(block.entries)))
+    for use in block.uses:
+        np.add.at(products, use.level, use.covariates[:, :, None] * use.covariates[:, None])
+    values = np.linalg.eigvalsh(products)
+    return bool((values[:, 0] < _LOPSIDED * values[:, -1]).any())
 
 
 def _directions(size: int) -> np.ndarray:
