@@ -111,10 +111,6 @@ class Structure:
         vars(other)["clusters"] = self.clusters
         return other
 
-    @property
-    def factors(self) -> dict[int, np.ndarray]:
-        return {number: factor.coordinates for number, factor in self.free_factors.items()}
-
     @cached_property
     def is_factor(self) -> np.ndarray:
         """Whether each coordinate is itself an entry of a covariance factor."""

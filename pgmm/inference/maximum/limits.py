@@ -21,6 +21,9 @@ from pgmm.structure.redundancy import redundant_directions
 from pgmm.structure.terms.dense_products import chain, exceeds
 
 _CLEARLY_REGULAR = 1e-2  # an eigenvalue of the scaled information that is no rounding error
+_FAR_SD = 80.0  # on a link's scale, up to which a runaway sd is followed
+_FAR_OUT = 4.0  # the travel of a log, past which one more step shows whether it is level
+_ONE_SE = 0.5  # the fall in the log likelihood over one standard error
 _HOPELESS = 0.05  # the share of a fall that a Newton step must promise back, to be worth a profile
 
 _MOVED = 1e-3  # the share of a direction from which it moves a coefficient
@@ -56,18 +59,18 @@ class _Side:
 
 def diagnose(found: Maximum) -> Finding | None:
     """The first thing that is wrong with a maximum, among the directions that are still free."""
-    walk = _Walk(found)
+    examine = _Examination(found)
     tests = (
-        walk.exact_fit,
-        walk.separation,
-        walk.outer_runaway,
-        walk.runaway,
-        walk.redundant_variance,
-        walk.overshoot,
-        walk.vague_factor,
-        walk.singular_factor,
-        walk.vague_transformed,
-        walk.singular_information,
+        examine.exact_fit,
+        examine.separation,
+        examine.outer_runaway,
+        examine.runaway,
+        examine.redundant_variance,
+        examine.overshoot,
+        examine.vague_factor,
+        examine.singular_factor,
+        examine.vague_transformed,
+        examine.singular_information,
     )
     findings = (test() for test in tests)
     return next((x for x in findings if x is not None and not _is_held(x, found)), None)
@@ -97,7 +100,9 @@ def with_supremum(found: Maximum, limit: Limit) -> Limit:
     )
 
 
-class _Walk:
+class _Examination:
+    """The tests of one maximum. Each gives a `Finding`, or ``None`` if it sees nothing wrong."""
+
     def __init__(self, found: Maximum) -> None:
         self.found, self.integral, self.theta = found, found.integral, found.theta
         self.structure, self.unit = found.integral.structure, np.eye(len(found.theta))
@@ -172,10 +177,10 @@ class _Walk:
         if (way := runaway(self.integral, self.theta)) is None:
             return None
         structure, j = self.structure, int(np.abs(way).argmax())
-        # Further out the limit is nearer, but the rules are dearer: too dear for several effects.
+        # Further out the limit is nearer, but the rules need more nodes than several effects allow.
         first = -0.5
         if structure.width == 1:
-            first = np.clip(np.log(80 / structure.spread(self.theta).max()), 0, 2)
+            first = np.clip(np.log(_FAR_SD / structure.spread(self.theta).max()), 0, 2)
         profile = [
             self.profile(j, magnified(structure, self.theta, first - k / 2)) for k in range(5)
         ]
@@ -236,25 +241,30 @@ class _Walk:
         A beta or gamma density of a huge shape is a small difference of large terms. It is held at
         the last point to which the likelihood is seen to rise.
         """
-        start = self.structure.start
         for j in np.flatnonzero(np.abs(self.travel) > FAR_TRAVEL):
             way = np.sign(self.travel[j]) * self.unit[j]
-            noise = self._rise(self.theta, way)[1]
-            if noise > 0 and noise < 1e-11 * (1 + abs(self.found.value)):
+            noise, theta = self._rise(self.theta, way)[1], self.theta
+            has_kept_its_digits = 0 < noise < 1e-11 * (1 + abs(self.found.value))
+            if has_kept_its_digits:
                 continue
-            others, last_rise = self.theta, 0.0
             if not noise < CLEAR_DROP:  # then it has led the other parameters astray too
-                others = self.profile(int(j), np.where(way, start + FAR_TRAVEL * way, others)).theta
-            for step in np.arange(FAR_TRAVEL - 2, 5 * FAR_TRAVEL, 0.5):
-                theta = np.where(way, start + step * way, others)
-                rise, noise = self._rise(theta, way)
-                if rise > max(10 * noise, NEGLIGIBLE_DROP / 2):
-                    last_rise = rise
-                    continue
-                # Toward an edge the gains fade steadily. At a peak they end abruptly.
-                if rise + 3 * noise >= last_rise / 4 and noise < CLEAR_DROP:
-                    return Finding.of(Limit("edge", way, supremum=Supremum(np.nan, np.nan)), theta)
-                break
+                theta = self.profile(int(j), self._at_travel(theta, way, FAR_TRAVEL)).theta
+            if (end := self._end_of_rise(theta, way)) is not None:
+                return Finding.of(Limit("edge", way, supremum=Supremum(np.nan, np.nan)), end)
+        return None
+
+    def _at_travel(self, theta: np.ndarray, way: np.ndarray, travel: float) -> np.ndarray:
+        return np.where(way, self.structure.start + travel * way, theta)
+
+    def _end_of_rise(self, theta: np.ndarray, way: np.ndarray) -> np.ndarray | None:
+        """Where the gains along a coordinate fade into rounding error. At a peak they just stop."""
+        last_rise = 0.0
+        for travel in np.arange(FAR_TRAVEL - 2, 5 * FAR_TRAVEL, 0.5):
+            rise, noise = self._rise(point := self._at_travel(theta, way, travel), way)
+            if not rise > max(10 * noise, NEGLIGIBLE_DROP / 2):
+                has_faded = rise + 3 * noise >= last_rise / 4
+                return point if has_faded and noise < CLEAR_DROP else None
+            last_rise = rise
         return None
 
     def _rise(self, theta: np.ndarray, way: np.ndarray) -> tuple[float, float]:
@@ -321,14 +331,15 @@ class _Walk:
     def _walk(self, j: int, sign: int) -> _Side:
         """Move a transformed coordinate one way, in steps that grow with its distance from zero."""
         theta, worst, place = self.theta.copy(), 0.0, np.arcsinh(self.theta[j])
-        is_far_out = sign * self.travel[j] > 4
+        is_far_out = sign * self.travel[j] > _FAR_OUT
+        # Each step is a quarter on the scale of arcsinh. They end at 4 on it, which is about 27.
         for _ in range(1 if is_far_out else int(4 * max(1, 4 - sign * place))):
             place += sign / 4
             theta[j] = np.sinh(place)
             drop = self.drop(theta)
             if drop < -NEGLIGIBLE_DROP and not is_far_out:
                 return _Side(True, higher=theta)
-            if drop > 0.5:
+            if drop > _ONE_SE:
                 return (
                     self._side_at(j, theta) if self._may_recover(j, theta, drop) else _Side(False)
                 )

@@ -17,14 +17,15 @@ from pgmm.inference.maximum.step import (
     positive_inverse,
     shorter,
 )
-from pgmm.inference.maximum.step import spectrum as spectrum
 from pgmm.integrators.base import Expansion
 from pgmm.structure.factors import FreeFactor
 from pgmm.structure.terms.dense_products import chain, exceeds
 
 MAX_ITERATIONS = 300
 CONVERGED = 1e-10  # the Newton decrement: the squared distance to the maximum in standard errors
-_CONVERGED_AT_LIMIT = 3e-7  # the same on the way to a limit, where going on only costs digits
+_CONVERGED_AT_LIMIT = 3e-7  # a decrement on the way to a limit, where going on only costs digits
+_FAR_FROM_LIMIT = 3e-4  # a decrement above which steps toward a limit are lengthened
+_STALLED = 1e-5  # a decrement that counts as converged once no step rises
 _TOWARD_EDGE = 0.1  # a step in a log
 TRUSTED = 1e-8  # a decrement from which a short step by an exact Hessian needs no check
 _LEAST_INFORMATION = 0.04  # with less, 0.002 standard errors are too long a step for a difference
@@ -132,22 +133,21 @@ def maximise(
         if should_stop and should_stop(forecast):
             break
         # Toward an edge the progress is slow by any Hessian, and BFGS lags behind the curvature.
-        is_slow = decrement > last_decrement / (50 if decrement < 1e-3 else 4)
-        is_slow &= np.abs(step[bounded]).max(initial=0) < _TOWARD_EDGE
-        if not here.exact and is_slow and is_concave and (decrement < 1 or iteration > 12):
+        is_settling = is_concave and np.abs(step[bounded]).max(initial=0) < _TOWARD_EDGE
+        if not here.exact and is_settling and _is_slow(decrement, last_decrement, iteration):
             by_bfgs = True
         # Toward a limit, Newton's steps keep their length while the gains shrink: lengthen them.
         is_crawling = not leaves_saddle and _is_same_step(step, last_step)
         if is_crawling and decrement < _CONVERGED_AT_LIMIT:
             converged = True
             break
-        stride = 2 * stride if is_crawling and decrement > 1e3 * _CONVERGED_AT_LIMIT else 1.0
+        stride = 2 * stride if is_crawling and decrement > _FAR_FROM_LIMIT else 1.0
         last_step, last_decrement = step, decrement
         step = step * min(stride, room)
         wants_hessian = here.exact or not by_bfgs
         found = _line_search(objective, theta, here, step, wants_hessian, leaves_saddle)
         if found is None:
-            converged = decrement < max(1e-5, 1e-11 * abs(here.value))
+            converged = decrement < max(_STALLED, 1e-11 * abs(here.value))
             if converged or here.exact or was_renewed:
                 break
             information = -numerical_hessian(gradients, theta, span, information)
@@ -157,7 +157,7 @@ def maximise(
         moved, here = found
         if moved @ moved < step @ step:
             stride = 1.0
-            by_bfgs |= newton.leaves_saddle and not here.exact  # the guide's saddle was not real
+            by_bfgs |= leaves_saddle and not here.exact  # a saddle of the rough Hessian alone
         theta, change = theta + moved, slope - span.T @ here.gradient
         slope = span.T @ here.gradient
         if by_bfgs:
@@ -170,7 +170,15 @@ def maximise(
     return Optimum(theta, here.value, span, slope, -information, here.exact, converged, here)
 
 
+def _is_slow(decrement: float, last_decrement: float, iteration: int) -> bool:
+    """Whether a rough Hessian gains too little at each step, once it has had its chance."""
+    has_had_its_chance = decrement < 1 or iteration > 12
+    expected_ratio = 50 if decrement < 1e-3 else 4
+    return has_had_its_chance and decrement > last_decrement / expected_ratio
+
+
 def _is_same_step(step: np.ndarray, last: np.ndarray) -> bool:
+    """Whether a step has about the direction of the last one, and is hardly shorter."""
     return bool(step @ last > 0.9 * max(last @ last, np.sqrt((step @ step) * (last @ last))))
 
 
