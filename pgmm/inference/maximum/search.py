@@ -20,13 +20,12 @@ from pgmm.inference.maximum.newton import (
 from pgmm.inference.maximum.records import NEGLIGIBLE_DROP, Maximum
 from pgmm.inference.maximum.step import max_steps, positive_inverse
 from pgmm.inference.maximum.unbounded import exact_fit, outer_runaway, runaway
-from pgmm.integrators.base import Expansion, Integral
+from pgmm.integrators.base import Integral
 from pgmm.structure.structure import Structure
 
 _ROUNDS = 60
 _MANY_CLUSTERS = 5000  # from which a pass over the rows is worth saving
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
-_SURE_STEP = 0.05  # on large data, a Newton step that is certain to lead nearer the maximum
 
 
 def free_directions(size: int, held: Sequence[np.ndarray]) -> np.ndarray:
@@ -56,14 +55,9 @@ def search(
     structure = integral.structure
     # The first rules' error moves the maximum by about 0.01, however many clusters there are.
     clusters = structure.clusters.count
-    is_large = clusters > _MANY_CLUSTERS
-    trusted = TRUSTED * (clusters if is_large else 1)
+    trusted = TRUSTED * (clusters if clusters > _MANY_CLUSTERS else 1)
     theta, known, inaccurate_rounds = start, None, 0
-    if is_large:
-        theta, known = _approach(integral, start, directions)
-        if (better := integral.refined(theta)) is not integral:
-            integral, known = better, None
-    for count in range(is_large, _ROUNDS):
+    for count in range(_ROUNDS):
         enough = tolerance if count else max(_ROUGH, tolerance, 1e-4 * clusters)
         optimum = climb(
             integral,
@@ -91,22 +85,6 @@ def search(
             break
     last = known or integral.expand(theta, False)  # by the rules as they now are
     return Maximum(integral, replace(optimum, value=last.value, converged=False))
-
-
-def _approach(
-    integral: Integral, start: np.ndarray, directions: np.ndarray | None
-) -> tuple[np.ndarray, Expansion | None]:
-    """A point near the maximum, with the expansion there unless a last short step saved a pass."""
-    has_strayed = _has_strayed(integral.structure, start)
-
-    def should_stop(now: Forecast) -> bool:
-        return has_strayed(now) or np.abs(now.target - now.theta).max(initial=0) < _SURE_STEP
-
-    found = climb(integral, start, directions, CONVERGED, 15, should_stop=should_stop)
-    step = found.directions @ (positive_inverse(-found.hessian) @ found.gradient)
-    if found.converged or not np.abs(step).max(initial=0) < _SURE_STEP:
-        return found.theta, found.last
-    return found.theta + step, None
 
 
 def _has_strayed(structure: Structure, start: np.ndarray) -> Callable[[Forecast], bool]:
