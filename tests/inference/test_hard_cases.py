@@ -110,7 +110,7 @@ def test_huge_counts_have_the_standard_errors_of_known_effects(rng, log_mean):
     assert fit.status == "converged"
     assert float(fit.estimates["sd_g"]) == pytest.approx(u.std(), rel=1e-3)
     assert float(fit.se["beta"][0]) == pytest.approx(u.std() / np.sqrt(50), rel=2e-3)
-    assert float(fit.se["sd_g"]) == pytest.approx(u.std() / 10, rel=2e-3)
+    assert float(fit.se["sd_g"]) == pytest.approx(u.std() / 10, rel=2e-4)
     with pytest.raises(ValueError, match=r"'y' has counts up to.*32 bits"):
         pgmm.fit(glmm("y ~ 1 + (1 | g)", frame.assign(y=frame["y"] + 2**32), "poisson"))
 

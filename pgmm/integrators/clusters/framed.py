@@ -23,6 +23,8 @@ _BATCH = 1 << 20  # clusters times parameter values at once, which bounds the wo
 # Louis's Hessian is exact once moving the frames no longer moves the value. Up to this mean rate
 # for a cluster, it gives standard errors to about 0.1%.
 NEGLIGIBLE_FRAME_RATE = 3e-5
+# From this rate on, as with counts in the millions, it is noise, and Laplace's guides the search.
+_RUINOUS_FRAME_RATE = 0.3
 
 
 def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
@@ -226,6 +228,8 @@ class RuleIntegral(Framed):
             return found, False
         assert found.cotangents is not None
         rate = frame_rates(self.kernel.form.dimension, frames, found.cotangents).mean()
+        if rate > _RUINOUS_FRAME_RATE and self.reads_data:
+            found = replace(found, hessian=self.kernel.laplace(inputs, frames).hessian)
         return found, bool(rate < NEGLIGIBLE_FRAME_RATE)
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
