@@ -8,6 +8,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 _LARGE = 64  # rows, from which the matrices are best taken one at a time
+_TILE = 64  # rows that are transposed at once, within the cache
 
 
 def whiten(matrices: np.ndarray) -> np.ndarray:
@@ -35,6 +36,16 @@ def whiten(matrices: np.ndarray) -> np.ndarray:
 def _whiten_one(matrix: np.ndarray) -> np.ndarray:
     root, failure = lapack.dpotrf(matrix, lower=True)
     return np.nan * matrix if failure else lapack.dtrtri(root, lower=True)[0]
+
+
+def mirrored(lower: np.ndarray) -> np.ndarray:
+    """A symmetric matrix in place of its lower triangle, which LAPACK gives with zeros above."""
+    for start in range(0, len(lower), _TILE):
+        own, end = slice(start, start + _TILE), start + _TILE
+        lower[own, end:] = lower[end:, own].T
+        lower[own, own] += lower[own, own].T
+    np.einsum("ii->i", lower)[:] /= 2
+    return lower
 
 
 def inverse_roots(matrices: np.ndarray, negligible: float) -> np.ndarray:

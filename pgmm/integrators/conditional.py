@@ -23,6 +23,18 @@ _BATCH = 1 << 15  # elements times nodes that are evaluated at once
 type Covariance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
+@dataclass
+class Deferred:
+    """A `Covariance` that is made when first asked for. A fit's errors need the mean alone."""
+
+    make: Callable[[], Covariance]
+    made: Covariance | None = None
+
+    def __call__(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        self.made = self.made or self.make()
+        return self.made(a, b)
+
+
 @dataclass(frozen=True)
 class ConditionalDistribution:
     """p(effects | y, theta) as a method sees it.

@@ -24,6 +24,7 @@ from pgmm.structure.terms.term import Design, Term
 from pgmm.threads import CHUNK, by_chunks
 
 _FLAT = 1e-12  # a curvature that is negative only by rounding
+_LEAST_ROWS = 256  # of each member in a chunk, so that NumPy's inner loops stay long
 
 type Pair = tuple[Symbol, Symbol]
 type Column = Callable[[Term, int], np.ndarray]
@@ -191,43 +192,61 @@ def _gram(left: Design, weights: np.ndarray, right: Design) -> np.ndarray:
         rows = right.rows(at)
         return (weights[:, None, at] * (rows if left is right else left.rows(at)).T) @ rows
 
-    return np.sum(by_chunks(of_rows, weights.shape[1], CHUNK // len(weights) + 1), axis=0)
+    return np.sum(by_chunks(of_rows, weights.shape[1], _rows_at_once(len(weights))), axis=0)
 
 
 def _curvatures(
     term: Term, leaves: tuple[Symbol, ...], inputs: np.ndarray, effects: np.ndarray, column: Column
 ) -> dict[Pair, np.ndarray]:
-    """Minus the rows' second derivatives, (member, row).
-
-    A row that is not concave in its effects, as an outlier of Student's t is not, has no weight.
-    """
-    pairs, evaluate = _second_derivatives(term.outer or term.density, term.random, leaves)
-    known, shape = term.lookup(inputs, effects), (len(inputs), term.size)
-    values = evaluate(lambda x: column(term, x.index) if x.kind == "column" else known(x))
-    found = {pair: np.broadcast_to(x, shape) for pair, x in zip(pairs, values, strict=True)}
+    """Minus the rows' second derivatives, (member, row). Equal ones are one array."""
+    seconds, evaluate = _second_derivatives(term.outer or term.density, term.random, leaves)
     random = [leaf for leaf in leaves if leaf.kind in ("random", "effect")]
-    if len(random) > 1:
-        matrices = np.full((*shape, len(random), len(random)), _FLAT * np.eye(len(random)))
-        for (i, first), (j, second) in combinations_with_replacement(enumerate(random), 2):
-            matrices[..., j, i] = matrices[..., i, j] = matrices[..., i, j] + found.get(
-                (first, second), 0
-            )
-        is_kept = np.isfinite(whiten(matrices)[..., -1, -1])
-    else:
-        is_kept = np.greater(found.get((*random, *random), 0), -_FLAT)  # type: ignore[arg-type]
-    for x in {id(x): x for x in values}.values():
-        is_kept = is_kept & np.isfinite(x)
-    return found if is_kept.all() else {k: np.where(is_kept, x, 0) for k, x in found.items()}
+    known = term.lookup(inputs, effects)
+    needed = {leaf for x in evaluate.roots for leaf in x.symbols if leaf.kind == "column"}
+    columns = {leaf: column(term, leaf.index) for leaf in needed}
+    whole = {x: np.empty((len(inputs), term.size)) for x in evaluate.roots}
+    found = {pair: whole[x] for pair, x in seconds.items()}
+
+    def fill(at: slice) -> None:
+        values = evaluate(lambda x: columns[x][..., at] if x in columns else known(x, at))
+        parts = [x[:, at] for x in whole.values()]
+        for part, value in zip(parts, values, strict=True):
+            part[...] = value
+        # A row that is not concave in its effects, as an outlier of Student's t, has no weight.
+        is_kept = _is_concave({pair: x[:, at] for pair, x in found.items()}, random)
+        for part in parts:
+            is_kept = is_kept & np.isfinite(part)
+        for part in parts if not is_kept.all() else ():
+            part[~is_kept] = 0
+
+    if found:
+        by_chunks(fill, term.size, _rows_at_once(len(inputs)))
+    return found
+
+
+def _is_concave(curvatures: dict[Pair, np.ndarray], random: list[Symbol]) -> Any:
+    if len(random) < 2:
+        return np.greater(curvatures.get((*random, *random), 0), -_FLAT)  # type: ignore[arg-type]
+    shape, size = next(iter(curvatures.values())).shape, len(random)
+    matrices = np.full((*shape, size, size), _FLAT * np.eye(size))
+    for (i, first), (j, second) in combinations_with_replacement(enumerate(random), 2):
+        matrices[..., i, j] += curvatures.get((first, second), 0)
+        matrices[..., j, i] = matrices[..., i, j]
+    return np.isfinite(whiten(matrices)[..., -1, -1])
+
+
+def _rows_at_once(members: int) -> int:
+    return max(CHUNK // members, _LEAST_ROWS)
 
 
 @lru_cache
 def _second_derivatives(
     outer: Expr, random: tuple[Expr, ...], leaves: tuple[Symbol, ...]
-) -> tuple[list[Pair], Evaluator]:
+) -> tuple[dict[Pair, Expr], Evaluator]:
     parts = {symbol("random", k): x for k, x in enumerate(random)}
     found = {
         (a, b): substitute(-second, parts)
         for a, b in combinations_with_replacement(leaves, 2)
         if (second := derivative(derivative(outer, variable(a)), variable(b))) is not ZERO
     }
-    return list(found), Evaluator(list(found.values()))
+    return found, Evaluator(list(dict.fromkeys(found.values())))

@@ -6,6 +6,7 @@ With ``A = Z'WZ`` and ``G = L L'``, ``Z' V^-1 x`` is ``b - A L (I + L'AL)^-1 L' 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class Linked:
         self.loadings = (self.zz @ self.root).tocsr()
         self.matrix = self.transposed @ self.loadings + sparse.eye_array(self.root.shape[0])
         nested = _without_crossed_links(self.matrix, working.groupings)
-        self.factor = splu(nested, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1)
+        self._solve_nested = _solver(nested)
         self.is_exact = nested.nnz == self.matrix.nnz
 
     def times(self, effects: np.ndarray) -> np.ndarray:
@@ -85,7 +86,7 @@ class Linked:
 
     def _solve(self, right: np.ndarray) -> np.ndarray:
         """By conjugate gradients. The factor leaves only the links between crossed groupings."""
-        step = self.factor.solve(right)
+        step = self._solve_nested(right)
         if self.is_exact:
             return step
         solution, residual = np.zeros(right.shape), right.copy()
@@ -95,11 +96,19 @@ class Linked:
             length = size / np.einsum("ij,ij->j", step, product).clip(1e-300)
             solution += length * step
             residual -= length * product
-            guess, before = self.factor.solve(residual), size
+            guess, before = self._solve_nested(residual), size
             if ((size := np.einsum("ij,ij->j", residual, guess)) <= _SOLVED * first).all():
                 break
             step = guess + size / before.clip(1e-300) * step
         return solution
+
+
+def _solver(matrix: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """For a matrix whose factor has no fill. That of crossed intercepts is diagonal."""
+    if matrix.nnz == matrix.shape[0]:
+        inverse = 1 / matrix.diagonal()[:, None]
+        return lambda right: inverse * right
+    return splu(matrix, permc_spec="NATURAL", diag_pivot_thresh=0, relax=1, panel_size=1).solve
 
 
 def _roots(working: Working) -> list[np.ndarray]:

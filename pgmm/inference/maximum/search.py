@@ -24,7 +24,7 @@ from pgmm.integrators.base import Integral
 from pgmm.structure.structure import Structure
 
 _ROUNDS = 60
-_MANY_CLUSTERS = 5000  # from which a pass over the rows is worth saving
+_MANY_EFFECTS = 5000  # from which a pass over the rows is worth saving
 _ROUGH = 1e-2  # a decrement at which the rules are first checked
 
 
@@ -55,7 +55,7 @@ def search(
     structure = integral.structure
     # The first rules' error moves the maximum by about 0.01, however many clusters there are.
     clusters = structure.clusters.count
-    trusted = TRUSTED * (clusters if clusters > _MANY_CLUSTERS else 1)
+    trusted = TRUSTED * (clusters if structure.effects.size > _MANY_EFFECTS else 1)
     theta, known, inaccurate_rounds = start, None, 0
     for count in range(_ROUNDS):
         enough = tolerance if count else max(_ROUGH, tolerance, 1e-4 * clusters)

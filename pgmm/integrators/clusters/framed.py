@@ -34,7 +34,10 @@ def frame_rates(d: int, frames: np.ndarray, cotangents: np.ndarray) -> np.ndarra
     rates count for more.
     """
     scales = frames.take(_own_scales(d), axis=2)
-    return np.abs(cotangents) * np.maximum(scales, 0.3 / scales)
+    rates = np.divide(0.3, scales)
+    np.maximum(rates, scales, out=rates)
+    rates *= cotangents
+    return np.abs(rates, out=rates)
 
 
 @cache

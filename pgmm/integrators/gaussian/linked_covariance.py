@@ -23,6 +23,7 @@ from pgmm.integrators.gaussian.columns import Columns, flat
 from pgmm.integrators.gaussian.covariance import Changes, Covariance, Gradient, Products, Residuals
 from pgmm.integrators.gaussian.outer_effects import Outer, times
 from pgmm.integrators.gaussian.units import Units
+from pgmm.stacks import mirrored
 
 # The least variance of an outer effect, over its sampling variance, at which dividing by the
 # factor loses under five digits. It saves two products of matrices, and is the more accurate way
@@ -32,7 +33,6 @@ _INVERTIBLE = 1e-5
 # A. Raising the diagonal by this share then keeps the value finite, and rising as that sd falls.
 _ROUNDING = 1e-13
 _EPSILON = np.finfo(float).eps
-_TILE = 64  # rows that are transposed at once, within the cache
 
 
 class Cholesky:
@@ -71,13 +71,7 @@ class Cholesky:
     def inverse(self) -> np.ndarray:
         if not self.is_single:
             return self._whitener.mT @ self._whitener
-        lower = lapack.dpotri(self._lower, lower=True)[0]
-        for start in range(0, len(lower), _TILE):  # LAPACK leaves one triangle zero
-            own, end = slice(start, start + _TILE), start + _TILE
-            lower[own, end:] = lower[end:, own].T
-            lower[own, own] += lower[own, own].T
-        np.einsum("ii->i", lower)[:] /= 2
-        return lower.T.reshape(self.shape)
+        return mirrored(lapack.dpotri(self._lower, lower=True)[0]).T.reshape(self.shape)
 
 
 def _with_identity(matrix: np.ndarray) -> tuple[Cholesky, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.conditional import ConditionalDistribution, Covariance, Deferred
 from pgmm.integrators.graph import inputs_graph
 from pgmm.integrators.linked.factors.elimination import Elimination, Factorise, JointGaussian
 from pgmm.integrators.linked.factors.selection import Algebra, choose_algebra, sparse_order
@@ -64,11 +64,14 @@ class SparseLaplace(OuterLaplace):
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
         if (solved := self.modes.solve(theta)) is None:
             return unknown_distribution(self.pattern.size)
-        factor = self.best(solved).factor
-        if not isinstance(factor, JointGaussian):
+
+        def covariance() -> Covariance:
+            if isinstance(factor := self.best(solved).factor, JointGaussian):
+                return factor.covariance
             outer = self.joint.split.derived(choose_algebra).best
-            factor = self.joint.eliminate(solved.mode.point.curvature, outer)
-        return ConditionalDistribution(solved.mode.point.effects, factor.covariance)
+            return self.joint.eliminate(solved.mode.point.curvature, outer).covariance
+
+        return ConditionalDistribution(solved.mode.point.effects, Deferred(covariance))
 
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         size = self.pattern.size

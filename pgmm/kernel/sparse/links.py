@@ -43,6 +43,14 @@ class _Rows:
         else:
             self.w.set_number(name, link * self.units + unit, x)
 
+    def projected(self, name: str, first: Int, end: Int, column: Int, unit: Int) -> Expr:
+        """A unit of one cluster's part of ``Y x``, for a column of the matrix of this name."""
+        w, total = self.w, Cell(self.w)
+        for link in w.range(end, first):
+            x = w.number(name, w.whole("linked", link) * w.argument("width") + column)
+            total.add(self.get("y", link, unit) * x)
+        return total.get()
+
     def total(self, part: Callable[[Int], Expr]) -> Expr:
         """The sum over the rank."""
         total = Cell(self.w)
@@ -89,18 +97,26 @@ def _normal_product(w: Writer, rank: int) -> None:
     for first, end in _clusters(w):
         for j in w.range(width):
             for unit in w.range(rows.units):
-                total = Cell(w)
-                for link in w.range(end, first):
-                    x = w.number("x", w.whole("linked", link) * width + j)
-                    total.add(rows.get("y", link, unit) * x)
-                products[unit] = total.get()
+                products[unit] = rows.projected("x", first, end, j, unit)
             for link in w.range(end, first):
                 product = rows.total(lambda unit: rows.get("y", link, unit) * products[unit])
                 add_to(w, "result", w.whole("linked", link) * width + j, product)
 
 
 def _times_factors(w: Writer, rank: int) -> None:
-    """Here the vectors run along the factors' columns."""
+    """The vectors run along the rank."""
+    rows, width = _Rows(w, rank), w.argument("width")
+    for first, end in _clusters(w):
+        for j in w.range(width):
+            for unit in w.range(rows.units):
+                total = rows.projected("left", first, end, j, unit)
+                for link in w.range(end, first):
+                    x = w.number("right", w.whole("linked", link) * width + j)
+                    rows.set("result", link, unit, rows.get("result", link, unit) + total * x)
+
+
+def _times_factors_by_column(w: Writer, rank: int) -> None:
+    """For a rank that fills no vector, they run along the factors' columns."""
     vectors, products = w.argument("vectors"), w.scratch("vectors")
     for first, end in _clusters(w):
         for r in w.range(rank):
@@ -198,10 +214,12 @@ class Links:
 
     def times_factors(self, y: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """``Y left right'`` on the links, for factors (column, n)."""
-        vectors = -(-left.shape[1] // LANES)
-        left, right = _padded(left, vectors * LANES), _padded(right, vectors * LANES)
-        result = np.empty((len(y), padded_rank(y.shape[1])))
-        self._run(_times_factors, y, left=left, right=right, result=result, vectors=vectors)
+        result, width = np.zeros((len(y), padded_rank(y.shape[1]))), left.shape[1]
+        vectors, write = -(-width // LANES), _times_factors
+        if result.shape[1] < min(width, LANES):
+            width, write = vectors * LANES, _times_factors_by_column
+        factors = {"left": _padded(left, width), "right": _padded(right, width)}
+        self._run(write, y, NOW, result=result, width=width, vectors=vectors, **factors)
         return result[:, : y.shape[1]]
 
 

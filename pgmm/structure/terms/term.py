@@ -130,22 +130,29 @@ class Term:
         )
 
     def lookup(self, inputs: np.ndarray, effects: np.ndarray) -> Any:
-        """The values of the symbols, for `Evaluator`. Arrays are (..., input or effect)."""
+        """The values of the symbols, for `Evaluator`: in all rows, or in a slice of them.
 
-        def value(leaf: Any) -> Any:
-            nonlocal effects
+        Arrays are (..., input or effect).
+        """
+        extended = None  # the effects, and then the elements of the fields
+
+        def value(leaf: Any, rows: slice = slice(None)) -> Any:
+            nonlocal extended
             if leaf.kind == "predictor":
                 design = self.designs[leaf.index]
                 own = inputs[..., design.start : design.start + design.width]
                 weights = times_transposed(own, design.mixing)
-                return times_transposed(weights, design.raw(slice(None)))
+                return times_transposed(weights, design.raw(rows))
             if leaf.kind == "effect":
-                if self.fields is not None and self.effects[leaf.index][0] >= effects.shape[-1]:
-                    effects = self.fields.extend(inputs, effects)
-                return np.take(effects, self.effects[leaf.index], axis=-1)
-            return (
-                inputs[..., leaf.index, None] if leaf.kind == "input" else self.columns[leaf.index]
-            )
+                places = self.effects[leaf.index]
+                if self.fields is None or places[0] < effects.shape[-1]:
+                    return np.take(effects, places[rows], axis=-1)
+                if extended is None:
+                    extended = self.fields.extend(inputs, effects)
+                return np.take(extended, places[rows], axis=-1)
+            if leaf.kind == "input":
+                return inputs[..., leaf.index, None]
+            return self.columns[leaf.index][rows]
 
         return value
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import LinAlgError, lapack
 
 from pgmm.integrators.linked.pattern import Curvature, Pattern, Selected
+from pgmm.stacks import mirrored
 from pgmm.structure.clusters import Clusters
 
 _OWN_CALL = 24  # the size from which a matrix is worth a call of LAPACK to itself
@@ -50,6 +51,13 @@ def inverse_roots(matrices: np.ndarray) -> np.ndarray:
         if failed or lapack.dtrtri(matrix.T, overwrite_c=True)[1]:
             raise LinAlgError
     return matrices
+
+
+def _squares(roots: np.ndarray) -> np.ndarray:
+    """Each ``R'R``. LAPACK skips the zeros, which are two thirds of the work."""
+    if len(roots) > 1:
+        return roots.mT @ roots
+    return mirrored(lapack.dlauum(roots[0].T)[0].T)[None]
 
 
 @dataclass(frozen=True)
@@ -129,7 +137,7 @@ class Dense:
         return self._join([r.mT @ z for r, z in zip(self.roots, self._split(noise), strict=True)])
 
     def inverse(self, links: np.ndarray) -> Selected:
-        return self._select([root.mT @ root for root in self.roots], links)
+        return self._select(list(map(_squares, self.roots)), links)
 
     def draws_vjp(self, noise: np.ndarray, of_draws: np.ndarray, links: np.ndarray) -> Selected:
         """The ``N`` by which ``of_draws : correlate(noise) - log det C / 2`` changes by

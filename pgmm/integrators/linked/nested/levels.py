@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from pgmm.algebra.functions import HALF_LOG_2PI
 from pgmm.integrators.linked.factors.dense import Factor
 from pgmm.integrators.linked.outer.density import Point
 from pgmm.integrators.sums import Sums
+from pgmm.kernel.codegen.simd import LANES
 from pgmm.kernel.rows.kernel import Kernel
 from pgmm.kernel.rows.packs import Packs
+from pgmm.kernel.sparse.triplets import Triplets
 from pgmm.structure.structure import Structure
 
 _BATCH = 1 << 21  # numbers in the largest array for a run of outer points
@@ -31,6 +34,7 @@ class Outer:
     loadings: np.ndarray
     scale: np.ndarray
     inputs: np.ndarray  # with room for the derivatives in the outer effects
+    sums: dict[tuple[bytes, ...], Any] = field(default_factory=dict)  # by the rules, as found
 
 
 class Levels:
@@ -67,6 +71,14 @@ class Levels:
             Packs(structure.terms, owners, slots, filled, scalars, outer.dimension)
         )
         self._sums = Sums(self.parent, self.count)
+        self._score_sums = self._sums_of_lanes(structure.inputs.size + outer.dimension)
+
+    def _sums_of_lanes(self, width: int) -> Triplets:
+        """From (pack, n, lane) to (outer, n), both flat."""
+        packs = self.kernel.packs
+        places = packs.collect(np.arange(packs.cluster.size * width).reshape(-1, width, LANES))
+        totals = self.parent[:, None] * width + np.arange(width)
+        return Triplets(np.ones(places.size), totals.ravel(), places.ravel(), self.count * width)
 
     def frame(self, mode: Point, factor: Factor) -> Outer:
         d = self.outer.shape[1]
@@ -101,14 +113,16 @@ class Levels:
             known = means.take(given, axis=1)
             yield at, known, kernel.adapt(outer.inputs, start, tolerance, given=known)
 
-    def total(self, x: np.ndarray) -> np.ndarray:
-        """Sums over the inner clusters: (point, outer, ...) from (point, inner, ...)."""
-        x = x.swapaxes(1, -1)
-        sums = self._sums(x.reshape(-1, x.shape[-1]))
-        return sums.reshape(*x.shape[:-1], -1).swapaxes(1, -1)
+    def total_scores(self, *parts: np.ndarray) -> np.ndarray:
+        """(point, outer, input), from the kernel's scores of the inner clusters."""
+        points, _, width, _ = parts[0].shape
+        total = np.zeros((points, self.count, width))
+        for part in parts:
+            self._score_sums.add_to(total, part)
+        return total
 
     def log_densities(self, outer: Outer, z: np.ndarray, values: np.ndarray) -> np.ndarray:
         """log p(y, z) (point, outer) from the inner clusters' log integrals (point, inner)."""
         empty = (self.outer == self.size) * (z**2 / 2 + HALF_LOG_2PI)
         volume = np.log(np.einsum("cii->ci", outer.scale))
-        return self.total(values) + (volume - empty).sum(axis=-1)
+        return self._sums(values) + (volume - empty).sum(axis=-1)

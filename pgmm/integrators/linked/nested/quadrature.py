@@ -31,6 +31,7 @@ from pgmm.structure.structure import Structure
 
 _DEAD = 1e-30  # a node's share below which its derivatives, which may overflow, are not asked for
 _PROPOSALS = 1 << 21  # proposals times inner clusters that are weighed at once
+_KEPT = 1 << 21  # numbers in the inner frames that are kept for the next pass
 
 
 def is_nested(structure: Structure) -> bool:
@@ -77,13 +78,14 @@ class Nested(Integral):
         return outer
 
     def runs(self, outer: Outer, z: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """`Levels.runs`. A single run is kept, since the next pass is often at the same points."""
+        """`Levels.runs`. A few are kept, since the next pass is often at the same points."""
         if (kept := self._kept) and kept[0] is outer and np.array_equal(kept[1], z):
-            yield from kept[2]
-            return
-        for run in self.levels.runs(outer, z, self.tolerance):
-            self._kept = (outer, z, [run]) if len(run[1]) == len(z) else None
-            yield run
+            return iter(kept[2])
+        runs = self.levels.runs(outer, z, self.tolerance)
+        if len(z) * self.packs.count * self.kernel.form.frame > _KEPT:
+            return runs
+        kept = self._kept = outer, z, list(runs)
+        return iter(kept[2])
 
     def log_densities(self, outer: Outer, z: np.ndarray) -> np.ndarray:
         """log p(y, z), with the inner effects integrated out: (point, cluster)."""
@@ -94,6 +96,14 @@ class Nested(Integral):
         return np.concatenate(parts)
 
     def outer_sum(self, outer: Outer, rule: np.ndarray) -> Sum:
+        """The search, the check of the rules and the report all ask for the same sums."""
+        inner = self.scheme.arguments["rules"], self.scheme.arguments["spans"]
+        key = tuple(x.tobytes() for x in (rule, self.shift, self.stretch, *inner))
+        if key not in outer.sums:
+            outer.sums[key] = self._summed(outer, rule)
+        return outer.sums[key]
+
+    def _summed(self, outer: Outer, rule: np.ndarray) -> Sum:
         z = self.shift + self.stretch * rule[:, None, :-2]
         terms = self.log_densities(outer, z) + rule[:, -2:-1] + np.log(self.stretch).sum(axis=1)
         top = np.nan_to_num(terms.max(axis=0), neginf=0)
@@ -145,7 +155,7 @@ class Nested(Integral):
             )
             assert found.cotangents is not None
             through = kernel.frames_vjp(outer.inputs, frames, found.cotangents, given=given)
-            slopes = levels.total(self.packs.collect(found.scores + through))
+            slopes = levels.total_scores(found.scores, through)
             weighted = shares[..., None] * slopes
             scores += weighted[..., :p].sum(axis=0)
             of_centre += weighted[..., p:].sum(axis=0)
@@ -153,7 +163,7 @@ class Nested(Integral):
             matrix += found.hessian[:p, :p]
             matrix += weighted[..., :p].reshape(-1, p).T @ slopes[..., :p].reshape(-1, p)
             rates = frame_rates(kernel.form.dimension, frames, found.cotangents)
-            motion += (weight * rates).sum(axis=0).mean()
+            motion += np.einsum("kpl,kpnl->", weight[:, :, 0], rates) / rates[0].size
         matrix -= scores.T @ scores
         through, outer_motion = self._frames_vjp(outer, of_centre, of_scale)
         still = bool(max(motion, outer_motion) < NEGLIGIBLE_FRAME_RATE)

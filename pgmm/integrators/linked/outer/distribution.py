@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pgmm.integrators.conditional import ConditionalDistribution
+from pgmm.integrators.conditional import ConditionalDistribution, Covariance, Deferred
 from pgmm.integrators.linked.factors.elimination import JointGaussian
 from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.importance import Draws, Proposal, Weights, fixed_noise
@@ -70,7 +70,7 @@ def conditional_distribution(
     density: OuterDensity, mode: Mode, pairs: int, proposal: Proposal | None
 ) -> ConditionalDistribution:
     """The moments. Those of `_gaussian` are known, so the draws need only measure the rest."""
-    pattern, gaussian = density.layout.pattern, _gaussian(density, mode)
+    pattern = density.layout.pattern
     size, of, slot = len(pattern.place), pattern.inner.of, pattern.inner.slot
     noise = fixed_noise(pattern.size, max(_FEWEST_PAIRS, min(pairs, _STORED // (2 * size))))
     draws = Draws(density, mode, noise, proposal or Proposal(skew(density, mode)))
@@ -85,20 +85,24 @@ def conditional_distribution(
     block[pattern.outer], block[of >= 0] = pattern.block, density.layout.parent[of[of >= 0]]
     points = np.where(shares[:, block] > 0, np.vstack(parts), 0)
     mean = np.einsum("de,de->e", shares[:, block], points)
-    gaps = np.sqrt(shares[:, block]) * (points - mean)
-    linear = gaussian.inner_means(mode.factor.correlate(noise)).T / np.sqrt(noise.shape[1])
-    inner_shares = shares[:, density.layout.parent[: pattern.inner.count]]
-    within = np.einsum("dc,dcij->cij", inner_shares, np.nan_to_num(np.concatenate(covariances)))
-    within -= gaussian.roots.mT @ gaussian.roots
 
-    def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        rest = sum(x[a] * x[b] - y[a] * y[b] for x, y in zip(gaps, linear, strict=True))
-        result = gaussian.covariance(a, b) + rest * (block[a] == block[b])
-        same = (of[a] == of[b]) & (of[a] >= 0)
-        result[same] += within[of[a[same]], slot[a[same]], slot[b[same]]]
-        return result
+    def measured() -> Covariance:
+        gaussian, gaps = _gaussian(density, mode), np.sqrt(shares[:, block]) * (points - mean)
+        linear = gaussian.inner_means(mode.factor.correlate(noise)).T / np.sqrt(noise.shape[1])
+        inner_shares = shares[:, density.layout.parent[: pattern.inner.count]]
+        within = np.einsum("dc,dcij->cij", inner_shares, np.nan_to_num(np.concatenate(covariances)))
+        within -= gaussian.roots.mT @ gaussian.roots
 
-    return ConditionalDistribution(mean, covariance)
+        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            rest = sum(x[a] * x[b] - y[a] * y[b] for x, y in zip(gaps, linear, strict=True))
+            result = gaussian.covariance(a, b) + rest * (block[a] == block[b])
+            same = (of[a] == of[b]) & (of[a] >= 0)
+            result[same] += within[of[a[same]], slot[a[same]], slot[b[same]]]
+            return result
+
+        return covariance
+
+    return ConditionalDistribution(mean, Deferred(measured))
 
 
 def draw_effects(

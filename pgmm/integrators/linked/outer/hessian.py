@@ -21,6 +21,7 @@ from pgmm.structure.terms.dense_products import exceeds
 
 _STEP = 1e-6
 _FAR_OUT = 10.0  # a Newton decrement beyond which the likelihood is far from quadratic
+_FAR_OUT_PER_EFFECT = 0.05  # the same for large data, whose standard errors are short
 _LEAST_INFORMATION = 1e-2  # that forward differences are trusted to measure
 
 
@@ -57,7 +58,8 @@ class Hessian:
 
     def for_step(self, gradient: np.ndarray) -> np.ndarray:
         """Far from the maximum the mixed terms all but cancel the others, and make a step wild."""
-        if gradient @ self.covariance @ gradient < _FAR_OUT:
+        far_out = max(_FAR_OUT, _FAR_OUT_PER_EFFECT * self.modes.structure.effects.size)
+        if gradient @ self.covariance @ gradient < far_out:
             return self.matrix
         return np.where(self.is_linear == self.is_linear[:, None], self.matrix, 0)
 

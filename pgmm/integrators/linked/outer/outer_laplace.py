@@ -35,7 +35,7 @@ _REACH_TIMES_SHIFT = 0.01  # which bounds the error of continuing a correction a
 # A Hessian that was measured elsewhere still serves within these distances.
 _SAME_DIGITS = 1e-3  # for all the digits that differences have
 _SAME_ERRORS = 0.03  # for standard errors to 1%
-_SAME_STEP = 0.5  # for a Newton step
+_SAME_STEP = 0.02  # for a Newton step, times the root of the effects: a few percent of an sd
 
 
 def repeats(thetas: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -219,7 +219,7 @@ class OuterLaplace(OuterModeIntegral):
         value, gradient = float(values.sum()), scores.sum(axis=0)
         with suppress(LinAlgError):  # the curvature is all but singular
             if hessian and solved and np.isfinite(value):
-                found = self.hessian(solved, _SAME_DIGITS if self.is_quick else _SAME_STEP)
+                found = self.hessian(solved, _SAME_STEP * self.structure.effects.size**0.5)
                 return Expansion(value, gradient, found.for_step(gradient))
         return Expansion(value, gradient)
 
