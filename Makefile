@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/base
 	$(BIN)/python examples/toenail.py
@@ -16,6 +16,10 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/docs
+	rm -rf docs/generated
+	$(BIN)/sphinx-build -W -E -q -c docs . build/site
+
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py --write docs/benchmarks.md
 
@@ -24,6 +28,6 @@ bench: .venv/bench
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/dev .venv/bench: .venv/base
+.venv/dev .venv/docs .venv/bench: .venv/base
 	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
 	touch $@

@@ -12,7 +12,8 @@ def load(name: str) -> pd.DataFrame:
     Parameters
     ----------
     name : str
-        One of cbpp, contraception, epil, grouseticks, rabbit, sleepstudy, toenail, verbagg, wine.
+        One of bcg, cbpp, contraception, epil, grouseticks, rabbit, sleepstudy, theoph, toenail,
+        verbagg and wine.
 
     Examples
     --------

@@ -13,8 +13,8 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.type import RandomType
 
+import pgmm.precision  # whose distribution imports Numba on first use
 from pgmm.compat import set_coords
-from pgmm.precision import StructuredNormal
 from pgmm.structure.pymc.copies import copy_into, snapshot
 from pgmm.structure.pymc.distributions import Hurdle, Weighted
 from pgmm.structure.pymc.templates import kept
@@ -172,7 +172,7 @@ class _Declaration:
             if group.precision is None:
                 return pm.Normal(name, 0, sd, dims=dims)
             sd = sd if effect is None else sd * np.ones(group.size)
-            return StructuredNormal(name, group.precision, sd=sd, dims=dims)
+            return pgmm.precision.StructuredNormal(name, group.precision, sd=sd, dims=dims)
         if covariance.has_times:
             factor = self.along_times(group)
         elif covariance.correlations == "exchangeable":
@@ -182,7 +182,7 @@ class _Declaration:
         chol = sd[..., None] * factor
         if group.precision is None:
             return pm.MvNormal(name, np.zeros(group.size), chol=chol, dims=dims)
-        return StructuredNormal(name, group.precision, chol=chol, dims=dims)
+        return pgmm.precision.StructuredNormal(name, group.precision, chol=chol, dims=dims)
 
     def exchangeable(self, group: Group) -> TensorVariable:
         """This and the next two give the Cholesky factor of the correlation matrix."""

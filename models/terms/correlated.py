@@ -7,8 +7,8 @@ import numpy as np
 import pymc as pm
 from pytensor.tensor import TensorVariable
 
+import pgmm.precision  # whose distribution imports Numba on first use
 from pgmm.precision.base import Precision
-from pgmm.precision.distribution import StructuredNormal
 
 from .contract import Scope
 
@@ -25,7 +25,9 @@ class Correlated:
 
     def __call__(self, scope: Scope) -> TensorVariable:
         sd, own = scope.sd(), scope.parameter(self.parameter, self.prior, OUTSIDE[self.parameter])
-        return StructuredNormal(scope.name, self.precision, [own], sd=sd, dims=scope.dims)
+        return pgmm.precision.StructuredNormal(
+            scope.name, self.precision, [own], sd=sd, dims=scope.dims
+        )
 
 
 def range_prior(

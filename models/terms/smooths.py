@@ -11,7 +11,8 @@ import pymc as pm
 from pytensor.tensor import TensorVariable
 from scipy import sparse
 
-from pgmm.precision import Penalties, StructuredNormal
+import pgmm.precision  # whose distribution imports Numba on first use
+from pgmm.precision import Penalties
 
 from ..formula.columns import spell
 from ..formula.parser import Literal
@@ -91,7 +92,7 @@ def by_margin(penalties: Penalties, scope: Scope) -> TensorVariable:
     """Each margin has a penalty, whose weight is one over the square of its sd."""
     sd = scope.sd()
     weights = [sd[j] ** -2 for j in range(penalties.count)]
-    return StructuredNormal(scope.name, penalties, weights, dims=scope.dims)
+    return pgmm.precision.StructuredNormal(scope.name, penalties, weights, dims=scope.dims)
 
 
 def _curve(call: TermCall, rows: TermRows, points: np.ndarray) -> tuple[Smooth, Columns]:

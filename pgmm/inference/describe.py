@@ -58,11 +58,12 @@ class Description:
             return ", ".join(f"{name}{list(shape) or ''}" for name, shape in shapes.items())
 
         low, middle, high = np.quantile(self.sizes, [0, 0.5, 1])
+        effects = "effect" if self.dimension == 1 else "effects"
         lines = {
             "Likelihood": f"{', '.join(self.likelihood)} ({self.rows} rows)",
             "Effects": f"{listed(self.effects)} ({self.design})",
             "Parameters": listed(self.parameters),
-            "Clusters": f"{self.clusters}, with up to {self.dimension} effect(s) each",
+            "Clusters": f"{self.clusters}, with up to {self.dimension} {effects} each",
             "Rows in one": f"{low:g} to {high:g}, median {middle:g}",
             "Methods": ", ".join(name for name, why in self.methods.items() if why is None),
         }

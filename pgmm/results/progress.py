@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from threading import Timer
+from threading import Event, Thread
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress, TimeElapsedColumn
 
-DELAY = 1.0  # seconds
+DELAY, _REFRESH = 1.0, 0.25  # seconds
 
 
 @contextmanager
@@ -25,15 +25,31 @@ def progress(
     columns = *Progress.get_default_columns(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(escape(text), total=total)
-    timer = Timer(DELAY, bar.start)
-    timer.start()
+    done = Event()
+    thread = Thread(target=_in_notebook if console.is_jupyter else _in_terminal, args=(bar, done))
+    thread.start()
     try:
         yield lambda steps=1: bar.advance(task, steps)
     finally:
-        timer.cancel()
-        timer.join()
-        if bar.live.is_started:
-            bar.stop()
+        done.set()
+        thread.join()
+
+
+def _in_terminal(bar: Progress, done: Event) -> None:
+    if not done.wait(DELAY):
+        with bar:
+            done.wait()
+
+
+def _in_notebook(bar: Progress, done: Event) -> None:
+    """rich's own display would need ipywidgets."""
+    from IPython.display import display
+
+    if not done.wait(DELAY):
+        shown = display(bar.get_renderable(), display_id=True)
+        while not done.wait(_REFRESH):
+            shown.update(bar.get_renderable())
+        shown.update({"text/plain": ""}, raw=True)
 
 
 def track[T](items: Collection[T], text: str, show: bool = True) -> Iterator[T]:

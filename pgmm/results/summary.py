@@ -201,13 +201,13 @@ def numbers(values: pd.Series) -> list[str]:
     return [one(x) for x in values]
 
 
-def estimator(facts: Facts) -> str:
+def estimator(facts: Facts, has_likelihood: bool) -> str:
     """Where the estimates come from."""
     if facts.reml:
         return (
             f"restricted maximum likelihood (restricted log likelihood {facts.log_restricted:.3f})"
         )
-    return "unrestricted"
+    return "maximum likelihood" if has_likelihood else "quasi-likelihood"
 
 
 def sizes(facts: Facts) -> dict[str, str]:

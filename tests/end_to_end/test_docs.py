@@ -9,13 +9,18 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 import pgmm
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    *(ROOT / name for name in ("README.md", "CONTRIBUTING.md", "notebooks/README.md")),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# Some code, and what it prints if the page shows that.
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
+NUMBER = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
 
 
 @pytest.fixture(autouse=True)
@@ -25,18 +30,35 @@ def scratch_folder(tmp_path, monkeypatch):
     plt.close("all")
 
 
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def assert_shown(shown, printed):
+    """The same words, and numbers that differ by rounding. A last line of dots omits the rest."""
+    if shown.endswith("...\n"):
+        shown = shown.removesuffix("...\n")
+        printed = "\n".join(printed.splitlines()[: shown.count("\n")])
+    assert NUMBER.sub(" ", printed).split() == NUMBER.sub(" ", shown).split()
+    found, expected = ([*map(float, NUMBER.findall(each))] for each in (printed, shown))
+    assert found == pytest.approx(expected, rel=0.01, abs=0.0015)
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "page", [p for p in PAGES if EXAMPLE.search(text(p))], ids=lambda p: p.name
 )
-def test_examples_run(page):
+def test_examples_print_what_the_page_shows(page, capsys):
     namespace = {"__name__": "example"}
-    for block in BLOCK.findall(page.read_text()):
-        exec(compile(block, page.name, "exec"), namespace)
+    for code, shown in EXAMPLE.findall(text(page)):
+        exec(compile(code, page.name, "exec"), namespace)
+        printed = capsys.readouterr().out
+        if shown:
+            assert_shown(shown, printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", text(page))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
@@ -49,8 +71,16 @@ def test_docstrings():
     assert not any(result.failed for result in results)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
-def test_notebook_runs(path, monkeypatch):
-    monkeypatch.setenv("PGMM_QUICK", "1")
-    notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=300).execute()
-    assert any(cell.get("outputs") for cell in notebook.cells)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
+def test_notebook_runs_and_has_outputs(path):
+    """A cell's ``quick`` metadata maps parts of its code to cheaper ones."""
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    assert all(cell.execution_count for cell in cells)
+    namespace = {"__name__": "example"}
+    for cell in cells:
+        code = cell.source
+        for slow, quick in cell.metadata.get("quick", {}).items():
+            assert slow in code
+            code = code.replace(slow, quick)
+        exec(compile(code, path.name, "exec"), namespace)
+        plt.close("all")

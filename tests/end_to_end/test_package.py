@@ -46,7 +46,7 @@ def test_the_wheel_holds_every_module_and_data_file(tmp_path):
 def test_every_imported_package_is_a_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
-    declared |= {"bambi", "dask", "distributed"}  # extras, imported only for those who use them
+    declared |= {"bambi", "dask", "distributed", "ipython"}  # only for those who use them
     imported = set()
     for path in (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
@@ -73,8 +73,11 @@ print(*sys.modules)
     assert not loaded & {*slow, "numba", "scipy.stats", "scipy.optimize"}
 
 
-@pytest.mark.parametrize("module", ["", "plots.", "study.", "models."])
-def test_the_manual_lists_every_public_name(module):
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    names = (getattr(pgmm, module[:-1]) if module else pgmm).__all__
-    assert [name for name in names if not re.search(rf"`(pgmm\.)?{module}{name}\b", page)] == []
+@pytest.mark.parametrize("module", ["models", "plots", "precision", "quadrature", "study", None])
+def test_every_public_name_has_an_example(module):
+    owner = getattr(pgmm, module) if module else pgmm
+    found = {name: getattr(owner, name) for name in owner.__all__}
+    lacking = [
+        name for name, each in found.items() if callable(each) and ">>>" not in (each.__doc__ or "")
+    ]
+    assert lacking == []

@@ -217,3 +217,10 @@ def test_of_nested_variances_the_outer_is_tested_against_the_inner(rng):
 def test_by_default_a_whole_vector_is_tested_by_the_bootstrap():
     model = glmm("y ~ x + (1 + x | g)", frame("poisson"), "poisson")
     assert variance_test(model, replicates=4, random_seed=0).kind == "bootstrap"
+
+
+def test_the_calibration_of_a_slope_does_not_depend_on_its_units():
+    data = frame("poisson", slope=True, sd=0.2)
+    models = (glmm(SLOPE, data.assign(x=data["x"] * unit), "poisson") for unit in 1.3 ** np.r_[:12])
+    first, *others = (variance_test(model).pvalue for model in models)
+    assert others == pytest.approx([first] * 11, rel=1e-3)

@@ -249,8 +249,9 @@ def test_hand_written_models_match_their_formulas(name, formula, family):
 def test_example_data():
     rows = {"contraception": 1934, "grouseticks": 403, "rabbit": 60, "sleepstudy": 180}
     rows |= {"verbagg": 7584, "wine": 72, "toenail": 1908, "cbpp": 56, "epil": 236}
+    rows |= {"bcg": 13, "theoph": 132}
     assert {name: len(load(name)) for name in rows} == rows
-    with pytest.raises(ValueError, match="Choose from cbpp"):
+    with pytest.raises(ValueError, match="Choose from bcg, cbpp"):
         load("iris")
 
 

@@ -109,7 +109,7 @@ class Fit(ParameterTables, MeanTables, RowTables, SmoothTables, ForMaketables):
         lines = facts.heading | {"Method": repr(self.method)}
         if self.plan:
             lines["Plan"] = str(self.plan)
-        lines |= {"Estimates": estimator(facts), "Errors": facts.errors}
+        lines |= {"Estimates": estimator(facts, self.method.has_likelihood), "Errors": facts.errors}
         lines["Status"] = self.status
         lines["Log likelihood"] = f"{value.value:.3f} ({remark})"
         basis = f"{facts.parameters} parameters, and the unrestricted log likelihood above"

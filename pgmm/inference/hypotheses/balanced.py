@@ -19,6 +19,7 @@ from pgmm.structure.terms.blocks import Block
 
 _MOST_WITHIN = 1e7  # stands for a variance within clusters that is known
 _LEAST_BETWEEN = 0.5  # degrees of freedom, with fewer of which nothing can be shown
+_ROUNDING = 1e-10  # what is left of a direction that was the tested one
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ def _split(
         if effect in places:
             column, row = _covariate(x.block, np.argwhere(places == effect)[0, 1])
             tested[i][0, 0] = np.outer(column, column)
-            rest[i] = rest[i] - (rest[i] @ row @ row)[..., None, None] * tested[i]
+            left = rest[i] - (rest[i] @ row @ row)[..., None, None] * tested[i]
+            sizes = np.abs(rest[i]).max(axis=(2, 3), keepdims=True)
+            rest[i] = np.where(np.abs(left) > _ROUNDING * sizes, left, 0)
             without = np.eye(x.width) - np.outer(column, row)
             covariances[i] = without @ covariances[i] @ without.T
             is_beside = rest[i][0].any(axis=(1, 2))
