@@ -33,6 +33,7 @@ from pgmm.structure.bounded_coefficients import is_within_bounds, without_bounds
 from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms.dense_products import chain
 
 _MANY_ROWS = 20_000  # from which the restricted maximum is the best start for the unrestricted one
 _NO_ERRORS = (
@@ -203,7 +204,7 @@ class Estimation:
     def unrestricted_covariance(self, positions: np.ndarray) -> np.ndarray:
         """Of some of the `Estimands`, by maximum likelihood."""
         jacobian = self.unrestricted.verdict.jacobian[positions]
-        return jacobian @ self.unrestricted.covariance @ jacobian.T
+        return chain(jacobian, self.unrestricted.covariance, jacobian.T)
 
     def _modelled(self, ddf: Ddf) -> Errors:
         """The errors that hold if the model is right."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class Estimates:
     reml: bool = False
     log_restricted: float = np.nan
 
-    @property
+    @cached_property
     def is_fixed(self) -> np.ndarray:
         return self.table["role"].to_numpy() == "fixed"
 
@@ -121,7 +122,7 @@ class Estimates:
         return pd.DataFrame(rows, pd.Index(list(hypotheses), name="term"), list(FTest._fields))
 
     def support(self, name: str) -> Support:
-        return Support(*self.table.loc[name, ["floor", "ceiling"]])
+        return Support(self.table.at[name, "floor"], self.table.at[name, "ceiling"])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -9,11 +9,11 @@ variance (Tipton and Pustejovsky, 2015). For one contrast, that is a chi-squared
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 import numpy as np
 
-from pgmm.results.wald import Wald
+from pgmm.results.wald import Map, Wald
 from pgmm.stacks import inverse_roots
 
 _WHOLE = 1 - 1e-4  # a leverage at which a cluster alone determines a contrast, and has no residual
@@ -36,15 +36,14 @@ class Sandwich(Wald):
     vectors: np.ndarray
     loadings: np.ndarray
 
+    _vectors = ("loadings",)
+
     def reference(self) -> tuple[float, float]:
         """That of Hotelling's test."""
         count, wishart = self.loadings.shape[1], self._wishart_df(self.loadings)
         if not wishart > count - 1:
             return np.nan, np.nan
         return wishart - count + 1, 1 - (count - 1) / wishart
-
-    def _mapped(self, contrasts: np.ndarray) -> dict[str, Any]:
-        return {"loadings": self.loadings @ contrasts.T}
 
     def _df(self, contrasts: np.ndarray | None, variance: np.ndarray) -> np.ndarray:
         loadings = self.loadings if contrasts is None else self.loadings @ contrasts.T
@@ -73,7 +72,7 @@ class Listed(Wald):
 
     counts: np.ndarray
 
-    def _mapped(self, contrasts: np.ndarray) -> dict[str, Any]:
+    def _mapped(self, of_matrix: Map, of_vectors: Map) -> Self:
         raise ValueError(
             "A robust test needs the model, or a fit that was made with robust=True before it was "
             "saved. Use pgmm.load(path, model=model)."

@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.special import chdtrc, fdtrc, stdtr, stdtrit
@@ -17,6 +18,8 @@ NO_DF = 0.01  # with fewer, the data say nothing of a variance, and there is no 
 _ENDLESS = 1e10  # degrees of freedom that are finite only by rounding
 _ROUNDING = 1e-9  # a share of a variance, or an eigenvalue of a correlation matrix, that is zero
 _TOUCHED = 1e-3  # the cosine from which a contrast has a part in a stratum
+
+type Map = Callable[[np.ndarray], np.ndarray]
 
 
 class FTest(NamedTuple):
@@ -44,12 +47,20 @@ class Wald:
 
     covariance: np.ndarray
 
+    # The fields whose last two axes are the estimates', and those of which only the last is.
+    _matrices: ClassVar[tuple[str, ...]] = ("covariance",)
+    _vectors: ClassVar[tuple[str, ...]] = ()
+
     def of(self, contrasts: np.ndarray) -> Self:
         """The same for ``contrasts @ estimates``."""
         rows, is_lost = self._known(contrasts)
-        covariance = rows @ np.nan_to_num(self.covariance) @ rows.T
-        covariance[is_lost] = covariance[:, is_lost] = np.nan
-        return replace(self, covariance=covariance, **self._mapped(rows))
+        found = self._mapped(lambda x: rows @ _without_nan(x) @ rows.T, lambda x: x @ rows.T)
+        found.covariance[is_lost] = found.covariance[:, is_lost] = np.nan
+        return found
+
+    def part(self, which: np.ndarray) -> Self:
+        """The same for the estimates at these places."""
+        return self._mapped(lambda x: x[..., which[:, None], which], lambda x: x[..., which])
 
     def member(self, which: Any) -> Self:
         """Some of many responses, if every array has a first axis for them."""
@@ -61,7 +72,7 @@ class Wald:
             rows, variance = None, forms(self.covariance, None)
         else:
             rows, is_lost = self._known(contrasts)
-            variance = np.where(is_lost, np.nan, forms(np.nan_to_num(self.covariance), rows))
+            variance = np.where(is_lost, np.nan, forms(_without_nan(self.covariance), rows))
         df = self._df(rows, variance)
         is_lost = np.isnan(variance) | ~(df >= NO_DF)
         return Spread(np.where(is_lost, np.nan, variance.clip(0)), np.where(is_lost, np.nan, df))
@@ -105,11 +116,11 @@ class Wald:
         """The contrasts without NaN, and which of them rest on an estimate that has no error."""
         is_missing = np.isnan(forms(self.covariance, None))[..., None, :]
         is_lost = (np.isnan(contrasts) | (is_missing & (contrasts != 0))).any(axis=-1)
-        return np.nan_to_num(contrasts), is_lost
+        return _without_nan(contrasts), is_lost
 
-    def _mapped(self, contrasts: np.ndarray) -> dict[str, Any]:
-        """A subclass's own fields, for these contrasts."""
-        return {}
+    def _mapped(self, of_matrix: Map, of_vectors: Map) -> Self:
+        changes: dict[str, Any] = {x: of_matrix(getattr(self, x)) for x in self._matrices}
+        return replace(self, **changes, **{x: of_vectors(getattr(self, x)) for x in self._vectors})
 
     def _df(self, contrasts: np.ndarray | None, variance: np.ndarray) -> np.ndarray:
         return np.full(variance.shape, np.inf)
@@ -132,6 +143,8 @@ class Satterthwaite(Wald):
     conditional: np.ndarray
     slopes: np.ndarray
 
+    _matrices = ("covariance", "conditional", "slopes")
+
     @property
     def least_df(self) -> float:
         largest = np.linalg.eigvalsh((self.slopes @ self.slopes).sum(axis=0)).max(initial=0)
@@ -143,10 +156,6 @@ class Satterthwaite(Wald):
             return float(np.minimum(dfs.max(), 2)), 1.0
         with np.errstate(divide="ignore"):
             return float(2 + 1 / np.mean(1 / (dfs - 2))), 1.0
-
-    def _mapped(self, contrasts: np.ndarray) -> dict[str, Any]:
-        own = {"conditional": self.conditional, "slopes": self.slopes}
-        return {name: contrasts @ np.nan_to_num(x) @ contrasts.T for name, x in own.items()}
 
     def _df(self, contrasts: np.ndarray | None, variance: np.ndarray) -> np.ndarray:
         given = forms(self.conditional, contrasts)
@@ -196,13 +205,16 @@ class Strata(Wald):
     directions: np.ndarray
     counts: np.ndarray
 
-    def _mapped(self, contrasts: np.ndarray) -> dict[str, Any]:
-        return {"directions": self.directions @ contrasts.T}
+    _vectors = ("directions",)
 
     def _df(self, contrasts: np.ndarray | None, variance: np.ndarray) -> np.ndarray:
         parts = self.directions if contrasts is None else self.directions @ contrasts.T
         is_touched = parts**2 > _TOUCHED**2 * variance
         return np.where(is_touched, self.counts[:, None], np.inf).min(axis=0, initial=np.inf)
+
+
+def _without_nan(x: np.ndarray) -> np.ndarray:
+    return x if np.isfinite(x).all() else np.nan_to_num(x)
 
 
 def forms(matrix: np.ndarray, contrasts: np.ndarray | None) -> np.ndarray:

@@ -37,6 +37,25 @@ def least_squares(matrix: Any, y: np.ndarray) -> np.ndarray:
     return scales * lsqr(matrix * scales, y, atol=1e-12, btol=1e-12, conlim=0)[0]
 
 
+def colours(meets: Any) -> np.ndarray:
+    """A number for each column, which differs wherever the sparse matrix ``meets`` joins two.
+
+    The columns that meet the fewest others get the lowest.
+
+    Examples
+    --------
+    >>> colours(sparse.csr_array([[1, 1, 1], [1, 1, 0], [1, 0, 1]])).tolist()
+    [1, 0, 0]
+    """
+    meets = sparse.csr_array(meets)
+    found = np.full(size := meets.shape[0], size)
+    for j in np.argsort(np.diff(meets.indptr), stable=True):
+        is_taken = np.zeros(size + 1, bool)
+        is_taken[found[meets.indices[meets.indptr[j] : meets.indptr[j + 1]]]] = True
+        found[j] = is_taken.argmin()
+    return found
+
+
 class Entries(NamedTuple):
     """A matrix's ``values`` and their ``columns``, each (row, entry). Zeros fill up short rows."""
 

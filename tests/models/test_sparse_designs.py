@@ -10,6 +10,7 @@ from scipy import linalg, sparse, special, stats
 
 import pgmm
 from pgmm.differences import corrected
+from pgmm.inference.errors.reach import Reach
 from pgmm.structure.reading import read
 from pgmm.structure.terms.whitening import sparse_root
 
@@ -66,7 +67,7 @@ def test_a_count_fit_is_the_maximum_and_has_its_curvature():
 def test_a_gaussian_fit_is_generalised_least_squares(crossed):
     data = simulate("gaussian").assign(h=np.arange(ROWS) % 7)
     data["y"] += np.sin(data["h"])
-    fit = pgmm.fit(glmm(FORMULA + crossed, data, "gaussian"))
+    fit = pgmm.fit(glmm(FORMULA + crossed, data, "gaussian"), ddf="satterthwaite")
     variance = float(fit.estimates["sigma"]) ** 2 * np.eye(ROWS)
     for name in ("g", "h") if crossed else ("g",):
         group = data[name].to_numpy()
@@ -171,3 +172,48 @@ def test_a_coarse_rule_has_the_errors_of_its_own_likelihood():
     hessian = (moved - integral.expand(theta).gradient) / 1e-6
     assert not integral.expand(theta).exact
     assert_allclose(linalg.eigvalsh(-fit.solution.maximum.optimum.hessian, -hessian), 1, atol=3e-3)
+
+
+@pytest.fixture(scope="module")
+def many_levels():
+    """So many, in such small clusters, that few of them meet."""
+    rng = np.random.default_rng(1)
+    level, g, x = rng.permutation(2400) % 240, np.arange(2400) // 4, rng.normal(2020, 1, 2400)
+    eta = 0.4 * (x - 2020) + rng.normal(1, 0.3, 240)[level] + rng.normal(0, 0.5, 600)[g]
+    y = rng.poisson(np.exp(eta))
+    return pd.DataFrame({"y": y, "x": x, "level": pd.Categorical(level), "g": g})
+
+
+def test_predictions_among_many_levels_carry_every_coefficients_error(many_levels):
+    data, u = many_levels, np.linspace(-4, 4, 401)
+    fit = pgmm.fit(glmm(FORMULA, data, "poisson"), reml=False)
+    matrix, sd, y = columns(data), float(fit.estimates["sd_g"]), data[["y"]].to_numpy()
+    fixed, members = matrix @ fit.estimates["beta"].values, pd.get_dummies(data["g"]).T * 1.0
+    eta = fixed[:, None] + u
+    weights = special.softmax(members.values @ (y * eta - np.exp(eta)) - (u / sd) ** 2 / 2, axis=1)
+    gaps = u - (weights @ u)[:, None]
+    # The slope of an effect's conditional mean is its conditional covariance with the score.
+    of_rows = -(np.exp(eta) * (weights * gaps)[data["g"]]).sum(axis=1, keepdims=True)
+    slopes = np.column_stack([members.values @ (of_rows * matrix), weights * gaps @ u**2 / sd**3])
+    covariance, given = fit.cov().to_numpy(), (weights * gaps**2).sum(axis=1)
+
+    def errors(rows, g):
+        jacobian = np.pad(rows, [(0, 0), (0, 1)]) + slopes[g]
+        return np.sqrt(given[g] + np.vecdot(jacobian @ covariance, jacobian))
+
+    assert Reach.of(fit.solution.structure, [*fit.solution.structure.user_effects.values()])
+    assert_allclose(fit.effects()["sd"], errors(0 * matrix[:600], np.arange(600)), 1e-3)
+    assert_allclose(fit.predict(scale="link")["sd"], errors(matrix, data["g"]), 1e-3)
+    new = data.assign(g=data["g"].to_numpy()[::-1])[:300]
+    assert_allclose(fit.predict(new, scale="link")["sd"], errors(matrix[:300], new["g"]), 1e-3)
+
+
+@pytest.mark.parametrize("cluster", ["known", "new", "zero"])
+@pytest.mark.parametrize(("family", "terms"), [("gaussian", "x | g"), ("poisson", "1 | g")])
+def test_steps_in_many_levels_at_once_change_no_interval(
+    many_levels, monkeypatch, family, terms, cluster
+):
+    fit = pgmm.fit(glmm(f"y ~ x + level + ({terms})", many_levels, family))
+    found = fit.predict(many_levels[::7], cluster=cluster)
+    monkeypatch.setattr(Reach, "of", lambda *_: None)
+    pd.testing.assert_frame_equal(found, fit.predict(many_levels[::7], cluster=cluster), rtol=1e-4)

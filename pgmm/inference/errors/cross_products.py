@@ -20,6 +20,7 @@ from pgmm.inference.errors.groupings import Grouping, groupings_of, loose_effect
 from pgmm.stacks import whiten
 from pgmm.structure.sparsity import dense
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms.dense_products import chain
 from pgmm.structure.terms.term import Design, Term
 from pgmm.threads import CHUNK, by_chunks
 
@@ -135,12 +136,12 @@ class CrossProducts:
             design, moves = fixed[second]
             for rows in random.get(first, ()):
                 sums = rows.sums(weights, design.raw(slice(None)))
-                mixed = dense(design.mixing) @ moves
-                self.zx[:, rows.grouping.columns] += (
-                    sums.reshape(members, -1, mixed.shape[1]) @ mixed
+                mixed = chain(design.mixing, moves)
+                self.zx[:, rows.grouping.columns] += chain(
+                    sums.reshape(members, -1, mixed.shape[1]), mixed
                 )
             if first in fixed:
-                part = fixed[first][1].mT @ _gram(fixed[first][0], weights, design) @ moves
+                part = chain(fixed[first][1].mT, _gram(fixed[first][0], weights, design), moves)
                 self.xx += part if first is second else part + part.mT
 
     def _add_effects(self, left: _Rows, weights: np.ndarray, right: _Rows) -> None:

@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmm.inference.errors.reach import Reach
 from pgmm.inference.maximum.newton import Optimum
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.maximum.step import spectrum
 from pgmm.inference.restricted.coefficients import OWN_SHARE, Coefficients
-from pgmm.results.wald import Spread, Wald, satterthwaite
+from pgmm.results.wald import Spread, Wald, forms, satterthwaite
 from pgmm.stacks import whiten
 from pgmm.structure.terms.dense_products import chain
+from pgmm.threads import CHUNK
 
 # Of a difference quotient, in standard errors. It is short because an uncentred slope bends the
 # likelihood sharply in a model's own parameters.
 STEP = 1e-5
 
-type Moments = tuple[np.ndarray, Any]
+type Function = Callable[[np.ndarray], tuple[np.ndarray, Any]]
 
 
 @dataclass(frozen=True)
@@ -66,18 +68,20 @@ class Errors:
         return np.isnan(self.jacobian).any(axis=1)
 
     @np.errstate(invalid="ignore", divide="ignore")
-    def spread(self, moments: Callable[[np.ndarray], Moments]) -> Spread:
+    def spread(self, moments: Function, reach: Reach | None = None) -> Spread:
         """The error in predicting an array that has these means and variances, given ``theta``.
 
         Its variance is ``Var(x | theta) + J Cov(theta) J'``, where ``J`` is the slope of the mean.
         """
         mean, given = moments(self.theta)
-        loadings, doubt = np.empty((mean.size, len(self.axes))), np.zeros(mean.shape)
-        for i, axis in enumerate(self.axes):
-            moved_mean, moved_given = moments(self.theta + STEP * axis)
-            loadings[:, i] = np.ravel(moved_mean - mean) / STEP
-            doubt += ((moved_given - given) / STEP) ** 2
-        variance, df = (x.reshape(mean.shape) for x in self.wald.each(loadings))
+
+        def slopes(step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            moved_mean, moved_given = moments(self.theta + STEP * step)
+            of_given = np.broadcast_to(moved_given - given, mean.shape)
+            return np.ravel(moved_mean - mean) / STEP, of_given.ravel() / STEP
+
+        found = self._by_colours(slopes, reach) if reach else self._by_axes(slopes, mean.size)
+        variance, df, doubt = found.reshape(3, *mean.shape)
         # Both parts rest on the same variance parameters, so their errors add.
         doubt = np.sqrt(doubt) + variance * np.sqrt(2 / df)
         total = given + variance
@@ -85,6 +89,35 @@ class Errors:
         # would make the interval endless. No prediction rests on fewer clusters than a coefficient.
         df = np.maximum(satterthwaite(total, doubt**2), np.minimum(df, self.wald.least_df))
         return Spread(total, df)
+
+    def _by_axes(self, slopes: Function, size: int) -> np.ndarray:
+        """The variance and the df of each element's mean, and the variance of its variance."""
+        loadings, found = np.empty((len(self.axes), size)), np.zeros((3, size))
+        for i, axis in enumerate(self.axes):
+            loadings[i], of_given = slopes(axis)
+            found[2] += of_given**2
+        for first in range(0, size, CHUNK):
+            found[:2, first : first + CHUNK] = self.wald.each(loadings[:, first : first + CHUNK].T)
+        return found
+
+    def _by_colours(self, slopes: Function, reach: Reach) -> np.ndarray:
+        """The same, from a step in all the coordinates of a colour at once."""
+        colours, shared = reach.colours, np.flatnonzero(reach.is_shared)
+        sizes = np.linalg.norm(self.axes, axis=0)
+        steps = sizes * (colours == np.arange(colours.max() + 1)[:, None])
+        loadings = self.axes / np.where(sizes > 0, sizes, 1)
+        # The shared coordinates may be nearly collinear, so they take uncorrelated steps.
+        loadings[:, shared], steps[np.ix_(colours[shared], shared)] = np.linalg.qr(
+            self.axes[:, shared]
+        )
+        wald, plain = self.wald.of(loadings.T), loadings.T @ loadings
+        changes, found = np.array(list(map(slopes, steps))), np.zeros((3, reach.uses.shape[0]))
+        for elements, at, is_reached in reach.blocks():
+            own = changes[colours[at, None], :, elements].T  # (mean or variance, element, at)
+            of_mean, of_given = np.where(is_reached, own, 0)
+            found[:2, elements] = wald.part(at).each(of_mean)
+            found[2, elements] = forms(plain[np.ix_(at, at)], of_given).clip(0)
+        return found
 
     def _loadings(self, jacobian: np.ndarray) -> np.ndarray:
         return chain(jacobian, self.axes.T)

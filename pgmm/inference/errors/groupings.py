@@ -61,7 +61,7 @@ class Related(NamedTuple):
 
     def _sparse(self, matrices: np.ndarray) -> Any:
         places = self.parts.of * self.parts.dimension + self.parts.slot
-        return sparse.csr_array(sparse.block_diag(matrices))[places][:, places]
+        return sparse.block_diag(list(map(sparse.coo_array, matrices)), "csr")[places][:, places]
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from pgmm.inference.errors.groupings import Grouping, groupings_of
 from pgmm.inference.restricted.coefficients import moves_mean
 from pgmm.structure.responses.response import responses
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms.dense_products import chain
 
 _STEP = 1e-4  # of a difference in a range or a correlation
 
@@ -66,7 +67,7 @@ class Working:
             A term's column of data, which may have a row for each member.
         """
         groupings, inputs = structure.derived(groupings_of), structure.inputs(thetas)
-        moves = _jacobians(structure, thetas) @ axes.mT  # (member, input, axis)
+        moves = chain(_jacobians(structure, thetas), axes.mT)  # (member, input, axis)
         products = CrossProducts(structure, inputs, effects, moves, column)
         covariances = [
             (root := x.block.factor(inputs)) @ root.mT

@@ -13,6 +13,7 @@ from pgmm.algebra.calculus import Evaluator, derivative, is_affine
 from pgmm.algebra.expression import symbol
 from pgmm.arguments import check_choice, normal_quantile
 from pgmm.inference.errors.errors import Errors, asymptotic
+from pgmm.inference.errors.reach import Reach
 from pgmm.inference.maximum.solution import Solution
 from pgmm.inference.simulate import Simulator
 from pgmm.results.wald import t_quantile
@@ -75,7 +76,7 @@ def propagated(
         means, variances = zip(*pairs, strict=True)
         return np.concatenate(means, None), np.concatenate(variances, None)
 
-    variance, df = errors.spread(moments)
+    variance, df = errors.spread(moments, Reach.of(solution.structure, xs))
     sd = np.sqrt(np.maximum(variance, 0))
     flat = np.array(
         np.broadcast_arrays(moments(solution.theta)[0], sd, t_quantile(prob, df) * sd, df)

@@ -11,6 +11,7 @@ import numpy as np
 from pgmm.algebra.expression import Expr
 from pgmm.algebra.functions import log, log1p
 from pgmm.inference.errors.errors import Errors
+from pgmm.inference.errors.reach import Reach
 from pgmm.inference.fitted.effects import undetermined
 from pgmm.inference.fitted.expectation import Expectation, Moments, shared_effects
 from pgmm.results.facts import Support
@@ -56,7 +57,7 @@ class Prediction:
                 variance = 0 * variance + self.smooth_variance(x, theta)
             return mean, variance
 
-        variance, df = self.errors.spread(moments)
+        variance, df = self.errors.spread(moments, Reach.of(self.rows.solution.structure, [x]))
         sd = np.sqrt(variance)
         lost = undetermined(self.rows.solution, lambda theta: moments(theta)[0], sd)
         mean, sd = np.where(lost, np.nan, [moments(self.rows.solution.theta)[0], sd])

@@ -15,6 +15,7 @@ from pgmm.inference.maximum.space import SearchSpace
 from pgmm.integrators.abilities import own_starts
 from pgmm.integrators.base import Integral, Integrator
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms.dense_products import chain
 
 _PILOT_ROWS = 20_000
 UNIT_SD = 1.0  # a start that suits any link but the identity
@@ -109,7 +110,7 @@ def in_own_coordinates(space: SearchSpace, found: Maximum) -> Located | None:
         null_space = null_space @ back.T if null_space.size else null_space
         return replace(limit, direction=back @ direction, null_space=null_space)
 
-    optimum = replace(found.optimum, theta=theta, directions=back @ found.optimum.directions)
+    optimum = replace(found.optimum, theta=theta, directions=chain(back, found.optimum.directions))
     return Located(space, found, optimum, tuple(map(carried, found.limits)))
 
 

@@ -16,8 +16,7 @@ from pgmm.structure.concavity import is_quadratic
 from pgmm.structure.pymc.roles import quote
 from pgmm.structure.responses.response import is_mean_parameter
 from pgmm.structure.terms.blocks import Block
-from pgmm.structure.terms.dense_products import exceeds
-from pgmm.structure.terms.whitening import inverse_of_upper
+from pgmm.structure.terms.dense_products import chain, exceeds
 
 type Status = Literal["converged", "boundary", "diverged", "unidentified", "failed"]
 
@@ -111,12 +110,12 @@ class _Estimates:
 
     @cached_property
     def se(self) -> np.ndarray:
-        variances = (self.jacobian @ self.optimum.covariance() * self.jacobian).sum(axis=1)
+        variances = (chain(self.jacobian, self.optimum.covariance()) * self.jacobian).sum(axis=1)
         return np.sqrt(np.abs(variances))
 
     @cached_property
     def _column_sizes(self) -> np.ndarray:
-        return np.linalg.norm(inverse_of_upper(np.triu(self.structure.inputs.basis)), axis=0)
+        return np.linalg.norm(np.linalg.inv(self.structure.inputs.basis), axis=0)
 
     def _strike(self, which: np.ndarray) -> None:
         self.values[which] = np.nan

@@ -16,15 +16,25 @@ from pgmm.structure.sparsity import dense
 _LARGE, _LEAN = 200, 0.02
 
 
-def chain(*matrices: np.ndarray) -> np.ndarray:
-    """Their product from the left. One that is wide and nearly all zeros is taken as sparse."""
+def lean(matrix: Any) -> Any:
+    """A matrix that is large and nearly all zeros as a sparse one, and any other as it is."""
+    if sparse.issparse(matrix) or matrix.ndim != 2 or min(matrix.shape) <= _LARGE:
+        return matrix
+    if not matrix.flags.c_contiguous and matrix.flags.f_contiguous:
+        return lean(matrix.T).T
+    if np.count_nonzero(is_entry := matrix != 0) >= _LEAN * matrix.size:
+        return matrix
+    places = np.divmod(np.flatnonzero(is_entry), matrix.shape[1])
+    return sparse.csr_array((matrix[places], places), matrix.shape)
 
-    def lean(matrix: np.ndarray) -> Any:
-        is_large = matrix.ndim == 2 and min(matrix.shape) > _LARGE
-        is_lean = is_large and np.count_nonzero(matrix) < _LEAN * matrix.size
-        return sparse.csr_array(matrix) if is_lean else matrix
 
-    return dense(reduce(matmul, map(lean, matrices)))
+def chain(*matrices: Any) -> np.ndarray:
+    """Their product from the left, with each as `lean` as it can be. Any may be a stack."""
+    stacks = {len(x) for x in matrices if x.ndim == 3}
+    if stacks - {1}:
+        return reduce(matmul, map(dense, matrices))
+    found = dense(reduce(matmul, (lean(x[0] if x.ndim == 3 else x) for x in matrices)))
+    return found[None] if stacks else found
 
 
 def exceeds(matrix: np.ndarray, floor: float | np.ndarray = 0.0) -> bool:

@@ -51,7 +51,7 @@ class Inputs:
         self.linear[np.arange(-len(coordinates), 0), coordinates] = 1
         self.linear.flags.writeable = False
         self._derivatives: list[_Derivatives] = []
-        self._last_jacobian = b"", self.linear
+        self._last_jacobian: tuple[bytes | None, np.ndarray] = None, self.linear
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
         """(..., input) from (..., parameter)."""

@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack, solve_triangular
+from scipy.sparse.linalg import norm
 
+from pgmm.structure.sparsity import colours, dense, is_sparse_enough
 from pgmm.structure.terms.term import Design
 from pgmm.threads import by_chunks
 
@@ -21,20 +23,48 @@ _BLOCK = 64  # columns that are made orthogonal to the earlier ones together
 
 
 def whiten(designs: Sequence[Design], size: int) -> tuple[np.ndarray, list[int]]:
-    """An upper triangular ``basis`` with ``raw = basis @ theta``, and the aliased coordinates.
+    """A ``basis`` with ``raw = basis @ theta``, and the aliased coordinates.
 
     A unit step in a coordinate moves the predictors by 1 in root mean square, or by nothing if
-    its column is a combination of earlier ones.
+    its column is a combination of earlier ones. The basis is upper triangular, in the columns'
+    own order or with a large factor's first.
     """
     if not designs:
         return np.eye(size), []
     rows = max(design.blocks[0].shape[0] for design in designs)
+    if (found := _levels_first(designs, rows)) is not None:
+        return found
     columns = np.vstack([_root(design) @ design.mixing for design in designs]) / np.sqrt(rows)
     lengths = np.linalg.norm(columns, axis=0)
     root = ordered_root(columns, ALIASED * lengths)
     is_lost = root.diagonal() == 0
     root[is_lost, is_lost] = np.where(lengths, lengths, 1)[is_lost]
     return inverse_of_upper(root), np.flatnonzero(is_lost & regressors(designs, size)).tolist()
+
+
+def _levels_first(designs: Sequence[Design], rows: int) -> tuple[np.ndarray, list[int]] | None:
+    """Columns that share no row are orthogonal as they are, so that most of this basis is zeros.
+
+    There is none if a column with rows is aliased, since their own order must then say which.
+    """
+    if not any(design.is_sparse for design in designs):
+        return None
+    matrix = sparse.vstack([sparse.csr_array(x.matrix) for x in designs], "csr") / np.sqrt(rows)
+    lengths, size = norm(matrix, axis=0), matrix.shape[1]
+    is_level = (colours(abs(matrix).T @ abs(matrix)) == 0) & (lengths > 0)
+    (levels,), (others,) = np.nonzero(is_level), np.nonzero(~is_level & (lengths > 0))
+    if not is_sparse_enough(size, len(others)):
+        return None
+    units, rest = matrix[:, levels] / lengths[levels], matrix[:, others]
+    units, overlap = units.tocsr(), dense(units.T @ rest)
+    left = cross_root(lambda at: rest[at].toarray() - units[at] @ overlap, matrix.shape[0])
+    root = ordered_root(left, lengths[others] / _CANCELS)
+    if not root.diagonal().all():
+        return None
+    basis = np.diag(1 / np.where(is_level, lengths, 1))
+    basis[np.ix_(others, others)] = inverse = inverse_of_upper(root)
+    basis[np.ix_(levels, others)] = -overlap @ inverse / lengths[levels, None]
+    return basis, np.flatnonzero((lengths == 0) & regressors(designs, size)).tolist()
 
 
 def regressors(designs: Sequence[Design], size: int) -> np.ndarray:

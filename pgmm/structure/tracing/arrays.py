@@ -13,6 +13,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -62,6 +63,13 @@ class Column(Symbol):
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+
+    @cached_property
+    def places(self) -> np.ndarray | None:
+        """Those of the ``coefficients`` in ``theta``, if each is a parameter by itself."""
+        if all(x.op == "symbol" for x in self.coefficients):
+            return np.array([x.value.index for x in self.coefficients], int)
+        return None
 
 
 @dataclass(frozen=True)
@@ -143,7 +151,10 @@ def evaluate(x: Traced, theta: np.ndarray, effects: np.ndarray | None = None) ->
             return elements[leaf.matrix][..., leaf.array - FIELDS_START]
         if leaf.kind == "effect":
             return np.take(np.asarray(effects), leaf.array, axis=-1)
-        values = evaluate(objects(leaf.coefficients, [-1]), theta)
+        if (places := leaf.places) is not None:
+            values = theta[..., places]
+        else:
+            values = evaluate(objects(leaf.coefficients, [-1]), theta)
         values = values if leaf.kind == "choice" else times_transposed(values, leaf.matrix)
         return values if leaf.array is None else values[..., leaf.array]
 
