@@ -17,9 +17,11 @@ from pytensor.link.basic import Container
 
 def shallow_copy(x: Any) -> Any:
     """A variable or a node again, with a tag of its own. PyTensor's ``clone`` checks every type."""
-    copy, tag = object.__new__(type(x)), object.__new__(type(x.tag))
-    vars(tag).update(vars(x.tag))
-    vars(copy).update(vars(x), tag=tag)
+    copy, state = object.__new__(type(x)), vars(x).copy()
+    old, tag = state["tag"], object.__new__(type(state["tag"]))
+    # A tag's own access to its attributes is written in Python, and is slow.
+    object.__setattr__(tag, "__dict__", object.__getattribute__(old, "__dict__").copy())
+    state["tag"], copy.__dict__ = tag, state
     return copy
 
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 from zlib import crc32
@@ -41,7 +42,18 @@ class Expr:
     of a sum, the integer powers of a product, or the PyTensor op of a foreign function.
     """
 
-    __slots__ = ("__weakref__", "args", "high", "low", "op", "rank", "rates", "symbols", "value")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "high",
+        "kinds",
+        "low",
+        "op",
+        "rank",
+        "rates",
+        "symbols",
+        "value",
+    )
     op: str
     args: tuple[Expr, ...]
     value: Any
@@ -50,6 +62,7 @@ class Expr:
     # Orders arguments, the same way in every process: by their form, and then by their numbers.
     rank: tuple[int, int]
     symbols: frozenset[Symbol]
+    kinds: frozenset[str]  # of those symbols
     rates: dict[Any, Expr]  # derivatives found so far, which go when the node does
 
     def __add__(self, other: Operand) -> Expr:
@@ -96,17 +109,14 @@ class Expr:
         return node, (self.op, self.args, self.value, (self.low, self.high))
 
     @property
-    def kinds(self) -> set[str]:
-        """The kinds of symbol that the expression depends on."""
-        return {symbol.kind for symbol in self.symbols}
-
-    @property
     def finite(self) -> bool:
         return self.low > -math.inf and self.high < math.inf
 
 
 _NODES: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_rank = attrgetter("rank")
 _adding = fork_safe_lock()
+_NONE: frozenset[Any] = frozenset()
 
 
 def _is_scalar(x: object) -> bool:
@@ -121,17 +131,23 @@ def node(op: str, args: tuple[Expr, ...], value: Any, bounds: Bounds) -> Expr:
         found = Expr()
         found.op, found.args, found.value = op, args, value
         (found.low, found.high), found.rates = bounds, {}
+        found.symbols, found.kinds = _NONE, _NONE
         if op == "symbol":
-            found.symbols = frozenset([value])
+            found.symbols, found.kinds = frozenset([value]), frozenset([value.kind])
             form = text = f"{value.kind}{value.index}"
         else:
-            found.symbols = frozenset().union(*(a.symbols for a in args))
             text = f"{op}{value}"
             form = op if op in ("constant", "sum") else text
-        found.rank = (
-            hash((crc32(form.encode()), *(a.rank[0] for a in args))),
-            hash((crc32(text.encode()), *(a.rank[1] for a in args))),
-        )
+        forms, numbers = [crc32(form.encode())], [crc32(text.encode())]
+        for a in args:
+            forms.append(a.rank[0])
+            numbers.append(a.rank[1])
+        if len(args) == 1:
+            found.symbols, found.kinds = args[0].symbols, args[0].kinds
+        elif args:
+            found.symbols = _NONE.union(*[a.symbols for a in args])
+            found.kinds = _NONE.union(*[a.kinds for a in args])
+        found.rank = hash(tuple(forms)), hash(tuple(numbers))
         with _adding:  # another thread may have made the same node meanwhile
             found = _NODES.setdefault(key, found)
     return found
@@ -144,6 +160,7 @@ def constant(value: float) -> Expr:
     return node("constant", (), value, (value, value))
 
 
+@lru_cache(maxsize=4096)
 def symbol(kind: str, index: int) -> Expr:
     return variable(Symbol(kind, index))
 
@@ -201,17 +218,18 @@ def linear(pairs: Iterable[tuple[Expr, float]], offset: float = 0.0) -> Expr:
     terms: dict[Expr, float] = {}
     for x, weight in pairs:
         if weight:
-            offset += weight * intercept(x) if intercept(x) else 0.0
+            if own := intercept(x):
+                offset += weight * own
             for term, coefficient in summands(x):
                 terms[term] = terms.get(term, 0.0) + weight * coefficient
     return _sum(terms, offset)
 
 
 def _sum(terms: dict[Expr, float], offset: float) -> Expr:
-    args = tuple(sorted((a for a, c in terms.items() if c), key=_rank))
+    args = tuple(sorted([a for a, c in terms.items() if c], key=_rank))
     if not args or not math.isfinite(offset):
         return constant(offset)
-    coefficients = tuple(terms[a] for a in args)
+    coefficients = tuple(map(terms.__getitem__, args))
     if offset == 0 and coefficients == (1.0,):
         return args[0]
     low = high = offset
@@ -237,8 +255,8 @@ def product(pairs: Iterable[tuple[Expr, int]]) -> Expr:
         if base.op == "sqrt" and abs(power) > 1 and base.args[0].low >= 0:
             others = [(b, p) for b, p in powers.items() if b is not base]
             return scale * product([*others, (base.args[0], power // 2), (base, power % 2)])
-    args = tuple(sorted((a for a, p in powers.items() if p), key=_rank))
-    exponents = tuple(powers[a] for a in args)
+    args = tuple(sorted([a for a, p in powers.items() if p], key=_rank))
+    exponents = tuple(map(powers.__getitem__, args))
     if not args:
         return constant(scale)
     if exponents == (1,):
@@ -260,11 +278,7 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
         elif x not in seen:
             seen.add(x)
             stack.append((x, True))
-            stack.extend((a, False) for a in reversed(x.args))
-
-
-def _rank(x: Expr) -> tuple[int, int]:
-    return x.rank
+            stack += [(a, False) for a in reversed(x.args)]
 
 
 def _plus(a: float, b: float) -> float:
@@ -283,6 +297,7 @@ def _times(a: Bounds, b: Bounds) -> Bounds:
     return min(ends), max(ends)
 
 
+@lru_cache(maxsize=1024)
 def _power(bounds: Bounds, power: int) -> Bounds:
     low, high = bounds
     if power < 0:

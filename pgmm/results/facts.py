@@ -62,7 +62,7 @@ class Estimates:
 
     Attributes
     ----------
-    table
+    index, columns
         For each element: its ``role`` (``fixed``, ``random`` or ``other``), ``estimate``, ``se``,
         ``floor``, ``ceiling``, and its ``position`` among all the elements of ``Fit.estimates``.
     wald, errors, rule
@@ -75,7 +75,8 @@ class Estimates:
         Whether the estimates are restricted ones; the restricted maximum, if that is at hand.
     """
 
-    table: pd.DataFrame
+    index: pd.Index
+    columns: dict[str, np.ndarray]
     wald: Wald
     errors: str
     rule: Rule
@@ -85,8 +86,12 @@ class Estimates:
     log_restricted: float = np.nan
 
     @cached_property
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame(self.columns, self.index)
+
+    @cached_property
     def is_fixed(self) -> np.ndarray:
-        return self.table["role"].to_numpy() == "fixed"
+        return self.columns["role"] == "fixed"
 
     def summary(
         self, errors: Wald, prob: float = 0.95, logs: np.ndarray | None = None
@@ -95,13 +100,13 @@ class Estimates:
 
         With ``logs``, the fixed effects are ratios: each one's log is the estimate times that.
         """
-        estimate, is_fixed = self.table["estimate"].to_numpy(), self.is_fixed
+        estimate, is_fixed = self.columns["estimate"], self.is_fixed
         variance, df = errors.each()
         half = t_quantile(prob, df) * (se := np.sqrt(variance))
         with np.errstate(divide="ignore", invalid="ignore"):
             z, df = np.where(is_fixed, [estimate / se, df], np.nan)
         ends = np.array([estimate - half, estimate + half])
-        floors, ceilings = self.table["floor"].to_numpy(), self.table["ceiling"].to_numpy()
+        floors, ceilings = self.columns["floor"], self.columns["ceiling"]
         for i in np.flatnonzero(~is_fixed):
             ends[:, i] = Support(floors[i], ceilings[i]).wald(estimate[i], half[i])
         if logs is not None:
@@ -110,14 +115,14 @@ class Estimates:
                 se = np.where(is_fixed, estimate * np.abs(logs) * se, se)
                 ends = np.where(is_fixed, np.sort(np.exp(logs * ends), axis=0), ends)
         columns = {"estimate": estimate, "se": se, "z": z, "p": t_tails(z, df)}
-        columns |= {"role": self.table["role"].array, "df": df, "lower": ends[0], "upper": ends[1]}
-        table = pd.DataFrame(columns, self.table.index)
+        columns |= {"role": self.columns["role"], "df": df, "lower": ends[0], "upper": ends[1]}
+        table = pd.DataFrame(columns, self.index)
         table.attrs = {"prob": prob}
         return table
 
     def tests(self, wald: Wald, hypotheses: Mapping[str, tuple[np.ndarray, Any]]) -> pd.DataFrame:
         """An F test for each ``contrasts @ estimates = values``, with contrasts of all elements."""
-        estimates = np.nan_to_num(self.table["estimate"].to_numpy(), posinf=0, neginf=0)
+        estimates = np.nan_to_num(self.columns["estimate"], posinf=0, neginf=0)
         rows = [wald.of(x).test(x @ estimates - values) for x, values in hypotheses.values()]
         return pd.DataFrame(rows, pd.Index(list(hypotheses), name="term"), list(FTest._fields))
 
@@ -187,7 +192,8 @@ class Facts(Estimates):
     def to_groups(self) -> dict[str, xr.Dataset]:
         values = {f.name: getattr(self, f.name) for f in fields(self)}
         errors = values.pop("saved_errors") | {self.rule: values.pop("wald")}
-        table, asymptotic = from_frame(values.pop("table")), values.pop("asymptotic")
+        del values["index"], values["columns"]
+        table, asymptotic = from_frame(self.table), values.pop("asymptotic")
         arrays = {} if asymptotic is None else {"asymptotic": (("element", "other"), asymptotic)}
         own = {"/facts": xr.Dataset(arrays, attrs=values), "/parameters": table}
         return own | saved_errors.to_groups(errors)
@@ -197,4 +203,6 @@ class Facts(Estimates):
         facts, errors = groups["/facts"], saved_errors.from_groups(groups)
         arrays: dict[str, Any] = {str(name): x.values for name, x in facts.items()}
         table, wald = to_frame(groups["/parameters"]), errors[facts.attrs["rule"]]
-        return cls(table=table, wald=wald, saved_errors=errors, **arrays, **facts.attrs)
+        columns = {str(key): column.to_numpy() for key, column in table.items()}
+        arrays |= {"index": table.index, "columns": columns}
+        return cls(wald=wald, saved_errors=errors, **arrays, **facts.attrs)

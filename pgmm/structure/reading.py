@@ -22,7 +22,7 @@ from pgmm.structure.errors import StructureError
 from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.pymc.graphs import Graphs, Standard
 from pgmm.structure.pymc.precisions import Structured
-from pgmm.structure.pymc.roles import find_roles, is_ordered, quote
+from pgmm.structure.pymc.roles import is_ordered, quote
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.builder import TermBuilder
 from pgmm.structure.terms.hidden_intercept import hidden_intercept
@@ -56,7 +56,7 @@ MAX_FORMS = 200  # different expressions among the rows, each of which is compil
 def read(model: Model, effects: Effects = None) -> Structure:
     """Find the effects, the parameters and each row's log density, with the present data."""
     model = as_pymc(model)
-    structure = bind(Graphs(model, find_roles(model, effects)))
+    structure = bind(Graphs(model, effects))
     if effects is None and getattr(model, "formula", None) is None:  # a formula leaves no doubt
         check_guess(structure)
     check_agreement(structure)

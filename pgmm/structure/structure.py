@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from operator import mul, truediv
 from typing import Any
 
@@ -114,9 +115,10 @@ class Structure:
     @cached_property
     def is_factor(self) -> np.ndarray:
         """Whether each coordinate is itself an entry of a covariance factor."""
-        return np.isin(
-            np.arange(len(self.start)), [j for f in self.free_factors.values() for j in f.places]
-        )
+        is_factor = np.zeros(len(self.start), bool)
+        for factor in self.free_factors.values():
+            is_factor[factor.places] = True
+        return is_factor
 
     @cached_property
     def is_bounded(self) -> np.ndarray:
@@ -131,7 +133,7 @@ class Structure:
     @cached_property
     def generic_theta(self) -> np.ndarray:
         """Parameters at which nothing vanishes by chance."""
-        return self.start + 0.1 * np.random.default_rng(0).normal(size=self.start.size)
+        return self.start + _generic_step(self.start.size)
 
     @cached_property
     def clusters(self) -> Clusters:
@@ -305,18 +307,26 @@ class Structure:
     @cached_property
     def named(self) -> dict[str, Traced]:
         """The parameters, the effects, and the Deterministics that can be followed."""
-        tracer, named = self.tracer(), {}
-        for name, graph in self.graphs.named.items():
-            try:
-                named[name] = tracer(graph)
-            except Untraceable:
-                continue
-        return named
+        found = self._without_effects | self._traced(self.effects.shapes)
+        return {name: found[name] for name in self.graphs.named if name in found}
+
+    @cached_property
+    def _without_effects(self) -> dict[str, Traced]:
+        """Those of `named` that are not themselves effects, which most fits never ask for."""
+        return self._traced(name for name in self.graphs.named if name not in self.effects.shapes)
+
+    def _traced(self, names: Iterable[str]) -> dict[str, Traced]:
+        tracer, found = self.tracer(), {}
+        for name in names:
+            with suppress(Untraceable):
+                found[name] = tracer(self.graphs.named[name])
+        return found
 
     @cached_property
     def estimands(self) -> dict[str, Traced]:
         """The parameters, and the Deterministics that depend on them alone."""
-        return {n: x for n, x in self.named.items() if not has_effects(x) and not is_data(x)}
+        named = self._without_effects
+        return {n: x for n, x in named.items() if not has_effects(x) and not is_data(x)}
 
     def values(
         self,
@@ -376,6 +386,11 @@ class Structure:
         if any(c.matrix is not None and len(c.matrix.parameters) for c in _effect_columns(x)):
             return True
         return isinstance(x, Rows) and any(p.kinds - {"effect", "data"} for p in x.pieces)
+
+
+@cache
+def _generic_step(size: int) -> np.ndarray:
+    return 0.1 * np.random.default_rng(0).normal(size=size)
 
 
 def _effect_columns(x: Traced) -> list[Any]:

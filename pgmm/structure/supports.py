@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
-from pgmm.structure.tracing.arrays import Traced, evaluate
+from pgmm.algebra.expression import Expr
+from pgmm.structure.tracing.arrays import Rows, Traced, evaluate, objects
 
 # Unconstrained values that are zero, moderate, or so far out that a transform has reached its end.
 _MAGNITUDES = (0, 0, 1, -1, 40, -40, 1e9, -1e9)
@@ -17,6 +20,18 @@ def supports(x: Traced, parameters: int) -> tuple[np.ndarray, np.ndarray]:
     Interval arithmetic is too coarse for a correlation, so the array is evaluated at extreme
     points. No two of those are alike, so a value at which several arrive is an end of the range.
     """
+    if isinstance(x, Rows):  # which holds data, and so is not remembered
+        return _ends(x, parameters)
+    floors, ceilings = _ends_of_expressions(tuple(x.flat), parameters)
+    return floors.copy(), ceilings.copy()
+
+
+@lru_cache(256)
+def _ends_of_expressions(x: tuple[Expr, ...], parameters: int) -> tuple[np.ndarray, np.ndarray]:
+    return _ends(objects(x, [-1]), parameters)
+
+
+def _ends(x: Traced, parameters: int) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     points = rng.choice(_MAGNITUDES, (_POINTS, parameters))
     values = evaluate(x, points * rng.uniform(1, 2, points.shape)).reshape(_POINTS, -1)

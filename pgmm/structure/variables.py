@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import pymc as pm
@@ -20,10 +21,10 @@ class Vector:
 
     @cached_property
     def slices(self) -> dict[str, slice]:
-        ends = np.cumsum([0, *map(math.prod, self.shapes.values())]).tolist()
+        ends = list(accumulate(map(math.prod, self.shapes.values()), initial=0))
         return dict(zip(self.shapes, map(slice, ends, ends[1:]), strict=False))
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 

@@ -35,9 +35,9 @@ def estimates_of(estimation: Estimation) -> Estimates:
     columns, names = _columns(solution.structure)
     positions = columns["position"]
     found = {"estimate": solution.verdict.values[positions], "se": errors.se[positions]}
-    table = pd.DataFrame({"role": columns["role"]} | found | columns, names)
     return Estimates(
-        table=table,
+        index=names,
+        columns={"role": columns["role"]} | found | columns,
         wald=listed(errors, positions),
         errors=errors.name,
         rule=(estimation.ddf, estimation.options.robust),

@@ -75,23 +75,16 @@ def fit(
 
 
 def labelled(estimation: Estimation) -> Fit:
-    solution, verdict = estimation.solution, estimation.solution.verdict
-    split = solution.estimands.vector.split
-    estimates = solution.structure.labels.dataset(split(verdict.values.copy()))
-    se = estimates.copy(data=split(estimation.errors.se.copy()))
+    solution = estimation.solution
     messages = (*estimation.messages, *basis_messages(solution))
-    return Fit(estimates, se, solution.method, verdict.status, messages, estimation)
+    return Fit(solution.method, solution.verdict.status, messages, estimation)
 
 
 def restore(groups: Mapping[str, xr.Dataset], model: Model | None, progressbar: bool) -> Fit:
     """A saved fit. With its model, the maximum is found again, which no file could hold."""
     about, value = groups["/"].attrs, saving.unpack_estimate(groups["/log_marginal"])
-    method, estimates, se = (
-        saving.unpack_method(about["method"]),
-        groups["/estimates"],
-        groups["/se"],
-    )
-    saved = Fit(estimates, se, method, about["status"], about["messages"], None, value, groups)
+    method = saving.unpack_method(about["method"])
+    saved = Fit(method, about["status"], about["messages"], None, value, groups)
     facts = saved.facts
     if model is None:
         return saved

@@ -62,7 +62,7 @@ def pool(
     estimates = [fit.facts.table["estimate"] for fit in members]
     estimate, variance, df, fmi = rubin(*map(np.array, (estimates, *zip(*spreads, strict=True))))
     logs = log_ratios(facts.table, facts.ratios) if exponentiate else None
-    pooled = replace(facts, table=facts.table.assign(estimate=estimate))
+    pooled = replace(facts, columns=facts.columns | {"estimate": estimate})
     table = pooled.summary(Listed(np.diag(variance), df), prob, logs).assign(fmi=fmi)
     ratios = named_ratios(facts.ratios) if exponentiate else ""
     return captioned(table, sentences(_how(len(members), prob), ratios))

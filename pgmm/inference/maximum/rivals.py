@@ -10,7 +10,7 @@ import numpy as np
 from pgmm.inference.maximum.newton import Forecast
 from pgmm.inference.maximum.records import CLEAR_DROP, Maximum
 from pgmm.inference.maximum.search import climb, free_directions, search
-from pgmm.inference.maximum.starts import FurtherStarts, is_sharp
+from pgmm.inference.maximum.starts import FurtherStarts, may_have_rival
 from pgmm.integrators.abilities import own_starts
 
 _RULE_ERROR = 0.05  # in the total, of rules that were chosen at another peak
@@ -71,7 +71,7 @@ class _KnownPeaks:
 
 def _starts(found: Maximum) -> Iterator[np.ndarray]:
     integral, structure = found.integral, found.integral.structure
-    is_open = not all(is_sharp(found.peak, factor) for factor in structure.free_factors.values())
+    is_open = any(may_have_rival(found.peak, factor) for factor in structure.free_factors.values())
     if is_open and (peaks := own_starts(integral).other_peaks(found.theta)) is not None:
         yield from peaks
         return

@@ -15,7 +15,8 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from pgmm.algebra.expression import symbol
+from pgmm.algebra.expression import scaled, symbol
+from pgmm.algebra.functions import exp
 from pgmm.differences import jacobians
 from pgmm.structure.factors import FreeFactor
 from pgmm.structure.structure import Structure
@@ -117,6 +118,10 @@ class SearchSpace:
             targets = self._off_zero(points, almost_zero, se)
             allowed = _MATCH * almost_zero * se + 1e-9 * np.abs(targets).max(axis=1, initial=0)
             thetas[np.ix_(~is_reached, at)] = (self.own.start if near is None else near)[at]
+            logs, scales = self._log_sds
+            thetas[np.ix_(~is_reached, logs)] = np.log(targets[~is_reached][:, logs] / scales)
+            if len(logs) == len(at):
+                return thetas, np.isfinite(thetas[:, logs]).all(axis=1)
             # The second measure only removes the rounding error that the first may leave.
             for measure in (self._straightened, self._entries):
                 if not len(left := np.flatnonzero(~is_reached)):
@@ -125,6 +130,17 @@ class SearchSpace:
                 gaps = np.abs(self.from_own(thetas[left]) - targets[left])[:, at]
                 is_reached[left] = gaps.max(axis=1) <= allowed[left]
         return thetas, is_reached
+
+    @cached_property
+    def _log_sds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The coordinates whose entry is a number times their own exponential, and the numbers."""
+        scales = {}
+        for factor in self.factors:
+            for entry, j in zip(factor.block.entries[factor.used], factor.places, strict=True):
+                number, rest = scaled(self.own.inputs.expressions[entry])
+                if rest is exp(symbol("theta", int(j))):
+                    scales[j] = number
+        return np.array(list(scales), int), np.array(list(scales.values()))
 
     def _off_zero(self, points: np.ndarray, almost_zero: float, se: np.ndarray) -> np.ndarray:
         """The points, with something in place of each zero on a factor's diagonal."""

@@ -33,6 +33,11 @@ _ATTENUATING = 1.0  # an sd from which the coefficients are noticeably larger th
 type Start = tuple[np.ndarray, np.ndarray]  # some members, and a point for each
 
 
+def may_have_rival(peaks: Peaks, factor: FreeFactor) -> np.ndarray:
+    has_slopes = factor.used.shape[1] > 1
+    return ~is_sharp(peaks, factor) | (has_slopes and peaks.structure.rows <= _FEW_ROWS)
+
+
 def is_sharp(peaks: Peaks, factor: FreeFactor) -> np.ndarray:
     """Whether the covariance is many standard errors from any singular one."""
     error = peaks.se[:, factor.places].max(axis=1)
@@ -60,8 +65,7 @@ class FurtherStarts:
 
     def _other_covariances(self, factor: FreeFactor) -> Iterator[Start]:
         peaks, (rows, size) = self.peaks, factor.used.shape
-        is_open = ~is_sharp(peaks, factor) | (size > 1 and peaks.structure.rows <= _FEW_ROWS)
-        if not is_open.any():
+        if not (is_open := may_have_rival(peaks, factor)).any():
             return
         largest, smallest = np.linalg.svdvals(factor.read(peaks.theta))[:, [0, -1]].T
         error = peaks.se[:, factor.places].max(axis=1)

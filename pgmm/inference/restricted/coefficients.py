@@ -51,7 +51,8 @@ class Coefficients:
     def of(cls, structure: Structure, held: Sequence[np.ndarray] = ()) -> Coefficients:
         """``held`` are the directions in ``theta`` along which the likelihood has no maximum."""
         if structure.derived(is_linear_gaussian):
-            which = np.isin(np.arange(structure.parameters.size), mean_coefficients(structure))
+            which = np.zeros(structure.parameters.size, bool)
+            which[structure.derived(mean_coefficients)] = True
         else:
             which = structure.derived(moves_mean) & structure.is_untransformed
         return cls._among(structure, which | structure.derived(_is_cutpoint), held)

@@ -7,7 +7,7 @@ those of any other (Rao's MINQUE). Newton's method in a factor and a log sd take
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from pgmm.integrators.gaussian.units import Units
 
 _MAX_STEPS = 5
 _SETTLED = 0.1  # a change after which Newton's method is the quicker
+_UNMOVED = 1e-9  # a change that is only rounding
 _LEAST_SHARE = 0.01  # of a level's sampling variance, in the least eigenvalue of a covariance
 _ABOVE_FLOOR = 1e5  # an sd beside which the floor is nothing
 _SAMPLE = 4000  # units that are enough for a start
@@ -28,11 +29,15 @@ class Guess:
     """Each block's lower triangular factor, the residual variance, and the coefficients.
 
     The last are those of the chosen columns, as changes from the regression's centre.
+
+    It ``is_explicit`` if a step ends there from any start, as in a balanced design (Szatrowski and
+    Miller, 1980). The likelihood then rises all the way to it, and so has no other peak.
     """
 
     factors: Sequence[np.ndarray]
     variance: float
     coefficients: np.ndarray
+    is_explicit: bool = False
 
 
 class Scoring:
@@ -76,12 +81,13 @@ class Scoring:
             units, columns = _sample(units, columns)
         sd = 1.0 if self.floor is None else _ABOVE_FLOOR * self.floor**0.5
         guess = Guess([sd * np.eye(x) / x**0.5 for x in widths], self.floor or 1.0, zeros)
-        for _ in range(_MAX_STEPS):
+        for count in range(_MAX_STEPS):
             covariance = self.design.covariance(guess.factors, np.array([guess.variance]), units)
             residuals = covariance.residuals(columns)
             before, guess = guess, self.step(covariance, residuals, guess, restricted)
-            if _change(before, guess) < _SETTLED:
-                break
+            if (change := _change(before, guess)) < _SETTLED:
+                is_inside = all(factor.diagonal().all() for factor in guess.factors)
+                return replace(guess, is_explicit=count == 1 and change < _UNMOVED and is_inside)
         return guess
 
     def step(

@@ -77,7 +77,7 @@ class GaussianIntegral(ClosedIntegral):
 
     @cached_property
     def coefficients(self) -> np.ndarray:
-        return mean_coefficients(self.structure)
+        return self.structure.derived(mean_coefficients)
 
     @cached_property
     def _shares(self) -> Shares:
@@ -158,7 +158,9 @@ class GaussianIntegral(ClosedIntegral):
     def design(self, theta: np.ndarray) -> np.ndarray:
         """The mean's `coefficients`, as weights on ``[X y]``: (coefficient, column)."""
         jacobian = self.structure.inputs.jacobian(theta)[self.model.mean_inputs]
-        return np.vstack([jacobian, np.zeros(len(theta))])[:, self.coefficients].T
+        weights = np.zeros((len(self.coefficients), len(jacobian) + 1))
+        weights[:, :-1] = jacobian.T[self.coefficients]
+        return weights
 
     @np.errstate(all="ignore")
     def log_det_information(self, theta: np.ndarray, hessian: bool = True) -> Expansion:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from pgmm.integrators.base import Integral
 from pgmm.integrators.gaussian.adjustment_terms import Terms
@@ -64,19 +63,22 @@ def _directions(point: Point, integral: GaussianIntegral) -> tuple[Directions, n
     A singular factor cannot move ``V`` in every way that its model allows. So where the model is
     linear, as an unstructured covariance is, they are taken at a generic point.
     """
-    structure = integral.structure
-    generic = Point(integral.model, structure.inputs, point.coordinates, structure.generic_theta)
-    here, there = (_table(each) for each in (point, generic))
-    is_linear = _rank(np.vstack([here, there])) == _rank(there)
-    chosen = generic if is_linear and _rank(here, _NEARLY_SINGULAR) < _rank(there) else point
-    return chosen.directions, chosen.placement.T[chosen.placement.any(axis=0)]
+    structure, chosen, here = integral.structure, point, _table(point)
+    is_moved = point.placement.any(axis=0)
+    if (rank := _rank(here, _NEARLY_SINGULAR)) < is_moved.sum():
+        generic = Point(point.model, structure.inputs, point.coordinates, structure.generic_theta)
+        there = _table(generic)
+        if rank < _rank(there) == _rank(np.vstack([here, there])):
+            chosen = generic
+    return chosen.directions, point.placement.T[is_moved]
 
 
 def _table(point: Point) -> np.ndarray:
     """Each parameter's changes in the variances and every ``G``, end to end."""
-    directions = point.directions
+    directions, unit = point.directions, np.eye(len(point.theta))
     parts = np.hstack([flat(directions.inner), directions.variances]), *map(flat, directions.outer)
-    return point.placement.T @ block_diag(*parts)
+    pairs = zip(point.coordinates, parts, strict=True)
+    return np.hstack([unit[:, own] @ part for own, part in pairs])
 
 
 def _rank(table: np.ndarray, negligible: float = _ROUNDING) -> int:

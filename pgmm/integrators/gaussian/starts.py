@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pgmm.integrators.gaussian.integral import GaussianIntegral
 
 _MAX_STEPS = 20
+_SAME = 1e-6  # the share of a factor within which two peaks are one
 
 
 class Starts:
@@ -28,6 +29,7 @@ class Starts:
         floor = float(variance) if residual is None else None
         self.scoring = Scoring(self.model.regression, [p >= 0 for p in places], self.chosen, floor)
         self._inverse = np.linalg.pinv(self.chosen[:, :-1])
+        self._guesses: dict[bool, Guess] = {}
 
     @classmethod
     def of(cls, integral: GaussianIntegral) -> Starts | None:
@@ -56,8 +58,19 @@ class Starts:
         return cls(integral, places, others.pop() if others else None)
 
     def first(self, restricted: bool) -> np.ndarray | None:
-        guess = self.scoring.first(self.integral.is_dear, restricted)
-        return self._theta(guess, self.integral.structure.start)
+        return self._theta(self._guess(restricted), self.integral.structure.start)
+
+    def _guess(self, restricted: bool) -> Guess:
+        if restricted not in self._guesses:
+            self._guesses[restricted] = self.scoring.first(self.integral.is_dear, restricted)
+        return self._guesses[restricted]
+
+    def _is_only_peak(self, theta: np.ndarray, restricted: bool) -> bool:
+        guess = self._guess(restricted)
+        return guess.is_explicit and all(
+            np.abs(np.where(place >= 0, theta[place], 0) - factor).max() < _SAME * factor.max()
+            for place, factor in zip(self.places, guess.factors, strict=True)
+        )
 
     def step(self, theta: np.ndarray, restricted: bool) -> np.ndarray | None:
         point = self.integral.point(theta)
@@ -67,6 +80,8 @@ class Starts:
         )
 
     def other_peaks(self, theta: np.ndarray, restricted: bool) -> list[np.ndarray] | None:
+        if self._is_only_peak(theta, restricted):
+            return []
         if self.residual is None:
             return None
         sd = self.model.variances(self.inputs(theta))[0] ** 0.5

@@ -107,10 +107,12 @@ class Dependence:
         Those of them that reach it through linear operations.
     needed
         The free variables on which the likelihood depends, however indirectly.
+    has_read_data
+        Whether any answer so far may depend on what the model's containers hold.
     """
 
     def __init__(self, model: pm.Model, targets: list[Variable]) -> None:
-        self.model = model
+        self.model, self.has_read_data = model, False
         self.clients: dict[Variable, list[Apply]] = defaultdict(list)
         self.sources: dict[Variable, frozenset[Variable]] = defaultdict(frozenset)
         self.linear: dict[Variable, frozenset[Variable]] = defaultdict(frozenset)
@@ -162,12 +164,16 @@ class Dependence:
             return True
         if name not in LOCATION:
             return False
-        location, scale = (x.eval(mode="FAST_COMPILE") for x in arguments[-2:])
+        location, scale = map(self._value, arguments[-2:])
         return bool(np.all(location == 0) and np.all(scale == 1))
 
     def size(self, rv: Variable) -> int:
         is_known = None not in rv.type.shape
-        return int(np.prod(rv.type.shape if is_known else rv.shape.eval(mode="FAST_COMPILE")))
+        return int(np.prod(rv.type.shape if is_known else self._value(rv.shape)))
+
+    def _value(self, x: Variable) -> np.ndarray:
+        self.has_read_data = True
+        return x.eval(mode="FAST_COMPILE")
 
     def outnumbers(self, rv: Variable, other: Variable) -> bool:
         return self.size(rv) >= _OUTNUMBERS * self.size(other)

@@ -21,9 +21,10 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.random.type import RandomType
 
 from pgmm.algebra.functions import HALF_LOG_2PI
+from pgmm.arguments import Effects
 from pgmm.structure.pymc.dependence import distribution
 from pgmm.structure.pymc.precisions import Structured, read_structured
-from pgmm.structure.pymc.roles import Roles
+from pgmm.structure.pymc.roles import find_roles
 from pgmm.structure.pymc.templates import Templates
 
 
@@ -50,10 +51,10 @@ class Graphs:
     ``data`` is what the model's containers held when it was read.
     """
 
-    def __init__(self, model: pm.Model, roles: Roles) -> None:
-        self.model, self.roles = model, roles
+    def __init__(self, model: pm.Model, effects: Effects = None) -> None:
+        self.model, self._templates = model, Templates(model)
+        self.roles = find_roles(model, effects, self._templates.shelf)
         self._dims = any(hasattr(x.type, "dims") for x in model.named_vars.values())
-        self._templates = Templates(model)
         self.kind = self._templates.kind
         self.data = {
             x: x.get_value(borrow=True)

@@ -8,10 +8,10 @@ multiply each other, as scores and loadings do, the effects are the more numerou
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -64,11 +64,30 @@ def quote(variables: Iterable[Variable | str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def find_roles(model: pm.Model, effects: Effects = None) -> Roles:
+def find_roles(
+    model: pm.Model, effects: Effects = None, shelf: dict[Hashable, Any] | None = None
+) -> Roles:
+    """A guess that rests on the graph alone is kept on the ``shelf`` of all such models."""
     targets = [*model.observed_RVs, *model.potentials]
     if not targets:
         raise StructureError("The model has no observed variable, so it has no likelihood.")
-    graph = Dependence(model, targets)
+    shelf = {} if shelf is None or effects is not None else shelf
+    key = "roles", getattr(model, "formula", None) is None
+    variables = [*model.free_RVs, *targets]
+    if key in shelf:
+        chosen, parameters, likelihood, unobserved = (
+            tuple(variables[i] for i in group) for group in shelf[key]
+        )
+        return Roles(chosen, parameters, likelihood, unobserved, {})
+    roles = _roles(graph := Dependence(model, targets), effects)
+    if not (graph.has_read_data or roles.scalings or roles.scaled_together):
+        groups = roles.effects, roles.parameters, roles.likelihood, roles.unobserved
+        shelf[key] = [list(map(variables.index, group)) for group in groups]
+    return roles
+
+
+def _roles(graph: Dependence, effects: Effects) -> Roles:
+    model = graph.model
     free = [rv for rv in model.free_RVs if rv in graph.needed]
     if discrete := [rv for rv in free if np.dtype(rv.dtype).kind != "f"]:
         raise StructureError(

@@ -20,8 +20,6 @@ from pgmm.structure.pymc.copies import GraphCopier, detached
 _KEPT = 128
 _LARGEST_CONSTANT = 20_000  # elements; constants are compared by value, and so are held here
 
-type Template = tuple[list[Variable], GraphCopier]  # its inputs, and the graphs over them
-
 
 @lru_cache(_KEPT)
 def _shelf(key: Hashable) -> dict[Hashable, Any]:
@@ -47,6 +45,8 @@ class Templates:
     kind
         One object for all models that differ only in their containers' data. ``None`` for a model
         that cannot be compared, as one with a large constant cannot.
+    shelf
+        What is kept for those models, or ``None``.
     """
 
     def __init__(self, model: pm.Model) -> None:
@@ -57,17 +57,17 @@ class Templates:
             x for x in graph_inputs(self._roots) if x in values or not isinstance(x, Constant)
         ]
         self.shared = [x for x in self._inputs if isinstance(x, SharedVariable)]
-        self._own: dict[Hashable, Template] | None
+        self.shelf: dict[Hashable, Any] | None
         try:
-            self._own = shelf = _shelf(self._signature(model))
-            self.kind: object = shelf.setdefault(None, object())
+            self.shelf = _shelf(self._signature(model))
+            self.kind: object = self.shelf.setdefault(None, object())
         except (_Unique, TypeError):
-            self._own = self.kind = None
+            self.shelf = self.kind = None
 
     def get(self, name: Hashable, derive: Callable[[], list[Variable]]) -> list[Variable]:
         """The graphs that ``derive`` gives, over this model's own containers."""
-        if self._own is not None and name in self._own:
-            blanks, copier = self._own[name]
+        if self.shelf is not None and name in self.shelf:
+            blanks, copier = self.shelf[name]
             return copier(dict(zip(blanks, self._inputs, strict=True)))
         outputs = derive()
         # PyMC may have cloned a container's variable. The clone has the same storage.
@@ -76,11 +76,11 @@ class Templates:
             x: originals.get(id(getattr(x, "container", None)), x) for x in graph_inputs(outputs)
         }
         outputs = GraphCopier(outputs)(clones)
-        if self._own is not None:
+        if self.shelf is not None:
             blanks = [x.type() for x in self._inputs]
             swaps = {x: detached(x) for x in graph_inputs(outputs) if isinstance(x, Constant)}
             swaps |= zip(self._inputs, blanks, strict=True)
-            self._own[name] = blanks, GraphCopier(GraphCopier(outputs)(swaps))
+            self.shelf[name] = blanks, GraphCopier(GraphCopier(outputs)(swaps))
         return outputs
 
     def _signature(self, model: pm.Model) -> Hashable:

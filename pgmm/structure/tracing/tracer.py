@@ -115,7 +115,7 @@ class Tracer:
         while stack:
             x = stack.pop()
             if x in known:
-                if isinstance(known[x], Variable):
+                if _is_variable(type(known[x])):
                     known[x] = self(known[x])
                 continue
             if (node := x.owner) is None:
@@ -124,8 +124,8 @@ class Tracer:
             kind: type = type(node.op)
             needs = node.inputs[:1] if _is_check(kind) else node.inputs
             args = [known.get(i, i) for i in needs]
-            if missing := [i for i, a in zip(needs, args, strict=True) if isinstance(a, Variable)]:
-                stack += [x, *missing]
+            if any(map(_is_variable, map(type, args))):
+                stack += [x, *(i for i in needs if not self.knows(i))]
             else:
                 known.update(zip(node.outputs, self._recalled(node, args), strict=True))
         return known[root]
@@ -151,7 +151,7 @@ class Tracer:
         return values
 
     def knows(self, x: Variable) -> bool:
-        return x in self.known and not isinstance(self.known[x], Variable)
+        return x in self.known and not _is_variable(type(self.known[x]))
 
     def guard(self, node: Apply) -> None:
         """Record the conditions of a check, element by element."""
@@ -337,6 +337,12 @@ def _held(x: Variable) -> Any:
 
 def _array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, _SCALARS) else value
+
+
+@functools.cache
+def _is_variable(kind: type) -> bool:
+    """PyTensor's classes are abstract ones, for which ``isinstance`` is slow."""
+    return issubclass(kind, Variable)
 
 
 @functools.cache

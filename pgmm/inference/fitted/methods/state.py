@@ -31,14 +31,29 @@ from pgmm.results.wald import Wald
 class FitState(Portable):
     """The estimates, and either their `Estimation` or the groups of a saved file, or both."""
 
-    estimates: xr.Dataset
-    se: xr.Dataset
     method: Method
     status: Status
     messages: tuple[str, ...]
     _estimation: Estimation | None
     _log_marginal: Estimate | None = None
     _saved: Mapping[str, xr.Dataset] = field(default_factory=dict)
+
+    @cached_property
+    def estimates(self) -> xr.Dataset:
+        """The parameters, and the Deterministics of them alone, on their natural scale."""
+        if self._saved:
+            return self._saved["/estimates"]
+        solution = self.solution
+        values = solution.estimands.vector.split(solution.verdict.values.copy())
+        return solution.structure.labels.dataset(values)
+
+    @cached_property
+    def se(self) -> xr.Dataset:
+        """The standard errors of the `estimates`."""
+        if self._saved:
+            return self._saved["/se"]
+        values = self.solution.estimands.vector.split(self.estimation.errors.se.copy())
+        return self.estimates.copy(data=values)
 
     @cached_property
     def log_marginal(self) -> Estimate:
