@@ -24,6 +24,7 @@ FAMILIES = (
     *("gaussian", "bernoulli", "binomial", "betabinomial", "poisson", "nb1", "nb2", "zip"),
     *("truncated_poisson", "truncated_nb2", "hurdle_poisson", "hurdle_nb2", "hurdle_gamma"),
     *("gamma", "beta", "lognormal", "student", "weibull", "ordinal", "categorical"),
+    *("tweedie", "ordered_beta"),
 )
 DDFS = (
     *("small-sample", "kenward-roger", "kenward-roger-observed", "satterthwaite"),

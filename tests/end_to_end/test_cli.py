@@ -139,8 +139,8 @@ def test_notes_and_accents_survive_an_ascii_locale(tmp_path):
     )
     printed = done.stdout.decode("ascii")
     assert (done.returncode, done.stderr) == (0, b"")
-    assert r"beta[dur\xe9e]" in printed
+    assert r"  dur\xe9e  " in printed
     page = (tmp_path / "fit.html").read_text(encoding="utf-8")
-    assert "beta[durée]" in page
+    assert ">durée<" in page
     for text in (printed, page):
         assert text.count("success") == text.lower().count("dropped") == 1
