@@ -4,7 +4,7 @@
 #     scripts/other_platform.sh windows [PYTEST ARGUMENTS]
 #     scripts/other_platform.sh arm64 tests/kernel
 #
-# Both need micromamba and uv. Windows needs Debian's wine and wine64. arm64 needs its
+# Both need micromamba and uv. Windows needs Debian's wine, wine64 and binutils. arm64 needs its
 # qemu-user-static, libc6-arm64-cross and libstdc++6-arm64-cross, and runs about 30 times slower.
 # The other platform's Python and packages are kept in $PLATFORMS, by default build/platforms.
 set -euo pipefail
@@ -34,6 +34,9 @@ if [ "$platform" = windows ]; then
     # Wine's own C runtime lacks functions that NumPy needs, and Python's _wmi hangs under it.
     export WINEPREFIX=$home/wine WINEDLLOVERRIDES=ucrtbase=n,b WINEDEBUG=-all
     rm -f "$home/python/DLLs/_wmi.pyd"
+    # nutpie needs a library that Wine 8 lacks, for one function that it has under another name.
+    printf 'LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$home/random.def"
+    ld -m i386pep --dll --entry 0 "$home/random.def" -o "$home/python/bcryptprimitives.dll"
     [ -d "$WINEPREFIX" ] || wine winecfg -v win10
     export WINEPATH="Z:$home/python;Z:$home/python/Library/bin"
     python=(wine "$home/python/python.exe")
