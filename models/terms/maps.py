@@ -57,6 +57,11 @@ def neighbours(pairs: Any) -> Map:
     """
     needs = "A map needs two columns of areas that are neighbours"
     codes, labels = coded_labels(pairs, 2, MOST_PAIRS, needs)
+    if len(codes) > 2 and set(labels) <= {0, 1, "0", "1", "True", "False"}:
+        raise ValueError(
+            f"{needs}, and this looks like a matrix of adjacencies. For a labelled one, pass "
+            "matrix.stack().loc[lambda touch: touch > 0].index.to_frame()."
+        )
     if (size := len(labels)) > MOST_AREAS:
         raise ValueError(f"The map has {size:,} areas, and the limit is {MOST_AREAS:,}.")
     a, b = codes[(codes >= 0).all(axis=1) & (codes[:, 0] != codes[:, 1])].T

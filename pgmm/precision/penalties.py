@@ -15,7 +15,7 @@ from pgmm.precision.cholesky import Factor, analyse
 
 MAX_DENSE = 10_000  # levels of a dense covariance, whose eigenvectors then take some minutes
 _ROUNDING = 1e-10  # beside a matrix's largest entry or eigenvalue
-_NEGATIVE = 1e-6  # an eigenvalue, beside the largest, that rounded entries cannot explain
+_NEGATIVE = 1e-6  # an eigenvalue, beside the largest, that single precision cannot explain
 
 
 class Penalties(Precision):
@@ -144,8 +144,8 @@ class Covariance(Penalties):
                 f"The covariance has {size:,} levels, and the limit for a dense one is "
                 f"{MAX_DENSE:,}. Give a pedigree, a tree or a sparse precision."
             )
-        values, vectors = np.linalg.eigh(_symmetric(matrix).toarray())
-        if not values[-1] > 0 or values[0] < -_NEGATIVE * values[-1]:
+        values, vectors = np.linalg.eigh(matrix := _symmetric(matrix).toarray())
+        if not values[-1] > 0 or -values[0] > max(_NEGATIVE * values[-1], _rounded_by(matrix)):
             raise ValueError(
                 "The covariance is not positive semi-definite: its eigenvalues run from "
                 f"{values[0]:.3g} to {values[-1]:.3g}."
@@ -160,6 +160,15 @@ class Covariance(Penalties):
 
     def _over_gram(self, x: np.ndarray) -> np.ndarray:
         return x / self._eigenvalues[:, None]
+
+
+def _rounded_by(matrix: np.ndarray) -> float:
+    """How far the eigenvalues may have moved, if the entries were saved with a few decimals."""
+    fewest = int(np.ceil(2.5 - np.log10(np.abs(matrix).max())))  # three, for variances of one
+    for decimals in range(fewest, fewest + 5):
+        if (np.abs(matrix.round(decimals) - matrix) <= 1e-3 * 0.1**decimals).all():
+            return 0.1**decimals * len(matrix) ** 0.5
+    return 0.0
 
 
 def _symmetric(given: Any) -> sparse.csr_array:

@@ -182,3 +182,20 @@ def test_an_area_in_no_pair_is_an_island():
 def test_a_wrong_covariance_is_refused(covariance, message):
     with pytest.raises((ValueError, TypeError), match=message):
         glmm("y ~ (1 | g)", DATA, "gaussian", covariance=covariance)
+
+
+def test_a_singular_kinship_may_have_been_rounded():
+    markers = np.random.default_rng(0).normal(size=(40, 10))
+    labels = [*"abc", *map(str, range(37))]
+    kinship = pd.DataFrame(markers @ markers.T / 10, labels, labels)
+    assert np.linalg.eigvalsh(kinship.round(3))[0] < -1e-3
+    glmm("y ~ (1 | g)", DATA, "gaussian", covariance={"g": kinship.round(3)})
+    with pytest.raises(ValueError, match="semi-definite"):
+        glmm("y ~ (1 | g)", DATA, "gaussian", covariance={"g": kinship.round(3) - np.eye(40) / 50})
+
+
+def test_a_matrix_of_adjacencies_is_not_taken_for_pairs():
+    with pytest.raises(ValueError, match="adjacencies"):
+        neighbours(1 - UNIT)
+    pairs = (1 - UNIT).stack().loc[lambda touch: touch > 0].index.to_frame()
+    assert list(neighbours(pairs).labels) == list("abc")
