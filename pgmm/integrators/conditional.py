@@ -69,6 +69,16 @@ class ConditionalDistribution:
 
         return cls(centres[of, slot], covariance, nodes)
 
+    def moved_as(
+        self, here: ConditionalDistribution, there: ConditionalDistribution
+    ) -> ConditionalDistribution:
+        """With the change in the moments between two other distributions."""
+
+        def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            return self.covariance(a, b) + (there.covariance(a, b) - here.covariance(a, b))
+
+        return ConditionalDistribution(self.mean + (there.mean - here.mean), covariance)
+
     def moments(
         self, structure: Structure, x: Traced, theta: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -76,6 +76,7 @@ _LARGE_ROOM = 0.3  # for uneven weights in a large field, whose rare large ones 
 _PART = 0.1  # of an error, within which it is measured
 _TERM_REACH = 0.5  # in standard errors, over which the next term is all but linear
 _TOLERANCE = 1e-14  # the Newton decrement at the mode; the rules' error makes the last steps slow
+_BESIDE = 1e-3  # a step in the parameters that only a difference quotient takes
 _MANY_INNER = 3  # effects in a cluster, whose rules cost a hundred times what Laplace does
 
 
@@ -123,6 +124,8 @@ class CollapsedIntegral(ErrorControl, OuterLaplace):
         self._set_pairs(-(-(draws or 0) // 2))
         self.proposal, self.has_uneven_weights, self.has_next_term = GAUSSIAN, False, False
         self._may_expand = True
+        # The anchor's and the last, by their parameters and whether they are rough.
+        self._distributions: dict[tuple[bytes, bool], ConditionalDistribution] = {}
 
     def _aim_at(self, target: float) -> None:
         inner = self.pattern.inner
@@ -137,6 +140,14 @@ class CollapsedIntegral(ErrorControl, OuterLaplace):
         self.pairs, self._noise = pairs, fixed_noise(self.pattern.size, pairs)
         self.best_factor = factor_for_draws(self.pattern) if pairs else self._undrawn
         self._weights: tuple[np.ndarray, Weights] | None = None
+
+    def _copy(self) -> Self:
+        other = super()._copy()
+        other._distributions = {}
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_distributions": {}}
 
     def with_pairs(self, pairs: int) -> Self:
         other = self._copy()
@@ -326,11 +337,26 @@ class CollapsedIntegral(ErrorControl, OuterLaplace):
         return self.proposal if self.pairs else None
 
     def conditional(self, theta: np.ndarray) -> ConditionalDistribution:
-        if (solved := self.modes.solve(theta)) is None:
+        """A difference quotient at the anchor takes its slope from a few unweighted draws."""
+        anchor = self.anchor
+        is_at_anchor = anchor is not None and np.array_equal(theta, anchor.theta)
+        if (solved := anchor if is_at_anchor else self.modes.solve(theta)) is None:
             return unknown_distribution(self.structure.effects.size)
-        return conditional_distribution(
-            self.density, self.best(solved), most_pairs(self.density), self._weighed_proposal
-        )
+        if is_at_anchor or anchor is None or np.abs(theta - anchor.theta).max() > _BESIDE:
+            return self._distribution(solved, is_rough=False)
+        here, there = (self._distribution(x, is_rough=True) for x in (anchor, solved))
+        return self._distribution(anchor, is_rough=False).moved_as(here, there)
+
+    def _distribution(self, solved: Solved, is_rough: bool) -> ConditionalDistribution:
+        key = solved.theta.tobytes(), is_rough
+        if (found := self._distributions.get(key)) is None:
+            pairs = 0 if is_rough else most_pairs(self.density)
+            proposal = None if is_rough else self._weighed_proposal
+            found = conditional_distribution(self.density, self.best(solved), pairs, proposal)
+            at = self.anchor and self.anchor.theta.tobytes()
+            kept = {known: x for known, x in self._distributions.items() if known[0] == at}
+            self._distributions = kept | {key: found}
+        return found
 
     @np.errstate(all="ignore")
     def sample(self, thetas: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -94,7 +94,7 @@ def conditional_distribution(
         within -= gaussian.roots.mT @ gaussian.roots
 
         def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-            rest = sum(x[a] * x[b] - y[a] * y[b] for x, y in zip(gaps, linear, strict=True))
+            rest = _column_products(gaps, a, b) - _column_products(linear, a, b)
             result = gaussian.covariance(a, b) + rest * (block[a] == block[b])
             same = (of[a] == of[b]) & (of[a] >= 0)
             result[same] += within[of[a[same]], slot[a[same]], slot[b[same]]]
@@ -103,6 +103,12 @@ def conditional_distribution(
         return covariance
 
     return ConditionalDistribution(mean, Deferred(measured))
+
+
+def _column_products(x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The entries ``a, b`` of ``x' x``."""
+    runs = np.array_split(x, min(len(x), 1 + len(x) * len(a) // _BATCH))
+    return sum((np.einsum("di,di->i", run[:, a], run[:, b]) for run in runs), np.zeros(len(a)))
 
 
 def draw_effects(
