@@ -82,7 +82,7 @@ class Structure:
     effects_start: np.ndarray
     inputs: Inputs
     terms: tuple[Term, ...]
-    tracer: Callable[[], Tracer]
+    tracer: Callable[..., Tracer]
     free_factors: dict[int, FreeFactor] = field(default_factory=dict)
     _derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 

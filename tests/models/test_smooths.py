@@ -171,3 +171,21 @@ def test_the_figure_draws_each_band():
 def test_a_wrong_smooth_is_refused(term, message):
     with pytest.raises(ValueError, match=message):
         glmm(f"y ~ {term}", DATA, "gaussian")
+
+
+def test_means_of_a_smooth_beside_a_long_vector_of_effects():
+    """The rows of the grid are all of one cluster, and so share all its effects."""
+    data = DATA.assign(visit=DATA.groupby("g").cumcount()).query("visit < 8")
+    fit = pgmm.fit(glmm("y ~ s(a, k=5) + ar1(0 + factor(visit) | g)", data, "gaussian"))
+    new = pd.DataFrame({"a": [0.2, 0.6]})
+    expected = fit.estimates["beta"].item() + fit.band(at=new)["estimate"].to_numpy()
+    assert fit.means("a", at=new.to_dict("list"))["mean"].to_numpy() == pytest.approx(expected)
+
+
+def test_each_level_of_an_ordinal_response_has_the_error_of_its_own_mean():
+    data = DATA.assign(grade=pd.qcut(DATA["y"], 3, labels=False))[:150]
+    fit = pgmm.fit(glmm("grade ~ s(a, k=5) + (1 | g)", data, "ordinal"), ddf="asymptotic")
+    found = fit.predict(pd.DataFrame({"a": [0.3]}), cluster="population")
+    expected = fit.means("a", at={"a": [0.3]}, cluster="population")
+    for end in ("mean", "lower", "upper"):
+        assert found[end].to_numpy() == pytest.approx(expected[end].to_numpy(), abs=1e-4)

@@ -83,16 +83,16 @@ class Expectation:
 
     def variance(self, theta: np.ndarray) -> np.ndarray:
         """That of a linear predictor over new effects."""
-        if self.cluster == "zero":
+        if self.cluster in ("zero", "known"):
             return np.zeros(self.x.shape)
         unmoved = self._given(theta, np.zeros(self.is_fitted.sum()))
         return unmoved.moments(self.solution.structure, self.x, theta)[1]
 
-    def mean(self, theta: np.ndarray) -> np.ndarray:
+    def mean(self, theta: np.ndarray, fitted: np.ndarray | None = None) -> np.ndarray:
         """The expected response."""
         if not self.needs_inverse:
-            return self.average(theta)
-        return self.inverse.average(theta, self.average(theta), self.variance(theta))
+            return self.average(theta, fitted)
+        return self.inverse.average(theta, self.average(theta, fitted), self.variance(theta))
 
     @cached_property
     def inverse(self) -> InverseLink:
@@ -158,6 +158,8 @@ def expectation(
     elif formula := formula_of(structure.model):
         if structure.fields is None:  # a few rows of one cluster would pass for a field
             tracer = Tracer(tracer.known, tracer.arrays, tracer.theta)
+        else:
+            tracer = structure.tracer(cuts_only_products=True)
         data, interpolated = formula_data(
             structure, formula, tracer, graph, as_frame(new), cluster, given
         )

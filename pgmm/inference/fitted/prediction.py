@@ -10,10 +10,11 @@ import numpy as np
 
 from pgmm.algebra.expression import Expr
 from pgmm.algebra.functions import log, log1p
-from pgmm.inference.errors.errors import Errors
+from pgmm.inference.errors.errors import STEP, Errors
 from pgmm.inference.errors.reach import Reach
 from pgmm.inference.fitted.effects import undetermined
 from pgmm.inference.fitted.expectation import Expectation, Moments, shared_effects
+from pgmm.inference.fitted.means.delta import axes_of_effects
 from pgmm.results.facts import Support
 from pgmm.results.wald import t_quantile
 from pgmm.structure.responses.predictors import is_linear
@@ -80,7 +81,7 @@ class Prediction:
         )  # NaN where that is
         support = self.support(mean)
         if self.rows.cluster == "population":
-            return self.around(self.rows.mean, mean, support, x)
+            return self.around(mean, support)
         # The image of the predictor's interval, which for a monotone link is that of its ends.
         ends = self.rows.inverse(theta, eta["lower"]), self.rows.inverse(theta, eta["upper"])
         if self.rows.link.family == "gamma":  # past the pole of the inverse link, there is no end
@@ -106,19 +107,16 @@ class Prediction:
             upper = support.back(centre + np.sqrt((high - centre) ** 2 + shared**2))
         return {"mean": mean, "lower": lower, "upper": upper}
 
-    def around(
-        self,
-        function: Callable[[np.ndarray], np.ndarray],
-        mean: np.ndarray,
-        support: Support,
-        x: Traced,
-    ) -> dict[str, np.ndarray]:
-        """The delta method's interval, on a scale like that of ``x``, which keeps it in range."""
-        centre = support.free(mean)
-        half = self.half_width(
-            lambda theta: support.free(function(theta)),
-            lambda theta: self.smooth_variance(x, theta),
-        )
+    def around(self, mean: np.ndarray, support: Support) -> dict[str, np.ndarray]:
+        """The delta method's interval for a population's mean, on a scale without bounds."""
+        solution, theta, centre, own = self.rows.solution, self.errors.theta, support.free(mean), 0
+        if (is_shared := self.rows.is_fitted).any():
+            smooths = solution.integral.conditional(theta).mean[is_shared]
+            here = support.free(self.rows.mean(theta, smooths))
+            for axis in axes_of_effects(solution, theta, np.flatnonzero(is_shared)):
+                there = support.free(self.rows.mean(theta, smooths + STEP * axis))
+                own += ((there - here) / STEP) ** 2
+        half = self.half_width(lambda theta: support.free(self.rows.mean(theta)), lambda _: own)
         half = np.where(np.isinf(centre), 0, half)
         return {
             "mean": mean,
@@ -141,5 +139,5 @@ class Prediction:
         free = self.linear(unbounded)
         mean = mean + 0 * free["mean"]
         if self.rows.cluster == "population":
-            return self.around(self.rows.mean, mean, support, unbounded)
+            return self.around(mean, support)
         return {"mean": mean} | {key: support.back(free[key]) for key in ("lower", "upper")}

@@ -62,6 +62,8 @@ class CuttingTracer(Tracer):
         That of the effects, if rows that are too wide for the generated code are to be cut too.
     has_narrow_bases
         Whether a matrix of a few columns is a `Basis` too. By itself it would be a cluster.
+    cuts_only_products
+        For a few new rows of one cluster, whose sum over its effects would pass for a field.
     """
 
     def __init__(
@@ -71,10 +73,11 @@ class CuttingTracer(Tracer):
         theta: np.ndarray,
         layout: Vector | None = None,
         has_narrow_bases: bool = False,
+        cuts_only_products: bool = False,
     ) -> None:
         super().__init__(known, arrays, theta)
         self.layout, self._inputs = layout, list(known)
-        self.has_narrow_bases = has_narrow_bases
+        self.has_narrow_bases, self.cuts_only_products = has_narrow_bases, cuts_only_products
         self._replaced = {x: graph for x, graph in known.items() if isinstance(graph, Variable)}
 
     def _apply(self, node: Apply, args: list[Any]) -> list[Any]:
@@ -87,6 +90,8 @@ class CuttingTracer(Tracer):
                 return [self._cut(x) for x in node.outputs]
             except (NotAffine, Untraceable):
                 raise error from None
+        if self.cuts_only_products and not _is_product(node):
+            return values
         try:
             pairs = zip(node.outputs, values, strict=True)
             return [self._cut(x) if self._is_dense(value) else value for x, value in pairs]
@@ -95,7 +100,7 @@ class CuttingTracer(Tracer):
 
     def _is_basis(self, node: Apply, args: list[Any]) -> bool:
         """Whether it is a matrix times effects, whose rows hold many of them or nearly all."""
-        if not (isinstance(getattr(node.op, "core_op", node.op), Dot) and has_effects(args[1])):
+        if not (_is_product(node) and has_effects(args[1])):
             return False
         matrix = args[0]
         if not (isinstance(matrix, np.ndarray) and is_data(matrix) and matrix.ndim == 2):
@@ -137,6 +142,10 @@ class CuttingTracer(Tracer):
         field = Field(x, given, self.theta, lambda values, graph: Tracer(values)(graph), widest)
         elements = FIELDS_START + np.arange(field.size)
         return Rows(field.shape, (self.arrays.column("effect", elements, matrix=field),))
+
+
+def _is_product(node: Apply) -> bool:
+    return isinstance(getattr(node.op, "core_op", node.op), Dot)
 
 
 def _has_sources(x: Any) -> bool:

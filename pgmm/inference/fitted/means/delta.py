@@ -64,7 +64,7 @@ class Points:
             return solution.integral.conditional(theta).mean[is_shared] if is_shared.any() else none
 
         none, far = np.zeros(0), equally_good_steps(solution)
-        own = _axes_of_effects(solution, errors.theta, np.flatnonzero(is_shared))
+        own = axes_of_effects(solution, errors.theta, np.flatnonzero(is_shared))
         first = [(solution.theta, shared_at(solution.theta))]
         centre, near = shared_at(errors.theta), []
         for step in (_STEP, -_STEP):
@@ -100,7 +100,7 @@ class Points:
         return Estimated(value, se, df, self.errors, loadings)
 
 
-def _axes_of_effects(solution: Solution, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
+def axes_of_effects(solution: Solution, theta: np.ndarray, which: np.ndarray) -> np.ndarray:
     """Rows whose outer products add up to the conditional covariance of these effects."""
     if not (size := len(which)):
         return np.zeros((0, 0))
