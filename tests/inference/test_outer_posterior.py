@@ -1,6 +1,7 @@
 """Posteriors with outer effects, and errors that would show only away from the draws."""
 
 import json
+from unittest.mock import Mock
 
 import field_models
 import numpy as np
@@ -62,15 +63,17 @@ def test_a_posterior_that_its_methods_error_moves_is_not_sound():
     assert tree["posterior"].attrs["sound"] == 0
 
 
-def test_nuts_needs_no_reading_of_the_model(monkeypatch):
-    def crash(*arguments):
-        raise np.exceptions.AxisError(0, 0)
-
-    monkeypatch.setattr(posterior, "read", crash)
+def test_nuts_needs_no_reading_of_the_model_and_is_then_the_default(monkeypatch):
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("a"), observed=[1.0, 2.0, 3.0])
-    tree = pgmm.posterior(model, pgmm.NUTS(), draws=500, chains=2, random_seed=1)
-    assert float(tree["posterior"]["a"].mean()) == pytest.approx(1.5, abs=0.1)
+    for method, error in (pgmm.NUTS(), IndexError()), (None, pgmm.StructureError("It is odd.")):
+        monkeypatch.setattr(posterior, "read", Mock(side_effect=error))
+        tree = pgmm.posterior(model, method, draws=500, chains=2, random_seed=1)
+        assert float(tree["posterior"]["a"].mean()) == pytest.approx(1.5, abs=0.1)
+        assert tree["log_likelihood"]["y"].shape == (2, 500, 3)
+    attrs = tree["posterior"].attrs
+    assert attrs["sound"] and attrs["plan"] == attrs["messages"]
+    assert attrs["plan"].startswith("NUTS()") and attrs["plan"].endswith("It is odd.")
 
 
 def test_a_slope_on_a_calendar_year_has_the_evidence_that_a_grid_gives():

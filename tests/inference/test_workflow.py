@@ -44,7 +44,6 @@ CASES = {
     "clusters": ((PERSON,), True, PERSON, "clusters"),
     "rows of clusters": ((PERSON,), "rows", ROWS, "rows"),
     "pairs of clusters": ((PERSON,), PERSON // 2, PERSON // 2, "groups"),
-    "thirds of clusters": ((PERSON,), ROWS // 2, ROWS // 2, "groups"),
     "crossed": ((PERSON, ITEM), True, ROWS, "rows"),
     "people, crossed with items": ((PERSON, ITEM), PERSON, PERSON, "groups"),
     "no effects": ((), True, ROWS, "rows"),

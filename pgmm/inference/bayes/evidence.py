@@ -115,6 +115,8 @@ def _is_restricted(rv: Variable, transform: object) -> bool:
     """Whether the transform may reach less than the whole support, or reach it more than once."""
     if transform is None or hasattr(rv.type, "dims"):
         return isinstance(transform, transforms.Ordered)
+    if getattr(transform, "name", "") == "arcsinh":  # which reaches the whole line
+        return False
     default = default_transform(rv)
     if isinstance(transform, CircularTransform):
         return True

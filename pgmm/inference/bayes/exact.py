@@ -32,6 +32,7 @@ _GRADIENTS = 100  # that NUTS needs for an effective draw, with its warm-up and 
 _PYTENSOR = 30  # how much slower it is on PyTensor's density, if there is no program of pgmm's
 _FITTING = 1.5e5  # the cost of fitting the proposal, for each parameter and pilot draw
 _PREFERRED = 20  # what importance sampling may cost instead, where it alone gives the right answer
+_SECOND_TRY = 5  # and what it may cost after an unsound run of NUTS
 _CLIMBS = 1000  # about the evaluations that dispersed starts take
 
 
@@ -70,7 +71,7 @@ class Exact:
                 raise NoMachineCode(self._obstacle)
             found = self._by_nuts(regions)
             if found.messages and not is_preferred:
-                found = self._by_importance(regions, self.nuts_cost * _PREFERRED) or found
+                found = self._by_importance(regions, self.nuts_cost * _SECOND_TRY) or found
         return replace(found, messages=found.messages + regions.messages)
 
     def _by_importance(self, regions: Regions, budget: float) -> Draws | None:
