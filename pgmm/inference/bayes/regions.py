@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from pgmm.algebra.calculus import substitute
+from pgmm.algebra.expression import symbol, variable
 from pgmm.inference.bayes.mode import Approximation, approximate
 from pgmm.inference.bayes.proposal import Mirrored, Mixture, Nothing, Proposal, Source, with_floor
 from pgmm.inference.bayes.ridge import Ridge, find_ridge
 from pgmm.inference.bayes.symmetries import find_images
 from pgmm.inference.bayes.targets import Target
 from pgmm.structure.concavity import is_concave
+from pgmm.structure.structure import Structure
 
 MAX_MODES = 12
 MATTERS = 0.01  # a share of the posterior
@@ -101,9 +104,10 @@ def find_regions(
         return Regions([Peak(mode, np.zeros((1, 0, 0)), np.zeros(1))])
     peaks = [Peak.at(target, mode, images := find_images(target, mode))]
     ridge, messages = find_ridge(mode, target), ()
-    count, known = 4 if is_concave(structure, mode.mean) else 8, 0
+    moves = _may_have_modes(structure, mode.mean)
+    count, known = 8 if moves.all() else 4, 0
     # A prior that is not symmetric may have moved a twin, so the first starts include those.
-    starts = np.vstack([(images @ mode.mean)[1:][:count], _dispersed(mode, count, rng)])
+    starts = np.vstack([(images @ mode.mean)[1:][:count], _dispersed(mode, moves, count, rng)])
     starts = np.vstack([starts, _rises(target, mode)]) if can_climb else starts
     while can_climb and not ridge and known < len(peaks):
         known = len(peaks)
@@ -115,7 +119,7 @@ def find_regions(
             text = f"The posterior has over {MAX_MODES} separate modes, and some may be missing."
             messages = (f"{text} Identify the model, or narrow its priors.",)
             break
-        starts = _dispersed(mode, 8 * min(len(peaks), 4), rng)
+        starts = _dispersed(mode, moves, 8 * min(len(peaks), 4), rng)
     peaks.sort(key=lambda peak: -logsumexp(peak.log_masses))
     least = max(logsumexp(peaks[0].log_masses), ridge.log_mass if ridge else -np.inf) - _OUTWEIGHED
     heavy = [peaks[0], *(peak for peak in peaks[1:] if logsumexp(peak.log_masses) > least)]
@@ -134,16 +138,45 @@ def _add_peak(target: Target, peaks: list[Peak], start: np.ndarray) -> None:
         peaks.append(peak)
 
 
-def _dispersed(mode: Approximation, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Opposite pairs, within a factor of e**2 of each positive parameter's mode.
+def _may_have_modes(structure: Structure, theta: np.ndarray) -> np.ndarray:
+    """All coordinates, less the coefficients if the rows are concave in those and the effects.
 
-    The others are spread round PyMC's initial point, which favours no sign and no order.
+    The integral is then concave in the coefficients too, by Prékopa's theorem.
+    """
+    terms, first = [], len(structure.inputs.curved)
+    for term in structure.terms:
+        leaves = [x for x in term.density.symbols if x.kind in ("input", "predictor")]
+        linear = [x for x in leaves if _is_of_coefficients(structure, term.inputs_of(x), first)]
+        names = {variable(x): symbol("effect", len(term.effects) + j) for j, x in enumerate(linear)}
+        terms.append(replace(term, density=substitute(term.density, names)))
+    is_log_concave = is_concave(replace(structure, terms=tuple(terms)), theta)
+    is_read = np.zeros(len(theta), bool)
+    is_read[[leaf.index for x in structure.inputs.curved for leaf in x.symbols]] = True
+    is_curved = structure.inputs.basis[is_read].any(axis=0)
+    return ~(structure.is_coefficient & is_log_concave) | is_curved
+
+
+def _is_of_coefficients(structure: Structure, inputs: slice, first: int) -> bool:
+    if inputs.start < first:
+        return False
+    rows = structure.inputs.linear[inputs.start - first : inputs.stop - first]
+    return bool(rows[:, structure.is_coefficient].any())
+
+
+def _dispersed(
+    mode: Approximation, moves: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Opposite pairs in the coordinates that ``moves`` marks.
+
+    A positive parameter is within a factor of e**2 of its mode. The others are spread round PyMC's
+    initial point, which favours no sign and no order.
     """
     structure, sds = mode.integral.structure, np.linalg.norm(mode.root, axis=1)
-    centre = np.where(structure.is_untransformed, structure.start, mode.mean)
-    sizes = np.where(structure.is_untransformed, np.maximum(abs(mode.mean - centre), 3 * sds), 1)
-    moves = rng.uniform(-2, 2, (count // 2, len(sds))) * sizes
-    return centre + np.vstack([moves, -moves])
+    is_real = structure.is_untransformed & moves
+    centre = np.where(is_real, structure.start, mode.mean)
+    sizes = np.where(is_real, np.maximum(abs(mode.mean - centre), 3 * sds), moves)
+    steps = rng.uniform(-2, 2, (count // 2, len(sds))) * sizes
+    return centre + np.vstack([steps, -steps])
 
 
 def _rises(target: Target, mode: Approximation) -> np.ndarray:

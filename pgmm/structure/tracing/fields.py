@@ -22,7 +22,17 @@ from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 
-from pgmm.structure.tracing.arrays import Rows, columns, is_data
+from pgmm.algebra.expression import symbol
+from pgmm.structure.tracing.arrays import (
+    Rows,
+    Traced,
+    Untraceable,
+    columns,
+    evaluate,
+    is_data,
+    objects,
+)
+from pgmm.structure.tracing.tracer import Tracer
 from pgmm.threads import PerThread
 
 if TYPE_CHECKING:
@@ -43,6 +53,13 @@ class Affine:
 
 class NotAffine(Exception):
     """An array is not affine in the effects."""
+
+
+class _Transparent(Tracer):
+    """A tracer that leaves no operation to PyTensor."""
+
+    def _opaque(self, node: Any, args: list[Any]) -> list[Any]:
+        raise Untraceable(f"passes through {node.op}")
 
 
 class FlatGraph:
@@ -149,8 +166,20 @@ class Field(FlatGraph):
             found = self.at(values)
             return found.mean + v @ found.matrix.T
         values, v = (np.broadcast_to(x, (*batch, x.shape[-1])) for x in (values, v))
+        if math.prod(batch) > len(self.sources) and self._traced is not None:
+            return evaluate(self._traced, np.concatenate([values, v], -1)).reshape(*batch, -1)
         rows = [self.value(values[i], v[i]) for i in np.ndindex(batch)]
         return np.reshape(rows, (*batch, self.size))
+
+    @cached_property
+    def _traced(self) -> Traced | None:
+        """As expressions in the parameters and then the sources, which NumPy takes in batches."""
+        count, total = len(self.parameters), len(self.parameters) + len(self.sources)
+        symbols = objects([symbol("theta", i) for i in range(total)], [-1])
+        try:
+            return _Transparent({self.raw: symbols[:count], self.v: symbols[count:]})(self.graph)
+        except Untraceable:
+            return None
 
     def scaling(self) -> np.ndarray:
         """Those of the `parameters` that change the matrix, and not only the mean."""
