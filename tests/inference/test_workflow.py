@@ -44,6 +44,7 @@ CASES = {
     "clusters": ((PERSON,), True, PERSON, "clusters"),
     "rows of clusters": ((PERSON,), "rows", ROWS, "rows"),
     "pairs of clusters": ((PERSON,), PERSON // 2, PERSON // 2, "groups"),
+    "thirds of clusters": ((PERSON,), ROWS // 2, ROWS // 2, "groups"),
     "crossed": ((PERSON, ITEM), True, ROWS, "rows"),
     "people, crossed with items": ((PERSON, ITEM), PERSON, PERSON, "groups"),
     "no effects": ((), True, ROWS, "rows"),
@@ -54,9 +55,11 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_leaving_out_any_unit_agrees_with_exact_refits(name):
     factors, wanted, labels, unit = CASES[name]
-    tree = pgmm.posterior(gaussian(*factors), log_likelihood=wanted, keep_effects=False, **QUIET)
+    # The largest Pareto k is about 0.6, and its estimate from 4,000 draws can pass 0.7 by chance.
+    options = {"draws": 5000, "log_likelihood": wanted, "keep_effects": False}
+    tree = pgmm.posterior(gaussian(*factors), **options, **QUIET)
     assert tree.log_likelihood.attrs["unit"] == unit
-    np.testing.assert_allclose(az.loo(tree).elpd_i, refits(factors, labels), atol=0.12)
+    np.testing.assert_allclose(az.loo(tree).elpd_i, refits(factors, labels), atol=0.08)
 
 
 def test_models_with_different_effects_can_be_compared():

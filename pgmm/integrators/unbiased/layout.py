@@ -100,7 +100,11 @@ class Layout:
             mean, matrix = np.split(given, [field.size])
         else:
             mean = self.tape.affine(scaled.matrix, given[:count], scaled.mean)
-            weights = sparse.block_diag(list(np.asarray(scaled.matrix).T[..., None]), "csr")
+            by_source = np.asarray(scaled.matrix).T.ravel()
+            at = np.flatnonzero(by_source)
+            weights = sparse.csr_array(
+                (by_source[at], (at, at // field.size)), (len(by_source), count)
+            )
             matrix = self.tape.affine(weights, given[count:])
         return _Field(mean, matrix.reshape(count, field.size), elements, sources)
 
