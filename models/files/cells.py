@@ -13,15 +13,13 @@ import pandas as pd
 
 from ..families.observations import ANSWERS
 from ..formula.columns import factor, stray_cell
+from ..formula.spelling import LOOKALIKES, WIDE
 from .delimited import Delimited
 
 MISSING = ["", ".", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL"]
 MISSING_NUMBER = ["na", "null", "None"]  # among words, these may be words too
 LOGICAL = ["true", "false"]
-# The full-width characters of East Asian keyboards, and a word processor's blanks and punctuation.
-WIDE = {code + 0xFEE0: chr(code) for code in range(ord("!"), ord("~") + 1)}
 WIDE_NUMBERS = {wide: plain for wide, plain in WIDE.items() if plain in "0123456789.+-"}
-LOOKALIKES = WIDE | str.maketrans("\u00a0\u2018\u2019\u201c\u201d\u2013\u2014", " ''\"\"--")
 # By decimal mark, the characters that may separate thousands.
 THOUSANDS = {".": ",' \u00a0\u202f\u2019", ",": ".' \u00a0\u202f\u2019"}
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..formula.known import KnownCovariance, text_of
+from ..formula.known import KnownCovariance
+from ..formula.spelling import text_of
 from ..terms.maps import neighbours
 from ..terms.pedigrees import pedigree
 from ..terms.trees import tree

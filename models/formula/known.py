@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +13,11 @@ import pandas as pd
 from pgmm.precision import Covariance
 from pgmm.precision.base import Precision
 
-from .columns import Values, factor, spell
+from .columns import Values, factor
 from .matrix import term_name
 from .parser import Node
 from .random_terms import Clusters, Members
+from .spelling import text_of
 from .syntax import Bar, Predictor, Syntax, Term, TermCall
 
 MOST_SHOWN = 5000  # levels of the dense matrix that `KnownCovariance.matrix` gives
@@ -81,7 +83,8 @@ class KnownCovariance:
 
     @cached_property
     def _by_text(self) -> dict[str, int]:
-        return self.aliases | {text_of(x): at for at, x in enumerate(self.labels.tolist())}
+        own = zip(self.labels.tolist(), range(len(self.labels)), strict=True)
+        return {text_of(label): at for label, at in chain(self.aliases.items(), own)}
 
     def covering(self, labels: pd.Index, group: str) -> tuple[Self, str | None]:
         """A covariance that has all these labels of a ``group``, and a note on how it got them."""
@@ -139,10 +142,6 @@ def known_covariances(given: Any, syntax: Syntax) -> dict[str, KnownCovariance]:
             f"(1 | {unknown[0]}) whose group is that one column. Its groups are {groups}."
         )
     return {name: _as_known(each, name) for name, each in given.items()}
-
-
-def text_of(label: Any) -> str:
-    return spell(label).strip()
 
 
 def _as_known(given: Any, group: str) -> KnownCovariance:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pgmm.frames import as_frame
 
-from ..formula.known import text_of
+from ..formula.spelling import text_of
 
 _EXACT = 2**53  # whole numbers that a float holds
 

@@ -10,7 +10,8 @@ from scipy.sparse.csgraph import connected_components
 
 from pgmm.precision import Penalties
 
-from ..formula.known import KnownCovariance, text_of
+from ..formula.known import KnownCovariance
+from ..formula.spelling import text_of
 from .labels import coded_labels
 
 MOST_AREAS, MOST_PAIRS = 500_000, 10_000_000

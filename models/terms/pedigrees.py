@@ -1,5 +1,6 @@
 """Additive relationships from a table of parents (Henderson, Biometrics 1976)."""
 
+import warnings
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -9,12 +10,14 @@ import pandas as pd
 
 from pgmm.precision import Innovations, Regressions
 
-from ..formula.known import KnownCovariance, text_of
+from ..formula.known import KnownCovariance
+from ..formula.spelling import rough_text_of, text_of
 from .labels import coded_labels
 
 MOST_INDIVIDUALS = 2_000_000
 # Codes for an unknown parent, unless one has a row of its own. So is any negative number.
 UNKNOWN = {"0", ".", "*", "-", "?", "na", "n/a", "nan", "none", "null", "unknown"}
+_COLUMN_ORDER = "The first column must be the individuals, and the next two their parents."
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -64,7 +67,9 @@ def _parents(table: Any) -> tuple[pd.Index, np.ndarray]:
     needs = "A pedigree needs three columns, an individual and its two parents"
     codes, labels = coded_labels(table, 3, MOST_INDIVIDUALS, needs)
     if (codes[:, 0] < 0).any():
-        raise ValueError(f"Row {codes[:, 0].argmin() + 1} of the pedigree has no individual.")
+        raise ValueError(
+            f"Row {codes[:, 0].argmin() + 1} of the pedigree has no individual. {_COLUMN_ORDER}"
+        )
     count = codes[:, 0].max() + 1  # those with rows of their own come first
     is_real = np.ones(len(labels), bool)
     is_real[count:] = [not _is_unknown(text_of(x)) for x in labels[count:].tolist()]
@@ -74,8 +79,25 @@ def _parents(table: Any) -> tuple[pd.Index, np.ndarray]:
     parents[own] = renumbered[codes[:, 1:]]
     if (differs := (np.sort(parents[own]) != given).any(axis=1)).any():
         twice = labels.tolist()[own[differs.argmax()]]
-        raise ValueError(f"The pedigree has two rows for {twice!r}, with different parents.")
+        raise ValueError(
+            f"The pedigree has two rows for {twice!r}, with different parents. {_COLUMN_ORDER}"
+        )
+    if labels.dtype.kind not in "iuf" and len(labels) > count:
+        _warn_of_misspelt(labels[count:].tolist(), labels[:count].tolist())
     return labels, parents
+
+
+def _warn_of_misspelt(founders: list[str], individuals: list[str]) -> None:
+    """A misspelt parent has no row, so it would pass for a founder."""
+    by_rough_text = {rough_text_of(label): label for label in individuals}
+    if alike := [label for label in founders if rough_text_of(label) in by_rough_text]:
+        more = f" The same holds for {len(alike) - 1:,} more." * (len(alike) > 1)
+        warnings.warn(
+            f"The pedigree has no row for the parent {alike[0]!r}, so it is taken for a founder, "
+            f"and not for {by_rough_text[rough_text_of(alike[0])]!r}.{more} "
+            "Spell them alike, or give it a row.",
+            stacklevel=4,
+        )
 
 
 def _is_unknown(text: str) -> bool:

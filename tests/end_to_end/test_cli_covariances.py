@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pgmm.models import glmm, neighbours, pedigree, tree
+from pgmm.models.files.covariances import READERS
 
 import pgmm
 from pgmm import cli
@@ -44,6 +45,13 @@ def test_a_file_gives_the_fit_of_its_contents(tmp_path, data, capsys, option, te
     assert run(tmp_path, option, f"g={tmp_path / 'known.txt'}") == 0
     expected = pgmm.fit(glmm("y ~ (1 | g)", data, "gaussian", covariance={"g": known}))
     assert f"{float(expected.estimates['sd_g']):.4f}" in capsys.readouterr().out
+
+
+def test_parents_written_as_floats_are_the_animals_of_those_numbers(tmp_path):
+    table = pd.DataFrame({"id": [1, 2, 3], "dam": [None, 1, 1], "sire": [None, None, 2]})
+    table.to_csv(tmp_path / "herd.csv", index=False)
+    found = READERS["pedigree"](tmp_path / "herd.csv").matrix().to_numpy()
+    assert found == pytest.approx(np.array([[1, 0.5, 0.75], [0.5, 1, 0.75], [0.75, 0.75, 1.25]]))
 
 
 def test_the_first_animal_is_not_lost_for_a_header(tmp_path, data, capsys):

@@ -64,6 +64,33 @@ def test_numbers_are_the_same_animals_however_they_were_read(text):
     assert found.matrix([4, 2]).to_numpy() == pytest.approx(np.array([[1.25, 0.75], [0.75, 1]]))
 
 
+@pytest.mark.parametrize(
+    ("own", "as_parent"),
+    [
+        ("1001", "1001.0"),
+        ("100000", "1e+05"),
+        ("O'Neil", "O\u2019Neil"),
+        ("Anna Lena", "Anna\u00a0Lena"),
+        ("Zo\u00eb", "Zoe\u0308"),
+        ("Max", "\uff2dax"),
+    ],
+)
+def test_a_label_is_one_animal_however_a_program_wrote_it(own, as_parent):
+    herd = pedigree(pd.DataFrame([(own, "0.0", None), ("calf", as_parent, None)]))
+    assert len(herd.labels) == 2
+    assert herd.matrix([own, as_parent, "calf"]).iloc[0].tolist() == pytest.approx([1, 1, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("own", "as_parent"),
+    [("Max", "max"), ("Max", "Max."), ("Zo\u00eb", "Zoe"), ("1001", "1,001"), ("7", "007")],
+)
+def test_a_parent_that_may_be_misspelt_is_named(own, as_parent):
+    with pytest.warns(UserWarning, match=f"{as_parent!r}, so it is taken for a founder.*{own!r}"):
+        herd = pedigree(pd.DataFrame([(own, None, None), ("calf", as_parent, None)]))
+    assert herd.matrix([own, "calf"]).iloc[0, 1] == 0
+
+
 def test_zero_is_an_animal_if_it_has_a_row():
     table = pd.DataFrame({"id": [0, 1, 2], "dam": [None, None, 0], "sire": [None, None, 1]})
     assert pedigree(table).matrix().loc[0, 2] == pytest.approx(0.5)
