@@ -35,7 +35,12 @@ def whiten(matrices: np.ndarray) -> np.ndarray:
 
 def _whiten_one(matrix: np.ndarray) -> np.ndarray:
     root, failure = lapack.dpotrf(matrix, lower=True)
-    return np.nan * matrix if failure else lapack.dtrtri(root, lower=True)[0]
+    return np.nan * matrix if failure else inverse_lower(root)
+
+
+def inverse_lower(root: np.ndarray) -> np.ndarray:
+    """Of one lower triangular matrix."""
+    return lapack.dtrtri(root, lower=True)[0] if root.size else root
 
 
 def mirrored(lower: np.ndarray) -> np.ndarray:

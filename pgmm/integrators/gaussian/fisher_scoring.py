@@ -15,6 +15,8 @@ from pgmm.integrators.gaussian.columns import Columns, flat
 from pgmm.integrators.gaussian.covariance import Covariance, Directions, Residuals
 from pgmm.integrators.gaussian.reduction import Regression
 from pgmm.integrators.gaussian.units import Units
+from pgmm.stacks import inverse_lower
+from pgmm.structure.terms.dense_products import chain
 
 _MAX_STEPS = 5
 _SETTLED = 0.1  # a change after which Newton's method is the quicker
@@ -95,8 +97,8 @@ class Scoring:
     ) -> Guess:
         """Its end depends only on the ratios of the variances, and not on their scale."""
         gram = covariance.gram(residuals)
-        axes = np.linalg.inv(np.linalg.cholesky(self.chosen @ gram @ self.chosen.T))
-        white = axes @ self.chosen
+        axes = inverse_lower(np.linalg.cholesky(chain(self.chosen, gram, self.chosen.T)))
+        white = chain(axes, self.chosen)
         coefficients = white @ gram[-1] @ axes
         weights = np.eye(len(gram))[-1:] - coefficients @ self.chosen
         changes = covariance.changes(self.directions)

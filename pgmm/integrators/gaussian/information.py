@@ -10,6 +10,8 @@ import numpy as np
 from pgmm.integrators.gaussian.columns import flat
 from pgmm.integrators.gaussian.covariance import Products
 from pgmm.integrators.gaussian.entry_sums import EntryProducts
+from pgmm.stacks import inverse_lower
+from pgmm.structure.terms.dense_products import chain
 
 if TYPE_CHECKING:
     from pgmm.integrators.gaussian.variance_point import Point
@@ -25,8 +27,8 @@ class Information:
     """
 
     def __init__(self, point: Point, design: np.ndarray) -> None:
-        self.point, self.root = point, np.linalg.cholesky(design @ point.gram @ design.T)
-        self.white = np.linalg.solve(self.root, design)  # columns whose information is the identity
+        self.point, self.root = point, np.linalg.cholesky(chain(design, point.gram, design.T))
+        self.white = chain(inverse_lower(self.root), design)  # whose information is the identity
         self.value = float(2 * np.log(self.root.diagonal()).sum())
         residuals = point.residuals.combined(self.white)
         self._slopes = point.covariance.gradient(residuals, determinant=False)

@@ -26,6 +26,7 @@ from pgmm.integrators.gaussian.normal_form import mean_coefficients
 from pgmm.integrators.gaussian.starts import Starts
 from pgmm.integrators.gaussian.variance_point import Point, variance_coordinates
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms.dense_products import chain
 
 _BATCH = 1 << 20  # numbers in the arrays for a batch of parameters
 _DEAR = 2e8  # multiplications in an exact Hessian, from which the average information leads
@@ -139,7 +140,7 @@ class GaussianIntegral(ClosedIntegral):
         products = covariance.products(point.changes, point.residuals, weights)
         squares, place = products.traces(), point.placement
         mixed = place.T @ products.first[:, 0, :-1] @ design
-        matrix = matrix - design.T @ point.gram[:-1, :-1] @ design - mixed - mixed.T
+        matrix = matrix - chain(design.T, point.gram[:-1, :-1], design) - mixed - mixed.T
         matrix -= place.T @ (squares + point.curvature(of_deviance) / 2) @ place
         # `squares` has the traces as its expectation, so it can stand in for the dear ones.
         if not is_exact and isinstance(covariance, LinkedCovariance):

@@ -13,7 +13,9 @@ from pgmm.integrators.gaussian.equations.kenward_roger import equation_terms
 from pgmm.integrators.gaussian.integral import GaussianIntegral
 from pgmm.integrators.gaussian.linear_model import linear_model
 from pgmm.integrators.gaussian.variance_point import Point
+from pgmm.stacks import inverse_lower
 from pgmm.structure.structure import Structure
+from pgmm.structure.terms.dense_products import chain
 
 _ROUNDING = 1e-9  # a singular value, beside the largest, that adds no dimension to a span
 _NEARLY_SINGULAR = 1e-2  # one whose square would cost the information its digits
@@ -36,12 +38,12 @@ def linear_terms(
     # The search's own integral still has the covariance at its maximum.
     integral = fitted if isinstance(fitted, GaussianIntegral) else GaussianIntegral(structure)
     point, design = integral.point(theta), integral.design(theta)
-    root = np.linalg.inv(np.linalg.cholesky(design @ point.gram @ design.T))
+    root = inverse_lower(np.linalg.cholesky(chain(design, point.gram, design.T)))
     if steps is None:
         directions, mixing = _directions(point, integral)
     else:
         directions, mixing = point.directions, steps @ point.placement.T
-    is_own, columns = directions is point.directions, root @ design
+    is_own, columns = directions is point.directions, chain(root, design)
     changes = point.changes if is_own else point.covariance.changes(directions)
     squares = point.traces if is_own else point.covariance.traces(changes)
     products = point.covariance.products(changes, point.residuals, columns)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.linalg import lstsq
 
 from pgmm.integrators.gaussian.fisher_scoring import Guess, Scoring
 from pgmm.integrators.gaussian.grid_search import survey
@@ -28,7 +29,6 @@ class Starts:
         variance = self.model.variances(self.inputs(integral.structure.start))[0]
         floor = float(variance) if residual is None else None
         self.scoring = Scoring(self.model.regression, [p >= 0 for p in places], self.chosen, floor)
-        self._inverse = np.linalg.pinv(self.chosen[:, :-1])
         self._guesses: dict[bool, Guess] = {}
 
     @classmethod
@@ -99,7 +99,9 @@ class Starts:
             theta[place[place >= 0]] = factor[place >= 0]
         wanted = model.regression.centre + guess.coefficients @ self.chosen[:, :-1]
         gap = wanted - self.inputs(theta)[model.mean_inputs]
-        theta[own] += gap @ self._inverse
+        theta[own] += lstsq(self.chosen[:, :-1].T, gap, check_finite=False, lapack_driver="gelsy")[
+            0
+        ]
         for _ in range(_MAX_STEPS):  # Newton's method, of which one step serves a log sd
             variance = model.variances.expand(self.inputs(theta))
             miss = np.log(guess.variance / variance.values[0])
