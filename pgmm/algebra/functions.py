@@ -40,6 +40,13 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _REAL, _POSITIVE, _UNIT, _ANY = (-BIG, BIG), (TINY, BIG), (0.0, 1.0), (-math.inf, math.inf)
 
 
+def _log_of_sum(a: Any, b: Any) -> Any:
+    """``np.logaddexp``, from functions that NumPy vectorises."""
+    with np.errstate(invalid="ignore"):
+        gap = np.fmin(-np.abs(a - b), 0)  # zero for equal infinities
+    return np.maximum(a, b) + np.log1p(np.exp(gap))
+
+
 def _log1mexp(x: Any) -> Any:
     return np.where(x < -math.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
@@ -60,7 +67,7 @@ FUNCTIONS = {
     "pow": Function(np.power),
     "sigmoid": Function(special.expit, (TINY, 1.0), True),
     "softplus": Function(lambda x: np.logaddexp(0, x), _POSITIVE, True),
-    "logaddexp": Function(np.logaddexp),
+    "logaddexp": Function(_log_of_sum),
     "log1mexp": Function(_log1mexp, (-math.inf, 0.0)),
     "ndtr": Function(special.ndtr, (TINY, 1.0), True),
     "log_ndtr": Function(special.log_ndtr, (-BIG, 0.0), True),

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pgmm.algebra.calculus import derivative, gradient
-from pgmm.algebra.expression import BIG, ONE, ZERO, Expr, factors, product, scaled
+from pgmm.algebra.expression import BIG, ONE, ZERO, Expr, add, factors, product, scaled, summands
 from pgmm.algebra.functions import exp, less, log, maximum, sqrt, switch
 from pgmm.kernel.codegen.lowering import as_product
 from pgmm.kernel.codegen.writer import Array, Cell, Index, Int
@@ -28,6 +28,7 @@ from pgmm.kernel.rows.matrices import (
     vector,
 )
 from pgmm.kernel.rows.separable import NodeFactors, find_splits
+from pgmm.kernel.rows.softmax import Softmax, find_softmaxes
 from pgmm.kernel.rows.sweep import Row, Sweep
 
 BLOCK = 64  # nodes at a time, so that their sums stay in the first-level cache
@@ -62,6 +63,8 @@ class _Integrand:
         self.sweep, self.d = sweep, sweep.form.dimension
         self.points = sweep.writer.scratch(BLOCK * self.d)
         self.splits = {term: find_splits(term.density) for term in sweep.form.terms}
+        self.softmaxes = {term: find_softmaxes(term.density) for term in sweep.form.terms}
+        self._sums: dict[Softmax, tuple[Expr, Expr]] = {}  # as defined at the present point
         self.factors = NodeFactors(
             sweep.writer, [s for x in self.splits.values() for s in x], BLOCK
         )
@@ -93,6 +96,7 @@ class _Integrand:
             )
             for define in shortcuts:
                 define(k)
+            self._sums = {x: x.define(self.sweep.writer) for x in self.softmaxes[row.term]}
             yield k
 
     def evaluate(self, count: Int, into: Array, products: Array) -> None:
@@ -113,13 +117,16 @@ class _Integrand:
 
         for row in self.sweep.rows():
             rest, parts = as_product(row.varying)
+            choices = [x for x in self.softmaxes[row.term] if (x.whole, -1) in summands(rest)]
+            rest += add(*(x.whole for x in choices))
             for k in self.each(row, count) if row.varying is not ZERO else ():
-                into[k] += row.masked(rest)
-                for part in parts:
+                tops, totals = ([self._sums[x][i] for x in choices] for i in range(2))
+                into[k] += row.masked(rest - add(*tops))
+                for part in (*parts, *totals):
                     products[k] *= switch(row.present, part, 1)
-            if parts:
+            if parts or choices:
                 is_used = True
-                factors.add(len(parts))
+                factors.add(len(parts) + sum(math.log2(len(x.options)) for x in choices))
                 with w.when(less(_MOST_FACTORS, factors.get())):
                     take_logs()
         if is_used:
