@@ -13,8 +13,10 @@ import numpy as np
 from pgmm.algebra.expression import Expr
 from pgmm.kernel.codegen.program import standalone
 from pgmm.kernel.codegen.routine import NOW, Runner
-from pgmm.kernel.codegen.simd import DOUBLES
+from pgmm.kernel.codegen.simd import DOUBLES, LANES
 from pgmm.kernel.codegen.writer import Array, Cell, Index, Writer
+
+_FULL = 6  # entries for each row and column, from which it pays to turn a batch into lanes
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,36 @@ def _sampled(w: Writer) -> None:
         add_to(w, "result", i, total.get())
 
 
+def _product_in_lanes(w: Writer) -> None:
+    width = w.argument("width")
+    for i in w.range(w.argument("count")):
+        x = w.array("x").at(w.whole("columns", i) * width)
+        result, value = w.array("result").at(w.whole("rows", i) * width), w.number("values", i)
+        for j in w.range(width):
+            result[j] += value * x[j]
+
+
+def _sampled_in_lanes(w: Writer) -> None:
+    width = w.argument("width")
+    for i in w.range(w.argument("count")):
+        left = w.array("left").at(w.whole("rows", i) * width)
+        right, total = w.array("right").at(w.whole("columns", i) * width), Cell(w)
+        for j in w.range(width):
+            total.add(left[j] * right[j])
+        add_to(w, "result", i, w.across(total.get()))
+
+
+def _suits_lanes(run: Runner, batch: int, entries: int, sides: int) -> bool:
+    return batch >= LANES and entries >= _FULL * sides and not run.is_recording
+
+
+def _in_lanes(x: np.ndarray) -> np.ndarray:
+    """(batch, n) as (n, batch), with zeros up to whole vectors."""
+    turned = np.zeros((x.shape[1], len(x) + -len(x) % LANES))
+    turned[:, : len(x)] = x.T
+    return turned
+
+
 def _entries(w: Writer) -> None:
     for i in w.range(w.argument("count")):
         a, b = (w.number("loadings", w.whole(name, i)) for name in "ab")
@@ -90,6 +122,13 @@ class Triplets:
 
     def __matmul__(self, x: np.ndarray) -> np.ndarray:
         """For a vector or (column, n). It is quickest if each column lies in one piece."""
+        if x.ndim == 2 and _suits_lanes(self.run, x.shape[1], len(self.rows), self.size + len(x)):
+            turned = _in_lanes(x.T)
+            result = np.zeros((self.size, turned.shape[1]))
+            arrays = {"values": self.values, "rows": self.rows, "columns": self.columns}
+            sizes = {"count": len(self.rows), "width": turned.shape[1] // LANES}
+            NOW(standalone(_product_in_lanes), arrays | sizes | {"x": turned, "result": result})
+            return np.asfortranarray(result[:, : x.shape[1]])
         x = np.ascontiguousarray(x.T, float)
         return self.add_to(self.run.zeros(*x.shape[:-1], self.size), x, self.run).T
 
@@ -120,6 +159,12 @@ def sampled_products(
     left: np.ndarray, rows: np.ndarray, right: np.ndarray, columns: np.ndarray, run: Runner = NOW
 ) -> np.ndarray:
     """``(left.T @ right)[rows, columns]``."""
+    if left.ndim == 2 and _suits_lanes(run, len(left), len(rows), left.shape[1] + right.shape[1]):
+        left, right, result = _in_lanes(left), _in_lanes(right), np.zeros(len(rows))
+        arrays = {"left": left, "right": right, "rows": rows, "columns": columns, "result": result}
+        sizes = {"count": len(rows), "width": left.shape[1] // LANES}
+        NOW(standalone(_sampled_in_lanes), arrays | sizes)
+        return result
     left, right = np.ascontiguousarray(left, float), np.ascontiguousarray(right, float)
     return add_sampled(run.zeros(len(rows)), left, rows, right, columns, run)
 
