@@ -19,6 +19,7 @@ from pgmm.structure.tracing.arrays import FIELDS_START, Arrays, Rows, Traced, co
 from pgmm.structure.tracing.fields import Fields
 
 _BATCH = 1 << 15  # elements times nodes that are evaluated at once
+_ROUNDING = 1e-13  # the share of a variance that is left when other effects determine it
 
 type Covariance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -50,12 +51,15 @@ class ConditionalDistribution:
         that node in each effect's cluster, both (effect,).
     inner : (effect,)
         For nested levels, the inner effects. Their weights hold those of the outer nodes too.
+    is_rough
+        Whether a Gaussian's `moments` take only the few nodes that their slopes need.
     """
 
     mean: np.ndarray
     covariance: Covariance
     nodes: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]] | None = None
     inner: np.ndarray | None = None
+    is_rough: bool = False
 
     @classmethod
     def from_frames(
@@ -126,7 +130,8 @@ class ConditionalDistribution:
             return np.einsum("ik,ik->i", affine.matrix[pairs[0]], crossed[pairs[1]])[place.ravel()]
 
         mean = np.concatenate([self.mean, affine.mean + affine.matrix @ self.mean[sources]])
-        return ConditionalDistribution(mean, covariance), substitute(piece, placed)
+        joint = ConditionalDistribution(mean, covariance, is_rough=self.is_rough)
+        return joint, substitute(piece, placed)
 
     def _moments(
         self, piece: Expr, evaluate: Callable[[Expr, np.ndarray], np.ndarray]
@@ -157,21 +162,54 @@ class ConditionalDistribution:
     def _gaussian_nodes(
         self, piece: Expr, leaves: list[Any], evaluate: Callable[[Expr, np.ndarray], np.ndarray]
     ) -> Any:
-        """Gauss-Hermite over the few effects that each element holds, laid out afresh."""
+        """A rule over the few effects that each element holds, laid out afresh."""
         count, size, arrays = len(leaves), len(leaves[0].array), Arrays()
-        matrix = np.array([[self.covariance(a.array, b.array) for a in leaves] for b in leaves])
-        values, vectors = np.linalg.eigh(matrix.T)
-        root = vectors * np.sqrt(values.clip(0))[:, None, :]  # (element, leaf, leaf)
-        fresh = np.arange(size * count).reshape(size, count)
-        piece = substitute(
-            piece, {variable(c): arrays.column("effect", fresh[:, j]) for j, c in enumerate(leaves)}
+        root = _roots(
+            [
+                [self.covariance(a.array, b.array) for b in leaves[: i + 1]]
+                for i, a in enumerate(leaves)
+            ]
         )
-        means = np.column_stack([self.mean[c.array] for c in leaves])
-        rule, step = expectation_rule(max(3, 40 // count**2 + 2), count, count), 1 + _BATCH // size
+        if not (used := root.shape[1]):
+            return
+        fresh = np.arange(count * size).reshape(count, size)
+        piece = substitute(
+            piece, {variable(c): arrays.column("effect", fresh[j]) for j, c in enumerate(leaves)}
+        )
+        means = np.array([self.mean[c.array] for c in leaves])
+        along = max(3, 40 // used**2 + 2)
+        rule = _quintic_rule(used) if self.is_rough else expectation_rule(along, used, used)
+        step = 1 + _BATCH // size
         for nodes in np.split(rule, range(step, len(rule), step)):
-            effects = means + np.moveaxis(root @ nodes[:, :count].T, -1, 0)
+            effects = means + np.einsum("nj,ije->nie", nodes[:, :used], root)
             values = evaluate(piece, effects.reshape(len(nodes), -1))
             yield from zip(values, nodes[:, -1], strict=True)
+
+
+def _roots(lower: list[list[np.ndarray]]) -> np.ndarray:
+    """Cholesky factors (row, column, element), without the columns that are zero in them all."""
+    root = np.zeros((len(lower), len(lower), len(lower[0][0])))
+    for i, row in enumerate(lower):
+        for j, entry in enumerate(row):
+            rest = entry - (root[i, :j] * root[j, :j]).sum(axis=0)
+            if i == j:
+                root[i, i] = np.sqrt(np.where(rest <= _ROUNDING * entry, 0, rest))
+            else:
+                root[i, j] = rest / np.where(root[j, j] == 0, np.inf, root[j, j])
+    return root[:, root.any(axis=(0, 2))]
+
+
+def _quintic_rule(count: int) -> np.ndarray:
+    """Points and weights for a normal that are exact to degree five (Stroud, 1971).
+
+    They lie at the centre, on each axis and between each pair of axes.
+    """
+    axes = np.sqrt(3) * np.vstack([np.eye(count), -np.eye(count)])
+    a, b = np.triu_indices(2 * count, 1)
+    between = (axes[a] + axes[b])[b != a + count]
+    weights = np.repeat([(4 - count) / 18, 1 / 36], [len(axes), len(between)])
+    points = np.vstack([axes, between, np.zeros(count)])
+    return np.column_stack([points, np.append(weights, 1 - weights.sum())])
 
 
 def effect_slopes(structure: Structure, x: Traced, theta: np.ndarray) -> sparse.csr_array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -52,16 +52,27 @@ class Prediction:
         return t_quantile(self.prob, df) * np.sqrt(variance)
 
     def linear(self, x: Traced) -> dict[str, np.ndarray]:
-        def moments(theta: np.ndarray) -> Moments:
-            mean, variance = self.rows.moments(x, theta)
+        def moments(theta: np.ndarray, is_rough: bool) -> np.ndarray:
+            effects = replace(self.rows.effects(theta), is_rough=is_rough)
+            mean, variance = effects.moments(self.rows.solution.structure, x, theta)
             if self.rows.cluster == "population":
                 variance = 0 * variance + self.smooth_variance(x, theta)
+            return np.array([mean, variance])
+
+        def nearby(theta: np.ndarray) -> Moments:
+            """The moments' change is that of a rule with few nodes."""
+            is_centre = np.array_equal(theta, self.errors.theta)
+            mean, variance = at_centre if is_centre else moments(theta, True) + gap
             return mean, variance
 
-        variance, df = self.errors.spread(moments, Reach.of(self.rows.solution.structure, [x]))
+        solution, at_centre = self.rows.solution, moments(self.errors.theta, False)
+        gap = 0 if is_linear(x) else at_centre - moments(self.errors.theta, True)
+        variance, df = self.errors.spread(nearby, Reach.of(solution.structure, [x]))
         sd = np.sqrt(variance)
-        lost = undetermined(self.rows.solution, lambda theta: moments(theta)[0], sd)
-        mean, sd = np.where(lost, np.nan, [moments(self.rows.solution.theta)[0], sd])
+        lost = undetermined(solution, lambda theta: moments(theta, False)[0], sd)
+        is_centre = np.array_equal(solution.theta, self.errors.theta)
+        mean = (at_centre if is_centre else moments(solution.theta, False))[0]
+        mean, sd = np.where(lost, np.nan, [mean, sd])
         half = t_quantile(self.prob, df) * sd
         return {"mean": mean, "sd": sd, "lower": mean - half, "upper": mean + half}
 
