@@ -101,6 +101,7 @@ class Integral(Portable, ABC):
     # Whether it was refined to the rules for a cliff, and whether even the finest fell short.
     is_steep = is_inaccurate = False
     budget = 0.0  # the error that it allows itself in the total, if it controls its error
+    resolution = 0.0  # about how far its fixed draws move a maximum, in standard errors
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure

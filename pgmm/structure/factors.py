@@ -9,6 +9,8 @@ import numpy as np
 
 from pgmm.structure.terms.blocks import Block
 
+MANY_SDS = 8  # from which a search takes single sds together, where it would take each in turn
+
 
 @dataclass(frozen=True, eq=False)
 class FreeFactor:

@@ -286,3 +286,40 @@ def test_one_cluster_in_each_arm_leaves_no_error_beside_a_crossed_factor():
     found = pgmm.fit(model)
     assert found.reml
     assert found.summary().loc["beta[arm]", ["se", "p"]].isna().all()
+
+
+def uncorrelated_slopes(x, g, y):
+    """The fit, and the log likelihood of the intercept, the residual sd and the effects' sds."""
+    data = pd.DataFrame(x).add_prefix("x")
+    model = glmm(f"y ~ (1 + {' + '.join(data)} || g)", data.assign(y=y, g=g), "gaussian")
+    z = np.column_stack([np.ones(len(y)), x])
+
+    def log_likelihood(p):
+        covariance = (z * p[2:] ** 2) @ z.T * (g == g[:, None]) + p[1] ** 2 * np.eye(len(y))
+        residuals, (_, volume) = y - p[0], np.linalg.slogdet(2 * np.pi * covariance)
+        return -(volume + residuals @ np.linalg.solve(covariance, residuals)) / 2
+
+    found = fit(model)
+    rows = found.summary()["estimate"]
+    sds = rows[rows.index.str.startswith("sd_")]
+    return found, log_likelihood, np.r_[rows.iloc[0], rows["sigma"], sds]
+
+
+def test_over_forty_uncorrelated_slopes_reach_the_top_of_the_dense_likelihood():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(4), 60)
+    x = rng.normal(size=(len(g), 41))
+    y = (x[:, :9] * rng.normal(size=(4, 9))[g]).sum(axis=1) + rng.normal(size=len(g))
+    found, log_likelihood, top = uncorrelated_slopes(x, g, y)
+    assert found.log_marginal.value == pytest.approx(log_likelihood(top), abs=1e-6)
+    assert max(map(log_likelihood, top + 0.02 * np.eye(len(top)))) < log_likelihood(top)
+
+
+def test_each_of_many_sds_gets_its_own_starts_if_the_clusters_are_uneven():
+    rng, g = np.random.default_rng(2), np.repeat(np.arange(8), [30, 30, 1, 1, 1, 2, 2, 3])
+    x, effects = rng.normal(size=(len(g), 8)), rng.normal(size=(8, 8)) * (np.arange(8) > 1)[:, None]
+    y = 3 * (x * effects[g])[:, :4].sum(axis=1) + rng.normal(size=len(g))
+    found, log_likelihood, top = uncorrelated_slopes(x, g, y)
+    for j in range(2, len(top)):
+        start = np.where(np.arange(len(top)) == j, 4.0, top)
+        other = optimize.minimize(lambda p: -log_likelihood(p), start, tol=1e-2)
+        assert -other.fun < found.log_marginal.value + 1e-3

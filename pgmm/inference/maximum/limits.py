@@ -306,7 +306,7 @@ class _Examination:
 
     def singular_factor(self) -> Finding | None:
         found = lower_rank(self.found)
-        return None if found is None else Finding.of(found.limit, found.theta)
+        return None if found is None else Finding(found.limits, found.theta)
 
     def vague_transformed(self) -> Finding | None:
         suspects = np.flatnonzero(self.structure.is_bounded & self.found.peak.is_vague[0])

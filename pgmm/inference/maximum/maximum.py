@@ -15,8 +15,10 @@ from pgmm.inference.maximum.search import free_directions, search, with_hessian
 from pgmm.inference.maximum.singular import lower_rank
 from pgmm.inference.maximum.unbounded import runaway
 from pgmm.integrators.base import Integral
+from pgmm.structure.terms.dense_products import chain
 
 _RESTARTS = 5
+_SAME_HESSIAN = 1e-3  # a distance in standard errors
 
 
 def find_maximum(
@@ -41,7 +43,7 @@ def find_maximum(
                 found = replace(found, limits=limits)
                 break  # any further walk would take minutes
             start = found.theta if finding.start is None else finding.start
-            found = _climb(found.integral, start, limits)
+            found = _held(found, start, limits)
             continue
         if not restarts:
             break
@@ -70,19 +72,38 @@ def polished(found: Maximum, integral: Integral, tolerance: float = CONVERGED) -
     if not np.isfinite(found.value) or any(limit.supremum for limit in found.limits):
         return replace(found, integral=integral.refined(found.theta))
     limits = tuple(limit for limit in found.limits if limit.kind != "singular")
-    better = _climb(integral.refined(found.theta), found.theta, limits, tolerance)
+    better = _searched(integral.refined(found.theta), found.theta, limits, tolerance)
     while singular := lower_rank(better):
-        better = _climb(
-            better.integral, singular.theta, (*better.limits, singular.limit), tolerance
-        )
-    return replace(better, rivals=found.rivals)
+        limits += singular.limits
+        better = _searched(better.integral, singular.theta, limits, tolerance)
+    return replace(_measured(better, tolerance), rivals=found.rivals)
 
 
-def _climb(
-    integral: Integral, theta: np.ndarray, limits: tuple[Limit, ...], tolerance: float = CONVERGED
+def _climb(integral: Integral, theta: np.ndarray, limits: tuple[Limit, ...]) -> Maximum:
+    return _measured(_searched(integral, theta, limits, CONVERGED), CONVERGED)
+
+
+def _held(before: Maximum, start: np.ndarray, limits: tuple[Limit, ...]) -> Maximum:
+    """With further ``limits``. Holding what was all but zero leaves the Hessian as it was."""
+    found, old = _searched(before.integral, start, limits, CONVERGED), before.optimum
+    distance = np.sqrt(old.curvatures() @ (found.theta - old.theta) ** 2)
+    is_near = distance < max(_SAME_HESSIAN, 2 * found.integral.resolution)
+    if found.optimum.exact or limits[-1].kind != "singular" or not is_near:
+        return _measured(found, CONVERGED)
+    within = chain(old.directions.T, found.optimum.directions)
+    hessian = chain(within.T, old.hessian, within)
+    return replace(found, optimum=replace(found.optimum, hessian=hessian))
+
+
+def _searched(
+    integral: Integral, theta: np.ndarray, limits: tuple[Limit, ...], tolerance: float
 ) -> Maximum:
     span = free_directions(len(theta), [row for limit in limits for row in limit.held])
-    found = search(integral, theta, span, tolerance)
-    if runaway(found.integral, found.theta) is None:
-        found = with_hessian(found, tolerance)
-    return replace(found, limits=limits)
+    return replace(search(integral, theta, span, tolerance), limits=limits)
+
+
+def _measured(found: Maximum, tolerance: float) -> Maximum:
+    """With an exact Hessian, unless the likelihood rises without end."""
+    if runaway(found.integral, found.theta) is not None:
+        return found
+    return replace(with_hessian(found, tolerance), limits=found.limits)

@@ -10,6 +10,7 @@ import numpy as np
 from pgmm.inference.maximum.newton import Forecast
 from pgmm.inference.maximum.records import CLEAR_DROP, Maximum
 from pgmm.inference.maximum.search import climb, free_directions, search
+from pgmm.inference.maximum.singular import allowed_loss
 from pgmm.inference.maximum.starts import FurtherStarts, may_have_rival
 from pgmm.integrators.abilities import own_starts
 
@@ -37,10 +38,17 @@ def higher_peak(
                 seen.append(end.theta)
             continue
         other = search(copy(found.integral), end.theta, span, 1e-5)
-        if other.value > found.value + CLEAR_DROP / 10:
+        if other.value > found.value + _margin(found):
             return other
         seen.append(other.theta)
     return None
+
+
+def _margin(found: Maximum) -> float:
+    """What a climb can gain at the same peak: by its draws, or by letting go of a zero."""
+    zeros = sum(limit.kind == "singular" for limit in found.limits)
+    released = zeros * allowed_loss(found.integral)
+    return max(CLEAR_DROP / 10, released) + found.integral.resolution / 2
 
 
 class _KnownPeaks:

@@ -58,6 +58,7 @@ def search(
     trusted = TRUSTED * (clusters if structure.effects.size > _MANY_EFFECTS else 1)
     theta, known, inaccurate_rounds = start, None, 0
     for count in range(_ROUNDS):
+        tolerance = max(tolerance, (integral.resolution / 100) ** 2)
         enough = tolerance if count else max(_ROUGH, tolerance, 1e-4 * clusters)
         optimum = climb(
             integral,
@@ -117,7 +118,8 @@ def with_hessian(found: Maximum, tolerance: float = CONVERGED) -> Maximum:
             initial=0
         )
         enough = NEGLIGIBLE_DROP / 2 if length > 0.1 else TRUSTED
-        if not optimum.converged or decrement < max(enough, tolerance):
+        enough = max(enough, tolerance, (integral.resolution / 10) ** 2)
+        if not optimum.converged or decrement < enough:
             break
         trial = optimum.theta + step / max(1, length)
         if not integral.expand(trial, False).value > optimum.value:

@@ -17,13 +17,15 @@ import numpy as np
 from pgmm.inference.maximum.peaks import Peaks
 from pgmm.inference.maximum.singular import triangular
 from pgmm.structure.concavity import is_quadratic
-from pgmm.structure.factors import FreeFactor
+from pgmm.structure.factors import MANY_SDS, FreeFactor
+from pgmm.structure.structure import Structure
 from pgmm.structure.terms.blocks import Block
 
 _SHARP = 6.0  # standard errors from singular, beyond which a covariance is well determined
 _NARROW_RIVAL = 4.0  # standard errors from zero, beyond which no narrower peak is higher
 _NEARLY_SINGULAR = 2.0  # standard errors from a lower rank
 _LOPSIDED = 0.05  # the least eigenvalue of a level's cross-products, as a share of the largest
+_EVEN = 5.0  # a ratio of the information in two levels, within which they are alike
 _FEW_ROWS = 20_000  # up to which even well determined slopes are checked
 _WIDE_SE = 0.4  # of a transformed coordinate, such as a log, that leaves room for a second peak
 _VERY_WIDE = 100.0  # an sd, as a multiple of a row's noise
@@ -59,9 +61,32 @@ class FurtherStarts:
     with_best_coefficients: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
     def __iter__(self) -> Iterator[Start]:
-        for factor in self.peaks.structure.free_factors.values():
-            yield from self._other_covariances(factor)
+        structure = self.peaks.structure
+        if together := _even_sds(structure):
+            yield from self._other_sds(np.concatenate([factor.places for factor in together]))
+        for factor in structure.free_factors.values():
+            if factor not in together:
+                yield from self._other_covariances(factor)
         yield from self._trades()
+
+    @property
+    def _wide(self) -> np.ndarray:
+        """(member,). A link's cliffs would defeat the rules under a very wide covariance."""
+        has_link = not self.peaks.structure.derived(is_quadratic)
+        return np.minimum(_VERY_WIDE * self.peaks.row_noise, _WIDE_FOR_LINK if has_link else np.inf)
+
+    def _other_sds(self, places: np.ndarray) -> Iterator[Start]:
+        """Many sds are all made wide at once, and then all narrow, as one covariance would be."""
+        peaks = self.peaks
+        sds, errors = np.abs(peaks.theta[:, places]), peaks.se[:, places]
+        is_open = ~((sds > _SHARP * errors) & (errors > 0))
+        if not len(members := np.flatnonzero(is_open.any(axis=1))):
+            return
+        wide = np.maximum(self._wide[:, None] / np.sqrt(len(places)), 2 * sds)
+        for others in (wide, peaks.least_se[:, None]):
+            starts = peaks.theta.copy()
+            starts[:, places] = np.where(is_open, others, sds)
+            yield members, starts[members]
 
     def _other_covariances(self, factor: FreeFactor) -> Iterator[Start]:
         peaks, (rows, size) = self.peaks, factor.used.shape
@@ -77,9 +102,7 @@ class FurtherStarts:
             return is_open & (largest > 0) & (largest < distance * error)
 
         members, has_link = np.flatnonzero(is_open), not peaks.structure.derived(is_quadratic)
-        # A link's cliffs would defeat the rules under a very wide covariance.
-        wide = np.minimum(_VERY_WIDE * peaks.row_noise, _WIDE_FOR_LINK if has_link else np.inf)
-        wide = start(members, np.maximum(wide, 3 * largest), factor.unit)
+        wide = start(members, np.maximum(self._wide, 3 * largest), factor.unit)
         yield members, self._own_regressions(factor, members, wide)
 
         if len(members := np.flatnonzero(is_within(_NARROW_RIVAL))):
@@ -131,13 +154,34 @@ class FurtherStarts:
             yield members, released[members] + move
 
 
-def _has_lopsided_level(block: Block) -> bool:
-    """Whether the rows of some level say far more of one direction than of another."""
+def _even_sds(structure: Structure) -> list[FreeFactor]:
+    """Single sds whose levels all have about the same information, if there are many of them.
+
+    Such an sd has no rival peak of its own, so it needs no starts of its own.
+    """
+    single = [factor for factor in structure.free_factors.values() if len(factor.places) == 1]
+    if len(single) < MANY_SDS:
+        return []
+
+    def is_even(block: Block) -> bool:
+        sizes = _level_products(block).trace(axis1=1, axis2=2)
+        return bool(sizes.max() < _EVEN * sizes.min())
+
+    return [x for x in single if structure.has_independent_levels(x.block) and is_even(x.block)]
+
+
+def _level_products(block: Block) -> np.ndarray:
+    """The cross-products of the covariates in each level: (level, effect, effect)."""
     levels = 1 + max(use.level.max() for use in block.uses)
     products = np.zeros((levels, len(block.entries), len(block.entries)))
     for use in block.uses:
         np.add.at(products, use.level, use.covariates[:, :, None] * use.covariates[:, None])
-    values = np.linalg.eigvalsh(products)
+    return products
+
+
+def _has_lopsided_level(block: Block) -> bool:
+    """Whether the rows of some level say far more of one direction than of another."""
+    values = np.linalg.eigvalsh(_level_products(block))
     return bool((values[:, 0] < _LOPSIDED * values[:, -1]).any())
 
 

@@ -36,7 +36,7 @@ class Restricted(OwnStarts, Integral):
         super().__init__(inner.structure)
         self.inner, self.coefficients = inner, coefficients
         self.is_steep, self.is_inaccurate = inner.is_steep, inner.is_inaccurate
-        self.budget = inner.budget
+        self.budget, self.resolution = inner.budget, inner.resolution
 
     def coarse(self) -> Integral | None:
         coarse = self.inner.coarse()

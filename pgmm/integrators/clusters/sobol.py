@@ -15,11 +15,10 @@ import numpy as np
 from scipy.special import logsumexp, ndtri
 
 from pgmm.algebra.functions import HALF_LOG_2PI
-from pgmm.differences import forward_jacobian
 from pgmm.integrators.base import Expansion, Integral, Reference
 from pgmm.integrators.clusters.framed import RuleIntegral
 from pgmm.integrators.clusters.other_modes import find_other_modes
-from pgmm.integrators.linked.outer.hessian import is_measurable
+from pgmm.integrators.linked.outer.hessian import hessian_by_gradients
 from pgmm.integrators.linked.sparse_frames import SparseFrames
 from pgmm.kernel.rows.kernel import Derivatives
 from pgmm.kernel.rows.rules import Scheme
@@ -42,7 +41,7 @@ _NEARBY = 0.3  # a change in theta that leaves the error about the same size
 _DRAWS_PER_SCRAMBLE = 64
 _SHARES = 1 << 23  # draws times clusters times points at once, which bounds the work space
 _BITS = 30
-_STEP = 1e-6  # of a forward difference
+_HESSIAN_POINTS = 256
 
 
 def sobol_rules(points: int, dimension: int, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -95,6 +94,7 @@ class SobolIntegral(RuleIntegral):
     def __init__(self, structure: Structure, draws: int | None = None, target: float = TARGET):
         super().__init__(structure)
         self.is_adaptive, self.target = draws is None, target
+        self.resolution = target
         self.budget = target * max(1, structure.clusters.count / _MANY_CLUSTERS) ** 0.5
         self.scheme = self._scheme(draws or FEWEST_POINTS, np.random.default_rng(0))
         self._checked: _Check | None = None  # where the points were last found to be enough
@@ -134,8 +134,7 @@ class SobolIntegral(RuleIntegral):
         check = self._check(theta)
         while check.mcse > allowed and result.scheme.most < MOST_POINTS:
             points = min(result.scheme.most * (4 if check.mcse > 2.5 * allowed else 2), MOST_POINTS)
-            result = copy(self)
-            result.scheme, result.known = self._scheme(points, np.random.default_rng(0)), None
+            result = self._with_points(points)
             result.is_steep = points >= _STEEP_POINTS
             check = result._check(theta)
         is_inaccurate = check.mcse > _TOLERATED * self.budget
@@ -181,6 +180,11 @@ class SobolIntegral(RuleIntegral):
             return super().search(inputs)
         return self._sparse.adapt(inputs, self.warm)
 
+    def _with_points(self, points: int) -> Self:
+        other = copy(self)
+        other.scheme, other.known = self._scheme(points, np.random.default_rng(0)), None
+        return other
+
     def expand(self, theta: np.ndarray, hessian: bool = True) -> Expansion:
         """For wide rows, as in a mixed logit, Laplace's Hessian guides the search."""
         if not (hessian and self.kernel.is_wide):
@@ -189,12 +193,11 @@ class SobolIntegral(RuleIntegral):
         return replace(super().expand(theta, False), hessian=guide)
 
     def exact_hessian(self, theta: np.ndarray) -> np.ndarray | None:
-        """The gradient is exact, so forward differences do, unless a direction is all but flat."""
-        steps = _STEP * np.eye(len(theta))
-        matrix = forward_jacobian(self.gradients, theta, steps) / _STEP
-        matrix = (matrix + matrix.T) / 2
-        is_sound = np.isfinite(matrix).all() and is_measurable(matrix, ~self.structure.is_factor)
-        return matrix if is_sound else None
+        """A part of the points gives standard errors to about 0.2%."""
+        fewest = _HESSIAN_POINTS if self.target < _ROUGH_TARGET else FEWEST_POINTS
+        points = max(fewest, self.scheme.most // _FINER)
+        fewer = self._with_points(points) if points < self.scheme.most else self
+        return hessian_by_gradients(fewer, theta)
 
     def derive(self, inputs: np.ndarray, hessian: bool) -> tuple[Derivatives, bool]:
         """Louis's Hessian has Monte Carlo error, so it only guides the search."""

@@ -35,7 +35,7 @@ from pgmm.integrators.linked.offsets.linear_map import Offsets
 from pgmm.integrators.linked.outer.density import OuterDensity
 from pgmm.integrators.linked.outer.distribution import conditional_distribution, draw_effects
 from pgmm.integrators.linked.outer.draw_count import UNEVEN, Goal, OuterSampler, Sample, most_pairs
-from pgmm.integrators.linked.outer.hessian import Hessian
+from pgmm.integrators.linked.outer.hessian import Hessian, hessian_by_gradients
 from pgmm.integrators.linked.outer.importance import (
     GAUSSIAN,
     Draws,
@@ -77,6 +77,7 @@ _PART = 0.1  # of an error, within which it is measured
 _TERM_REACH = 0.5  # in standard errors, over which the next term is all but linear
 _TOLERANCE = 1e-14  # the Newton decrement at the mode; the rules' error makes the last steps slow
 _BESIDE = 1e-3  # a step in the parameters that only a difference quotient takes
+_HESSIAN_PAIRS = 128
 _MANY_INNER = 3  # effects in a cluster, whose rules cost a hundred times what Laplace does
 
 
@@ -138,6 +139,7 @@ class CollapsedIntegral(ErrorControl, OuterLaplace):
     def _set_pairs(self, pairs: int) -> None:
         """On an integral that no one else holds yet."""
         self.pairs, self._noise = pairs, fixed_noise(self.pattern.size, pairs)
+        self.resolution = TARGET if pairs else 0.0
         self.best_factor = factor_for_draws(self.pattern) if pairs else self._undrawn
         self._weights: tuple[np.ndarray, Weights] | None = None
 
@@ -228,6 +230,13 @@ class CollapsedIntegral(ErrorControl, OuterLaplace):
 
     def bends_little(self, solved: Solved, found: Hessian) -> bool:
         return self.has_next_term or super().bends_little(solved, found)
+
+    @np.errstate(all="ignore")
+    def exact_hessian(self, theta: np.ndarray) -> np.ndarray | None:
+        """Where the draws bend the likelihood, a part of them is enough to measure how."""
+        if (quick := super().exact_hessian(theta)) is not None or self.pairs <= _HESSIAN_PAIRS:
+            return quick
+        return hessian_by_gradients(self.with_pairs(max(_HESSIAN_PAIRS, self.pairs // 8)), theta)
 
     def rule_values(self, theta: np.ndarray) -> np.ndarray:
         solved = self.modes.solve(theta)

@@ -29,7 +29,7 @@ from pgmm.structure.tracing.linalg import SHORT
 from pgmm.structure.tracing.tracer import Tracer
 from pgmm.structure.variables import Vector
 
-MAX_EFFECTS_IN_ROW = 40
+MAX_EFFECTS_IN_ROW = 64
 MAX_LEVELS_IN_ROW = 10  # of one vector of effects, as with multiple membership
 _MAX_OPAQUE = 1024  # elements of a matrix of parameters that each get an expression
 _MAX_PIECES = 8  # different expressions in an array of fields, as a loop over time makes

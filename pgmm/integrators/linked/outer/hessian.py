@@ -13,9 +13,11 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import LinAlgError
 
-from pgmm.differences import corrected
+from pgmm.differences import corrected, forward_jacobian
+from pgmm.integrators.base import Integral
 from pgmm.integrators.factor_curvature import factor_curvature
 from pgmm.integrators.linked.outer.modes import Modes, Solved
+from pgmm.structure.factors import MANY_SDS
 from pgmm.structure.structure import Structure
 from pgmm.structure.terms.dense_products import exceeds
 
@@ -28,6 +30,14 @@ _LEAST_INFORMATION = 1e-2  # that forward differences are trusted to measure
 def is_measurable(matrix: np.ndarray, which: np.ndarray) -> bool:
     """Whether a Hessian is far from flat in these coordinates, as it is not toward a limit."""
     return exceeds(-matrix[np.ix_(which, which)], _LEAST_INFORMATION)
+
+
+def hessian_by_gradients(integral: Integral, theta: np.ndarray) -> np.ndarray | None:
+    """The gradient is exact, so forward differences do, unless a direction is all but flat."""
+    matrix = forward_jacobian(integral.gradients, theta, _STEP * np.eye(len(theta))) / _STEP
+    matrix = (matrix + matrix.T) / 2
+    is_sound = np.isfinite(matrix).all() and is_measurable(matrix, ~integral.structure.is_factor)
+    return matrix if is_sound else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,21 +88,26 @@ def guide(modes: Modes, solved: Solved) -> Hessian:
     jacobian = modes.structure.inputs.jacobian(solved.theta)
     is_linear, own = linear_coefficients(modes, jacobian), jacobian[modes.density.layout.designed]
     drift, matrix = solved.profile[0] @ own, own.T @ solved.profile[1] @ own
-    if (is_averaged := _joined_sds(modes.structure)).any():
+    if (is_averaged := _averaged_sds(modes.structure)).any():
         _average(modes, solved, is_averaged, matrix, drift)
         gradient = solved.quick_scores.sum(axis=0) @ jacobian
         matrix += is_averaged * factor_curvature(modes.structure, solved.theta, gradient)
+        # An sd of zero has no mixed derivatives, so one step measures the curvature of all such.
+        if (is_zero := is_averaged & (solved.theta == 0)).any():
+            moved = _moved(modes, solved, is_zero, None)
+            matrix[is_zero, is_zero] = (moved - gradient)[is_zero] / _STEP
     _difference(modes, solved, ~is_linear & ~is_averaged, matrix)
     return Hessian(
         modes, solved, matrix, is_linear, is_averaged, not (is_linear | is_averaged).any()
     )
 
 
-def _joined_sds(structure: Structure) -> np.ndarray:
-    """The coordinates that are the one sd of a smooth, or of effects with a precision."""
+def _averaged_sds(structure: Structure) -> np.ndarray:
+    """The one sd of a smooth, or of effects with a precision; and any sd that is one of many."""
     found = np.zeros(len(structure.start), bool)
-    for factor in structure.free_factors.values():
-        if len(factor.places) == 1 and not structure.has_independent_levels(factor.block):
+    single = [factor for factor in structure.free_factors.values() if len(factor.places) == 1]
+    for factor in single:
+        if len(single) >= MANY_SDS or not structure.has_independent_levels(factor.block):
             found[factor.places] = True
     return found
 
