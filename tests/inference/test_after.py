@@ -98,6 +98,28 @@ def test_profile_is_right_at_zero(sd, seed, status):
     assert ("on the boundary" in str(fit)) == (status == "boundary")
 
 
+def test_a_profile_is_followed_toward_a_slope_without_variance():
+    """The fit is singular, and searches stall as the slope's sd nears zero."""
+    rng = np.random.default_rng(157)
+    x = rng.normal(size=(8, 6))
+    y = rng.normal(0, 1.5, (8, 1)) + rng.normal(0, 0.5, (8, 1)) * x + rng.normal(size=(8, 6))
+    design = np.stack([np.ones_like(x), x], axis=-1)
+
+    def loss(free, slope_sd):
+        intercept, slope, sigma, sd, angle = free
+        root = np.array([[sd, 0], [slope_sd * np.cos(angle), slope_sd * np.sin(angle)]])
+        cov = design @ root @ root.T @ design.mT + sigma**2 * np.eye(6)
+        errors = (y - intercept - slope * x)[..., None]
+        squares = errors.mT @ np.linalg.solve(cov, errors)
+        return (np.linalg.slogdet(2 * np.pi * cov)[1].sum() + squares.sum()) / 2
+
+    data = pd.DataFrame({"g": np.repeat(range(8), 6), "x": x.ravel(), "y": y.ravel()})
+    fit = pgmm.fit(glmm("y ~ x + (x | g)", data, "gaussian"), reml=False)
+    lower = fit.confint("sd_g[x]")["lower"].item()
+    least = optimize.minimize(loss, [0, 0, 1, 1, 1.5], args=(lower,)).fun
+    assert 2 * (fit.log_marginal.value + least) == pytest.approx(stats.chi2.ppf(0.95, 1), abs=0.01)
+
+
 def test_profile_of_a_deterministic_is_that_of_its_parameter():
     found = pgmm.fit(declarations.deterministic_wrappers()).confint(prob=0.5)
     variance = found.loc["sigma", ["lower", "upper"]].to_numpy(float) ** 2

@@ -30,11 +30,15 @@ class _Lost(Exception):
 
 @dataclass(frozen=True)
 class _Point:
-    """A point of a profile: the element's ``value``, and the ``root`` of the deviance."""
+    """A point of a profile: the element's ``value``, and the ``root`` of the deviance.
+
+    If its search ``has_stalled`` outside the interval, the true root may be smaller.
+    """
 
     theta: np.ndarray
     value: float
     root: float
+    has_stalled: bool = False
 
 
 class Profiles:
@@ -84,12 +88,14 @@ class Profiles:
             if is_open[i] or np.isclose(estimate, end, rtol=1e-9, atol=0):
                 ends[i] = end
                 continue
+            profile = _Profile(self, element, scale, z)
             try:
-                ends[i] = support.back(_Profile(self, element, scale, z).end(side))
+                ends[i] = support.back(profile.end(side))
             except _Lost:
                 warnings.warn(
-                    f"The profile of {name!r} could not be followed {('down', 'up')[i]}ward, so "
-                    "that end is NaN. Use method='bootstrap'.",
+                    f"The profile of {name!r} could not be followed {('below', 'above')[i]} "
+                    f"{support.back(profile.furthest_inside(side)):.4g}, which is still inside the "
+                    "interval. That end is NaN.",
                     stacklevel=4,
                 )
         return ends
@@ -133,24 +139,28 @@ class _Profile:
         self.first = _Point(anchor, element(anchor), profiles.root(anchor))
         self.points: dict[float, _Point] = {}  # by target
 
-    def at(self, target: float, start: np.ndarray | None = None) -> _Point:
+    def at(self, target: float) -> _Point:
         if target not in self.points:
-            if start is None:
-                known = [self.first, *self.points.values()]
-                start = min(known, key=lambda point: abs(point.value - target)).theta
+            known = [self.first, *(x for x in self.points.values() if not x.has_stalled)]
+            start = min(known, key=lambda point: abs(point.value - target)).theta
             # Far out, a transformed coordinate feels no slope and could not come back.
             anchor, is_bounded = self.profiles.anchor, self.profiles.structure.is_bounded
             start = np.where(is_bounded, start.clip(anchor - 2, anchor + 2), start)
             pulled = Penalised(self.integral, self.element, target, _STIFFNESS / self.scale**2)
             found = search(pulled, start, self.directions, 1e-5)
             drop = self.profiles.top - found.value - pulled.penalty(found.theta)
-            # A search that stalls high enough still shows that its point is inside.
-            if not (found.optimum.converged or 2 * drop < self.z**2) or not drop > -0.05:
+            if not drop > -0.05:
                 raise _Lost
             self.integral = found.integral.integral  # type: ignore[attr-defined]
             root = float(np.sqrt(2 * max(drop, 0)))
-            self.points[target] = _Point(found.theta, self.element(found.theta), root)
+            # A search that stops high enough still shows that its point is inside.
+            has_stalled = not found.optimum.converged and root >= self.z + _CLOSE
+            self.points[target] = _Point(found.theta, self.element(found.theta), root, has_stalled)
         return self.points[target]
+
+    def furthest_inside(self, side: int) -> float:
+        values = [point.value for point in self.points.values() if point.root < self.z]
+        return max([self.first.value, *values], key=lambda value: side * value)
 
     def end(self, side: int) -> float:
         """The interval's end on one side, on the element's scale without bounds."""
@@ -167,6 +177,8 @@ class _Profile:
                 try:
                     point = self.at(value)
                 except _Lost:
+                    break
+                if point.has_stalled:
                     break
                 if point.root < self.z:
                     self.first, self.points = point, {}
@@ -200,6 +212,10 @@ class _Profile:
             distance = scipy.optimize.brentq(miss, inside, distance, xtol=1e-4 * scale)
         target = centre + side * distance
         point = self.at(target)
+        # Searches stall where an sd is nearly zero. One may bracket the end, but not decide it.
+        outside = [each for each, found in self.points.items() if found.root > z - _CLOSE]
+        if self.points[min(outside, key=lambda x: abs(x - target), default=target)].has_stalled:
+            raise _Lost
         # The penalty's pull is the profile's slope there.
         slope = _STIFFNESS / scale**2 * abs(target - point.value) / point.root
         last_step = np.clip((z - point.root) / max(slope, 1e-300), -scale / 50, scale / 50)
