@@ -43,8 +43,18 @@ def test_the_wheel_holds_every_module_and_data_file(tmp_path):
     assert {"pgmm/py.typed", "pgmm/__init__.pyi", "pgmm/models/data/epil.csv"} <= expected
 
 
+def test_python_that_starts_in_a_clone_finds_the_models():
+    code = """
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+import pgmm
+print(pgmm.models.__file__)
+"""
+    assert Path(run(code, ROOT).strip()).samefile(ROOT / "models" / "__init__.py")
+
+
 def test_every_imported_package_is_a_dependency():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     declared = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
     declared |= {"bambi", "dask", "distributed", "ipython"}  # only for those who use them
     imported = set()
