@@ -181,9 +181,9 @@ def ours(name, size):
     one_thread()
     make = CASES[name][0]
     make(min(size, 2000)).fit()
-    case, began = make(size), time.perf_counter()
+    case, began = make(size), time.process_time()
     status = case.fit().status
-    seconds = time.perf_counter() - began
+    seconds = time.process_time() - began
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, status
 
 

@@ -49,7 +49,9 @@ def influence(estimation: Estimation, estimates: Estimates, group: str | None, s
         raise StructureError(f"{solution.method!r} has no likelihood. Fit with AGHQ() for this.")
     both = tested_axes(solution, estimation.reml)
     axes = both.in_theta(solution)[: len(both.coefficients)]
-    if group is None and structure.clusters.count > 1:
+    # A tree's independent clusters are the branches at its root, and a map's are its islands.
+    has_relatives = (formula := formula_of(structure.model)) is not None and formula.known
+    if group is None and structure.clusters.count > 1 and not has_relatives:
         parts = _of_clusters(solution, axes)
     else:
         parts = _by_deletion(solution, axes, group, show)
@@ -138,7 +140,7 @@ def _groups(structure: Structure, formula: Formula) -> dict[str, tuple[np.ndarra
             index = structure.data[structure.model[container]]
             if is_own := formula.containers.get(f"is_in_{dim}"):  # under by=, of one level's rows
                 index = np.where(structure.data[structure.model[is_own]], index, -1)
-            groups[dim] = index, structure.labels.coords(dim, shape[0])
+            groups[dim] = index, structure.labels.coords(dim, len(structure.model.coords[dim]))
     return groups
 
 

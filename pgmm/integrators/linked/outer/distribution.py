@@ -20,6 +20,7 @@ _STORED = 1 << 22  # draws times effects, from which the moments are found
 _FEWEST_PAIRS = 8
 _BURN_IN, _THINNING = 16, 2  # of the Metropolis chain, which forgets its state at each move
 _BATCH = 1 << 18  # offsets times draws at once
+_FILLED = 10  # a whole product is quicker than picking out one in so many of its entries
 
 
 def _moments(density: OuterDensity, placed: Placed) -> np.ndarray:
@@ -107,6 +108,9 @@ def conditional_distribution(
 
 def _column_products(x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The entries ``a, b`` of ``x' x``."""
+    (left, i), (right, j) = np.unique(a, return_inverse=True), np.unique(b, return_inverse=True)
+    if len(left) * len(right) <= _FILLED * len(a):
+        return (x[:, left].T @ x[:, right])[i, j]
     runs = np.array_split(x, min(len(x), 1 + len(x) * len(a) // _BATCH))
     return sum((np.einsum("di,di->i", run[:, a], run[:, b]) for run in runs), np.zeros(len(a)))
 
