@@ -22,6 +22,7 @@ MOST_EXACT = 500  # places in a copy whose correlations are not approximated
 _MOST_EXACT_PAIRS = 1_000_000  # in all copies
 MOST_NEIGHBOURS = 100
 MOST_PLACES = 200_000
+_MOST_WORK = MOST_PLACES * FEWER_NEIGHBOURS**2  # places times the square of their neighbours
 _HIGHEST_CORRELATION = 0.99  # between opposite corners
 LARGEST_NU = 5.0  # a smoother field's correlations are singular in floating point
 
@@ -84,7 +85,8 @@ def learn_matern(call: TermCall, rows: TermRows) -> list[tuple[PenalisedTerm, Te
     if neighbours is None and is_small and count < others:
         field = ExactField(places, partial(matern, nu))
     else:
-        field = VecchiaField(places, partial(matern, nu), count)
+        most = 0 if neighbours else min(MOST_NEIGHBOURS, int((_MOST_WORK / len(places)) ** 0.5))
+        field = VecchiaField(places, partial(matern, nu), count, most)
     slopes = _slopes(call, rows)
     term = Matern(
         label=call.label,

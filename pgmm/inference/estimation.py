@@ -76,7 +76,23 @@ def estimate(
         values = found.solution.estimands.vector.split(found.solution.verdict.values)
         if is_within_bounds(structure, values):
             return found
-    if uses_reml(options, structure) and (only := restricted_only(structure, method)):
+    found = _estimate(structure, method, options, start, is_checked)
+    while priors := found.field_error.finer:
+        finer, theta = replace(structure, priors=priors), found.solution.theta
+        found = _estimate(finer, method, options, theta, is_checked, is_peak_known=True)
+    return found
+
+
+def _estimate(
+    structure: Structure,
+    method: Method,
+    options: Options,
+    start: np.ndarray | None,
+    is_checked: bool,
+    is_peak_known: bool = False,
+) -> Estimation:
+    peak = start if is_peak_known else None
+    if uses_reml(options, structure) and (only := restricted_only(structure, method, peak)):
         return Estimation(only, None, options)
     solution = solve(structure, method, start)
     if not is_checked:

@@ -61,12 +61,15 @@ class Precision(ABC):
         If the levels' values are bound to a subspace, they are ``basis @ z``.
     approximation
         In words, if it only stands in for the precision that is meant.
+    may_be_refined
+        Whether a fit may take the `refined` one in its place, if that moves the estimates.
     """
 
     pattern: Symmetric
     count: int | None
     basis: Any = None
     approximation: str = ""
+    may_be_refined: bool = False
     _last: tuple[bytes, Evaluated] | None = None
 
     def __getstate__(self) -> dict[str, Any]:

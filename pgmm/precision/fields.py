@@ -141,23 +141,35 @@ class _Inverses(Evaluated):
 
 
 class VecchiaField(Innovations):
-    """Each place depends on so many earlier ``neighbours``. Its one parameter is the range."""
+    """Each place depends on so many earlier ``neighbours``, which a fit may raise to the ``most``.
 
-    def __init__(self, places: Places, correlation: Correlation, neighbours: int) -> None:
-        self.places, self.correlation, self.neighbours = places, correlation, neighbours
+    Its one parameter is the range.
+    """
+
+    def __init__(
+        self, places: Places, correlation: Correlation, neighbours: int, most: int = 0
+    ) -> None:
+        self.places, self.correlation = places, correlation
+        self.neighbours, self.most = neighbours, most
+        self._more, others = (
+            neighbours + max(neighbours // 2, 5),
+            np.bincount(places.copy).max() - 1,
+        )
+        self.may_be_refined = self._more <= min(most, others - 1)
         order = _coarse_to_fine(places)
         earlier = _nearest_earlier(places.apart(_far(places, places))[order], neighbours)
         parents = np.empty_like(earlier)
         parents[order] = np.where(earlier >= 0, order[earlier], -1)
         parents[places.copy[parents] != places.copy[:, None]] = -1
         super().__init__(parents, self._on_neighbours(places, parents), order)
-        if neighbours < np.bincount(places.copy).max() - 1:
+        if neighbours < others:
             self.approximation = f"Vecchia's approximation with {neighbours} neighbours"
 
     def refined(self) -> VecchiaField:
         """Half as many neighbours again remove most of the error."""
-        more = self.neighbours + max(self.neighbours // 2, 5)
-        return VecchiaField(self.places, self.correlation, more) if self.approximation else self
+        if not self.approximation:
+            return self
+        return VecchiaField(self.places, self.correlation, self._more, self.most)
 
     def kriging(self, new: Places) -> Callable[[float], tuple[sparse.csr_array, np.ndarray]]:
         """For a range, the weights (new place, place) and the variance that they leave."""

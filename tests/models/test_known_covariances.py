@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pgmm.models import glmm, neighbours, pedigree, tree
 
+import pgmm
+
 
 def relationships(parents):
     """The tabular method, for parents that come before their children."""
@@ -219,6 +221,31 @@ def test_a_singular_kinship_may_have_been_rounded():
     glmm("y ~ (1 | g)", DATA, "gaussian", covariance={"g": kinship.round(3)})
     with pytest.raises(ValueError, match="semi-definite"):
         glmm("y ~ (1 | g)", DATA, "gaussian", covariance={"g": kinship.round(3) - np.eye(40) / 50})
+
+
+@pytest.mark.parametrize("kind", ["map", "tree"])
+def test_influence_leaves_out_each_level_of_a_known_covariance(kind):
+    rng, labels = np.random.default_rng(0), list("abcdef")
+    known = {
+        "map": neighbours(pd.DataFrame({"from": labels[:-1], "to": labels[1:]})),
+        "tree": tree("((a:1, b:1, c:1):1, (d:1, e:1, f:1):1);"),
+    }[kind]
+    data = pd.DataFrame({"g": np.repeat(labels, 5), "x": rng.normal(size=30)})
+    data["y"] = rng.normal(np.arange(30) // 5 % 4 + data["x"])
+    fit = pgmm.fit(glmm("y ~ x + (1 | g)", data, "gaussian", covariance={"g": known}))
+    related = known.matrix(labels).loc[data["g"], data["g"]].to_numpy()
+    v = fit.estimates["sd_g"].item() ** 2 * related + fit.estimates["sigma"].item() ** 2 * np.eye(
+        30
+    )
+
+    def slope(rows):
+        x, inverse = np.c_[np.ones(30), data["x"]][rows], np.linalg.inv(v[np.ix_(rows, rows)])
+        covariance = np.linalg.inv(x.T @ inverse @ x)
+        return (covariance @ x.T @ inverse @ data["y"][rows])[1], covariance[1, 1] ** 0.5
+
+    whole, se = slope(np.ones(30, bool))
+    moves = [(whole - slope(data["g"].to_numpy() != g)[0]) / se for g in labels]
+    assert fit.influence()["dfbetas[x]"][labels].to_numpy() == pytest.approx(moves, abs=1e-3)
 
 
 def test_a_matrix_of_adjacencies_is_not_taken_for_pairs():

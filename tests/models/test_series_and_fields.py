@@ -174,6 +174,24 @@ def test_a_coarse_approximation_measures_its_error():
     assert "neighbours=" in coarse.messages[0]
 
 
+def test_the_default_takes_more_neighbours_until_the_estimates_stand(monkeypatch, tmp_path):
+    formula = "y ~ x + matern(a, b)"
+    exact = pgmm.fit(glmm(formula, FIELD, "gaussian"))
+    monkeypatch.setattr("pgmm.models.terms.matern.MOST_EXACT", 10)
+    monkeypatch.setattr("pgmm.models.terms.matern.NEIGHBOURS", 4)
+    found = pgmm.fit(model := glmm(formula, FIELD, "gaussian"))
+    assert not found.messages
+    for name, value in exact.estimates.items():
+        assert (abs(found.estimates[name] - value) < 0.15 * exact.se[name]).all()
+    # Its likelihood is as high as that of other models with the same field.
+    fixed = pgmm.fit(glmm("y ~ x + matern(a, b, neighbours = 4)", FIELD, "gaussian"))
+    assert found.log_restricted == pytest.approx(fixed.log_restricted, abs=0.2)
+    found.save(tmp_path / "fit.nc")
+    pd.testing.assert_frame_equal(
+        pgmm.load(tmp_path / "fit.nc", model=model).predict(), found.predict()
+    )
+
+
 def test_a_field_is_drawn_as_it_is_predicted():
     fit = pgmm.fit(glmm("y ~ x + matern(a)", FIELD, "gaussian"))
     x, curve = pgmm.plots.field(fit).viz["plot"].values[0].lines[-1].get_data()

@@ -7,6 +7,7 @@ step, with the variances held.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -117,7 +118,7 @@ def _by_deletion(solution: Solution, axes: np.ndarray, group: str | None, show: 
     whitening, lost = np.linalg.inv(np.linalg.cholesky(whole)), []
     for name, code in track(levels, "Leaving out", show):
         data = structure.data | {x: structure.data[x][groups[name][0] != code] for x in by_row}
-        score, information = _expansion(solution, bind(structure.graphs, data), axes)
+        score, information = _expansion(solution, _with_data(structure, data), axes)
         lost.append(
             (whitening @ (whole_score - score), whitening @ (whole - information) @ whitening.T)
         )
@@ -128,6 +129,13 @@ def _by_deletion(solution: Solution, axes: np.ndarray, group: str | None, show: 
     if len(groups) == 1:
         labels = labels.droplevel(0).rename(*groups)
     return _Parts(whitening @ axes, scores - shares @ whitening @ whole_score, shares, labels)
+
+
+def _with_data(structure: Structure, data: dict) -> Structure:
+    """With the fit's own precisions, which may be finer than the model's."""
+    other = bind(structure.graphs, data)
+    pairs = zip(other.priors, structure.priors, strict=True)
+    return replace(other, priors=tuple(replace(x, precision=own.precision) for x, own in pairs))
 
 
 def _groups(structure: Structure, formula: Formula) -> dict[str, tuple[np.ndarray, np.ndarray]]:

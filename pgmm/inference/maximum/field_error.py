@@ -10,14 +10,22 @@ from pgmm.inference.maximum.solution import MATTERS, Solution
 from pgmm.integrators.laplace import Laplace
 from pgmm.precision.cholesky import TooDense
 from pgmm.structure.pymc.roles import quote
+from pgmm.structure.terms.prior import Prior
 
 
 @dataclass(frozen=True)
 class FieldError:
-    """The change in the log likelihood, and a message if the estimates would move."""
+    """The change in the log likelihood, and a message if the estimates would move.
+
+    Attributes
+    ----------
+    finer
+        If they would, the priors with which to fit again, unless the user chose the approximation.
+    """
 
     size: float = 0.0
     messages: tuple[str, ...] = ()
+    finer: tuple[Prior, ...] = ()
 
 
 def field_error(solution: Solution) -> FieldError:
@@ -39,7 +47,8 @@ def field_error(solution: Solution) -> FieldError:
     covariance = found.optimum.covariance()
     step, se = covariance @ (fine.gradient - coarse.gradient), np.sqrt(covariance.diagonal())
     shifts = np.divide(np.abs(step), se, out=np.zeros_like(se), where=se > 0)
-    size = abs(fine.value - coarse.value)
+    change = fine.value - coarse.value
+    size = abs(change - sum(x.constant for x in priors if x.name in names))
     if not shifts.max() >= MATTERS:
         return FieldError(size)
     name, _ = solution.structure.parameters.owner(int(shifts.argmax()))
@@ -47,4 +56,9 @@ def field_error(solution: Solution) -> FieldError:
         f"With more neighbours in the approximation to {quote(names)}, {name!r} would move by "
         f"about {shifts.max():.2g} standard errors. Raise neighbours= in matern()."
     )
-    return FieldError(size, (text,))
+    if not all(x.precision.may_be_refined for x in structure.priors if x.name in names):
+        return FieldError(size, (text,))
+    # The likelihood keeps its height, so that fits with different neighbours can be compared.
+    rise = change + step @ (fine.gradient - coarse.gradient) / 2
+    level = (replace(x, constant=x.constant - rise) if x.name == names[0] else x for x in priors)
+    return FieldError(size, (text,), tuple(level))

@@ -49,8 +49,10 @@ def restricted(solution: Solution) -> Solution:
     return solution.resolved(wrap)
 
 
-def restricted_only(structure: Structure, method: Method) -> Solution | None:
-    """A linear Gaussian model's, found without the unrestricted maximum.
+def restricted_only(
+    structure: Structure, method: Method, peak: np.ndarray | None = None
+) -> Solution | None:
+    """A linear Gaussian model's, found without the unrestricted maximum, or next to a ``peak``.
 
     ``None`` without a closed form, or with a fault that the unrestricted fit must explain.
     """
@@ -62,7 +64,7 @@ def restricted_only(structure: Structure, method: Method) -> Solution | None:
         return None
     with suppress(LinAlgError):
         wrap = partial(Restricted, coefficients=Coefficients.of(structure))
-        found = locate(structure, method, wrap=wrap)
+        found = locate(structure, method, peak, None if peak is None else (), wrap)
         if not found.optimum.converged:
             return None
         if {limit.kind for limit in found.limits} - {"aliased", "singular", "edge"}:
