@@ -24,7 +24,7 @@ import pandas as pd
 import pymc as pm
 from common import FORMULA, one_thread, simulate, table
 from pgmm.models import glmm
-from random_models import SLOPE, RandomModel
+from random_models import SLOPE, TRIALS, RandomModel
 from rich.console import Console
 from rich.progress import track
 from scipy.special import expit, softmax
@@ -202,13 +202,15 @@ def attempt(work, limit):
 def verbs(fit, data, folder):
     path = Path(folder) / "fit.nc"
     return {
-        "summary": lambda: (str(fit), fit.summary()),
+        "print": lambda: str(fit),
+        "summary": fit.summary,
         "anova": fit.anova,
         "means": partial(fit.means, "f"),
         "contrasts": partial(fit.contrasts, "arm"),
         "population means": partial(fit.means, "arm", cluster="population"),
         "trends": partial(fit.trends, "x"),
         "predict": fit.predict,
+        "predict rows": partial(fit.predict, data.head()),
         "predict new": partial(fit.predict, data.head().assign(g="new"), cluster="either"),
         "confint": partial(fit.confint, **QUIET),
         "robust": partial(fit.summary, robust=True),
@@ -218,7 +220,7 @@ def verbs(fit, data, folder):
         "check": partial(fit.check, 50, **SEEDED),
         "influence": partial(fit.influence, **QUIET),
         "smooths": fit.smooths,
-        "save": lambda: (fit.save(path), pgmm.load(path).summary()),
+        "save": lambda: (fit.save(path), pgmm.load(path).summary())[1],
     }
 
 
@@ -243,23 +245,45 @@ def doubt_of_fit(fit, model):
     return None
 
 
+def doubt_of_table(verb, results, y):
+    """What the table of a sound fit should not hold."""
+    found = results[verb]
+    is_of_means = verb.startswith(("predict", "means", "population", "contrasts", "anova"))
+    if is_of_means and found.isna().any(axis=None):
+        return "NaN in " + ", ".join(found.columns[found.isna().any()])
+    if "lower" in found:
+        centre = found["mean" if "mean" in found else "estimate"]
+        if (np.maximum(found["lower"] - centre, centre - found["upper"]) > 1e-9).any():
+            return "an estimate lies outside its interval"
+    if verb == "predict" and len(found) == len(y):
+        gap = y.mean() - found["mean"].mean()
+        if abs(gap) > 5 * y.std() / len(y) ** 0.5:
+            return f"the predictions are off by {gap:.2g} on average"
+    twin = {"predict rows": "predict", "save": "summary"}.get(verb)
+    if results.get(twin) is not None:
+        other = results[twin].select_dtypes("number").head(len(found))
+        if not np.allclose(found[other.columns], other, 1e-3, 1e-6, equal_nan=True):
+            return f"it differs from {twin}"
+    return None
+
+
 def examine(model, limit):
     """The record of each verb."""
     data = model.data()
-    record, fit = attempt(lambda: pgmm.fit(model.declare(data), **QUIET), 2 * limit)
+    record, fit = attempt(lambda: pgmm.fit(model.declare(data), **QUIET), 3 * limit)
     if fit is None:
         return {"fit": record}
-    records = {"fit": record | {"status": fit.status}}
+    records, results = {"fit": record | {"status": fit.status}}, {}
     if doubt := doubt_of_fit(fit, model):
         records["fit"]["trouble"] = "doubt", doubt
+    y = data["y"] / TRIALS if model.family.endswith("binomial") else data["y"]
     with tempfile.TemporaryDirectory() as folder:
         for name, work in verbs(fit, data, folder).items():
             records[name], found = attempt(work, limit)
+            results[name] = found
             is_table = isinstance(found, pd.DataFrame) and fit.status in ("converged", "boundary")
-            is_of_means = name.startswith(("predict", "means", "population", "contrasts", "anova"))
-            if is_table and is_of_means and found.isna().any(axis=None):
-                columns = ", ".join(found.columns[found.isna().any()])
-                records[name]["trouble"] = "doubt", f"NaN in {columns}"
+            if is_table and (doubt := doubt_of_table(name, results, y)):
+                records[name]["trouble"] = "doubt", doubt
     return records
 
 
@@ -309,10 +333,19 @@ def report(records):
     table(header, sorted(cliffs(records), reverse=True))
 
 
+def warm_up():
+    """Numba compiles the sparse factors, and `timed` does not see that."""
+    for term in ("pedigree", "matern(z, w)"):
+        model = RandomModel(0, "gaussian", term, 120, 4, "all", None, None)
+        pgmm.fit(model.declare(model.data()), **QUIET).predict()
+
+
 def sweep(seeds, path, limit):
     lines = path.read_text().splitlines() if path and path.exists() else []
     records = dict(map(json.loads, lines))
     left = [seed for seed in seeds if seed not in records]
+    if left:
+        warm_up()
     for seed in track(left, "Models", console=Console(stderr=True), transient=True):
         records[seed] = examine(RandomModel.draw(seed), limit)
         if path:
@@ -329,7 +362,7 @@ def main():
     parser.add_argument("--models", type=int, default=300)
     parser.add_argument("--seeds", type=int, nargs="+")
     parser.add_argument("--record", type=Path)
-    parser.add_argument("--limit", type=float, default=10, help="seconds a verb; twice it for fit")
+    parser.add_argument("--limit", type=float, default=10, help="seconds a verb; thrice for fit")
     options = parser.parse_args()
     one_thread()
     warnings.simplefilter("ignore")
