@@ -4,7 +4,8 @@
 
 A rate is the least bulk effective size among the parameters, for each CPU second. Reading the
 model, warming up and drawing the effects count, and compiling does not. A cold start is the first
-answer of a process with empty caches, after its imports. Each runs on one thread.
+answer of a process with empty caches, after its imports. nutpie's is less than that, because it
+keeps what it compiled for the models before. Each runs on one thread.
 """
 
 import argparse
@@ -132,18 +133,26 @@ def measure(program, name, options):
 
 def from_cold(program, name, options):
     """Measure in a copy of this process, which has imported everything and compiled nothing."""
-    kept = options.keep and options.keep / f"{name} {options.seed} {options.long}.pickle"
-    if program == "nutpie" and kept and kept.exists():
-        return pickle.loads(kept.read_bytes())
     for path in Path(CACHES.name).rglob("*"):
         if path.is_file():
             path.unlink()
     with ProcessPoolExecutor(1, get_context("fork")) as pool:
-        found = pool.submit(measure, program, name, options).result()
-    if program == "nutpie" and kept:
-        kept.parent.mkdir(exist_ok=True)
-        kept.write_bytes(pickle.dumps(found))
-    return found
+        return pool.submit(measure, program, name, options).result()
+
+
+def by_nutpie(names, options):
+    """One copy of this process takes the models in turn, so it compiles their shared parts once."""
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        for name in names:
+            kept = options.keep and options.keep / f"{name} {options.seed} {options.long}.pickle"
+            if kept and kept.exists():
+                yield pickle.loads(kept.read_bytes())
+                continue
+            found = pool.submit(measure, "nutpie", name, options).result()
+            if kept:
+                kept.parent.mkdir(exist_ok=True)
+                kept.write_bytes(pickle.dumps(found))
+            yield found
 
 
 def largest_z(ours, theirs):
@@ -155,14 +164,14 @@ def run_zoo(names, options):
     ratios = {"effective draws a second": {}, "cold posterior": {}, "cold fit": {}}
 
     def rows():
-        for name in names:
-            ours, fit, theirs = (from_cold(p, name, options) for p in ("pgmm", "fit", "nutpie"))
+        for name, theirs in zip(names, list(by_nutpie(names, options)), strict=True):
+            ours, fit = (from_cold(program, name, options) for program in ("pgmm", "fit"))
             colds = ours["cold"], fit["cold"], theirs["cold"]
             found = ours["rate"] / theirs["rate"], colds[2] / colds[0], colds[2] / colds[1]
             for each, ratio in zip(ratios.values(), found, strict=True):
                 each[name] = ratio
             sampler = ours["attrs"]["sampler"] + ("" if ours["attrs"]["sound"] else ", unsound")
-            seconds = f"{min(ours['seconds']):.2f} to {max(ours['seconds']):.2f}"
+            seconds = max(ours["seconds"])
             rates = f"{ours['rate']:,.0f}", f"{theirs['rate']:,.0f}", found[0]
             z = "-" if name in HAS_MODES else largest_z(ours, theirs)
             yield name, sampler, seconds, *rates, *colds, z
@@ -181,10 +190,10 @@ def run_zoo(names, options):
 
 def run_single(names, options):
     def rows():
-        for name in names:
+        forms = [form for name in names for form in (name, f"{name}, non-centred")]
+        rates = np.reshape([found["rate"] for found in by_nutpie(forms, options)], (-1, 2))
+        for name, theirs in zip(names, rates, strict=True):
             ours = from_cold("pgmm", name, options)
-            forms = name, f"{name}, non-centred"
-            theirs = [from_cold("nutpie", form, options)["rate"] for form in forms]
             seconds = float(np.median(ours["seconds"]))
             yield name, seconds, f"{ours['rate']:,.0f}", *theirs, ours["rate"] / max(theirs)
 
@@ -270,11 +279,11 @@ def run_calibration(count, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", choices=PARTS, help="by default all")
+    parser.add_argument("parts", nargs="*", choices=PARTS, help="by default the first two")
     parser.add_argument("--quick", action="store_true", help="a few models, and few data sets")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=MODELS, metavar="NAME")
-    parser.add_argument("--repeats", type=int, default=3, help="warm runs of pgmm")
+    parser.add_argument("--repeats", type=int, default=1, help="warm runs of pgmm")
     parser.add_argument("--sets", type=int, default=500, help="data sets for the calibration")
     parser.add_argument("--long", action="store_true", help="check against a long run of nutpie")
     parser.add_argument("--keep", type=Path, help="a folder that keeps nutpie's figures")
@@ -282,11 +291,11 @@ def main():
     one_thread()
     every = [make.__name__ for make in zoo.MODELS]
     # The cold starts come first, while this process has compiled nothing.
-    for part in (part for part in PARTS if part in (options.parts or PARTS)):
+    for part in (part for part in PARTS if part in (options.parts or PARTS[:2])):
         if part == "zoo":
             run_zoo(options.only or (QUICK if options.quick else every), options)
         elif part == "single":
-            run_single(options.only or (["epil"] if options.quick else SINGLE), options)
+            run_single(options.only or (["epil"] if options.quick else SINGLE[:2]), options)
         elif part == "refits":
             run_refits(options.seed)
         else:

@@ -145,6 +145,11 @@ def bind(
             f"The likelihood is written as {forms} different expressions, and the limit is "
             f"{MAX_FORMS}. Declare it on whole arrays, with an index, in place of a loop."
         )
+    if found.fields and not effects.size:
+        raise StructureError(
+            "The model has no effects, and its likelihood is no function of single rows. "
+            "Use posterior(model)."
+        )
     # A predictor may be linear in the log of a parameter, as a negative binomial's is in alpha's.
     for rv in roles.parameters:
         is_coefficient = found.is_coefficient[at := parameters.slices[rv.name]]

@@ -16,6 +16,7 @@ from pgmm.inference.bayes.draws import Draws, Request, resampled
 from pgmm.inference.bayes.importance import FEWEST, Importance, pilot_size
 from pgmm.inference.bayes.mode import Approximation
 from pgmm.inference.bayes.regions import MATTERS, Regions, find_regions
+from pgmm.inference.bayes.spikes import is_spike, widened
 from pgmm.inference.bayes.targets import RandomTarget
 from pgmm.integrators.base import Integral
 from pgmm.integrators.gaussian.integral import has_closed_form
@@ -33,6 +34,7 @@ _PYTENSOR = 30  # how much slower it is on PyTensor's density, if there is no pr
 _FITTING = 1.5e5  # the cost of fitting the proposal, for each parameter and pilot draw
 _PREFERRED = 20  # what importance sampling may cost instead, where it alone gives the right answer
 _SECOND_TRY = 5  # and what it may cost after an unsound run of NUTS
+_CROSSED = 3  # sds between two modes of the effects, up to which NUTS moves between them
 _CLIMBS = 1000  # about the evaluations that dispersed starts take
 
 
@@ -48,13 +50,18 @@ class Exact:
     """The pilot, after which `draw` chooses."""
 
     def __init__(self, parts: Parts, mode: Approximation, request: Request) -> None:
-        self.parts, self.mode, self.request = parts, mode, request
-        estimator, rng = Estimator(parts, Units.clusters(parts)), request.rng
-        self.likelihood = RandomLikelihood(estimator, mode.mean, mode.triangular(), rng)
-        self.target = RandomTarget(self.likelihood, request.progressbar)
+        self.parts, self.request = parts, request
+        self._place(estimator := Estimator(parts, Units.clusters(parts)), mode)
+        if not self.likelihood.is_concave and is_spike(self.target, mode):
+            self._place(estimator, widened(self.target, mode))
         self.size, self._obstacle = max(request.size, FEWEST), obstacle(parts)
         gradient = estimator.gradient_cost + 2 * len(mode.mean) ** 2 + 2e4
         self.nuts_cost = self.size * _GRADIENTS * gradient * (_PYTENSOR if self._obstacle else 1)
+
+    def _place(self, estimator: Estimator, mode: Approximation) -> None:
+        self.mode, request = mode, self.request
+        self.likelihood = RandomLikelihood(estimator, mode.mean, mode.triangular(), request.rng)
+        self.target = RandomTarget(self.likelihood, request.progressbar)
 
     def draw(self) -> Draws:
         """Raises `NoMachineCode` if only NUTS on PyTensor's density is left."""
@@ -64,7 +71,7 @@ class Exact:
             likelihood.tune_near_mean()
         can_climb = _CLIMBS * likelihood.cost < self.nuts_cost
         regions = find_regions(self.target, self.mode, request.rng, can_climb)
-        is_preferred = regions.elsewhere > MATTERS or likelihood.has_several_modes
+        is_preferred = regions.elsewhere > MATTERS or likelihood.reach > _CROSSED
         found = self._by_importance(regions, self.nuts_cost * (_PREFERRED if is_preferred else 1))
         if found is None:
             if self._obstacle:

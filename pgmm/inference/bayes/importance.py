@@ -156,7 +156,11 @@ class Importance:
                 return None
             if run.pareto_k > MAX_K or run.effective_size < count / 10:
                 self.refit()
+                if spent > count and run.pareto_k > MAX_K:  # so a refit has not helped
+                    self.target.widen()
                 self._settle(run)
+                if np.isinf(self.target.noise):
+                    return None
                 length = round(max(size, min(max(needed, 1.5 * count), budget / 3)))
                 run, spent = self.run(length, _RETRY_GUARD, keep), spent + length
             else:

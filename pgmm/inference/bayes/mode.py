@@ -27,13 +27,15 @@ _WIDTHS = 10.0 ** np.arange(-9, 9)
 class Approximation:
     """A Gaussian in ``theta``, with the covariance ``root @ root.T``.
 
-    The ``integral`` has rules that are good at its mean and in its tails.
+    The ``integral`` has rules that are good at its mean and in its tails. Where the density
+    ``is_rough``, the Gaussian is fitted across its own width, and not at a mode.
     """
 
     integral: Integral
     mean: np.ndarray
     root: np.ndarray
     converged: bool = True
+    is_rough: bool = False
 
     def triangular(self) -> np.ndarray:
         """A ``root`` whose first axes alone move the parameters that are not coefficients."""

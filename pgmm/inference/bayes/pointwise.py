@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,8 @@ type Shapes = dict[str, tuple[int, ...]]
 
 _CARE = 30  # for the variance of a draw's estimates, by which their total errs
 _MOST_COST = 30  # for a draw, as a multiple of the least
-_NOISY = 0.02  # a variance of each unit's log estimate, from which it is reported
+_NOISY = 0.02  # a variance of each unit's log estimate, up to which it does no harm
+_MOST_REPEATS = 32  # of the estimates, whose mean is less noisy
 
 
 @dataclass(frozen=True)
@@ -189,16 +190,20 @@ class Pointwise:
         mean, root = np.median(thetas, axis=0), np.diag(thetas.std(axis=0) + 1e-12)
         likelihood = RandomLikelihood(Estimator(parts, units), mean, root, rng, _CARE, typical)
         likelihood.tune(thetas, within=_MOST_COST)
-        if not likelihood.variance < _NOISY * units.count:
+        needed = likelihood.variance / (_NOISY * units.count)
+        repeats = math.ceil(np.clip(needed, 1, _MOST_REPEATS))
+        if needed > _MOST_REPEATS:
             self.notes.append(
-                f"The log likelihoods of the {self.unit} are noisy estimates, which can bias "
-                "az.loo. Leave out smaller groups, or log_likelihood='rows'."
+                f"The effects of each of the {self.unit} are too many or too far from normal to "
+                "integrate out well, so az.loo cannot be trusted. Leave out smaller groups."
             )
         values, step = np.empty((len(thetas), units.count)), likelihood.step
         for first in track(range(0, len(thetas), step), "Log likelihood", self.progressbar):
             at = np.arange(first, min(first + step, len(thetas)))
             own = {} if given is None else {"given": given[at]}
-            values[at] = likelihood(thetas[at], at, values=True, **own).values()
+            keys = at + len(thetas) * np.arange(repeats)[:, None]
+            found = (likelihood(thetas[at], each, values=True, **own).values() for each in keys)
+            values[at] = reduce(np.logaddexp, found) - np.log(repeats)
         return values
 
     def dataset(self, values: np.ndarray) -> xr.Dataset:

@@ -19,6 +19,7 @@ _STEPS = 40
 _SLACK = 0.8
 _SPARE_SHARE = 0.1  # of the draws, which the parts of a mixture get in equal numbers
 _FEWEST_TO_FIT = 20  # effective draws
+_NEAREST = 8  # images of a proposal that count in its density
 
 
 class Source(Protocol):
@@ -214,38 +215,57 @@ class Mirrored:
     An sd that may have either sign gives the posterior such twin modes, and so do the components
     of a mixture. The prior may favour some of them, so each image has its own share of the draws.
 
+    Only the few images nearest to a point count in its density. So a draw that strays from its own
+    image, past those, is dropped: it is NaN, and has no weight.
+
     Attributes
     ----------
     images
         (image, parameter, parameter): linear maps that keep volumes, with the identity first.
     """
 
-    proposal: Source
+    proposal: Proposal
     images: np.ndarray
     shares: np.ndarray
 
     def draw(self, size: int, guard: float, rng: np.random.Generator) -> np.ndarray:
-        thetas = self.proposal.draw(size, guard, rng)
         chosen = rng.choice(len(self.images), size, p=self.shares)
-        for i, image in enumerate(self.images[1:], 1):
-            thetas[chosen == i] = thetas[chosen == i] @ image.T
-        return thetas
+        thetas = np.matvec(self.images[chosen], self.proposal.draw(size, guard, rng))
+        return np.where((self._nearest(thetas) == chosen).any(axis=0)[:, None], thetas, np.nan)
 
     def log_density(self, thetas: np.ndarray, guard: float) -> np.ndarray:
-        return np.logaddexp.reduce(self._parts(thetas, guard) + np.log(self.shares)[:, None])
+        nearest = self._nearest(thetas)
+        parts = [self.proposal.log_density(self._back(thetas, at), guard) for at in nearest]
+        return np.logaddexp.reduce(parts + np.log(self.shares)[nearest])
 
     def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Mirrored:
         """Fit to the draws, each taken back from the image that is densest there."""
-        nearest, folded = self._parts(thetas, 0.5).argmax(axis=0), np.empty_like(thetas)
-        for i, inverse in enumerate(np.linalg.inv(self.images)):
-            folded[nearest == i] = thetas[nearest == i] @ inverse.T
-        shares = with_floor(np.bincount(nearest, weights, len(self.images)))
-        proposal = self.proposal.fit(folded, weights, log_source - np.log(shares[nearest]))
-        return replace(self, proposal=proposal, shares=shares)
+        nearest = self._nearest(thetas)
+        parts = [self.proposal.log_density(self._back(thetas, at), 0.5) for at in nearest]
+        own, count = nearest[np.argmax(parts, axis=0), range(len(thetas))], len(self.images)
+        trust = 1 / (1 + _FEWEST_TO_FIT * count * (weights @ weights))
+        shares = trust * with_floor(np.bincount(own, weights, count)) + (1 - trust) * self.shares
+        folded = self._back(thetas, own), weights, log_source - np.log(shares[own])
+        return replace(self, proposal=self.proposal.fit(*folded), shares=shares)
 
-    def _parts(self, thetas: np.ndarray, guard: float) -> np.ndarray:
-        inverses = np.linalg.inv(self.images)
-        return np.array([self.proposal.log_density(thetas @ x.T, guard) for x in inverses])
+    def _back(self, thetas: np.ndarray, images: np.ndarray) -> np.ndarray:
+        return np.matvec(np.linalg.inv(self.images)[images], thetas)
+
+    def _nearest(self, thetas: np.ndarray) -> np.ndarray:
+        """(rank, point): the images that count."""
+        if len(self.images) <= _NEAREST:
+            return np.indices((len(self.images), len(thetas)))[0]
+        back = np.argsort(self.proposal.order)
+        mean, root = self.proposal.mean[back], self.proposal.root[back]
+        squares = squared_distances(thetas, self.images @ mean, self.images @ root)
+        return np.argpartition(squares, _NEAREST, axis=1)[:, :_NEAREST].T
+
+
+def squared_distances(thetas: np.ndarray, means: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """(point, Gaussian), in sds."""
+    pairs = zip(means, np.linalg.inv(roots), strict=True)
+    whitened = ((thetas - mean) @ inverse.T for mean, inverse in pairs)
+    return np.column_stack([np.vecdot(z, z) for z in whitened])
 
 
 class Nothing:

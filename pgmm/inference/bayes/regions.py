@@ -10,8 +10,17 @@ from scipy.special import logsumexp, softmax
 from pgmm.algebra.calculus import substitute
 from pgmm.algebra.expression import symbol, variable
 from pgmm.inference.bayes.mode import Approximation, approximate
-from pgmm.inference.bayes.proposal import Mirrored, Mixture, Nothing, Proposal, Source, with_floor
+from pgmm.inference.bayes.proposal import (
+    Mirrored,
+    Mixture,
+    Nothing,
+    Proposal,
+    Source,
+    squared_distances,
+    with_floor,
+)
 from pgmm.inference.bayes.ridge import Ridge, find_ridge
+from pgmm.inference.bayes.spikes import widened
 from pgmm.inference.bayes.symmetries import find_images
 from pgmm.inference.bayes.targets import Target
 from pgmm.structure.concavity import is_concave
@@ -37,12 +46,14 @@ class Peak:
     log_masses: np.ndarray
 
     @classmethod
-    def at(cls, target: Target, mode: Approximation, images: np.ndarray) -> Peak:
+    def at(cls, target: Target, mode: Approximation) -> Peak:
+        images = find_images(target, mode)
         return cls(mode, images, target(images @ mode.mean) + np.linalg.slogdet(mode.root)[1])
 
     def distances(self, thetas: np.ndarray) -> np.ndarray:
         """To the nearest image, in sds."""
-        return np.min([self.mode.distances(thetas @ x.T) for x in np.linalg.inv(self.images)], 0)
+        twins = self.images @ self.mode.mean, self.images @ self.mode.root
+        return np.sqrt(squared_distances(thetas, *twins).min(axis=1))
 
     def proposal(self) -> Source:
         leading = ~self.mode.integral.structure.is_untransformed
@@ -102,12 +113,13 @@ def find_regions(
     structure = target.structure
     if not len(mode.mean):
         return Regions([Peak(mode, np.zeros((1, 0, 0)), np.zeros(1))])
-    peaks = [Peak.at(target, mode, images := find_images(target, mode))]
+    peaks = [Peak.at(target, mode)]
     ridge, messages = find_ridge(mode, target), ()
     moves = _may_have_modes(structure, mode.mean)
     count, known = 8 if moves.all() else 4, 0
     # A prior that is not symmetric may have moved a twin, so the first starts include those.
-    starts = np.vstack([(images @ mode.mean)[1:][:count], _dispersed(mode, moves, count, rng)])
+    twins = peaks[0].images[1 : count + 1] @ mode.mean
+    starts = np.vstack([twins, _dispersed(mode, moves, count, rng)])
     starts = np.vstack([starts, _rises(target, mode)]) if can_climb else starts
     while can_climb and not ridge and known < len(peaks):
         known = len(peaks)
@@ -127,15 +139,18 @@ def find_regions(
 
 
 def _add_peak(target: Target, peaks: list[Peak], start: np.ndarray) -> None:
+    first = peaks[0].mode
     try:
-        found = approximate(peaks[0].mode.integral, start)
+        if first.is_rough:
+            found = widened(target, replace(first, mean=start))
+        else:
+            found = approximate(first.integral, start)
     except ValueError:  # the method has no value there
         return
-    peak = Peak.at(target, found, peaks[0].images)
-    is_new = not _is_inside(peaks, found.mean[None])
-    matters = peak.log_masses.max() > max(each.log_masses.max() for each in peaks) - _OUTWEIGHED
-    if found.converged and is_new and matters:
-        peaks.append(peak)
+    if found.converged and not _is_inside(peaks, found.mean[None]):
+        peak = Peak.at(target, found)
+        if peak.log_masses.max() > max(each.log_masses.max() for each in peaks) - _OUTWEIGHED:
+            peaks.append(peak)
 
 
 def _may_have_modes(structure: Structure, theta: np.ndarray) -> np.ndarray:

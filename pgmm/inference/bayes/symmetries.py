@@ -14,7 +14,7 @@ from pgmm.inference.bayes.targets import Target
 from pgmm.structure.concavity import is_concave
 from pgmm.structure.structure import Structure
 
-MAX_IMAGES = 120  # as five exchangeable components have
+MAX_IMAGES = 720  # as six exchangeable components have
 _MOST_COMPONENTS = 8
 _ALL_SUBSETS = 7  # variables, past which only one, all but one, and all are exchanged together
 _APART = 3.0  # sds
@@ -26,8 +26,8 @@ type Change = tuple[np.ndarray, np.ndarray]  # some unconstrained values, and a 
 def find_images(target: Target, mode: Approximation) -> np.ndarray:
     """The group of those that lead far from the mode: (image, parameter, parameter).
 
-    It tries the signs of each element and of each parameter as a whole, and exchanges of
-    neighbours along an axis of one or more parameters. The identity comes first.
+    It tries the signs of each element and of each parameter as a whole, and exchanges of two
+    places along an axis of one or more parameters. The identity comes first.
     """
     structure, d = target.structure, len(mode.mean)
     basis, candidates = structure.inputs.basis, [*_signs(structure), *_exchanges(structure)]
@@ -84,18 +84,19 @@ def _signs(structure: Structure) -> Iterator[list[Change]]:
 
 
 def _exchanges(structure: Structure) -> Iterator[list[Change]]:
-    by_place: dict[tuple[int, int], list[tuple[str, Change]]] = defaultdict(list)
+    by_place: dict[tuple[int, ...], list[tuple[str, Change]]] = defaultdict(list)
     for rv in structure.roles.parameters:
         at, shape = structure.parameters.slices[rv.name], structure.parameters.shapes[rv.name]
         is_simplex = isinstance(structure.model.rvs_to_transforms[rv], SimplexTransform)
         own = np.arange(at.start, at.stop)
         if not shape and not structure.is_untransformed[at.start]:  # such as one of two weights
-            by_place[2, 0].append((rv.name, (own, -np.eye(1))))
+            by_place[2, 0, 1].append((rv.name, (own, -np.eye(1))))
         for axis, length in enumerate(shape):
             is_short = is_simplex and axis == len(shape) - 1  # it leaves out its last element
-            for first in range(length + is_short - 1 if length <= _MOST_COMPONENTS else 0):
-                change = own, _exchange(shape, axis, first, is_short)
-                by_place[length + is_short, first].append((rv.name, change))
+            # Not neighbours alone, since two components may coincide at the mode.
+            for pair in combinations(range((length + is_short) * (length <= _MOST_COMPONENTS)), 2):
+                change = own, _exchange(shape, axis, list(pair), is_short)
+                by_place[length + is_short, *pair].append((rv.name, change))
     for options in by_place.values():
         count = len(options)
         sizes = range(1, count + 1) if count <= _ALL_SUBSETS else (1, 2, count - 1, count)
@@ -105,10 +106,10 @@ def _exchanges(structure: Structure) -> Iterator[list[Change]]:
                 yield [change for _, change in chosen]
 
 
-def _exchange(shape: tuple[int, ...], axis: int, first: int, is_short: bool) -> np.ndarray:
-    """The map of a flat array that exchanges ``first`` with the next along an axis."""
+def _exchange(shape: tuple[int, ...], axis: int, pair: list[int], is_short: bool) -> np.ndarray:
+    """The map of a flat array that exchanges a ``pair`` of places along an axis."""
     length = shape[axis]
     whole = np.vstack([np.eye(length), -np.ones((int(is_short), length))])
-    whole[[first, first + 1]] = whole[[first + 1, first]]
+    whole[pair] = whole[pair[::-1]]
     before, after = (np.eye(np.prod(part, dtype=int)) for part in (shape[:axis], shape[axis + 1 :]))
     return np.kron(before, np.kron(whole[:length], after))

@@ -67,6 +67,9 @@ class Target(ABC):
         """Make the likelihood good enough across these draws of the posterior."""
         self._stored.clear()
 
+    def widen(self) -> None:  # noqa: B027
+        """After weights with a long tail, which may be that of a likelihood's estimate."""
+
     def _chunks(self, rows: np.ndarray, label: str) -> Iterator[np.ndarray]:
         for start in track(range(0, len(rows), self.step), label, self.progressbar):
             yield rows[start : start + self.step]
@@ -156,6 +159,9 @@ class RandomTarget(Target):
     def settle(self, thetas: np.ndarray) -> None:
         super().settle(thetas)
         self.likelihood.tune(thetas)
+
+    def widen(self) -> None:
+        self.likelihood.wants_wide = not self.likelihood.is_concave
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,16 @@ _WIDEST_GAP = 1.5  # between the points of a lattice, in sds, at which a mode is
 class Points:
     """``draws`` of the outer effects, and for each a ``lattice`` for every inner cluster.
 
-    Without a lattice the inner effects are drawn with the outer ones.
+    Without a lattice the inner effects are drawn with the outer ones. One that ``is_wide`` has
+    longer tails, for clusters whose density has a shoulder or a second mode.
     """
 
     draws: int = 1
     lattice: int = 0
+    is_wide: bool = False
 
     def arguments(self, dimension: int) -> dict[str, Any]:
-        offsets, signs, shape = _lattice(self.lattice, dimension)
+        offsets, signs, shape = _lattice(self.lattice, dimension, self.is_wide)
         found = {"lattice": offsets, "signs": signs, "shape": shape}
         return found | {"draws": self.draws, "points": self.lattice}
 
@@ -32,7 +34,7 @@ class Points:
         """The sds from the centre within which the points would find a second mode."""
         if self.draws > 1 or dimension > 1:
             return _NORMAL_REACH
-        tail = _lattice(self.lattice, dimension)[2][0]
+        tail = _lattice(self.lattice, dimension, self.is_wide)[2][0]
         return max(_NORMAL_REACH, tail * np.log(_WIDEST_GAP * self.lattice / tail))
 
     def forecast(self, tried: Mapping[Points, float]) -> float:
@@ -44,11 +46,14 @@ class Points:
         return max((tried[p] * p.draws / self.draws / 2 for p in fewer), default=0.0)
 
 
-def choices(dimension: int, has_outer: bool) -> list[Points]:
+def choices(dimension: int, has_outer: bool, is_wide: bool = False) -> list[Points]:
     """For inner clusters of this ``dimension``, which is zero if there are none."""
     pairs = (2, 4, 8, 16, 32, 64)
     if not dimension:
         return [Points(draws) for draws in pairs]
+    if is_wide and dimension > 1:
+        outer = pairs[:3] if has_outer else (1,)
+        return [Points(draws, 2**n, True) for draws in outer for n in range(5, 10)]
     if has_outer:
         sizes = (0, 8, 16) if dimension == 1 else (0, 8, 32)
         return [Points(draws, size) for draws in pairs[:5] for size in sizes]
@@ -58,7 +63,9 @@ def choices(dimension: int, has_outer: bool) -> list[Points]:
 
 
 @cache
-def _lattice(count: int, dimension: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _lattice(
+    count: int, dimension: int, is_wide: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The offsets (slot, point), the points' signs, and the shape of the quantile function."""
     is_paired = dimension > 1
     size = max(count // (1 + is_paired), 1)
@@ -66,8 +73,11 @@ def _lattice(count: int, dimension: int) -> tuple[np.ndarray, np.ndarray, np.nda
     signs = np.ones(size)
     if is_paired:
         offsets, signs = np.hstack([offsets, offsets]), np.append(signs, -signs)
-    tail = 0.45 if is_paired else 0.4 * np.sqrt(size)
-    return np.ascontiguousarray(offsets), signs, np.array([tail, 0.85 if is_paired else 0.0])
+        wider = 2 * is_wide / dimension
+        shape = 0.45 * (1 + wider), 0.85 * (1 - wider)
+    else:
+        shape = 0.4 * np.sqrt(size), 0.0
+    return np.ascontiguousarray(offsets), signs, np.array(shape)
 
 
 def _generator(size: int, dimension: int) -> list[int]:

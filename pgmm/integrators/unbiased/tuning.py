@@ -36,6 +36,8 @@ class RandomLikelihood:
         As last chosen by `tune`. The variance is infinite if no choice was good enough.
     reach
         How many sds the farthest other mode of the effects is from the first.
+    wants_wide
+        Whether the points must have long tails.
     """
 
     def __init__(
@@ -56,8 +58,10 @@ class RandomLikelihood:
         effects = structure.effects_start + 1e-3 * rng.normal(size=structure.effects.size)
         self.start = Start(effects, np.zeros((len(effects), 0)))
         self.start = replace(self.start, effects=self._modes(mean[None])[0])
-        if not (estimator.is_gaussian or is_concave(structure, mean)):
+        self.is_concave = estimator.is_gaussian or is_concave(structure, mean)
+        if not self.is_concave:
             self._look_for_other_modes()
+        self.wants_wide = self.has_several_modes
         if not estimator.is_gaussian:
             axes = root.T[:_MOST_SLOPES]
             up, down = np.split(self._modes(np.vstack([mean, mean + axes, mean - axes]))[1:], 2)
@@ -122,7 +126,8 @@ class RandomLikelihood:
     def choices(self) -> list[Points]:
         """Those that reach all modes of the effects."""
         pattern = self.estimator.pattern
-        found = choices(pattern.inner.dimension, pattern.inner_size < pattern.size)
+        has_outer = pattern.inner_size < pattern.size
+        found = choices(pattern.inner.dimension, has_outer, self.wants_wide)
         return [points for points in found if points.reach(pattern.inner.dimension) > self.reach]
 
     def tune_near_mean(self) -> None:
