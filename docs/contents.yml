@@ -12,6 +12,7 @@ subtrees:
       - {file: notebooks/meta_analysis, title: A meta-analysis}
       - {file: notebooks/animal, title: An animal model}
       - {file: notebooks/many, title: Genes and power}
+      - {file: notebooks/bayes, title: A Bayesian workflow}
       - {file: notebooks/nb2_slope, title: Counts with a random slope}
       - {file: notebooks/nonlinear, title: A nonlinear model}
       - {file: notebooks/joint_survival, title: A joint survival model}

@@ -10,8 +10,9 @@ from pymc.distributions import transforms
 from scipy import special, stats
 
 import pgmm
-from pgmm.inference.bayes import exact
+from pgmm.inference.bayes import exact, spikes
 from pgmm.inference.bayes.evidence import improper, log_prior_mass
+from pgmm.inference.bayes.mode import Approximation
 
 QUIET = {"random_seed": 1, "progressbar": False, "log_likelihood": False}
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -74,6 +75,27 @@ def test_three_components_are_found_in_all_six_orders():
     orders = pgmm.posterior(model, **QUIET).posterior["mu"].values.reshape(-1, 3).argsort(axis=1)
     for order in itertools.permutations(range(3)):
         assert (orders == order).all(axis=1).mean() == pytest.approx(1 / 6, abs=0.03)
+
+
+def test_six_components_have_the_same_evidence_ordered_or_not():
+    y, found = np.random.default_rng(1).normal(5.0 * (np.arange(120) % 6)), []
+    for order in {}, {"transform": transforms.ordered, "initval": 5.0 * np.arange(6)}:
+        with pm.Model() as model:
+            mu = pm.Normal("mu", 12, 10, shape=6, **order)
+            pm.NormalMixture("y", pm.Dirichlet("w", np.full(6, 2.0)), mu, observed=y)
+        found.append(pgmm.log_evidence(model, draws=500, random_seed=1, progressbar=False))
+    assert abs(found[0].value - found[1].value) < 4 * np.hypot(found[0].mcse, found[1].mcse) < 0.1
+
+
+def test_a_spike_gives_way_to_the_gaussian_round_it():
+    def log_density(x):
+        return stats.norm.logpdf(x, [1, -2], [3, 0.5]).sum(1) - np.log(abs(x[:, 0]) + 1e-9) / 8
+
+    spike = Approximation(None, np.array([0.0, -2.0]), 1e-3 * np.eye(2))
+    found = spikes.widened(log_density, spike)
+    assert spikes.is_spike(log_density, spike) and not spikes.is_spike(log_density, found)
+    np.testing.assert_allclose(found.mean, [1, -2], atol=0.5)
+    np.testing.assert_allclose(np.linalg.norm(found.root, axis=1), [3, 0.5], rtol=0.25)
 
 
 def conflict():

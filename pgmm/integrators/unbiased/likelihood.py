@@ -121,6 +121,7 @@ class Estimator:
                 "effects on lattice": self.pattern.inner_size * bool(points.lattice),
                 "iterations": 1 if self.is_gaussian else _ITERATIONS,
                 "tolerance": np.array([_ROUGH if points.draws else _TIGHT]),
+                "most gain": np.array([np.inf if self.is_gaussian else _ROUGH]),
                 "constants": self.layout.constants
                 + (not points.draws) * HALF_LOG_2PI * self._sizes,
                 "totals": totals,

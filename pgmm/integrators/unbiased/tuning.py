@@ -57,7 +57,11 @@ class RandomLikelihood:
         # A little noise keeps the search off a saddle, as at zero for a product of effects.
         effects = structure.effects_start + 1e-3 * rng.normal(size=structure.effects.size)
         self.start = Start(effects, np.zeros((len(effects), 0)))
-        self.start = replace(self.start, effects=self._modes(mean[None])[0])
+        # One step finds a Gaussian's mode. From zero it does so even under a huge sd.
+        if estimator.is_gaussian:
+            self.start = replace(self.start, effects=structure.effects_start.copy())
+        else:
+            self.start = replace(self.start, effects=self._modes(mean[None])[0])
         self.is_concave = estimator.is_gaussian or is_concave(structure, mean)
         if not self.is_concave:
             self._look_for_other_modes()

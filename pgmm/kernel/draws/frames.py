@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pgmm.algebra.expression import BIG, Expr
-from pgmm.algebra.functions import absolute, less, maximum, sqrt, switch
+from pgmm.algebra.functions import absolute, less, maximum, minimum, sqrt, switch
 from pgmm.kernel.codegen.writer import Array, Cell, Int, Writer
 from pgmm.kernel.draws.tape import run_steps
 
@@ -145,5 +145,6 @@ class Frames:
                 base[i] = origin = w.hold(switch(has_risen, effects[i], base[i]))
                 move[i], self.centre[i] = step, origin + step
                 effects[i] = switch(is_moving, origin + step, effects[i])
-        for unit in w.range(self.units):  # with what the last step is expected to add
-            self.heights[unit] = self.unit_sums[unit] + switch(is_stuck[unit], 0, gains[unit] / 2)
+        for unit in w.range(self.units):  # with what the last step can be trusted to add
+            gain = minimum(gains[unit] / 2, w.number("most gain"))
+            self.heights[unit] = self.unit_sums[unit] + switch(is_stuck[unit], 0, gain)
