@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(100_000)  # or collecting the compilers' objects takes a tenth of the time
 matplotlib.use("Agg")
 settings.register_profile(
     "seeded",

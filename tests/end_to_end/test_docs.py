@@ -11,6 +11,7 @@ import nbformat
 import pytest
 
 import pgmm
+from pgmm.integrators import choice
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -28,6 +29,14 @@ def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     plt.close("all")
+
+
+@pytest.fixture(autouse=True)
+def only_our_methods(monkeypatch):
+    """`describe` also lists those that other tests have defined."""
+    every = choice._subclasses
+    ours = lambda kind: (x for x in every(kind) if x.__module__.startswith("pgmm."))  # noqa: E731
+    monkeypatch.setattr(choice, "_subclasses", ours)
 
 
 def text(page):

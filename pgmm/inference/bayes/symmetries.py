@@ -45,9 +45,25 @@ def find_images(target: Target, mode: Approximation) -> np.ndarray:
             return np.eye(d)[None]
         values = target(points[kept]) - priors[kept]
     # Where a cluster has two modes, Laplace's value depends on which one its search finds.
-    is_same = abs(values - values[0]) < (1e-3 if is_concave(structure, near) else 0.5)
-    group = _closure(structure, [_as_matrix(candidates[i - 1], d) for i in kept[is_same][1:]])
+    gaps, tolerance = abs(values[1:] - values[0]), 1e-3 if is_concave(structure, near) else 0.5
+    best_first = kept[1:][np.argsort(gaps)[: np.sum(gaps < tolerance)]]
+    generators = _distinct([_as_matrix(candidates[i - 1], d) for i in best_first], basis, mode)
+    group = _closure(structure, generators)
     return np.array([np.linalg.solve(basis, image @ basis) for image in group])
+
+
+def _distinct(maps: list[np.ndarray], basis: np.ndarray, mode: Approximation) -> list[np.ndarray]:
+    """The first of the maps that lead to each twin. Each is its own inverse.
+
+    Two components of equal weight have the same twin with their weights exchanged or not.
+    """
+    found: list[np.ndarray] = []
+    for matrix in maps:
+        twin = matrix @ basis @ mode.mean
+        back = np.reshape([other @ twin for other in found], (-1, len(twin)))
+        if (mode.distances(np.linalg.solve(basis, back.T).T) > _APART).all():
+            found.append(matrix)
+    return found
 
 
 def _as_matrix(changes: list[Change], size: int) -> np.ndarray:

@@ -83,7 +83,7 @@ class Expectation:
 
     def variance(self, theta: np.ndarray) -> np.ndarray:
         """That of a linear predictor over new effects."""
-        if self.cluster in ("zero", "known"):
+        if self.cluster == "zero" or (self.cluster == "known" and self.is_fitted.all()):
             return np.zeros(self.x.shape)
         unmoved = self._given(theta, np.zeros(self.is_fitted.sum()))
         return unmoved.moments(self.solution.structure, self.x, theta)[1]
