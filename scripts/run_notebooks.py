@@ -1,5 +1,6 @@
 """Renew the notebooks' stored outputs: python scripts/run_notebooks.py [NOTEBOOK ...]"""
 
+import os
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +24,7 @@ def run(path: Path) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["PYTHONWARNINGS"] = "ignore::FutureWarning"  # ArviZ's, to its own authors
     paths = [Path(name) for name in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb"))
     for path in track(paths, "Running notebooks"):
         run(path)

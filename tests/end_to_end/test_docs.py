@@ -85,6 +85,7 @@ def test_notebook_runs_and_has_outputs(path):
     """A cell's ``quick`` metadata maps parts of its code to cheaper ones."""
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     assert all(cell.execution_count for cell in cells)
+    assert "site-packages" not in text(path)
     namespace = {"__name__": "example"}
     for cell in cells:
         code = cell.source
