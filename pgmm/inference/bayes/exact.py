@@ -16,7 +16,7 @@ from pgmm.inference.bayes.draws import Draws, Request, resampled
 from pgmm.inference.bayes.importance import FEWEST, Importance, pilot_size
 from pgmm.inference.bayes.mode import Approximation
 from pgmm.inference.bayes.regions import MATTERS, Regions, find_regions
-from pgmm.inference.bayes.spikes import is_spike, widened
+from pgmm.inference.bayes.spikes import is_rough, widened
 from pgmm.inference.bayes.targets import RandomTarget
 from pgmm.integrators.base import Integral
 from pgmm.integrators.gaussian.integral import has_closed_form
@@ -51,24 +51,25 @@ class Exact:
 
     def __init__(self, parts: Parts, mode: Approximation, request: Request) -> None:
         self.parts, self.request = parts, request
-        self._place(estimator := Estimator(parts, Units.clusters(parts)), mode)
-        if not self.likelihood.is_concave and is_spike(self.target, mode):
-            self._place(estimator, widened(self.target, mode))
+        estimator = Estimator(parts, Units.clusters(parts))
         self.size, self._obstacle = max(request.size, FEWEST), obstacle(parts)
         gradient = estimator.gradient_cost + 2 * len(mode.mean) ** 2 + 2e4
         self.nuts_cost = self.size * _GRADIENTS * gradient * (_PYTENSOR if self._obstacle else 1)
+        self._place(estimator, mode)
+        if not self.likelihood.is_concave and is_rough(self.target, mode):
+            self._place(estimator, widened(self.target, mode))
 
     def _place(self, estimator: Estimator, mode: Approximation) -> None:
         self.mode, request = mode, self.request
         self.likelihood = RandomLikelihood(estimator, mode.mean, mode.triangular(), request.rng)
         self.target = RandomTarget(self.likelihood, request.progressbar)
+        if self.likelihood.has_several_modes:
+            self.likelihood.most_cost = self.nuts_cost * _PREFERRED / self.size
+            self.likelihood.tune_near_mean()
 
     def draw(self) -> Draws:
         """Raises `NoMachineCode` if only NUTS on PyTensor's density is left."""
         likelihood, request = self.likelihood, self.request
-        if likelihood.has_several_modes:
-            likelihood.most_cost = self.nuts_cost * _PREFERRED / self.size
-            likelihood.tune_near_mean()
         can_climb = _CLIMBS * likelihood.cost < self.nuts_cost
         regions = find_regions(self.target, self.mode, request.rng, can_climb)
         is_preferred = regions.elsewhere > MATTERS or likelihood.reach > _CROSSED

@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from pgmm.inference.bayes.proposal import Source
+from pgmm.inference.bayes.proposal import Patched, Proposal, Source
 from pgmm.inference.bayes.targets import NOTHING, Keep, Target
 from pgmm.integrators.joint.weights import MAX_K, pareto_k
 
@@ -17,6 +17,7 @@ GUARD = 0.08  # the share of proposals with heavy tails
 EFFICIENT = 0.9  # effective draws for each draw that was asked for
 _PILOT_GUARD, _RETRY_GUARD = 0.4, 0.2
 _PILOTS = 9
+_PATCHES, _PATCH = 3, 0.04  # after a run with a long tail, and the share of the draws for each
 _NEGLIGIBLE = 5e-4  # the share of the heaviest draw, below which a long run has no tail to fear
 _FITTED = 6000  # about the most draws to which a proposal is fitted
 _LONG_RUN = 10_000  # draws, across which the likelihood is made good beforehand
@@ -117,6 +118,24 @@ class Importance:
             pool.thetas[kept], weights / weights.sum(), (pool.log_source + np.log(chances))[kept]
         )
 
+    @np.errstate(all="ignore")
+    def patch(self, run: Weighted) -> None:
+        """Add a Gaussian wherever the weight is then heaviest, as Raftery and Bao (2010) do.
+
+        One map cannot follow two arms, such as those of two sds that can stand in for each other.
+        """
+        weights = _tempered(run.log_ratios, len(run.thetas) / 10)
+        is_live, leading = weights > 1e-12, ~self.target.structure.is_untransformed
+        draws, weights = run.thetas[is_live], weights[is_live]
+        offsets = draws - weights @ draws
+        spread = offsets.T * weights @ offsets
+        for _ in range(_PATCHES):
+            at = np.argmax(run.log_target[is_live] - self.proposal.log_density(draws, GUARD))
+            # It is stretched along the arm, of which that draw may be only the start.
+            values, vectors = np.linalg.eigh(spread + np.outer(offsets[at], offsets[at]) / 2)
+            part = Proposal.gaussian(draws[at], vectors * np.sqrt(abs(values)), leading)
+            self.proposal = Patched((self.proposal, part), np.array([1 - _PATCH, _PATCH]))
+
     def _settle(self, run: Weighted) -> None:
         self.target.settle(run.thetas[run.resample(_LONG_RUN, self.rng)])
 
@@ -156,12 +175,14 @@ class Importance:
                 return None
             if run.pareto_k > MAX_K or run.effective_size < count / 10:
                 self.refit()
+                if run.pareto_k > MAX_K:
+                    self.patch(run)
                 if spent > count and run.pareto_k > MAX_K:  # so a refit has not helped
                     self.target.widen()
                 self._settle(run)
                 if np.isinf(self.target.noise):
                     return None
-                length = round(max(size, min(max(needed, 1.5 * count), budget / 3)))
+                length = round(max(size, min(1.5 * count, budget / 3)))
                 run, spent = self.run(length, _RETRY_GUARD, keep), spent + length
             else:
                 run = run.join(self.run(round(needed) - count, keep=keep))

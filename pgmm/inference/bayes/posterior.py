@@ -35,6 +35,7 @@ from pgmm.kernel.codegen.program import compile_seconds
 from pgmm.results.estimate import Estimate
 from pgmm.structure.errors import DataError, StructureError, UnclearEffects
 from pgmm.structure.parameter_values import encode_draws
+from pgmm.structure.pymc.angles import with_angles
 from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure
@@ -123,7 +124,10 @@ def posterior(
     began = _clock()
     notes: list[str] = []
     try:
-        structure = read(model, effects) if method is not None else _read_somehow(call, notes)
+        angled = with_angles(model)
+        structure = (
+            _read_somehow(angled, effects, notes) if method is None else read(angled, effects)
+        )
     except StructureError as refusal:
         if method is not None:
             raise
@@ -138,16 +142,16 @@ def posterior(
     return tree
 
 
-def _read_somehow(call: _Call, notes: list[str]) -> Structure:
+def _read_somehow(model: pm.Model, effects: Effects, notes: list[str]) -> Structure:
     """The exact posterior is the same whichever variables are taken for effects."""
     try:
-        return read(call.model, call.effects)
+        return read(model, effects)
     except UnclearEffects as doubt:
         notes.append(
             f"The model leaves open which variables are effects, and effects={doubt.likeliest} was "
             "taken. That bears on log_likelihood and log_prior, and not on the posterior."
         )
-        return read(call.model, doubt.likeliest)
+        return read(model, doubt.likeliest)
 
 
 def _clock() -> tuple[float, float]:

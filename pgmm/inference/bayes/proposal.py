@@ -208,6 +208,14 @@ class Mixture:
         return Mixture(parts, with_floor(each.sum(axis=1)))
 
 
+class Patched(Mixture):
+    """A proposal, and a small part that stays where the first was too thin."""
+
+    def fit(self, thetas: np.ndarray, weights: np.ndarray, log_source: np.ndarray) -> Patched:
+        main, patch = self.parts
+        return Patched((main.fit(thetas, weights, log_source), patch), self.shares)
+
+
 @dataclass(frozen=True)
 class Mirrored:
     """A proposal with its images under maps of ``theta`` that the likelihood cannot see.

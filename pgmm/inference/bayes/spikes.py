@@ -10,6 +10,7 @@ import numpy as np
 
 from pgmm.differences import Batched
 from pgmm.inference.bayes.mode import Approximation
+from pgmm.inference.bayes.targets import RandomTarget
 
 _FAR, _LEAST_FALL = 6.0, 2.0  # sds, at which a Gaussian has fallen by 18
 _MOST_PARAMETERS = 40  # beyond which a quadratic has too many coefficients
@@ -18,12 +19,17 @@ _GROWTH = 3.0  # of an sd in one round, and the longest step in sds
 _DEEP = 50.0  # a fall below the highest draw, past which values are all alike
 
 
+def is_rough(target: RandomTarget, mode: Approximation) -> bool:
+    """Whether the ``mode`` may be a spike, or a step where a cluster changes its highest mode."""
+    if not 0 < len(mode.mean) <= _MOST_PARAMETERS:
+        return False
+    return target.likelihood.has_several_modes or is_spike(target, mode)
+
+
 @np.errstate(all="ignore")
 def is_spike(log_density: Batched, mode: Approximation) -> bool:
     """Whether along some axis the density is far wider than its curvature at the mode says."""
     mean, root = mode.mean, mode.root
-    if len(mean) > _MOST_PARAMETERS:
-        return False
     values = log_density(mean + _FAR * np.vstack([0 * mean, root.T, -root.T]))
     return bool((values[0] - values[1:].reshape(2, -1).mean(axis=0) < _LEAST_FALL).any())
 
