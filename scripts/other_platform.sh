@@ -35,6 +35,7 @@ if [ "$platform" = windows ]; then
     export WINEPREFIX=$home/wine WINEDLLOVERRIDES=ucrtbase=n,b WINEDEBUG=-all
     rm -f "$home/python/DLLs/_wmi.pyd"
     export OPENBLAS_CORETYPE=Sandybridge # with AVX2, NumPy's own eigh crashes under Wine
+    export MPLBACKEND=Agg # or a window's desktop would keep the pipes of a test open
     # nutpie needs a library that Wine 8 lacks, for one function that it has under another name.
     printf 'LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$home/random.def"
     ld -m i386pep --dll --entry 0 "$home/random.def" -o "$home/python/bcryptprimitives.dll"
