@@ -75,7 +75,8 @@ def test_docstrings():
     found = [*pkgutil.walk_packages(pgmm.__path__, "pgmm.")]
     found += pkgutil.walk_packages(pgmm.models.__path__, "pgmm.models.")
     modules = [importlib.import_module(m.name) for m in found if not m.name.endswith("__main__")]
-    results = [doctest.testmod(module) for module in modules]
+    tests = (test for module in modules for test in doctest.DocTestFinder().find(module))
+    results = [doctest.DocTestRunner(verbose=False).run(test) for test in tests if test.examples]
     assert sum(result.attempted for result in results) > 20
     assert not any(result.failed for result in results)
 
