@@ -90,7 +90,7 @@ def by_pymc(model: pm.Model, *, effects: Effects, **options: Any) -> xr.DataTree
         "run_seconds": perf_counter() - began,
     }
     if messages:
-        warnings.warn(attrs["messages"], stacklevel=4)
+        warnings.warn("\n".join(messages), stacklevel=4)
     return tree
 
 

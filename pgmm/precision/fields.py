@@ -151,10 +151,8 @@ class VecchiaField(Innovations):
     ) -> None:
         self.places, self.correlation = places, correlation
         self.neighbours, self.most = neighbours, most
-        self._more, others = (
-            neighbours + max(neighbours // 2, 5),
-            np.bincount(places.copy).max() - 1,
-        )
+        self._more = neighbours + max(neighbours // 2, 5)
+        others = int(np.bincount(places.copy).max()) - 1
         self.may_be_refined = self._more <= min(most, others - 1)
         order = _coarse_to_fine(places)
         earlier = _nearest_earlier(places.apart(_far(places, places))[order], neighbours)

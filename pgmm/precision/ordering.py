@@ -148,7 +148,8 @@ def minimum_degree(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
                 size[item] = 0
             for i in reached:
                 if weight[i] and holder[i] != pivot:
-                    holder[i], pool[end], end, total = pivot, i, end + 1, total + weight[i]
+                    holder[i], pool[end], end = pivot, i, end + 1
+                    total += int(weight[i])
                     _remove(buckets, i)
         members = pool[first:end]
 

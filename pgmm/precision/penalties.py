@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,8 @@ class Penalties(Precision):
             given = [self.basis.T @ matrix @ self.basis for matrix in given]
         self.matrices = [sparse.csr_array(matrix) for matrix in given]
         lowers = [sparse.tril(matrix, format="coo") for matrix in given]
-        self.pattern = Symmetric(*np.hstack([x.coords for x in lowers]), given[0].shape[0])
+        rows, columns = np.hstack([x.coords for x in lowers])
+        self.pattern = Symmetric(rows, columns, given[0].shape[0])
         self.table = np.zeros((len(given), len(self.pattern)))
         which = np.repeat(np.arange(len(given)), [x.nnz for x in lowers])
         self.table[which, self.pattern.places] = np.concatenate([x.data for x in lowers])
@@ -73,15 +74,17 @@ class Penalties(Precision):
             return factor.selected[self.pattern.diagonal]
         columns, values = padded_rows(self.basis)
         pairs = np.ndindex(columns.shape[1], columns.shape[1])
-        return sum(
+        terms = (
             values[:, i] * values[:, j] * factor.inverse_at(columns[:, i], columns[:, j])
             for i, j in pairs
         )
+        return reduce(np.add, terms)
 
     @cached_property
     def _gram(self) -> Factor:
         lower = sparse.tril(self.basis.T @ self.basis, format="coo")
-        return analyse(*np.array(lower.coords, np.int64), self.rank).factor(lower.data)
+        rows, columns = np.array(lower.coords, np.int64)
+        return analyse(rows, columns, self.rank).factor(lower.data)
 
     def _over_gram(self, x: np.ndarray) -> np.ndarray:
         return self._gram.solve(x)
@@ -112,7 +115,7 @@ class _WeightedSum(Evaluated):
 
     def times(self, x: np.ndarray) -> np.ndarray:
         pairs = zip(self.weights, self.penalties.matrices, strict=True)
-        return sum(weight * (matrix @ x) for weight, matrix in pairs)
+        return reduce(np.add, (weight * (matrix @ x) for weight, matrix in pairs))
 
     def slopes_times(self, x: np.ndarray) -> np.ndarray:
         count = self.penalties.count
@@ -193,7 +196,7 @@ def padded_rows(matrix: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
 
 def _zero_sum_basis(matrices: list[sparse.csr_array]) -> sparse.csr_array:
     """Sparse coordinates, (level, coordinate), for values that sum to zero where the rows do."""
-    graph, size = sum(map(abs, matrices)), matrices[0].shape[0]
+    graph, size = sparse.csr_array(sum(map(abs, matrices))), matrices[0].shape[0]
     parts = connected_components(graph, directed=False)[1]
     row_sums = sum(abs(matrix @ np.ones(size)) for matrix in matrices)
     is_free = np.bincount(parts, row_sums > _ROUNDING * graph.diagonal()) > 0

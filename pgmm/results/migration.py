@@ -25,6 +25,7 @@ def _fit(groups: Groups) -> Groups:
     arrays, about = arrays_of(groups["/facts"]), dict(groups["/facts"].attrs)
     covariance, robust = arrays["covariance"], arrays.get("robust")
     errors: dict[Rule, Wald] = {("asymptotic", False): Wald(covariance)}
+    options: tuple[bool | None, str | None, bool]
     if "slopes" in arrays:
         parts = covariance, arrays["conditional"], arrays["slopes"]
         errors = {("satterthwaite", False): Satterthwaite(*parts)}

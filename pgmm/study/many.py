@@ -167,12 +167,11 @@ class _Job:
     def responses(self, block: Any) -> np.ndarray:
         """(response, row), as the model observes them. An unknown level has the code -1."""
         values = dense(block) if self.rows is None else dense(block)[:, self.rows]
-        for column in values if self.as_written else ():
-            is_present = ~np.isnan(column)
-            # A value that the transform cannot take is outside the support, and not missing.
-            column[is_present] = np.nan_to_num(
-                self.as_written(column[is_present]), nan=np.inf, posinf=np.inf, neginf=np.inf
-            )
+        if self.as_written:
+            for column in values:
+                written = self.as_written(column[is_present := ~np.isnan(column)])
+                # A value that the transform cannot take is outside the support, and not missing.
+                column[is_present] = np.where(np.isfinite(written), written, np.inf)
         if self.levels is None:
             return values
         codes = self.levels.get_indexer(values.ravel()).reshape(values.shape)

@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import pgmm
-from pgmm.structure.pymc.angles import SdsAndAngles
+from pgmm.inference.bayes.angles import SdsAndAngles
 
 QUIET = {"random_seed": 1, "progressbar": False, "log_likelihood": False}
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -46,7 +46,7 @@ def draw(density: FramedDensity, structure: Structure, request: Request) -> Draw
     attrs = {"sampler": "nuts", "pareto_k": np.nan, "effective_draws": min(ess, float(len(rows)))}
     attrs |= {"divergences": divergences, "max_r_hat": r_hat, "min_ess": ess}
     attrs |= {"thin": thin, "target_accept": accept}
-    value, mcse, notes = np.nan, np.nan, ()
+    value, mcse, notes = np.nan, np.nan, tuple[str, ...]()
     if request.wants_evidence and not messages:
         value, mcse, notes = _evidence(density, points, request.rng)
     stats = {name: x.ravel()[rows] for name, x in stats.items()}

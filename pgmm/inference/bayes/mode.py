@@ -152,7 +152,7 @@ def _linked_pairs(structure: Structure) -> np.ndarray:
     """The pairs (2, pair) of PyMC's unconstrained values that meet in a term of the prior."""
     pairs: set[tuple[int, int]] = set()
     for part in structure.prior_parts[0]:
-        whole = Arrays().small(part) if part.size <= MAX_SMALL else np.zeros(0)
+        whole = Arrays().small(part) if part.size <= MAX_SMALL else np.zeros(0, object)
         for term in (term for x in whole.flat for term, _ in summands(x)):
             pairs.update(combinations(sorted(leaf.index for leaf in term.symbols), 2))
     return np.array(sorted(pairs), int).reshape(-1, 2).T

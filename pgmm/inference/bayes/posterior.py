@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from pgmm.arguments import Effects, Seed, check_count
 from pgmm.inference.bayes import bias, trees
+from pgmm.inference.bayes.angles import with_angles
 from pgmm.inference.bayes.draws import Draws, Request
 from pgmm.inference.bayes.evidence import improper, log_prior_mass, require_proper
 from pgmm.inference.bayes.exact import Exact, guide
@@ -35,7 +36,6 @@ from pgmm.kernel.codegen.program import compile_seconds
 from pgmm.results.estimate import Estimate
 from pgmm.structure.errors import DataError, StructureError, UnclearEffects
 from pgmm.structure.parameter_values import encode_draws
-from pgmm.structure.pymc.angles import with_angles
 from pgmm.structure.pymc.entry import Model, as_pymc
 from pgmm.structure.reading import read
 from pgmm.structure.structure import Structure

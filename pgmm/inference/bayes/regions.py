@@ -114,7 +114,7 @@ def find_regions(
     if not len(mode.mean):
         return Regions([Peak(mode, np.zeros((1, 0, 0)), np.zeros(1))])
     peaks = [Peak.at(target, mode)]
-    ridge, messages = find_ridge(mode, target), ()
+    ridge, messages = find_ridge(mode, target), tuple[str, ...]()
     moves = _may_have_modes(structure, mode.mean)
     count, known = 8 if moves.all() else 4, 0
     # A prior that is not symmetric may have moved a twin, so the first starts include those.

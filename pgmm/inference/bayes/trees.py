@@ -97,7 +97,8 @@ def add_likelihood(
             if draws.effects.size or units.is_free.all():
                 values = pointwise.estimate(parts, units, draws.thetas, draws.effects, rng)
     if values.size:
-        tree["log_likelihood"] = pointwise.dataset(values.reshape(*map(drawn.sizes.get, LEAD), -1))
+        sizes = [drawn.sizes[dim] for dim in LEAD]
+        tree["log_likelihood"] = pointwise.dataset(values.reshape(*sizes, -1))
     elif (found := given_effects(pointwise.structure.model, drawn, pointwise.wanted)) is not None:
         tree["log_likelihood"] = found
 

@@ -264,7 +264,8 @@ class Batch:
         records["se"], records["df"] = np.where(is_missing, np.nan, [np.sqrt(variance), df])
         centre = np.where(self.coefficients.which, shown.theta, at_top.theta)
         parts = places, records, shown.theta, centre, axes @ at_top.back.mT
-        return Settled(*(x[is_sound] for x in parts), wald.member(is_sound))
+        places, records, theta, centre, axes = (x[is_sound] for x in parts)
+        return Settled(places, records, theta, centre, axes, wald.member(is_sound))
 
     def _restricted(self, found: _Found) -> _Found:
         """The ordinary peaks of the restricted likelihoods."""

@@ -95,7 +95,7 @@ def _has_strayed(structure: Structure, start: np.ndarray) -> Callable[[Forecast]
     """
     limits = max_steps(start, structure.is_bounded, 1.0)
     for factor in structure.free_factors.values():
-        limits[factor.places] = 1.7 * max(1, factor.size(start))
+        limits[factor.places] = 1.7 * np.maximum(1, factor.size(start))
     return lambda now: bool((np.abs(now.theta - start) > limits).any())
 
 

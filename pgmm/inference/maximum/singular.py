@@ -67,7 +67,7 @@ def _reductions(
     for rank in range(np.count_nonzero(values >= small), len(values)):
         reduced = triangular(vectors[:, :rank] * values[:rank])
         # The columns keep their signs, in which a value from fixed draws is not quite even.
-        yield reduced * np.copysign(1, np.vecdot(reduced, root, axis=0)), values[rank]
+        yield reduced * np.copysign(1, np.vecdot(reduced.T, root.T)), values[rank]
 
 
 def triangular(root: np.ndarray) -> np.ndarray:

@@ -223,7 +223,7 @@ def _free_factors(structure: Structure) -> dict[int, FreeFactor]:
             continue
         coordinate_of = np.full(len(needs) + 1, -1)
         coordinate_of[own] = np.flatnonzero(is_private)
-        for i in members:
+        for i in members.tolist():
             factors[numbers[i]] = _free(blocks[i], coordinate_of[blocks[i].entries], inputs)
     return factors
 

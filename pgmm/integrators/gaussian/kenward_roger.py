@@ -53,10 +53,10 @@ def linear_terms(
         of_first = (first @ np.tensordot(weights, first, 1)).sum(axis=0)
         return products.weighted(mixing.T @ weights @ mixing) - of_first
 
-    traces = (mixing @ x @ mixing.T for x in (squares, products.traces()))
+    traces, second = (mixing @ x @ mixing.T for x in (squares, products.traces()))
     axes = np.zeros((len(root), len(theta)))
     axes[:, integral.coefficients] = root
-    return axes, Terms(first, *traces, inflation)
+    return axes, Terms(first, traces, second, inflation)
 
 
 def _directions(point: Point, integral: GaussianIntegral) -> tuple[Directions, np.ndarray]:

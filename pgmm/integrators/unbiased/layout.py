@@ -84,8 +84,8 @@ class Layout:
                 self._add_rows(table, rows)
         computed = np.arange(self._fixed_sums[0], tape.size)
         self.steps = {"fixed rows": [clear(computed), clear(copies), *tape.steps]} | self._lists()
-        rows = [*tape.steps[before_rows:], *(t.step("values") for t in self._inner + self._outer)]
-        self.gradient_cost = 2 * sum(step.cost for step in rows)
+        steps = [*tape.steps[before_rows:], *(t.step("values") for t in self._inner + self._outer)]
+        self.gradient_cost = 2.0 * sum(step.cost for step in steps)
         self.gradient_cost += 1.2 * sum(f.size * len(f.sources) for f in fields)
 
     def _new(self, name: str, count: int) -> np.ndarray:

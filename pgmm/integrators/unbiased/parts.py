@@ -41,7 +41,7 @@ class Parts:
 
     def __init__(self, structure: Structure, theta: np.ndarray) -> None:
         self.structure, self.input_count = structure, structure.inputs.size
-        members = structure.fields.members if structure.fields else ()
+        members: Any = structure.fields.members if structure.fields else ()
         if sum(f.size * len(f.sources) for f in members) > MAX_FIELD_ENTRIES:
             raise NoMachineCode(f"its fields' matrices have over {MAX_FIELD_ENTRIES:,} entries")
         raw = structure.inputs.basis @ theta
@@ -58,8 +58,8 @@ class Parts:
         self.input_count += len(numbers) * (varies := prior in self.varying)
         pairs = symbol("effect", 0) * symbol("effect", 1), prior.links(), np.arange(entries)
         alone = ONE, (prior.effects,), np.arange(entries, len(numbers))
-        for factor, effects, own in pairs, alone:
-            own, effects = np.repeat(own, copies), tuple(e.ravel() for e in effects)
+        for factor, linked, own in pairs, alone:
+            own, effects = np.repeat(own, copies), tuple(e.ravel() for e in linked)
             term = Term(prior.name, "prior", len(own), factor, effects)
             if varies:
                 picks = sparse.eye_array(len(numbers), format="csr")[own]

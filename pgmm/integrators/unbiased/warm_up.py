@@ -26,7 +26,7 @@ class Chains:
         self.points, self.gradient = np.ascontiguousarray(points.T), np.empty((size, LANES))
         self.scales, self.step_size = np.ones(size), size**-0.25
         self._statistics = np.empty((len(nuts.STATISTICS), LANES))
-        arrays = {"draw": self.points, "gradient before": self.gradient}
+        arrays: dict[str, np.ndarray] = {"draw": self.points, "gradient before": self.gradient}
         arrays |= {"statistics": self._statistics, "keys": 2.0**40 * np.arange(LANES)}
         self._arguments = density.arguments | nuts.COUNTS | arrays
 

@@ -78,7 +78,7 @@ class Table:
         return np.argsort(self.targets, kind="stable")
 
     def _by_row(self, arrays: list[np.ndarray], dtype: type) -> np.ndarray:
-        table = np.empty((len(self.targets), len(arrays)), dtype)
+        table: np.ndarray = np.empty((len(self.targets), len(arrays)), dtype)
         for j, array in enumerate(arrays):
             table[:, j] = array[self._order]
         return table
@@ -87,7 +87,8 @@ class Table:
     def _packed(self) -> tuple[Form, dict[str, Any]]:
         numbers, targets = Numbers(), self.targets[self._order]
         general = numbers.taken_from(self.expression)
-        counts = map(len, (self.effects, self.operands, self.shared, self.columns, numbers.values))
+        counts = [*map(len, (self.effects, self.operands, self.shared, self.columns))]
+        counts.append(len(numbers.values))
         is_first = np.diff(targets, prepend=-1) > 0
         is_first[::_LONGEST_RUN] = True
         firsts = np.flatnonzero(is_first)

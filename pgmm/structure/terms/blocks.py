@@ -184,7 +184,8 @@ class BlockBuilder:
     def _group(self, term: int, number: int, part: RandomPart) -> Iterator[_Grouping]:
         groups: list[tuple[np.ndarray, Any, dict[Component, Column]]] = []
         for effect in part:
-            (component, level), basis = self._locate(effect), None
+            component, level = self._locate(effect)
+            basis: Any = None
             if effect.matrix is not None:
                 basis = _over_levels(effect.matrix.matrix, level, len(self._effects_of(component)))
                 level = effect.array - FIELDS_START
@@ -251,10 +252,11 @@ class BlockBuilder:
         for grouping, own, matrix in zip(groupings, covariates, matrices, strict=True):
             matrix = matrix if is_constant else np.dot(matrix, basis)
             level, table = grouping.level, grouping.basis
-            if not is_own.all() and table is None:
-                level = (np.cumsum(is_own) - 1).clip(0)[level]
-            elif not is_own.all():
-                table = np.compress(is_own, table, axis=1)
+            if not is_own.all():
+                if table is None:
+                    level = (np.cumsum(is_own) - 1).clip(0)[level]
+                else:
+                    table = np.compress(is_own, table, axis=1)
             uses.append(Use(grouping.term, grouping.part, level, matrix, table))
             for j, component in enumerate(components):
                 if component in grouping.effects:

@@ -56,7 +56,7 @@ def hidden_intercept(
 def mean_row(designs: Sequence[Design]) -> np.ndarray:
     """Over the rows of all of them."""
     sums = sum(design.raw(slice(None)).sum(axis=0) @ design.mixing for design in designs)
-    return sums / sum(len(design.blocks[0]) for design in designs)
+    return np.divide(sums, sum(len(design.blocks[0]) for design in designs))
 
 
 def centred(design: Design, mean: np.ndarray) -> Design:

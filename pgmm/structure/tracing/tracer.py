@@ -115,7 +115,7 @@ class Tracer:
         while stack:
             x = stack.pop()
             if x in known:
-                if _is_variable(type(known[x])):
+                if _is_variable(known[x].__class__):
                     known[x] = self(known[x])
                 continue
             if (node := x.owner) is None:
@@ -151,7 +151,7 @@ class Tracer:
         return values
 
     def knows(self, x: Variable) -> bool:
-        return x in self.known and not _is_variable(type(self.known[x]))
+        return x in self.known and not _is_variable(self.known[x].__class__)
 
     def guard(self, node: Apply) -> None:
         """Record the conditions of a check, element by element."""

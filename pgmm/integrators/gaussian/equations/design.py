@@ -115,7 +115,8 @@ class Layout:
         order = np.argsort(is_dense, stable=True)
         self.starts = (np.cumsum(sizes[order]) - sizes[order])[np.argsort(order)]
         self.size, self.width = int(sizes.sum()), int(sizes[~is_dense].sum())
-        self._sparse_uses, self._dense_uses = [], []
+        self._sparse_uses: list[tuple[Use, np.ndarray, Block, int]] = []
+        self._dense_uses: list[tuple[Use, np.ndarray, Block, int]] = []
         for block, start in zip(self.blocks, self.starts, strict=True):
             uses = self._dense_uses if has_basis(block) else self._sparse_uses
             uses += [(use, model.covariates(use), block, start) for use in block.uses]
@@ -168,8 +169,8 @@ class Layout:
         if dense is None:
             _check_size(size * total)
             dense = self._dense_rows(matrix, 0, size)
-        parts = map(np.ascontiguousarray, np.hsplit(dense, [count]))
-        return Design(indices, values, self.width, *parts, group, cluster)
+        dense, columns = map(np.ascontiguousarray, np.hsplit(dense, [count]))
+        return Design(indices, values, self.width, dense, columns, group, cluster)
 
     def _pooled(
         self, matrix: Matrix, cell: np.ndarray, stratum: np.ndarray, total: int

@@ -51,8 +51,8 @@ def _traces(system: System, directions: np.ndarray) -> np.ndarray:
     """``tr(V^-1 V_a V^-1 V_b)``. Rows of different clusters never meet, so they share a solve."""
     design, model = system.design, system.model
     order = np.argsort(design.cluster, stable=True)
-    slots = np.empty(len(order), int)
-    slots[order] = np.arange(len(order)) - np.searchsorted(*[design.cluster[order]] * 2)
+    slots, clusters = np.empty(len(order), int), design.cluster[order]
+    slots[order] = np.arange(len(order)) - np.searchsorted(clusters, clusters)
     if (count := slots.max() + 1) > MAX_LINKED_ROWS:
         raise StructureError(
             f"ddf='kenward-roger' takes a solve for each of {count:,} linked rows, and the limit "

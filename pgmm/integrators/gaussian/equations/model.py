@@ -103,7 +103,8 @@ class Equations(Responses):
         self._pair = (own.data[left] - 1) * len(self.slots) + own.data[right] - 1
 
         links = [(own.indices[left], own.indices[right]), *(x.links() for x in self.priors)]
-        self.pattern = Symmetric(*np.hstack([np.reshape(x, (2, -1)) for x in links]), self.size)
+        ends = np.hstack([np.reshape(x, (2, -1)) for x in links])
+        self.pattern = Symmetric(ends[0], ends[1], self.size)
         self._place, *places = np.split(self.pattern.places, np.cumsum([a.size for a, _ in links]))
         self.prior_places = [
             at.reshape(-1, x.effects.shape[1]) for x, at in zip(self.priors, places, strict=False)

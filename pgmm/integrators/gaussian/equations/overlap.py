@@ -36,7 +36,8 @@ class Overlap:
         whole = abs(self._trades) @ self._others(np.ones(len(model.slots)))
         whole = whole + sparse.eye_array(model.size)
         joined = model.pattern.matrix(1.0 * model.is_in_prior)
-        self.pattern = Symmetric(*(whole.T @ joined @ whole).tocoo().coords, model.size)
+        rows, columns = (whole.T @ joined @ whole).tocoo().coords
+        self.pattern = Symmetric(rows, columns, model.size)
         self.analysis = analyse(self.pattern.rows, self.pattern.columns, model.size)
 
     @classmethod

@@ -81,7 +81,7 @@ class System:
         return self._by_priors(lambda here, own: here.times(own), x)
 
     def solve(self, columns: np.ndarray) -> Solved:
-        residuals, effects = columns / self.row_variances, 0.0
+        residuals, effects = columns / self.row_variances, np.zeros(())
         for number in range(3 if self.traded else 1 + self.is_stiff):
             gap = self._transposed @ self.design.transposed_times(residuals)
             step = (self.traded or self.factor).solve(

@@ -206,7 +206,7 @@ class Offsets:
     def at(self, inputs: np.ndarray) -> LinearMap:
         """The map for one row of inputs: (input,)."""
         loadings = np.empty(len(self.offset))
-        for part in (*self.parts, *self.priors):
+        for part in self.parts + self.priors:
             part.fill(inputs, loadings)
         fixed = inputs[self.designed] @ self.design
         for prior in self.priors:
