@@ -87,8 +87,8 @@ class Table:
     def _packed(self) -> tuple[Form, dict[str, Any]]:
         numbers, targets = Numbers(), self.targets[self._order]
         general = numbers.taken_from(self.expression)
-        counts = [*map(len, (self.effects, self.operands, self.shared, self.columns))]
-        counts.append(len(numbers.values))
+        lists: list[Any] = [self.effects, self.operands, self.shared, self.columns, numbers.values]
+        counts = map(len, lists)
         is_first = np.diff(targets, prepend=-1) > 0
         is_first[::_LONGEST_RUN] = True
         firsts = np.flatnonzero(is_first)
