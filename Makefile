@@ -8,6 +8,7 @@ demo: .venv/base
 	$(BIN)/python examples/toenail.py
 
 test: .venv/dev
+	$(BIN)/python -m compileall -q pgmm models
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/dev

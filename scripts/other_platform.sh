@@ -20,7 +20,7 @@ esac
 shift
 
 install() {
-    uv pip install --quiet --target "$home/python/$site" \
+    uv pip install --quiet --compile-bytecode --target "$home/python/$site" \
         --python-platform $wheels --python-version 3.12 "$@"
 }
 
