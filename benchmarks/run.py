@@ -25,14 +25,19 @@ def commands(rscript, published):
         "crossed": ["crossed.py", "--all", "--seed", "27", *with_r],
         "fields": ["fields.py"],
         "families": ["families.py", "--rows", "100000", *with_r],
+        "terms": ["terms.py"],
+        "bands": ["smooths.py", "coverage", "--full"],
+        "cliffs": ["cliffs.py", "named", "--seed", "7"],
+        "random": ["cliffs.py", "sweep"],
         "levels": ["levels.py"],
-        "many": ["many.py", "peers", "workers", "memory"],
+        "many": ["many.py", "peers", "memory"],
         "errors": ["errors.py"],
-        "tables": ["tables.py"],
+        "tables": ["tables.py", "speed"],
         "size": ["size.py", "default", "--full"],
         "others": ["size.py", "others", "--full"],
         "genes": ["many.py", "size", "--full"],
-        "posterior": ["posterior.py"],
+        "posterior": ["posterior.py", "--seed", "21"],
+        "calibration": ["posterior.py", "refits", "calibration", "--sets", "300", "--seed", "4"],
         "reading": ["reading.py"],
         "wide": ["wide.py"],
         "corners": ["corners.py"],
@@ -45,7 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help="by default, all")
     parser.add_argument("--write", type=Path, help="a page whose marked tables are replaced")
-    parser.add_argument("--rscript", default="", help="one with lmerTest, glmmTMB and ordinal")
+    parser.add_argument("--rscript", default="", help="with lmerTest, glmmTMB, ordinal, mgcv, mmrm")
     parser.add_argument("--published", type=Path, help="the folder that published.py reads")
     options = parser.parse_args()
     known = commands(options.rscript, options.published and str(options.published.resolve()))

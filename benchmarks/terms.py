@@ -4,12 +4,13 @@ python benchmarks/terms.py                   # every case, which takes some tens
 python benchmarks/terms.py --quick           # at a tenth of the size, in a few minutes
 python benchmarks/terms.py animal --alone    # some cases, without their peers
 
-The R peers need ``Rscript`` on the path, with mgcv and mmrm. Each of pgmm's fits runs in a process
-of its own, after a small one that compiles what it needs, so that its memory can be measured. Its
-time covers the declaration, the fit and the summary.
+The R peers need ``Rscript`` on the path or in $RSCRIPT, with mgcv and mmrm. Each of pgmm's fits
+runs in a process of its own, after a small one that compiles what it needs, so that its memory can
+be measured. Its time covers the declaration, the fit and the summary.
 """
 
 import argparse
+import os
 import resource
 import shutil
 import subprocess
@@ -110,7 +111,7 @@ def repeated(subjects):
 
 
 def in_r(package, call, case):
-    if not shutil.which("Rscript"):
+    if not (rscript := shutil.which(os.environ.get("RSCRIPT") or "Rscript")):
         return np.nan
     with tempfile.TemporaryDirectory() as folder:
         case.frame.to_csv(path := Path(folder) / "rows.csv", index=False)
@@ -118,7 +119,7 @@ def in_r(package, call, case):
         d <- read.csv("{path}", stringsAsFactors = TRUE)
         for (name in intersect(c("g", "id"), names(d))) d[[name]] <- factor(d[[name]])
         cat(min(replicate(2, system.time({call})[["elapsed"]])))"""
-        return float(subprocess.check_output(["Rscript", "-e", script], text=True))
+        return float(subprocess.check_output([rscript, "-e", script], text=True))
 
 
 def mgcv(function, options, case):
