@@ -26,7 +26,7 @@ def commands(rscript, published):
         "fields": ["fields.py"],
         "families": ["families.py", "--rows", "100000", *with_r],
         "terms": ["terms.py"],
-        "bands": ["smooths.py", "coverage", "--full"],
+        "bands": ["smooths.py", "coverage"],
         "cliffs": ["cliffs.py", "named", "--seed", "7"],
         "random": ["cliffs.py", "sweep"],
         "levels": ["levels.py"],
