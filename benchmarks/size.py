@@ -189,7 +189,7 @@ def main():
     if options.section == "others":
         few = [x for x in cells if x.clusters <= 8 and x.term == "arm" and x.family != "ordinal"]
         tests = ["`likelihood_ratio`", "robust", "z", "`variance_test`", '`kind="lrt"`']
-        table([*header, *tests], (other_row(x, 400 if options.full else 5) for x in few))
+        table([*header, *tests], (other_row(x, 200 if options.full else 5) for x in few))
     else:
         tests = ["size", "coverage", "power", "ratio's size", "ratio's power", "share of its power"]
         table(
