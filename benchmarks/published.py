@@ -46,7 +46,7 @@ def fitted(spec, data, *method, **options):
 def seconds(spec, data):
     """The best time to the default fit's table, what the first fit took beyond it, and that fit."""
     times = []
-    while len(times) < 2 or (len(times) < 4 and times[-1] < 0.5):
+    while len(times) < 2 or (len(times) < 4 and sum(times[1:]) < 2):
         began = time.process_time()
         fit = fitted(spec, data)
         fit.summary()

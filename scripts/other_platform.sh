@@ -41,6 +41,8 @@ if [ "$platform" = windows ]; then
     ld -m i386pep --dll --entry 0 "$home/random.def" -o "$home/python/bcryptprimitives.dll"
     [ -d "$WINEPREFIX" ] || wine winecfg -v win10
     export WINEPATH="Z:$home/python;Z:$home/python/Library/bin"
+    # Wine 8 has no CopyFile2, which this test needs.
+    set -- --deselect tests/end_to_end/test_package.py::test_the_wheel_holds_every_module_and_data_file "$@"
     python=(wine "$home/python/python.exe")
 else
     # Without a compiler, PyTensor does not try the one of the host.
