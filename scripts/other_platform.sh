@@ -41,8 +41,8 @@ if [ "$platform" = windows ]; then
     ld -m i386pep --dll --entry 0 "$home/random.def" -o "$home/python/bcryptprimitives.dll"
     [ -d "$WINEPREFIX" ] || wine winecfg -v win10
     export WINEPATH="Z:$home/python;Z:$home/python/Library/bin"
-    # Wine 8 has no CopyFile2, which this test needs.
-    set -- --deselect tests/end_to_end/test_package.py::test_the_wheel_holds_every_module_and_data_file "$@"
+    # Wine 8 has no CopyFile2, which the wheel's test needs, and Dask's clusters never start under it.
+    set -- -k "not (the_wheel_holds or a_dask_cluster or a_cluster_fits_blocks)" "$@"
     python=(wine "$home/python/python.exe")
 else
     # Without a compiler, PyTensor does not try the one of the host.

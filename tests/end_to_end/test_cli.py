@@ -130,6 +130,8 @@ def test_notes_and_accents_survive_an_ascii_locale(tmp_path):
     data.loc[3, "durée"] = None
     data.to_csv(tmp_path / "data.csv", sep=";", decimal=",", index=False)
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    if sys.platform == "win32":  # which takes no encoding from the locale's variables
+        ascii_only["PYTHONIOENCODING"] = "ascii"
     arguments = ["data.csv", "severe ~ durée + (1 | patient)", "--family", "bernoulli"]
     done = subprocess.run(
         [sys.executable, "-m", "pgmm", "fit", *arguments, "--out", "."],

@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -179,6 +180,7 @@ def test_a_fit_comes_back_from_another_process():
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_while_another_thread_compiles_can_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("PGMM_CACHE", str(tmp_path))
