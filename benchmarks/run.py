@@ -36,7 +36,7 @@ def commands(rscript, published):
         "size": ["size.py", "default", "--full"],
         "others": ["size.py", "others", "--full"],
         "genes": ["many.py", "size", "--full"],
-        "posterior": ["posterior.py", "--seed", "21"],
+        "posterior": ["posterior.py", "--seed", "3"],
         "calibration": ["posterior.py", "refits", "calibration", "--sets", "200", "--seed", "4"],
         "reading": ["reading.py"],
         "wide": ["wide.py"],
