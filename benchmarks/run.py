@@ -37,7 +37,7 @@ def commands(rscript, published):
         "others": ["size.py", "others", "--full"],
         "genes": ["many.py", "size", "--full"],
         "posterior": ["posterior.py", "--seed", "3"],
-        "calibration": ["posterior.py", "refits", "calibration", "--sets", "200", "--seed", "4"],
+        "calibration": ["posterior.py", "refits", "calibration", "--sets", "150", "--seed", "4"],
         "reading": ["reading.py"],
         "wide": ["wide.py"],
         "corners": ["corners.py"],
