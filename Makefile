@@ -21,7 +21,8 @@ docs: .venv/docs
 	rm -rf docs/generated
 	$(BIN)/sphinx-build -W -E -q -c docs . build/site
 
-bench: .venv/bench
+bench: .venv/bench .venv/dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m long
 	$(BIN)/python benchmarks/run.py --write docs/benchmarks.md
 
 .venv/base: pyproject.toml

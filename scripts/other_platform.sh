@@ -50,4 +50,4 @@ else
     python=(qemu-aarch64-static "$home/python/bin/python3.12")
 fi
 # Under Wine, Python cannot write to a file that the shell opened, so it gets a pipe.
-"${python[@]}" -P -m pytest -q -p no:cacheprovider "$@" </dev/null 2>&1 | cat
+"${python[@]}" -P -m pytest -q -p no:cacheprovider -m "long or not long" "$@" </dev/null 2>&1 | cat

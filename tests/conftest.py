@@ -1,5 +1,6 @@
 import gc
 import json
+import re
 from pathlib import Path
 
 import matplotlib
@@ -20,6 +21,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parent / "data"
+LONG = (Path(__file__).parent / "long.txt").read_text().splitlines()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests that long.txt names, where a star stands for any text."""
+    names = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in LONG))
+    for item in items:
+        if names.fullmatch(item.name):
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture

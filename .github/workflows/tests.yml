@@ -25,7 +25,7 @@ jobs:
           python-version: "3.12"
           cache: pip
       - run: python -m pip install --editable ".[dev]"
-      - run: pytest -q -n auto --dist loadfile
+      - run: pytest -q -n auto --dist loadfile -m "long or not long"
 
   lint-and-docs:
     runs-on: ubuntu-latest

@@ -43,6 +43,10 @@ def text(page):
     return page.read_text(encoding="utf-8")
 
 
+def code_cells(path):
+    return [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+
+
 def assert_shown(shown, printed):
     """The same words, and numbers that differ by rounding. A last line of dots omits the rest."""
     if shown.endswith("...\n"):
@@ -82,13 +86,16 @@ def test_docstrings():
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
-def test_notebook_runs_and_has_outputs(path):
-    """A cell's ``quick`` metadata maps parts of its code to cheaper ones."""
-    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
-    assert all(cell.execution_count for cell in cells)
+def test_notebook_has_outputs(path):
+    assert all(cell.execution_count for cell in code_cells(path))
     assert "site-packages" not in text(path)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
+def test_notebook_runs(path):
+    """A cell's ``quick`` metadata maps parts of its code to cheaper ones."""
     namespace = {"__name__": "example"}
-    for cell in cells:
+    for cell in code_cells(path):
         code = cell.source
         for slow, quick in cell.metadata.get("quick", {}).items():
             assert slow in code
