@@ -46,6 +46,7 @@ table {{ display: block; overflow-x: auto; }}
 table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 0.8rem 0; }}
 th, td {{ padding: 0.2rem 0.7rem; border-bottom: 1px solid #ddd; text-align: right; }}
 tbody th {{ text-align: left; vertical-align: top; }}
+table:not(:has(thead)) td {{ text-align: left; }}
 img {{ max-width: 100%; }}
 p {{ color: #555; margin: 0.3rem 0; }}
 summary {{ cursor: pointer; }}
