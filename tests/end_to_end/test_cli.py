@@ -140,7 +140,8 @@ def test_notes_and_accents_survive_an_ascii_locale(tmp_path):
         env=os.environ | ascii_only,
     )
     printed = done.stdout.decode("ascii")
-    assert (done.returncode, done.stderr) == (0, b"")
+    complaints = [x for x in done.stderr.splitlines() if b"g++" not in x]  # that one is PyTensor's
+    assert (done.returncode, complaints) == (0, [])
     assert r"  dur\xe9e  " in printed
     page = (tmp_path / "fit.html").read_text(encoding="utf-8")
     assert ">durée<" in page
