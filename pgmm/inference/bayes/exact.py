@@ -34,7 +34,7 @@ _PYTENSOR = 30  # how much slower it is on PyTensor's density, if there is no pr
 _FITTING = 1.5e5  # the cost of fitting the proposal, for each parameter and pilot draw
 _PREFERRED = 20  # what importance sampling may cost instead, where it alone gives the right answer
 _SECOND_TRY = 5  # and what it may cost after an unsound run of NUTS
-_CROSSED = 3  # sds between two modes of the effects, up to which NUTS moves between them
+_NEAR_MODES = 3  # sds between two modes of the effects, up to which NUTS moves between them
 _CLIMBS = 1000  # about the evaluations that dispersed starts take
 
 
@@ -60,6 +60,7 @@ class Exact:
             self._place(estimator, widened(self.target, mode))
 
     def _place(self, estimator: Estimator, mode: Approximation) -> None:
+        """Centre the estimate of the likelihood on this Gaussian of the parameters."""
         self.mode, request = mode, self.request
         self.likelihood = RandomLikelihood(estimator, mode.mean, mode.triangular(), request.rng)
         self.target = RandomTarget(self.likelihood, request.progressbar)
@@ -72,7 +73,7 @@ class Exact:
         likelihood, request = self.likelihood, self.request
         can_climb = _CLIMBS * likelihood.cost < self.nuts_cost
         regions = find_regions(self.target, self.mode, request.rng, can_climb)
-        is_preferred = regions.elsewhere > MATTERS or likelihood.reach > _CROSSED
+        is_preferred = regions.elsewhere > MATTERS or likelihood.reach > _NEAR_MODES
         found = self._by_importance(regions, self.nuts_cost * (_PREFERRED if is_preferred else 1))
         if found is None:
             if self._obstacle:

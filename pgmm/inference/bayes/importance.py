@@ -17,7 +17,8 @@ GUARD = 0.08  # the share of proposals with heavy tails
 EFFICIENT = 0.9  # effective draws for each draw that was asked for
 _PILOT_GUARD, _RETRY_GUARD = 0.4, 0.2
 _PILOTS = 9
-_PATCHES, _PATCH = 3, 0.04  # after a run with a long tail, and the share of the draws for each
+_PATCHES = 3  # Gaussians that join the proposal after a run whose weights have a long tail
+_PATCH_SHARE = 0.04  # of the draws, for each of them
 _NEGLIGIBLE = 5e-4  # the share of the heaviest draw, below which a long run has no tail to fear
 _FITTED = 6000  # about the most draws to which a proposal is fitted
 _LONG_RUN = 10_000  # draws, across which the likelihood is made good beforehand
@@ -134,7 +135,8 @@ class Importance:
             # It is stretched along the arm, of which that draw may be only the start.
             values, vectors = np.linalg.eigh(spread + np.outer(offsets[at], offsets[at]) / 2)
             part = Proposal.gaussian(draws[at], vectors * np.sqrt(abs(values)), leading)
-            self.proposal = Patched((self.proposal, part), np.array([1 - _PATCH, _PATCH]))
+            shares = np.array([1 - _PATCH_SHARE, _PATCH_SHARE])
+            self.proposal = Patched((self.proposal, part), shares)
 
     def _settle(self, run: Weighted) -> None:
         self.target.settle(run.thetas[run.resample(_LONG_RUN, self.rng)])
@@ -170,21 +172,21 @@ class Importance:
         run = self.run(size, keep=keep)
         while not run.is_enough(size):
             count = len(run.thetas)
-            needed = min(size / run.effective_size * count, 4 * count)
             if spent >= budget:
                 return None
             if run.pareto_k > MAX_K or run.effective_size < count / 10:
                 self.refit()
                 if run.pareto_k > MAX_K:
                     self.patch(run)
-                if spent > count and run.pareto_k > MAX_K:  # so a refit has not helped
-                    self.target.widen()
+                    if spent > count:  # so an earlier refit has not helped
+                        self.target.widen()
                 self._settle(run)
                 if np.isinf(self.target.noise):
                     return None
                 length = round(max(size, min(1.5 * count, budget / 3)))
                 run, spent = self.run(length, _RETRY_GUARD, keep), spent + length
             else:
+                needed = min(size / run.effective_size * count, 4 * count)
                 run = run.join(self.run(round(needed) - count, keep=keep))
                 spent += len(run.thetas) - count
         return run

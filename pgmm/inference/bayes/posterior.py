@@ -124,10 +124,10 @@ def posterior(
     began = _clock()
     notes: list[str] = []
     try:
-        angled = with_angles(model)
-        structure = (
-            _read_somehow(angled, effects, notes) if method is None else read(angled, effects)
-        )
+        if method is None:
+            structure = _read_somehow(with_angles(model), effects, notes)
+        else:
+            structure = read(with_angles(model), effects)
     except StructureError as refusal:
         if method is not None:
             raise
